@@ -1,0 +1,57 @@
+"""Fused matrix multiplication on NVIDIA GPUs: write the maths, get one kernel."""
+
+from tilemm.api import Fused, fuse, gemm, matmul
+from tilemm.errors import DeviceError, DTypeError, Error, OptionError, ShapeError, TraceError
+from tilemm.plan.options import Config
+from tilemm.program import dtypes as _dtypes
+from tilemm.program.functions import (
+    abs,
+    clip,
+    col_index,
+    cos,
+    erf,
+    exp,
+    exp2,
+    floor,
+    gelu,
+    leaky_relu,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    relu,
+    round,
+    row_index,
+    rsqrt,
+    sigmoid,
+    sign,
+    silu,
+    sin,
+    softplus,
+    sqrt,
+    square,
+    tanh,
+    where,
+)
+
+__version__ = "0.1.0"
+
+float16 = _dtypes.FLOAT16.numpy
+bfloat16 = _dtypes.BFLOAT16.numpy
+float32 = _dtypes.FLOAT32.numpy
+float64 = _dtypes.FLOAT64.numpy
+float8_e4m3fn = _dtypes.E4M3.numpy
+float8_e5m2 = _dtypes.E5M2.numpy
+int8 = _dtypes.INT8.numpy
+int16 = _dtypes.INT16.numpy
+int32 = _dtypes.INT32.numpy
+int64 = _dtypes.INT64.numpy
+uint8 = _dtypes.UINT8.numpy
+
+__all__ = [
+    "Config", "DTypeError", "DeviceError", "Error", "Fused", "OptionError", "ShapeError", "TraceError",
+    "abs", "bfloat16", "clip", "col_index", "cos", "erf", "exp", "exp2", "float8_e4m3fn", "float8_e5m2",
+    "float16", "float32", "float64", "floor", "fuse", "gelu", "gemm", "int8", "int16", "int32", "int64",
+    "leaky_relu", "log", "log1p", "matmul", "maximum", "minimum", "relu", "round", "row_index", "rsqrt",
+    "sigmoid", "sign", "silu", "sin", "softplus", "sqrt", "square", "tanh", "uint8", "where",
+]  # fmt: skip

@@ -1,0 +1,3 @@
+from tilemm.cli.main import main
+
+main()

@@ -1,0 +1,120 @@
+"""The CUDA driver: finding it, its devices and their contexts, and its errors."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from tilemm.errors import DeviceError
+from tilemm.plan.target import OLDEST_GENERATION, Target
+
+_ON_THE_CPU = "Host arrays run on the CPU by default, and device='emulator' runs the kernels without a GPU."
+_FORKED = (
+    "CUDA was started before this process was forked, and cannot be used in the child. "
+    "Start workers with multiprocessing.get_context('spawn')."
+)
+_NOT_INITIALISED, _OUT_OF_MEMORY = 3, 2
+_started_in: int | None = None  # the process
+
+
+def bindings(name: str) -> Any:
+    try:
+        return getattr(__import__("cuda.bindings", fromlist=[name]), name)
+    except ImportError as error:
+        raise DeviceError(
+            f"cuda-bindings cannot be imported ({error}). On Linux or Windows, run `pip install cuda-bindings`. {_ON_THE_CPU}"
+        ) from None
+
+
+def api() -> Any:
+    """The initialised driver's functions. Each returns its status first: see `check`."""
+    global _started_in
+    driver = bindings("driver")
+    if _started_in is None:
+        try:
+            (status,) = driver.cuInit(0)
+        except (RuntimeError, OSError):  # with no driver at all, the bindings raise
+            raise DeviceError(f"No NVIDIA driver was found. Install one, version 525 or later. {_ON_THE_CPU}") from None
+        if status == _NOT_INITIALISED:
+            raise DeviceError(_FORKED)
+        if status:
+            raise DeviceError(f"CUDA found no usable GPU ({status.name}). Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. {_ON_THE_CPU}")
+        _started_in = os.getpid()
+    elif _started_in != os.getpid():
+        raise DeviceError(_FORKED)
+    return driver
+
+
+def check(returned: tuple[Any, ...], doing: str) -> Any:
+    """The value of a driver call that succeeded."""
+    status, *values = returned
+    if not status:
+        return values[0] if len(values) == 1 else values
+    if _started_in != os.getpid():
+        raise DeviceError(_FORKED)
+    if status == _OUT_OF_MEMORY:
+        raise DeviceError(f"The GPU ran out of memory while {doing}. Free some, or split the call.")
+    raise DeviceError(
+        f"CUDA reported {status.name} while {doing}. Errors are asynchronous, so an earlier kernel can be the "
+        "cause: CUDA_LAUNCH_BLOCKING=1 shows which."
+    )
+
+
+def version() -> tuple[int, int]:
+    """The newest CUDA that the driver can run."""
+    number = check(api().cuDriverGetVersion(), "asking for its version")
+    return number // 1000, number % 1000 // 10
+
+
+def device_count() -> int:
+    """0 where there is no driver."""
+    try:
+        return int(check(api().cuDeviceGetCount(), "counting devices"))
+    except DeviceError:
+        return 0
+
+
+def current_device_index() -> int:
+    status, handle = api().cuCtxGetDevice()
+    return 0 if status else int(handle)
+
+
+class Device:
+    """A GPU and its primary context, which is the one that every framework uses."""
+
+    def __init__(self, index: int) -> None:
+        driver = api()
+        if index >= (count := device_count()):
+            raise DeviceError(f"There is no cuda:{index}: this machine has {count} GPU{'s' * (count != 1)}, numbered from 0.")
+        self.index = index
+        self.handle = check(driver.cuDeviceGet(index), "opening the device")
+        name = check(driver.cuDeviceGetName(128, self.handle), "reading its name").split(b"\0")[0].decode()
+        generation = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
+        if generation < OLDEST_GENERATION:
+            raise DeviceError(f"{name} is sm_{generation}, and tilemm needs sm_{OLDEST_GENERATION} or later. {_ON_THE_CPU}")
+        shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.target = Target(name, generation, self._attribute("MULTIPROCESSOR_COUNT"), shared_bytes)
+        self.arch = self.target.arch
+        self.context = check(driver.cuDevicePrimaryCtxRetain(self.handle), "opening its context")
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(api().cuDeviceGetAttribute(attribute, self.handle), "reading its limits"))
+
+    @contextmanager
+    def current(self) -> Iterator[Any]:
+        """Gives the driver's functions, with this device current. The caller's own device is restored."""
+        driver = api()
+        check(driver.cuCtxPushCurrent(self.context), "entering its context")
+        try:
+            yield driver
+        finally:
+            driver.cuCtxPopCurrent()
+
+
+@cache
+def device(index: int) -> Device:
+    return Device(index)

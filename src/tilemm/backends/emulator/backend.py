@@ -1,0 +1,95 @@
+"""The emulator as a backend."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tilemm.backends.emulator import build
+from tilemm.errors import DeviceError
+from tilemm.kernels.kernel import Kernel
+from tilemm.plan.arguments import TENSOR_MAP_BYTES
+from tilemm.plan.launch import Launch, Plan
+from tilemm.plan.options import Options
+from tilemm.plan.planner import plan
+from tilemm.plan.problem import Layout
+from tilemm.plan.target import TYPICAL, Target
+from tilemm.program.stages import Stage
+
+_SMS = 4  # so few that small problems go round the persistent loops
+_POISON = 0xFF  # NaN in every float type
+_lock = threading.Lock()  # a library holds the state of one launch
+
+
+def emulated_target(generation: int) -> Target:
+    return replace(TYPICAL[generation], name="the emulator", sms=_SMS)
+
+
+class EmulatorBackend:
+    def __init__(self, generation: int) -> None:
+        self._target = emulated_target(generation)
+
+    def prepare(self, stage: Stage, arrays: Sequence[Layout], result: Layout, options: Options) -> EmulatedExecutable:
+        return EmulatedExecutable(plan(stage, arrays, result, self._target, options), arrays, result)
+
+    def explain(self, stage: Stage, arrays: Sequence[Layout], result: Layout, options: Options) -> str:
+        return str(plan(stage, arrays, result, self._target, options))
+
+
+@cache
+def entry_point(kernel: Kernel) -> Any:
+    function = build.load(kernel).tilemm_emulate
+    function.restype = ctypes.c_char_p
+    function.argtypes = [ctypes.c_void_p, *[ctypes.c_uint] * 4, ctypes.c_char_p, ctypes.c_uint]
+    return function
+
+
+class EmulatedExecutable:
+    workspace_bytes = 0  # it brings its own, poisoned
+
+    def __init__(self, plan: Plan, arrays: Sequence[Layout], result: Layout) -> None:
+        self._plan = plan
+        self._entries = [entry_point(launch.kernel) for launch in plan.launches]
+        self._spans = [*(layout.span for layout in (*arrays, result)), (0, plan.workspace_bytes)]
+
+    def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
+        workspace = _aligned(self._plan.workspace_bytes)
+        workspace[:] = _POISON
+        addresses = [*addresses[: len(self._spans) - 1], workspace.ctypes.data]
+        first_writable = len(addresses) - 2
+        regions = b"".join(
+            struct.pack("3Q", address + start, address + end, number >= first_writable)
+            for number, (address, (start, end)) in enumerate(zip(addresses, self._spans, strict=True))
+        )
+        for launch, entry in zip(self._plan.launches, self._entries, strict=True):
+            block = _parameter_block(launch, addresses, scalars)
+            with _lock:
+                fault = entry(block.ctypes.data, block.size, launch.blocks, launch.cluster, launch.shared_bytes, regions, len(addresses))
+            if fault:
+                raise DeviceError(f"The emulator stopped {launch.kernel.name}: {fault.decode()}")
+
+
+def _aligned(size: int) -> Any:
+    memory = np.empty(size + TENSOR_MAP_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % TENSOR_MAP_BYTES :][:size]
+
+
+def _parameter_block(launch: Launch, addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
+    arguments = launch.arguments
+    block = _aligned(len(arguments.data))
+    block[:] = np.frombuffer(arguments.data, np.uint8)
+    for place, buffer, offset in arguments.pointers:
+        struct.pack_into("Q", block, place, addresses[buffer] + offset)
+    for place, number, dtype in arguments.scalars:
+        struct.pack_into(f"{dtype.size}s", block, place, scalars[number].tobytes())
+    for place, spec in arguments.maps:  # as host/tma.cpp reads it
+        fields = (addresses[spec.buffer] + spec.offset, spec.element_bytes, *spec.sizes, *spec.strides, *spec.box)
+        struct.pack_into("11Q", block, place, *fields)
+    return block

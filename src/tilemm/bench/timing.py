@@ -1,0 +1,58 @@
+"""The timing method, on the GPU and on the host."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from tilemm.backends.cuda.graphs import Stream, take_turns
+
+ROTATED_BYTES = 160_000_000  # well past L2, so that no operand waits there
+MAX_SETS = 32
+Key = TypeVar("Key")
+
+
+class Contender(NamedTuple):
+    call: Callable[[int], object]  # on the input set of this number
+    capture: Callable[[Callable[[], object]], Callable[[], None]]
+
+
+def set_count(input_bytes: int) -> int:
+    return min(MAX_SETS, -(-ROTATED_BYTES // input_bytes))
+
+
+def race(
+    stream: Stream, contenders: Mapping[Key, Contender], sets: int, rounds: int = 9, replay_microseconds: int = 6000, rest: float = 0.02
+) -> dict[Key, float]:  # fmt: skip
+    """Each contender's median microseconds a call, from replays of a CUDA graph."""
+
+    def graph(contender: Contender, calls: int) -> Callable[[], None]:
+        return contender.capture(lambda: [contender.call(number % sets) for number in range(calls)])
+
+    timers = {}
+    for name, contender in contenders.items():
+        contender.call(0)
+        stream.synchronize()
+        probe = graph(contender, 4)
+        estimate = min(stream.time(probe) for _ in range(2)) / 4
+        calls = max(min(2, sets), round(replay_microseconds / estimate))
+        replay = graph(contender, calls)
+        replay()  # the first replay uploads the graph
+        timers[name] = partial(lambda replay, calls: stream.time(replay) / calls, replay, calls)
+    stream.synchronize()
+    return take_turns(timers, rounds, rest)
+
+
+def host_microseconds(call: Callable[[], object], calls: int, rounds: int = 5, settle: Callable[[], object] = lambda: None) -> float:
+    call()
+    times = []
+    for _ in range(rounds):
+        settle()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        times.append((time.perf_counter() - start) / calls * 1e6)
+    return statistics.median(times)

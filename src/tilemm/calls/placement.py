@@ -1,0 +1,45 @@
+"""Decides where a call runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilemm.backends.base import Backend
+from tilemm.backends.cpu import CpuBackend
+from tilemm.errors import DeviceError
+from tilemm.interop.base import HOST
+
+
+def device_name(device: int) -> str:
+    return "the CPU" if device == HOST else f"cuda:{device}"
+
+
+def common_device(names: Sequence[str], devices: Sequence[int]) -> int:
+    for name, device in zip(names, devices, strict=True):
+        if device != devices[0]:
+            raise DeviceError(
+                f"{names[0]} is on {device_name(devices[0])} and {name} is on {device_name(device)}. "
+                "Move them to one device: tilemm does not copy between devices."
+            )
+    return devices[0]
+
+
+def backend_for(asked: str | None, home: int) -> Backend:
+    """`home` is where the arrays are. The GPU and emulator modules are imported only when they are used."""
+    kind, _, detail = (asked or ("cpu" if home == HOST else "cuda")).partition(":")
+    if home != HOST and (kind != "cuda" or int(detail or home) != home):
+        raise DeviceError(
+            f"device={asked!r} was asked for, but the arrays are on {device_name(home)}. "
+            "Move them, or leave device out: only host arrays are ever copied."
+        )
+    if kind == "cpu":
+        return CpuBackend()
+    if kind == "emulator":
+        from tilemm.backends.emulator.backend import EmulatorBackend
+
+        return EmulatorBackend(int(detail.removeprefix("sm_") or 90))
+    from tilemm.backends.cuda import backend, driver
+
+    if home == HOST:
+        return backend.CopyingBackend(driver.device(int(detail) if detail else driver.current_device_index()))
+    return backend.CudaBackend(driver.device(home))

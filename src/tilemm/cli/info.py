@@ -1,0 +1,57 @@
+"""`tilemm info`."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from importlib import metadata
+
+from tilemm import __version__
+from tilemm.backends import cache
+from tilemm.backends.cuda import driver, nvrtc
+from tilemm.backends.emulator import build
+from tilemm.bench import cublaslt
+from tilemm.errors import DeviceError
+
+NO_CUBLASLT = "cuBLASLt was not found. It is only a peer for `tilemm bench`: `pip install nvidia-cublas` brings it."
+
+
+def package_version(module: str) -> str | None:
+    """Without importing it. CuPy's distribution is named after its CUDA version."""
+    for name in (module, *(f"{module}-cuda{major}x" for major in (13, 12))):
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def _gpus() -> str:
+    major, minor = driver.version()
+    targets = [driver.device(index).target for index in range(driver.device_count())]
+    cards = [f"cuda:{i} {t.name} ({t.arch}, {t.sms} SMs, {t.shared_bytes} bytes of shared memory)" for i, t in enumerate(targets)]
+    return f"{'; '.join(cards)}; the driver runs CUDA {major}.{minor}"
+
+
+def _cache() -> str:
+    entries, size = cache.usage()
+    return f"{cache.directory()} ({entries} entries, {size / 1e6:.1f} MB)"
+
+
+def info() -> None:
+    """Shows the devices, compilers, frameworks and cache, and how to get what is missing."""
+    parts: dict[str, Callable[[], str]] = {
+        "tilemm": lambda: f"{__version__} on Python {platform.python_version()}",
+        "GPU": _gpus,
+        "NVRTC": lambda: ".".join(map(str, nvrtc.version())),
+        "cuBLASLt": lambda: (cublaslt.version() or NO_CUBLASLT) if driver.device_count() else "not needed without a GPU",
+        "emulator": lambda: build.compiler()[1],
+        "frameworks": lambda: ", ".join(f"{name} {package_version(name) or 'not installed'}" for name in ("numpy", "torch", "cupy")),
+        "cache": _cache,
+    }
+    for name, describe in parts.items():
+        try:
+            text = describe()
+        except DeviceError as error:
+            text = f"missing. {error}"
+        print(f"{name:<11} {text}")

@@ -1,0 +1,25 @@
+"""The exceptions that tilemm raises. Each message gives the cause and the remedy."""
+
+
+class Error(Exception):
+    """The base of every error that tilemm raises."""
+
+
+class ShapeError(Error, ValueError):
+    """Shapes that do not fit, or an `out` that cannot take the result."""
+
+
+class OptionError(Error, ValueError):
+    """An option that is unknown, has a wrong value, or cannot run on this device."""
+
+
+class DTypeError(Error, TypeError):
+    """A number type that is not supported, or two that cannot be mixed."""
+
+
+class TraceError(Error, TypeError):
+    """A function, or an argument of one, that cannot be turned into a program."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A missing driver or compiler, arrays on the wrong device, or a failure on the device."""

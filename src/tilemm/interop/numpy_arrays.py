@@ -1,0 +1,52 @@
+"""NumPy arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilemm.errors import DTypeError, ShapeError
+from tilemm.interop.base import HOST, Adapter, Description
+from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.plan.problem import Layout
+from tilemm.program.dtypes import DType, resolve
+from tilemm.program.shapes import Shape
+
+
+def layout_from_bytes(array: Any, address: int, name: str) -> Layout:
+    """For libraries whose strides count bytes."""
+    dtype = resolve(array.dtype.name, name)
+    strides = tuple(stride // dtype.size for stride in array.strides)
+    return Layout(tuple(array.shape), strides, dtype, address % CHUNK_BYTES)
+
+
+class NumpyAdapter(Adapter):
+    library = "NumPy"
+
+    def read(self, array: Any) -> tuple[Any, int, tuple[Any, ...]]:
+        if not (array.dtype.isnative and array.flags.aligned):
+            array = array.astype(array.dtype.newbyteorder("="))
+        address = array.ctypes.data
+        return array, address, (type(array), array.shape, array.strides, array.dtype, address % CHUNK_BYTES)
+
+    def describe(self, array: Any, name: str) -> Description:
+        if hasattr(array, "mask"):
+            raise DTypeError(f"{name} is a masked array, and its mask would be lost. Pass {name}.filled(0).")
+        return Description(layout_from_bytes(array, array.ctypes.data, name), HOST)
+
+    def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
+        def allocate() -> tuple[Any, int]:
+            array = np.empty(shape, dtype.numpy)
+            if array.ctypes.data % CHUNK_BYTES:  # malloc aligns this far on common systems only
+                spare = np.empty(math.prod(shape) * dtype.size + CHUNK_BYTES, np.uint8)
+                array = np.ndarray(shape, dtype.numpy, spare, -spare.ctypes.data % CHUNK_BYTES)
+            return array, array.ctypes.data
+
+        return allocate
+
+    def check_writable(self, out: Any) -> None:
+        if not out.flags.writeable:
+            raise ShapeError("out is read-only. Pass a writable array, or leave out away to get a new one.")

@@ -1,0 +1,79 @@
+"""torch tensors, in eager mode."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from tilemm.errors import DeviceError, ShapeError, TraceError
+from tilemm.interop.base import HOST, Adapter, Description
+from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.plan.problem import Layout
+from tilemm.program.dtypes import DType, resolve
+from tilemm.program.shapes import Shape
+
+_NO_GRADIENTS = "and tilemm has no gradients yet, so its own would be lost"
+
+
+def _wants_gradient(tensor: Any) -> bool:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+class TorchAdapter(Adapter):
+    library = "torch"
+
+    def read(self, array: Any) -> tuple[Any, int, tuple[Any, ...]]:
+        if array.is_neg():  # a lazy negation is not in the memory
+            array = array.resolve_neg()
+        try:
+            address = array.data_ptr()
+            key = (type(array), array.shape, array.stride(), array.dtype, array.device, address % CHUNK_BYTES, _wants_gradient(array))
+        except RuntimeError:
+            raise TraceError(
+                "A tensor has no dense memory to read: it is sparse, or comes from a transform such as torch.func.grad "
+                "or vmap, which tilemm does not support yet. Pass an ordinary dense tensor."
+            ) from None
+        return array, address, key
+
+    def describe(self, array: Any, name: str) -> Description:
+        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise TraceError(f"{name} is a {type(array).__name__}, which tilemm cannot read yet. Pass an ordinary tensor.")
+        if array.device.type not in ("cpu", "cuda"):
+            raise DeviceError(f"{name} is on {array.device}. Move it to the CPU or a CUDA device.")
+        layout = Layout(tuple(array.shape), array.stride(), resolve(array.dtype, name), array.data_ptr() % CHUNK_BYTES)
+        return Description(layout, array.device.index if array.is_cuda else HOST)
+
+    def check_inputs(self, array: Any, name: str) -> None:
+        if _wants_gradient(array):
+            raise TraceError(f"{name} requires a gradient, {_NO_GRADIENTS}. Call under torch.no_grad(), or pass {name}.detach().")
+
+    def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
+        # This parses its arguments faster than torch.empty does.
+        strides, place = Layout.contiguous(shape, dtype).strides, torch.device("cpu" if device == HOST else f"cuda:{device}")
+        make = partial(torch.empty_strided, shape, strides, dtype=getattr(torch, dtype.name), device=place)
+
+        def allocate() -> tuple[Any, int]:
+            tensor = make()
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def stream_getter(self, device: int) -> Callable[[], int]:
+        if device == HOST:
+            return super().stream_getter(device)
+        if raw_stream := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+            return partial(raw_stream, device)
+        return lambda: int(torch.cuda.current_stream(device).cuda_stream)
+
+    def check_writable(self, out: Any) -> None:
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise ShapeError("out was made under torch.inference_mode(), and is read-only outside it. Pass out.clone().")
+
+    def note_write(self, out: Any) -> None:
+        torch.autograd.graph.increment_version(out)

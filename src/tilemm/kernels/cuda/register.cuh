@@ -1,0 +1,124 @@
+// Rung 3: each thread keeps 8x8 sums in registers, so 16 values from shared memory feed 64 multiplications.
+// While one k-block is multiplied, the next is on its way from global memory, through registers, into the
+// other of two buffers.
+#pragma once
+#include "epilogue.cuh"
+#include "register_loader.cuh"
+
+namespace tilemm {
+
+template <class Cfg, class Epilogue>
+struct RegisterGemm {
+  using Params = PointerParams<Cfg, Epilogue>;
+  using Sum = typename Epilogue::Sum;
+  using LoaderA = RegisterLoader<Cfg, typename Cfg::A, Sum, Cfg::block_m, Cfg::a_k_major, Cfg::a_wide>;
+  using LoaderB = RegisterLoader<Cfg, typename Cfg::B, Sum, Cfg::block_n, Cfg::b_k_major, Cfg::b_wide>;
+
+  struct Buffer {
+    typename LoaderA::SharedTile a;
+    typename LoaderB::SharedTile b;
+  };
+  static_assert(2 * sizeof(Buffer) == Cfg::shared_bytes);
+
+  // A warp covers 32x64 as 4x8 lanes. A thread's 8 rows, and its 8 columns, are two runs of 4, half the
+  // warp's extent apart: each wide shared load of the warp then reads neighbours, and no bank twice.
+  static constexpr int kRowGap = 16, kColumnGap = 32;
+
+  struct Fragments {
+    Vector<Sum, 4> a[2], b[2];
+
+    TM_DEVICE void load(const Buffer& from, int k, u32 row, u32 column) {
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        a[run] = ptx::load_shared(reinterpret_cast<const Vector<Sum, 4>*>(&from.a[k][row + run * kRowGap]));
+        b[run] = ptx::load_shared(reinterpret_cast<const Vector<Sum, 4>*>(&from.b[k][column + run * kColumnGap]));
+      }
+    }
+
+    // Back and forth, so that each multiplication shares an operand with the last, from the reuse cache.
+    TM_DEVICE void multiply_into(Sum (&sums)[8][8]) const {
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+#pragma unroll
+        for (int step = 0; step < 8; ++step) {
+          const int j = i % 2 ? 7 - step : step;
+          sums[i][j] = multiply_add(a[i / 4].at[i % 4], b[j / 4].at[j % 4], sums[i][j]);
+        }
+    }
+  };
+
+  static TM_DEVICE void run(const Params& p) {
+    Buffer* buffers = reinterpret_cast<Buffer*>(ptx::shared_memory());
+    const Tile tile = begin_block(p.order);
+    const u32 warp = ptx::thread_index() / kWarpSize, lane = ptx::lane_index();
+    constexpr int warps_across = Cfg::block_n / 64;
+    const u32 row = warp / warps_across * 32 + (lane / 16 * 2 + lane % 2) * 4;
+    const u32 column = warp % warps_across * 64 + lane / 2 % 8 * 4;
+
+    // The short k-block comes first, so that the loop needs no bounds checks.
+    const u32 k_blocks = (p.sizes.k + Cfg::block_k - 1) / Cfg::block_k;
+    const int first_k = int(p.sizes.k - k_blocks * Cfg::block_k);
+    LoaderA a(p.a, tile.batch, tile.row, p.sizes.m, first_k);
+    LoaderB b(p.b, tile.batch, tile.column, p.sizes.n, first_k);
+    a.store(buffers[0].a);
+    b.store(buffers[0].b);
+    ptx::sync_block();
+
+    Sum sums[8][8] = {};
+    Fragments fragments[2];
+    fragments[0].load(buffers[0], 0, row, column);
+    u32 current = 0;
+    const auto all_but_last_step = [&] {
+#pragma unroll
+      for (int k = 0; k < Cfg::block_k - 1; ++k) {
+        fragments[(k + 1) % 2].load(buffers[current], k + 1, row, column);
+        fragments[k % 2].multiply_into(sums);
+      }
+    };
+#pragma unroll 1
+    for (u32 block = 1; block < k_blocks; ++block) {
+      a.load_next(p.a);
+      b.load_next(p.b);
+      all_but_last_step();
+      // The last step's fragments are in registers already, so it can cover the change of buffers.
+      current ^= 1;
+      a.store(buffers[current].a);
+      b.store(buffers[current].b);
+      ptx::sync_block();
+      fragments[0].load(buffers[current], 0, row, column);
+      fragments[1].multiply_into(sums);
+    }
+    all_but_last_step();
+    fragments[1].multiply_into(sums);
+    finish(p, tile.batch, tile.row + row, tile.column + column, sums);
+  }
+
+  static TM_DEVICE void finish(const Params& p, Batch batch, u32 first_row, u32 first_column, const Sum (&sums)[8][8]) {
+    const Epilogue& epilogue = p.epilogue;
+#pragma unroll
+    for (int run = 0; run < 2; ++run) {
+      const u32 column = first_column + run * kColumnGap;
+      u32 inside[4];
+      typename Epilogue::Column columns[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        inside[j] = smaller(column + j, p.sizes.n - 1);
+        columns[j] = epilogue.load_column(batch, inside[j]);
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const u32 row = first_row + i / 4 * kRowGap + i % 4;
+        if (row >= p.sizes.m) continue;
+        const auto row_inputs = epilogue.load_row(batch, row);
+        Vector<typename Epilogue::Result, 4> results;
+#pragma unroll
+        for (int j = 0; j < 4; ++j)
+          results.at[j] = convert<typename Epilogue::Result>(epilogue.apply(
+              sums[i][4 * run + j], row_inputs, columns[j], load_element(epilogue, batch, row, inside[j])));
+        store_run(epilogue, p.sizes, batch, row, column, results);
+      }
+    }
+  }
+};
+
+}  // namespace tilemm

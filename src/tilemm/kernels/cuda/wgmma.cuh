@@ -1,0 +1,105 @@
+// Rung 5, for Hopper. A block stays on its SM and works through many tiles, with two roles:
+//
+//   the producer, one thread, has TMA fill a ring of stages in shared memory, and runs ahead into the next tile;
+//   the consumers, one or two warpgroups, multiply out of that ring with wgmma, and run the epilogue.
+//
+// Two consumers either split each tile between them (cooperative), or take tiles in turn (ping-pong), so that
+// one's epilogue runs under the other's main loop.
+#pragma once
+#include "wgmma_epilogue.cuh"
+#include "wgmma_mainloop.cuh"
+#include "wgmma_partials.cuh"
+
+namespace tilemm {
+
+template <class Cfg, class Epilogue>
+struct WgmmaGemm {
+  struct Params {
+    TensorMap a_map, b_map, result_map;
+    Schedule schedule;
+    Sizes sizes;
+    TileOrder order;
+    Epilogue epilogue;
+  };
+
+  using Loop = Mainloop<Cfg>;
+  using Finisher = WarpEpilogue<Cfg, Epilogue>;
+  static constexpr int kConsumerWarps = Cfg::consumers * kGroupWarps;
+
+  // Shared memory holds the barriers, each consumer warp's panels, and then as many stages as were launched.
+  struct Barriers {
+    RingBarriers<Cfg::max_stages> ring;
+    Turns turns;
+  };
+  static constexpr int kPanelsAt = 1024, kStagesAt = kPanelsAt + kConsumerWarps * Finisher::shared_bytes;
+  static_assert(sizeof(Barriers) <= kPanelsAt && kStagesAt == Cfg::fixed_bytes && Loop::stage_bytes == Cfg::stage_bytes);
+
+  static TM_DEVICE void run(const Params& p) {
+    u8* shared = ptx::shared_memory();
+    Barriers& barriers = *reinterpret_cast<Barriers*>(shared);
+    Ring<Cfg> ring(barriers.ring, shared + kStagesAt, p.schedule);
+    const u32 warp = ptx::warp_index();
+
+    if (warp < kConsumerWarps && ptx::elect_one()) {
+      ring.initialise(warp);
+      if (Cfg::ping_pong && warp == kConsumerWarps - 1) barriers.turns.initialise();
+      ptx::fence_mbarrier_init();
+    } else if (warp == kConsumerWarps && ptx::elect_one()) {
+      ptx::prefetch_map(&p.a_map);
+      ptx::prefetch_map(&p.b_map);
+      if constexpr (Cfg::store == Store::tma) ptx::prefetch_map(&p.result_map);
+    }
+    // Nobody may signal a barrier that does not exist yet, here or in the other block of a pair.
+    if (p.schedule.paired()) ptx::sync_cluster<true>();
+    else ptx::sync_block();
+
+    if (warp >= kConsumerWarps) {
+      if constexpr (Cfg::consumer_registers) ptx::shrink_registers<Cfg::producer_registers>();
+      if (warp == kConsumerWarps && ptx::elect_one()) produce(p, ring);
+    } else {
+      if constexpr (Cfg::consumer_registers) ptx::grow_registers<Cfg::consumer_registers>();
+      consume(p, ring, barriers.turns, shared + kPanelsAt + warp * Finisher::shared_bytes, warp);
+    }
+  }
+
+  static TM_DEVICE void produce(const Params& p, Ring<Cfg>& ring) {
+    WorkList<Cfg> list(p.order, p.schedule);
+    Loop::warm_cache(p.a_map, p.b_map, p.schedule, list.current());
+    ptx::wait_for_previous_kernel();
+    ptx::allow_next_kernel();
+    for (; !list.done(); list.advance()) Loop::load(p.a_map, p.b_map, p.schedule, list.current(), ring);
+    // A block must outlive its partner's last arrivals on its barriers.
+    if (p.schedule.paired()) ring.drain();
+  }
+
+  static TM_DEVICE void consume(const Params& p, Ring<Cfg>& ring, Turns& turns, u8* panels, u32 warp) {
+    const u32 group = warp / kGroupWarps;
+    const u32 group_row = Cfg::ping_pong ? 0 : group * Cfg::strips * 64;
+    Finisher finisher(p.epilogue, p.sizes, p.result_map, panels);
+    ptx::wait_for_previous_kernel();
+
+    u32 visited = 0;
+    for (WorkList<Cfg> list(p.order, p.schedule); !list.done(); list.advance(), ++visited) {
+      const Work work = list.current();
+      if (Cfg::ping_pong && visited % 2 != group) {
+        ring.skip(work.k_blocks);
+        continue;
+      }
+      const Tile origin{work.tile.batch, work.tile.row + group_row + warp % kGroupWarps * kStripRows, work.tile.column};
+      const auto inputs = finisher.prefetch(origin);
+
+      typename Loop::Sums sums;
+      if constexpr (Cfg::ping_pong) turns.wait(group, visited / 2);
+      Loop::multiply(sums, ring, work.k_blocks, group_row, [&] {
+        if constexpr (Cfg::ping_pong) turns.pass(group);
+      });
+
+      if constexpr (Cfg::sums_in_cluster)
+        if (p.schedule.cluster_slices.value > 1 && !gather_partials(sums, ring.memory(), p.schedule.cluster_slices, warp)) break;
+      finisher.finish(inputs, sums);
+    }
+    finisher.drain();
+  }
+};
+
+}  // namespace tilemm

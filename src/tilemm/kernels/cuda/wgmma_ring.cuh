@@ -1,0 +1,77 @@
+// The ring of stages between producer and consumers. Each thread has its own Ring: a position that it carries
+// from tile to tile and never resets, because a barrier shows only the parity of its phase.
+#pragma once
+#include "wgmma_schedule.cuh"
+
+namespace tilemm {
+
+template <int Stages>
+struct RingBarriers {
+  Mbarrier filled[Stages];  // the producer has armed it, and all its bytes have landed
+  Mbarrier freed[Stages];   // every warp that reads it is done, in both blocks of a pair
+};
+
+template <class Cfg>
+class Ring {
+ public:
+  TM_DEVICE Ring(RingBarriers<Cfg::max_stages>& barriers, u8* memory, const Schedule& schedule)
+      : barriers_(barriers), memory_(memory), schedule_(schedule),
+        listener_(ptx::shuffle(ptx::rank_in_cluster(), 0) ^ ptx::lane_index()) {}
+
+  // One thread of each consumer warp calls this. They share the work, since it delays the first load.
+  TM_DEVICE void initialise(u32 warp) const {
+    constexpr u32 readers = (Cfg::ping_pong ? 1 : Cfg::consumers) * kGroupWarps;
+#pragma unroll 1
+    for (u32 stage = warp; stage < schedule_.stages.value; stage += Cfg::consumers * kGroupWarps) {
+      ptx::mbarrier_init(&barriers_.filled[stage], 1);
+      ptx::mbarrier_init(&barriers_.freed[stage], schedule_.paired() ? 2 * readers : readers);
+    }
+  }
+
+  TM_DEVICE u8* memory() const { return memory_; }
+  TM_DEVICE u32 index() const { return index_; }
+  TM_DEVICE u8* stage() const { return memory_ + index_ * Cfg::stage_bytes; }
+
+  TM_DEVICE void advance() {
+    if (++index_ == schedule_.stages.value) {
+      index_ = 0;
+      lap_ ^= 1;
+    }
+  }
+
+  TM_DEVICE void skip(u32 count) {
+    index_ += count;
+    lap_ ^= schedule_.stages.take_quotient(index_) & 1;
+  }
+
+  // Producer: waits until the stage is free, and returns the barrier that its copies must signal.
+  TM_DEVICE Mbarrier* claim() const {
+    wait_freed();
+    ptx::mbarrier_arrive_expect(&barriers_.filled[index_], Cfg::stage_bytes);
+    return &barriers_.filled[index_];
+  }
+
+  // Producer: waits until every stage is free.
+  TM_DEVICE void drain() {
+    for (u32 i = 0; i < schedule_.stages.value; ++i, advance()) wait_freed();
+  }
+
+  // Consumer.
+  TM_DEVICE void wait_filled() const { ptx::mbarrier_wait(&barriers_.filled[index_], lap_); }
+
+  // Consumer: one lane of the warp tells each block whose producer writes this stage.
+  TM_DEVICE void release(u32 index) const {
+    if (ptx::lane_index() <= u32(schedule_.paired())) ptx::mbarrier_arrive(&barriers_.freed[index], listener_);
+  }
+
+ private:
+  TM_DEVICE void wait_freed() const { ptx::mbarrier_wait(&barriers_.freed[index_], lap_ ^ 1); }
+
+  RingBarriers<Cfg::max_stages>& barriers_;
+  u8* const memory_;
+  const Schedule& schedule_;
+  const u32 listener_;  // this block in lane 0, and its partner in lane 1
+  u32 index_ = 0, lap_ = 0;
+};
+
+}  // namespace tilemm

@@ -1,0 +1,71 @@
+// Which tiles, and which part of K, each block of the wgmma kernel works on.
+#pragma once
+#include "tile_order.cuh"
+
+namespace tilemm {
+
+// The choices that are made at launch, and so need no compilation of their own.
+struct alignas(8) Schedule {
+  Divisor stages;
+  // A pair of blocks works on neighbouring tiles. Each loads half of the operand that they share, for both.
+  u32 shares_a, shares_b;
+  // K is cut into slices of `slice_blocks` k-blocks. Either the blocks of a cluster take one each, and add
+  // them up among themselves, or the outer batch axis counts the slices, and another kernel adds them.
+  u32 k_blocks, slice_blocks, batch_counts_slices;
+  Divisor cluster_slices;
+  u32 warm_blocks;        // how many k-blocks to bring into L2 while the previous kernel still runs
+  Batch a_moves, b_moves;  // 1 where the operand differs along a batch axis, and 0 where it is broadcast
+
+  TM_DEVICE bool paired() const { return shares_a | shares_b; }
+};
+
+struct Work {
+  Tile tile;
+  u32 first_block, k_blocks;
+};
+
+// Producer and consumers each walk this list for themselves, so the ring is all that they share. Both blocks
+// of a pair always walk it to the same end: a tile outside the matrix loads zeros and stores nothing.
+template <class Cfg>
+class WorkList {
+ public:
+  TM_DEVICE WorkList(const TileOrder& order, const Schedule& schedule)
+      : order_(order), schedule_(schedule), index_(ptx::cluster_index()) {}
+
+  TM_DEVICE bool done() const { return index_ >= order_.count; }
+  TM_DEVICE void advance() { index_ += ptx::cluster_count(); }
+
+  TM_DEVICE Work current() const {
+    const u32 rank = ptx::rank_in_cluster();
+    Tile tile = order_.locate(index_);
+    tile.row += schedule_.shares_b * rank * Cfg::block_m;
+    tile.column += schedule_.shares_a * rank * Cfg::block_n;
+    const u32 slice = schedule_.cluster_slices.value > 1 ? rank : schedule_.batch_counts_slices * tile.batch.outer;
+    const u32 first = slice * schedule_.slice_blocks;
+    return {tile, first, smaller(schedule_.slice_blocks, schedule_.k_blocks - first)};
+  }
+
+ private:
+  const TileOrder& order_;
+  const Schedule& schedule_;
+  u32 index_;
+};
+
+// Ping-pong: the two consumers take turns at the tensor cores. The order is needed for correctness too, since
+// a consumer that ran a whole lap of the ring ahead would misread the barriers' parity.
+struct Turns {
+  Mbarrier may_start[2];
+
+  TM_DEVICE void initialise() {
+    for (Mbarrier& bar : may_start) ptx::mbarrier_init(&bar, kGroupWarps);
+  }
+
+  // Group 0 starts: parity 1 passes a new barrier.
+  TM_DEVICE void wait(u32 group, u32 turn) { ptx::mbarrier_wait(&may_start[group], (turn ^ group ^ 1) & 1); }
+
+  TM_DEVICE void pass(u32 group) {
+    if (ptx::lane_index() == 0) ptx::mbarrier_arrive(&may_start[group ^ 1], ptx::rank_in_cluster());
+  }
+};
+
+}  // namespace tilemm

@@ -1,0 +1,101 @@
+"""A Kernel: one family's config with one epilogue, and the source text that the two make."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from typing import ClassVar
+
+from tilemm.kernels.epilogue import Epilogue
+from tilemm.program.dtypes import DType
+
+WARP_SIZE = 32
+CHUNK_BYTES = 16  # the widest access, and the alignment that TMA and cp.async need
+KERNEL_HEADERS = Path(__file__).parent / "cuda"
+GPU_WRAPPERS = Path(__file__).parent / "ptx"
+
+_INCLUDE = re.compile(r'#include "(.+)"')
+Constant = int | bool | DType | Enum
+
+
+class KernelConfig(ABC):
+    """What is fixed when a kernel is compiled. Each size is derived here, and the kernel only checks it."""
+
+    family: ClassVar[str]  # also the name of its .cuh file
+    struct: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """The compiler keeps to few enough registers for this many."""
+        return 1
+
+    @abstractmethod
+    def constants(self) -> dict[str, Constant]:
+        """The members of the kernel's `Cfg`."""
+
+    def macros(self) -> str:
+        return ""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    config: KernelConfig
+    epilogue: Epilogue | None
+    generation: int  # whose instructions it uses: 75, 80, 90, ...
+
+    @property
+    def name(self) -> str:
+        return f"tilemm_{self.config.family}"
+
+    def source(self, wrappers: Path = GPU_WRAPPERS) -> str:
+        """One translation unit, with every header in place. `wrappers` holds the wrapper layer to use."""
+        config = self.config
+        members = "".join(map(_member, (config.constants() | {"threads": config.threads}).items()))
+        generated = (
+            f"namespace tilemm {{\n\nstruct Cfg {{\n{members}}};\n\n{self.epilogue.cuda() if self.epilogue else ''}\n"
+            f"using Kernel = {config.struct}<Cfg{', Epilogue' if self.epilogue else ''}>;\n\n}}  // namespace tilemm\n\n"
+            f"TM_KERNEL({self.name}, tilemm::Kernel, {config.threads}, {config.blocks_per_sm})\n"
+        )
+        headers = with_headers(f"{config.family}.cuh", (wrappers, KERNEL_HEADERS))
+        return f'#define TM_ARCH {self.generation}\n{config.macros()}{headers}#line 1 "generated.cu"\n{generated}'
+
+
+def with_headers(name: str, folders: tuple[Path, ...], seen: set[str] | None = None) -> str:
+    """The file's text with what it includes, each file once. `#line` keeps messages pointing at the files."""
+    seen = set() if seen is None else seen
+    if name in seen:
+        return ""
+    seen.add(name)
+    lines = [f'#line 1 "{name}"']
+    for number, line in enumerate(read_header(name, folders).splitlines(), start=1):
+        if included := _INCLUDE.match(line):
+            lines.append(f'{with_headers(included[1], folders, seen)}#line {number + 1} "{name}"')
+        else:
+            lines.append("" if line == "#pragma once" else line)
+    return "\n".join(lines) + "\n"
+
+
+@cache
+def read_header(name: str, folders: tuple[Path, ...]) -> str:
+    return next(folder / name for folder in folders if (folder / name).exists()).read_text(encoding="utf-8")
+
+
+def _member(item: tuple[str, Constant]) -> str:
+    name, value = item
+    if isinstance(value, DType):
+        return f"  using {name} = {value.cuda};\n"
+    if isinstance(value, Enum):
+        return f"  static constexpr auto {name} = {type(value).__name__}::{value.name.lower()};\n"
+    return f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};\n"
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

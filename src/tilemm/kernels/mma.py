@@ -1,0 +1,62 @@
+"""The config of the mma.sync kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig
+from tilemm.program.dtypes import DType
+
+
+@dataclass(frozen=True)
+class MmaConfig(KernelConfig):
+    family = "mma"
+    struct = "MmaGemm"
+
+    tile: tuple[int, int, int]
+    stages: int
+    dtype: DType
+    a_k_major: bool
+    b_k_major: bool
+
+    @property
+    def warp_tile(self) -> tuple[int, int]:
+        """64x64 reads the least shared memory for each multiplication, but a block wants at least 4 warps."""
+        m, n, _ = self.tile
+        return min(64, m // 2), min(64, n // 2)
+
+    @property
+    def threads(self) -> int:
+        warp_m, warp_n = self.warp_tile
+        return self.tile[0] // warp_m * (self.tile[1] // warp_n) * WARP_SIZE
+
+    @property
+    def stage_bytes(self) -> int:
+        m, n, k = self.tile
+        return (m + n) * k * self.dtype.size
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes
+
+    def broken_limit(self) -> str | None:
+        m, n, k = self.tile
+        if m not in (32, 64, 128, 256) or n not in (32, 64, 128, 256):
+            return "its tile's M and N must each be 32, 64, 128 or 256"
+        if k not in (32, 64):
+            return "its tile's K must be 32 or 64"
+        if self.threads > 256:
+            return f"it needs {self.threads} threads a block, and an SM has registers for 256 with 64x64 sums a warp"
+        if min(m, n) * k < 8 * self.threads:
+            return f"each of its {self.threads} threads must have a whole chunk of each operand to load"
+        if self.stages < 2:
+            return "it needs at least 2 stages"
+        return None
+
+    def constants(self) -> dict[str, Constant]:
+        return {
+            **dict(zip(("block_m", "block_n", "block_k"), self.tile, strict=True)),
+            **dict(zip(("warp_m", "warp_n"), self.warp_tile, strict=True)),
+            **{"A": self.dtype, "a_k_major": self.a_k_major, "B": self.dtype, "b_k_major": self.b_k_major},
+            **{"stages": self.stages, "shared_bytes": self.shared_bytes},
+        }

@@ -1,0 +1,147 @@
+// Hopper's own instructions: clusters, transaction barriers, TMA copies and wgmma.
+#pragma once
+
+namespace tilemm::ptx {
+
+// ---- Clusters and registers
+
+#define TM_SPECIAL_REGISTER(name, source)       \
+  TM_DEVICE u32 name() {                        \
+    u32 value;                                  \
+    asm("mov.u32 %0, %" source ";" : "=r"(value)); \
+    return value;                               \
+  }
+TM_SPECIAL_REGISTER(cluster_index, "%clusterid.x")
+TM_SPECIAL_REGISTER(cluster_count, "%nclusterid.x")
+TM_SPECIAL_REGISTER(rank_in_cluster, "%cluster_ctarank")
+#undef TM_SPECIAL_REGISTER
+
+// Waits for every thread of the cluster that has not exited. The relaxed form orders no ordinary stores.
+template <bool Relaxed>
+TM_DEVICE void sync_cluster() {
+  if constexpr (Relaxed) asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+  else asm volatile("barrier.cluster.arrive;\n barrier.cluster.wait;" ::: "memory");
+}
+
+// Where `pointer` points, but in the shared memory of block `rank`.
+TM_DEVICE u32 peer_address(const void* pointer, u32 rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+TM_DEVICE void store_peer(Chunk* to, u32 rank, const Chunk& value) {
+  asm volatile("st.shared::cluster.v4.u32 [%0], {%1, %2, %3, %4};"
+               :: "r"(peer_address(to, rank)), "r"(value.at[0]), "r"(value.at[1]), "r"(value.at[2]), "r"(value.at[3])
+               : "memory");
+}
+
+// A whole warpgroup gives registers to the block's pool, or waits until it can take them.
+template <int Count>
+TM_DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
+
+template <int Count>
+TM_DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
+
+// True in one lane of a converged warp. The compiler then knows that TMA operands are uniform.
+TM_DEVICE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// ---- Transaction barriers. A phase ends when all arrivals, and all expected bytes, are in.
+
+TM_DEVICE void mbarrier_init(Mbarrier* bar, u32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(bar)), "r"(arrivals) : "memory");
+}
+
+// Publishes new barriers to TMA and the cluster. A block or cluster sync must follow.
+TM_DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Arrives on the barrier in block `rank`, which may be this one. Adding .release.cluster would cost a
+// device-wide fence, and nothing that was stored is handed over.
+TM_DEVICE void mbarrier_arrive(Mbarrier* bar, u32 rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(bar, rank)) : "memory");
+}
+
+// Arrives, and holds the phase open until TMA has delivered `bytes` more. Zero fill counts.
+TM_DEVICE void mbarrier_arrive_expect(Mbarrier* bar, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(bar)), "r"(bytes) : "memory");
+}
+
+// Waits until the phase with this parity has ended. On a new barrier, parity 1 passes at once.
+TM_DEVICE void mbarrier_wait(Mbarrier* bar, u32 parity) {
+  asm volatile("{ .reg .pred done;\n"
+               "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+               "@!done bra AGAIN; }" ::"r"(shared_address(bar)), "r"(parity) : "memory");
+}
+
+// ---- TMA. One thread copies a whole box. Coordinates count elements, the contiguous axis first.
+
+using Coordinates = Vector<u32, 4>;
+
+TM_DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
+
+// Brings a box into L2. That is only a hint, so it may come before wait_for_previous_kernel.
+TM_DEVICE void tma_prefetch(const TensorMap* map, Coordinates c) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               :: "l"(map), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]));
+}
+
+// What lies outside the array arrives as zeros.
+TM_DEVICE void tma_load(void* to, const TensorMap* map, Coordinates c, Mbarrier* bar) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+               :: "r"(shared_address(to)), "l"(map), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]),
+                  "r"(shared_address(bar)) : "memory");
+}
+
+// One read from L2 lands at the same place, and signals the same barrier, in each block of `ranks`.
+TM_DEVICE void tma_load_multicast(void* to, const TensorMap* map, Coordinates c, Mbarrier* bar, u16 ranks) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+               :: "r"(shared_address(to)), "l"(map), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]),
+                  "r"(shared_address(bar)), "h"(ranks) : "memory");
+}
+
+// Makes this thread's ordinary shared stores visible to TMA. A barrier must follow before the copy.
+TM_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// What lies outside the array is dropped, but only in whole chunks along the contiguous axis.
+TM_DEVICE void tma_store(const TensorMap* map, Coordinates c, const void* from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
+               :: "l"(map), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(shared_address(from))
+               : "memory");
+}
+
+TM_DEVICE void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's `Pending` newest groups have read their shared memory.
+template <int Pending>
+TM_DEVICE void wait_tma_stores_read() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory"); }
+
+// ---- wgmma. All four warps of a warpgroup must call these together.
+
+// Needed before the first wgmma, and after any ordinary use of the accumulators.
+TM_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+TM_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Until a wait covers their group, accumulators and operands belong to the hardware.
+template <int Pending>
+TM_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
+
+// Tells the compiler that the last wait defined this accumulator, so that no use moves above it.
+TM_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// Starts d[64 x N] = a[64 x 16] b[16 x N] + (accumulate ? d : 0), given descriptors of shared memory.
+// The instruction names each register, so wgmma.py spells it for the one N that a kernel uses.
+#ifdef TM_WGMMA_TEXT
+template <class T, int N, bool AIsKMajor, bool BIsKMajor>
+TM_DEVICE void wgmma(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {
+  asm volatile(TM_WGMMA_TEXT : TM_WGMMA_ACCUMULATORS(d)
+               : "l"(a), "l"(b), "r"(u32(accumulate)), "n"(int(!AIsKMajor)), "n"(int(!BIsKMajor)));
+}
+#endif
+
+}  // namespace tilemm::ptx

@@ -1,0 +1,56 @@
+// Conversions and special-function instructions. exp, erf and the like are the compiler's own.
+#pragma once
+
+namespace tilemm::ptx {
+
+TM_DEVICE float f16_to_float(f16 value) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+}
+
+TM_DEVICE f16 float_to_f16(float value) {
+  f16 narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(value));
+  return narrow;
+}
+
+// Rounds two floats to f16 or bf16 in one instruction. From sm_80.
+template <class T>
+TM_DEVICE Pair<T> round_pair(float low, float high) {
+  u32 packed;
+  if constexpr (is_same<T, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  return bit_cast<Pair<T>>(packed);
+}
+
+// Unlike fmaxf and fminf, these give NaN if either argument is. From sm_80.
+TM_DEVICE float max_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+TM_DEVICE float min_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Within 2 ulp. Subnormal results become zero.
+TM_DEVICE float exp2_approx(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 1 ulp. Subnormal results become zero.
+TM_DEVICE float reciprocal_approx(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 2^-23, relative.
+TM_DEVICE float sqrt_approx(float x) {
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace tilemm::ptx

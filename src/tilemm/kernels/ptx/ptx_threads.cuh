@@ -1,0 +1,33 @@
+// Who a thread is, and how threads meet.
+#pragma once
+
+namespace tilemm::ptx {
+
+TM_DEVICE u32 thread_index() { return threadIdx.x; }
+TM_DEVICE u32 lane_index() { return threadIdx.x % kWarpSize; }
+TM_DEVICE u32 block_index() { return blockIdx.x; }
+
+// Every lane of the warp must call this.
+TM_DEVICE u32 shuffle(u32 value, u32 from_lane) { return __shfl_sync(0xffffffff, value, from_lane); }
+
+// The shuffle proves to the compiler that all lanes agree, so what follows can live in uniform registers.
+TM_DEVICE u32 warp_index() { return shuffle(threadIdx.x / kWarpSize, 0); }
+
+TM_DEVICE void sync_warp() { __syncwarp(); }
+TM_DEVICE void sync_block() { __syncthreads(); }
+
+// From sm_90 a kernel is launched while the one before it still runs. No global access may come before this.
+TM_DEVICE void wait_for_previous_kernel() {
+#if TM_ARCH >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel in the stream start its prologue. It affects timing only.
+TM_DEVICE void allow_next_kernel() {
+#if TM_ARCH >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace tilemm::ptx

@@ -1,0 +1,139 @@
+"""The config of the Hopper kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig, ceil_div
+from tilemm.program.dtypes import DType
+
+BLOCK_K = 64  # one swizzled line of 128 bytes
+MAX_STAGES = 32  # their barriers must fit _BARRIER_BYTES
+GROUP_ROWS = 64  # of one wgmma
+GROUP_WARPS = 4
+PANEL_ROWS, PANEL_COLUMNS = 16, 64
+MAX_SUMS = 208  # a thread, of its 240 registers
+_BARRIER_BYTES = 1024
+
+
+class Store(Enum):
+    """How results leave: see cuda/wgmma_panels.cuh."""
+
+    TMA = auto()
+    ROWS = auto()
+    DIRECT = auto()
+
+
+class Tiling(NamedTuple):
+    """A block's tile, and how its consumer warpgroups share the work."""
+
+    m: int
+    n: int
+    consumers: int
+    ping_pong: bool = False
+
+    @property
+    def strips(self) -> int:
+        """The wgmmas that a warpgroup issues for each step of k."""
+        return self.m // GROUP_ROWS // (1 if self.ping_pong else self.consumers)
+
+    @property
+    def sums(self) -> int:
+        """A thread's accumulators."""
+        return self.strips * self.n // 2
+
+    @property
+    def panels(self) -> int:
+        """A warp's, in one tile."""
+        return self.strips * ceil_div(self.n, PANEL_COLUMNS)
+
+    @property
+    def warps(self) -> int:
+        return self.consumers * GROUP_WARPS
+
+    @property
+    def registers(self) -> int:
+        """The most that a consumer thread can have."""
+        if self.consumers == 1:
+            return 255
+        return 168 if self.sums <= 64 else 232 if self.sums <= 160 else 240
+
+    @property
+    def sums_in_cluster(self) -> bool:
+        """Whether the kernel has the code to add slices of K within a cluster. Large tiles never need it."""
+        return not self.ping_pong and self.sums <= 64
+
+    def __str__(self) -> str:
+        style = "ping-pong" if self.ping_pong else "cooperative" if self.consumers == 2 else "one consumer"
+        return f"{self.m}x{self.n}x{BLOCK_K} {style}"
+
+
+def slab_length(length: int, dtype: DType) -> int:
+    """The elements along a line of one swizzled slab, as in cuda/swizzle.cuh."""
+    return (128 if length * dtype.size % 128 == 0 else 64) // dtype.size
+
+
+@dataclass(frozen=True)
+class WgmmaConfig(KernelConfig):
+    family = "wgmma"
+    struct = "WgmmaGemm"
+
+    tiling: Tiling
+    dtype: DType
+    a_k_major: bool
+    b_k_major: bool
+    store: Store
+    store_slots: int  # a warp's panels for results
+    fetch_slots: int  # and for each fetched input
+    result_bytes: int  # an element
+    fetched_bytes: int
+
+    @property
+    def moves_registers(self) -> bool:
+        return self.tiling.consumers == 2 and self.tiling.registers > 168
+
+    @property
+    def threads(self) -> int:
+        # Only a whole warpgroup can give its registers away.
+        return (self.tiling.warps + (GROUP_WARPS if self.moves_registers else 1)) * WARP_SIZE
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tiling.m + self.tiling.n) * BLOCK_K * self.dtype.size
+
+    @property
+    def fixed_bytes(self) -> int:
+        """The shared memory before the stages, whose number is chosen at launch."""
+        slot_bytes = self.store_slots * self.result_bytes + self.fetch_slots * self.fetched_bytes
+        return _BARRIER_BYTES + self.tiling.warps * PANEL_ROWS * PANEL_COLUMNS * slot_bytes
+
+    def stages_within(self, shared_bytes: int) -> int:
+        return min(MAX_STAGES, (shared_bytes - self.fixed_bytes) // self.stage_bytes)
+
+    def constants(self) -> dict[str, Constant]:
+        tiling = self.tiling
+        registers = tiling.registers if self.moves_registers else 0
+        return {
+            **{"block_m": tiling.m, "block_n": tiling.n, "block_k": BLOCK_K, "strips": tiling.strips},
+            **{"consumers": tiling.consumers, "ping_pong": tiling.ping_pong, "sums_in_cluster": tiling.sums_in_cluster},
+            # A block of 384 threads starts with 168 registers each.
+            **{"consumer_registers": registers, "producer_registers": 3 * 168 - 2 * registers if registers else 0},
+            **{"Operand": self.dtype, "a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
+            **{"store": self.store, "store_slots": self.store_slots, "fetch_slots": self.fetch_slots},
+            **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
+        }
+
+    def macros(self) -> str:
+        """The wgmma instruction for this N, which must name each accumulator."""
+        count = self.tiling.n // 2
+        a, b, accumulate, a_transposed, b_transposed = (f"%{count + i}" for i in range(5))
+        name = f"wgmma.mma_async.sync.aligned.m64n{self.tiling.n}k16.f32.{self.dtype.cuda}.{self.dtype.cuda}"
+        registers = ", ".join(f"%{i}" for i in range(count))
+        operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+        return (
+            f'#define TM_WGMMA_TEXT "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; {name} " \\\n'
+            f'  "{{{registers}}}, {a}, {b}, p, 1, 1, {a_transposed}, {b_transposed}; }}"\n'
+            f"#define TM_WGMMA_ACCUMULATORS(d) {operands}\n"
+        )

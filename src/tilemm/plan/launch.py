@@ -1,0 +1,88 @@
+"""Plans and their launches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tilemm.errors import OptionError
+from tilemm.kernels.kernel import Kernel, ceil_div
+from tilemm.plan.arguments import Arguments
+from tilemm.plan.options import Config
+from tilemm.plan.problem import Tensor
+from tilemm.plan.target import Target
+from tilemm.program.dtypes import DType
+
+_WORKSPACE_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    blocks: int
+    arguments: Arguments
+    description: str
+    shared_bytes: int = 0
+    cluster: int = 1
+
+    def __str__(self) -> str:
+        return (
+            f"{self.kernel.config.family}: {self.description}\n"
+            f"   {self.blocks} blocks of {self.kernel.config.threads} threads"
+            + f" in clusters of {self.cluster}" * (self.cluster > 1)
+            + f", {self.shared_bytes} bytes of shared memory"
+        )
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    launches: tuple[Launch, ...]
+    workspace_bytes: int
+
+    def __str__(self) -> str:
+        count = len(self.launches)
+        return "\n".join(
+            [
+                f"{count} launch{'es' * (count != 1)} on {self.target.name} ({self.target.arch}), "
+                f"with {self.workspace_bytes} bytes of workspace",
+                *(f"{number}. {launch}" for number, launch in enumerate(self.launches, start=1)),
+            ]
+        )
+
+
+@dataclass
+class Draft:
+    """A plan while it is being made."""
+
+    target: Target
+    workspace_buffer: int
+    launches: list[Launch] = field(default_factory=list)
+    _reserved: int = 0
+    _peak: int = 0
+
+    def reserve(self, dtype: DType, elements: int, strides: tuple[int, ...]) -> Tensor:
+        offset = self._reserved
+        self._reserved += ceil_div(elements * dtype.size, _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+        self._peak = max(self._peak, self._reserved)
+        return Tensor(self.workspace_buffer, dtype, offset // dtype.size, strides)
+
+    def release_workspace(self) -> None:
+        """Later launches run after the earlier ones have ended, so they can reuse their workspace."""
+        self._reserved = 0
+
+    def finish(self) -> Plan:
+        return Plan(self.target, tuple(self.launches), self._peak)
+
+
+def refusal(config: Config, family: str, target: Target, limit: str) -> OptionError:
+    pinned = "".join(f", {name}={value}" for name, value in (("tile", config.tile), ("stages", config.stages)) if value)
+    return OptionError(
+        f"kernel={family!r}{pinned} cannot run on {target.name} ({target.arch}): {limit}. "
+        "Change it, or use kernel='auto' and leave the choice to the planner."
+    )
+
+
+def shared_memory_limit(needed: int, target: Target) -> str | None:
+    if needed > target.shared_bytes:
+        return f"it needs {needed} bytes of shared memory, and the limit is {target.shared_bytes}"
+    return None

@@ -1,0 +1,72 @@
+"""Chooses a kernel family for a stage, and has that family plan its launches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tilemm.plan import cost, ladder
+from tilemm.plan.candidates import candidates
+from tilemm.plan.hopper import Choice, add_wgmma
+from tilemm.plan.launch import Draft, Plan, refusal
+from tilemm.plan.options import Options
+from tilemm.plan.passes import add_pointwise, with_aligned_operands
+from tilemm.plan.problem import Layout, Problem, fold
+from tilemm.plan.target import Target
+from tilemm.program.dtypes import BFLOAT16, FLOAT16, DType
+from tilemm.program.stages import Stage
+
+# Given the problem and the Hopper schedules that suit it, the most promising first: the one to use, and why.
+Chooser = Callable[[Problem, list[Choice]], tuple[Choice, str]]
+
+_LOWER_RUNGS = {"naive": ladder.add_naive, "shared": ladder.add_shared, "register": ladder.add_register, "mma": ladder.add_mma}
+
+
+def trust_the_model(problem: Problem, ranked: list[Choice]) -> tuple[Choice, str]:
+    return ranked[0], f"the cost model's best of {len(ranked)} schedules"
+
+
+def plan(
+    stage: Stage, arrays: Sequence[Layout], result: Layout, target: Target, options: Options, choose: Chooser = trust_the_model
+) -> Plan:  # fmt: skip
+    draft = Draft(target, workspace_buffer=len(arrays) + 1)
+    for folded in fold(stage, arrays, result):
+        problem = folded.row_major()
+        draft.release_workspace()
+        if problem.k == 0:
+            add_pointwise(draft, problem, f"{problem}, with nothing to sum")
+            continue
+        family, why = _family(problem, target, options)
+        if family in _LOWER_RUNGS:
+            _LOWER_RUNGS[family](draft, problem, options.kernel, why)
+            continue
+        problem = with_aligned_operands(draft, problem)
+        possible = candidates(problem, target, options.kernel, options.batch_invariant)
+        possible.sort(key=lambda candidate: cost.predict(candidate, target))
+        choice, reason = choose(problem, [candidate.choice for candidate in possible])
+        add_wgmma(draft, problem, choice, f"{why}; {reason}")
+    return draft.finish()
+
+
+def _family(problem: Problem, target: Target, options: Options) -> tuple[str, str]:
+    pinned, dtype = options.kernel, problem.a.dtype
+    if pinned.kernel != "auto":
+        if lack := _lack(pinned.kernel, dtype, target):
+            raise refusal(pinned, pinned.kernel, target, lack)
+        return pinned.kernel, "it was asked for"
+    for family in ("wgmma", "mma"):
+        if not _lack(family, dtype, target):
+            return family, f"the highest rung for {dtype} on {target.arch}"
+    # Both of these add along k in the same order, so choosing by size keeps a row's bits.
+    if not pinned.tile and not pinned.stages and 2 * ladder.tile_count(problem, (64, 64, 0)) < target.sms:
+        return "shared", "too few tiles to fill the device with the register kernel's"
+    return "register", f"the highest rung for {dtype} on {target.arch}"
+
+
+def _lack(family: str, dtype: DType, target: Target) -> str | None:
+    if family in ("mma", "wgmma") and dtype not in (FLOAT16, BFLOAT16):
+        return f"it multiplies float16 and bfloat16, and these operands are {dtype}"
+    if family == "wgmma" and target.generation != 90:
+        return "only Hopper (sm_90) has wgmma"
+    if family == "mma" and dtype is BFLOAT16 and target.generation < 80:
+        return "tensor cores take bfloat16 from sm_80 on"
+    return None

@@ -1,0 +1,138 @@
+"""The number types, how they promote, and which of them can be multiplied."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import reduce
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilemm.errors import DTypeError
+
+
+class Kind(IntEnum):
+    BOOL = 0
+    INTEGER = 1
+    FLOAT = 2
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    """A number type. Each exists once, so types compare by identity."""
+
+    name: str
+    kind: Kind
+    numpy: np.dtype[Any]
+    cuda: str
+    size: int
+    is_number: bool = False  # a Python number: it adapts to the array that it meets
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_short_float(self) -> bool:
+        return self.kind is Kind.FLOAT and self.size < 4
+
+    @property
+    def compute(self) -> DType:
+        """The type in which a value is held between its load and its store."""
+        return FLOAT32 if self.is_short_float else self
+
+
+def _define(scalar: type, kind: Kind, cuda: str) -> DType:
+    numpy = np.dtype(scalar)
+    return DType(numpy.name, kind, numpy, cuda, numpy.itemsize)
+
+
+BOOL = _define(np.bool_, Kind.BOOL, "bool")
+INT8 = _define(np.int8, Kind.INTEGER, "i8")
+INT16 = _define(np.int16, Kind.INTEGER, "i16")
+INT32 = _define(np.int32, Kind.INTEGER, "i32")
+INT64 = _define(np.int64, Kind.INTEGER, "i64")
+UINT8 = _define(np.uint8, Kind.INTEGER, "u8")
+UINT16 = _define(np.uint16, Kind.INTEGER, "u16")
+UINT32 = _define(np.uint32, Kind.INTEGER, "u32")
+UINT64 = _define(np.uint64, Kind.INTEGER, "u64")
+E4M3 = _define(ml_dtypes.float8_e4m3fn, Kind.FLOAT, "e4m3")
+E5M2 = _define(ml_dtypes.float8_e5m2, Kind.FLOAT, "e5m2")
+FLOAT16 = _define(np.float16, Kind.FLOAT, "f16")
+BFLOAT16 = _define(ml_dtypes.bfloat16, Kind.FLOAT, "bf16")
+FLOAT32 = _define(np.float32, Kind.FLOAT, "float")
+FLOAT64 = _define(np.float64, Kind.FLOAT, "double")
+
+_INTEGERS = (INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
+ARRAY_TYPES = {t.name: t for t in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, E4M3, E5M2, *_INTEGERS, BOOL)}
+NUMBER_TYPES: dict[type, DType] = {
+    bool: DType("Python bool", Kind.BOOL, BOOL.numpy, "", 1, is_number=True),
+    int: DType("Python int", Kind.INTEGER, INT64.numpy, "", 8, is_number=True),
+    float: DType("Python float", Kind.FLOAT, FLOAT64.numpy, "", 8, is_number=True),
+}
+_DEFAULTS = {Kind.BOOL: BOOL, Kind.INTEGER: INT64, Kind.FLOAT: FLOAT32}
+
+
+def resolve(spec: object, what: str) -> DType:
+    """The type that `spec` names: a NumPy or torch dtype, or the name of one."""
+    name = str(spec).removeprefix("torch.")
+    if name not in ARRAY_TYPES and spec is not None:
+        # torch and NumPy disagree on what these two names mean.
+        if name in ("float", "int"):
+            raise DTypeError(f"{what} is {name!r}, which is ambiguous. Write '{name}32' or '{name}64'.")
+        try:
+            name = np.dtype(spec).name  # type: ignore[call-overload]
+        except (TypeError, ValueError, SyntaxError):
+            name = str(spec)
+    if name not in ARRAY_TYPES:
+        raise DTypeError(f"{what} is {name}, which is not supported. Use one of {', '.join(ARRAY_TYPES)}.")
+    return ARRAY_TYPES[name]
+
+
+def promote(values: Sequence[tuple[DType, int]]) -> DType:
+    """The common type of values given as (type, ndim), by torch's rule.
+
+    Arrays with dimensions decide. Arrays with none, and after them numbers, count only if their kind is higher.
+    """
+    ranks = (
+        [dtype for dtype, ndim in values if ndim > 0],
+        [dtype for dtype, ndim in values if ndim == 0 and not dtype.is_number],
+        [_DEFAULTS[dtype.kind] for dtype, _ in values if dtype.is_number],
+    )
+    return max((reduce(_promote_pair, rank) for rank in ranks if rank), key=lambda dtype: dtype.kind)
+
+
+def _promote_pair(a: DType, b: DType) -> DType:
+    if a is b or a.kind is not b.kind:
+        return max(a, b, key=lambda dtype: dtype.kind)
+    if a.kind is Kind.INTEGER:
+        common = ARRAY_TYPES[np.promote_types(a.numpy, b.numpy).name]
+        if common.kind is Kind.FLOAT:
+            raise DTypeError(f"no integer type holds both {a} and {b}. Convert one with .astype().")
+        return common
+    if a.size == b.size:
+        return BFLOAT16 if a.size == 1 else FLOAT32
+    return max(a, b, key=lambda dtype: dtype.size)
+
+
+# Operand type -> the product's type. Operands of one byte may be mixed where this agrees.
+PRODUCT_TYPES = {
+    **{dtype: dtype for dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64)},
+    **{E4M3: BFLOAT16, E5M2: BFLOAT16, INT8: INT32, UINT8: INT32},
+}
+
+
+def product_type(a: DType, b: DType, a_name: str, b_name: str) -> DType:
+    """The `.dtype` of a product. It is summed in that type's `compute`."""
+    for dtype, name in ((a, a_name), (b, b_name)):
+        if dtype not in PRODUCT_TYPES:
+            supported = ", ".join(t.name for t in PRODUCT_TYPES)
+            raise DTypeError(f"{name} is {dtype}, which cannot be multiplied. Convert it to one of {supported}.")
+    if a is not b and not (a.size == b.size == 1 and a.kind is b.kind):
+        raise DTypeError(
+            f"{a_name} @ {b_name} needs operands of one type, but {a_name} is {a} and {b_name} is {b}. "
+            "Convert one of them before the call."
+        )
+    return PRODUCT_TYPES[a]

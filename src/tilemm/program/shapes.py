@@ -1,0 +1,96 @@
+"""The shape of each node, given the shapes of a call's arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilemm.errors import ShapeError
+from tilemm.program.graph import Node, Program
+
+Shape = tuple[int, ...]
+MAX_DIMENSION = 2**31 - 1
+
+
+def infer_shapes(program: Program, array_shapes: Sequence[Shape]) -> list[Shape]:
+    shapes: list[Shape] = []
+    for node in program.nodes:
+        shapes.append(shape_of(node, program.nodes, shapes, array_shapes))
+    return shapes
+
+
+def shape_of(node: Node, nodes: Sequence[Node], shapes: Sequence[Shape], array_shapes: Sequence[Shape]) -> Shape:
+    args = [(nodes[arg].name, shapes[arg]) for arg in node.args]
+    match node.op:
+        case "array":
+            shape = array_shapes[node.detail[0]]
+            if max(shape, default=0) > MAX_DIMENSION:
+                raise ShapeError(f"{node.name} is {shape}, but each dimension must be under 2^31. Split it.")
+            return shape
+        case "number" | "literal" | "size":
+            return ()
+        case "matmul":
+            return _product_shape(node, *args[0], *args[1])
+        case "transpose":
+            return tuple(args[0][1][axis] for axis in node.detail)
+        case "index":
+            return _indexed_shape(node, *args[0])
+    common = _broadcast([shape for _, shape in args])
+    if common is None:
+        listed = " and ".join(f"{name} is {shape}" for name, shape in args if shape)
+        raise ShapeError(
+            f"{node.place}: cannot broadcast the arguments of {node.op}: {listed}.\n"
+            "Sizes are matched from the last axis: a vector v has one entry for each column, "
+            "and v[:, None] one for each row."
+        )
+    return common
+
+
+def selected(subscript: Any, size: int) -> range:
+    """The positions that a (start, stop, step) subscript takes from an axis."""
+    return range(size)[slice(*subscript)]
+
+
+def _broadcast(shapes: Sequence[Shape]) -> Shape | None:
+    common = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+        if len(sizes) > 1:
+            return None
+        common.append(sizes.pop() if sizes else 1)
+    return tuple(common)
+
+
+def _product_shape(node: Node, a: str, a_shape: Shape, b: str, b_shape: Shape) -> Shape:
+    found = f"{a} is {a_shape} and {b} is {b_shape}"
+    if not a_shape or not b_shape:
+        raise ShapeError(f"{node.place}: {a} @ {b} needs at least one dimension each, but {found}. Use * to scale.")
+    columns, rows = a_shape[-1], b_shape[-2:][0]
+    if columns != rows:
+        if columns != b_shape[-1]:
+            remedy = f"Give {b} {columns} rows, or give {a} {rows} columns."
+        elif b.endswith((".T", ".mT")):
+            remedy = f"If it is stored as (in, out), write {a} @ {b.rpartition('.')[0]}."
+        else:
+            remedy = f"If {b} is stored as (out, in), write {a} @ {b}.{'T' if len(b_shape) == 2 else 'mT'}."
+        raise ShapeError(f"{node.place}: {a} @ {b} needs equal inner sizes, but {found}.\n{remedy}")
+    batch = _broadcast([a_shape[:-2], b_shape[:-2]])
+    if batch is None:
+        raise ShapeError(
+            f"{node.place}: the batches of {a} @ {b} do not broadcast: {found}.\n"
+            "Each size before the last two must be equal in both, or 1 in one."
+        )
+    return batch + a_shape[-2:-1] + (b_shape[-1:] if len(b_shape) > 1 else ())
+
+
+def _indexed_shape(node: Node, name: str, shape: Shape) -> Shape:
+    result = []
+    sizes = iter(shape)
+    for subscript in node.detail:
+        if subscript is None:
+            result.append(1)
+        elif isinstance(subscript, tuple):
+            result.append(len(selected(subscript, next(sizes))))
+        elif not -(size := next(sizes)) <= subscript < size:
+            raise ShapeError(f"{node.place}: index {subscript} is outside {name}, which is {shape}.")
+    return tuple(result)

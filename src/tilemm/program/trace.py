@@ -1,0 +1,148 @@
+"""Runs a function once on stand-ins, to get its Program."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from tilemm.errors import TraceError
+from tilemm.program import outside
+from tilemm.program.builder import Builder
+from tilemm.program.dtypes import DType
+from tilemm.program.graph import MAX_ARRAYS, Program
+from tilemm.program.shapes import Shape
+from tilemm.program.tracer import Traced, TracedNumber, as_number, nodes_of
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """Takes an array's place among the arguments given to `trace`."""
+
+    dtype: DType
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: Program
+    # The program's numbers are the call's, in order, and then these variables, which had these types.
+    variables: tuple[tuple[outside.Variable, type], ...]
+    selectors: tuple[tuple[outside.Variable, object], ...]  # variables that must keep these values
+
+    def outside_numbers(self) -> list[Any] | None:
+        """The variables' current numbers, or None if the trace no longer holds."""
+        for variable, value in self.selectors:
+            if not outside.selects_trace(now := variable.read()) or now != value:
+                return None
+        numbers = []
+        for variable, kind in self.variables:
+            number = variable.read()
+            if type(number) is not kind and type(number := as_number(number)) is not kind:
+                return None
+            numbers.append(number)
+        return numbers
+
+
+class _Tracing:
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.variables: list[tuple[outside.Variable, type]] = []
+        self.selectors: list[tuple[outside.Variable, object]] = []
+        self.arrays = 0
+        self.result_type: DType | None = None
+
+    def stand_in(self, name: str, value: Any) -> Any:
+        if isinstance(value, ArraySpec):
+            self.arrays += 1
+            if self.arrays > MAX_ARRAYS:
+                raise TraceError(f"A fused function can take {MAX_ARRAYS} arrays. Split it into several.")
+            return Traced(self.builder, self.builder.array(name, value.dtype, value.shape))
+        if isinstance(value, tuple | list | dict):
+            return map_items(value, lambda key, item: self.stand_in(f"{name}[{key!r}]", item))
+        if outside.selects_trace(value) or (number := as_number(value)) is None:
+            return value
+        return TracedNumber(self.builder, self.builder.number(name, number))
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: DType | None) -> Any:
+        stand_ins = []
+        for variable in outside.named_variables(function):
+            value = variable.read()
+            if outside.selects_trace(value):
+                self.selectors.append((variable, value))
+            else:
+                self.variables.append((variable, type(as_number(value))))
+                stand_ins.append((variable, self.stand_in(variable.name, value)))
+        enclosing, self.result_type = self.result_type, dtype
+        result = outside.call_with(function, stand_ins, args, kwargs)
+        self.result_type = enclosing
+        return result
+
+
+_current: ContextVar[_Tracing | None] = ContextVar("tracing", default=None)
+
+
+def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dtype: DType | None) -> Trace:
+    """Traces a call whose arrays are given as ArraySpecs. `dtype` overrides the result's type."""
+    tracing = _Tracing()
+    token = _current.set(tracing)
+    try:
+        names = argument_names(function, len(args))
+        stand_ins = [tracing.stand_in(name, value) for name, value in zip(names, args, strict=True)]
+        result = tracing.call(function, stand_ins, {k: tracing.stand_in(k, v) for k, v in kwargs.items()}, dtype)
+        program = tracing.builder.finish([finish_result(function, result, dtype).node])
+    finally:
+        tracing.builder.open = False
+        _current.reset(token)
+    return Trace(program, tuple(tracing.variables), tuple(tracing.selectors))
+
+
+def inline(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: DType | None) -> Any:
+    """Calls one fused function inside the trace of another."""
+    tracing = _current.get()
+    result = tracing.call(function, args, kwargs, dtype) if tracing else function(*args, **kwargs)
+    return result if dtype is None else finish_result(function, result, dtype)
+
+
+def result_type() -> DType | None:
+    """The type that was asked of the innermost fused function being traced."""
+    tracing = _current.get()
+    return tracing.result_type if tracing else None
+
+
+def finish_result(function: Callable[..., Any], result: Any, dtype: DType | None) -> Traced:
+    name = getattr(function, "__name__", "the function")
+    if isinstance(result, tuple | list | dict):
+        raise TraceError(f"{name} returns a {type(result).__name__}, but one result is supported. Return one array.")
+    if not isinstance(result, Traced):
+        found = "a number" if isinstance(result, TracedNumber) else type(result).__name__
+        raise TraceError(f"{name} returns {found}. Return an array that is computed from its arguments.")
+    builder, (node,) = nodes_of("return", result)
+    if dtype is None:
+        return result
+    if builder.nodes[node].op == "matmul" and builder.nodes[node].dtype is not dtype:
+        a, b = builder.nodes[node].args
+        node = builder.matmul(a, b, dtype)  # a function that is just `a @ b` means the same as tm.matmul
+    return Traced(builder, builder.astype(node, dtype))
+
+
+def map_items(container: Any, function: Callable[[Any, Any], Any]) -> Any:
+    """A container of the same kind, with `function(key, item)` for each item."""
+    if isinstance(container, dict):
+        return {key: function(key, item) for key, item in container.items()}
+    items = [function(position, item) for position, item in enumerate(container)]
+    if hasattr(container, "_make"):
+        return container._make(items)
+    return items if isinstance(container, list) else tuple(items)
+
+
+def argument_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
+    return (names + [f"{rest}[{position}]" for position in range(count)])[:count]

@@ -1,0 +1,181 @@
+"""Runs a test's NumPy arrays on any backend, with their strides, offsets and overlaps intact."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+
+import tilemm as tm
+from tilemm import api
+from tilemm.backends.cuda import driver
+from tilemm.backends.cuda.graphs import Stream
+from tilemm.backends.cuda.memory import DeviceBuffer
+from tilemm.bench import accuracy, device_arrays
+from tilemm.interop.numpy_arrays import layout_from_bytes
+from tilemm.plan import planner
+from tilemm.plan.target import TYPICAL
+
+# Name: kernel, and the generation whose instructions it is held to.
+_RUNGS = {
+    "naive": ("naive", None),
+    "shared": ("shared", None),
+    "register": ("register", None),
+    "mma75": ("mma", 75),
+    "mma80": ("mma", 80),
+    "wgmma": ("wgmma", None),
+}
+BACKENDS = ["cpu", *(f"{place}-{rung}" for place in ("emulator", "gpu") for rung in _RUNGS)]
+GUARD = 0xA5
+
+
+@cache
+def gpu_stream():
+    stream = Stream(driver.device(0))
+    device_arrays.use_stream(stream)
+    return stream
+
+
+class Backend:
+    def __init__(self, name, monkeypatch):
+        self.name, self._monkeypatch = name, monkeypatch
+        self.place, _, rung = name.partition("-")
+        self.kernel, self.generation = _RUNGS.get(rung, ("auto", None))
+        self.options = {"kernel": self.kernel}
+        if self.place == "emulator":
+            self.options["device"] = f"emulator:sm_{self.generation}" if self.generation else "emulator"
+        if self.place == "gpu":
+            self._hold_gpu_to_generation()
+
+    def _hold_gpu_to_generation(self):
+        """An older card's variant, built for the card at hand."""
+        device = driver.device(0)
+        if (self.generation or 0) > device.target.generation or (self.kernel == "wgmma" and device.target.generation != 90):
+            pytest.skip(f"{device.target.name} cannot run it")
+        if self.generation:
+            room = min(TYPICAL[self.generation].shared_bytes, device.target.shared_bytes)
+            self._monkeypatch.setattr(device, "target", replace(device.target, generation=self.generation, shared_bytes=room))
+        for built_in in (api._matmul_with, api._gemm_with):
+            self._monkeypatch.setattr(built_in, "_variants", {})
+
+    def multiplies(self, dtype):
+        if self.kernel not in ("mma", "wgmma"):
+            return True
+        return dtype == tm.float16 or (dtype == tm.bfloat16 and self.generation != 75)
+
+    def needs(self, dtype):
+        if not self.multiplies(dtype):
+            pytest.skip(f"{self.kernel} does not multiply {dtype}")
+
+    def force(self, choice):
+        """Makes the planner take this Hopper schedule."""
+        listed = planner.candidates
+        self._monkeypatch.setattr(planner, "candidates", lambda *args: [listed(*args)[0]._replace(choice=choice)])
+
+    def fuse(self, function, **options):
+        """A fused function that takes and returns NumPy arrays."""
+        fused = tm.fuse(function, **self.options | options)
+        return lambda *args, **kwargs: self.call(fused, *args, **kwargs)
+
+    def run(self, function, *args, dtype=None, order="C", **options):
+        """One call, into an `out` of NaN with guards around it."""
+        sample = tm.fuse(function, out_dtype=dtype)(*args)
+        out = Guarded(sample.shape, sample.dtype, order=order)
+        self.fuse(function, **options)(*args, out=out.array)
+        return out.checked()
+
+    def matmul(self, a, b, **kwargs):
+        return self.call(tm.matmul, a, b, **self.options | kwargs)
+
+    def gemm(self, *args, **kwargs):
+        return self.call(tm.gemm, *args, **self.options | kwargs)
+
+    def call(self, function, *args, **kwargs):
+        if self.place != "gpu":
+            return function(*args, **kwargs)
+        stream, mirrors = gpu_stream(), {}
+
+        def mirrored(value):
+            if not isinstance(value, np.ndarray):
+                return value
+            root = value
+            while isinstance(getattr(root, "base", None), np.ndarray) or hasattr(getattr(root, "base", None), "base"):
+                root = root.base
+            if id(root) not in mirrors:
+                mirrors[id(root)] = root, DeviceBuffer(stream.device, root.nbytes)
+                mirrors[id(root)][1].upload(root.ctypes.data, root.nbytes)
+            offset = value.ctypes.data - root.ctypes.data
+            return device_arrays.DeviceArray(mirrors[id(root)][1], offset, layout_from_bytes(value, 0, "an array"))
+
+        result = function(*map(mirrored, args), **{name: mirrored(value) for name, value in kwargs.items()})
+        stream.synchronize()
+        for root, buffer in mirrors.values():
+            buffer.download(root)
+        if kwargs.get("out") is not None:
+            return kwargs["out"]
+        copy = np.empty(result.layout.shape, result.layout.dtype.numpy)
+        result.buffer.download(copy)
+        return copy
+
+
+class Guarded:
+    """An array of all-one bytes, which is NaN in every float type, inside a buffer of guard bytes."""
+
+    def __init__(self, shape, dtype, order="C", padding=0, offset=0):
+        dtype = np.dtype(dtype)
+        stored = list(shape)
+        if order == "F" and len(shape) > 1:
+            stored[-2:] = stored[-1], stored[-2]
+        padded = [*stored[:-1], stored[-1] + padding] if stored else []
+        start = 256 + offset * dtype.itemsize
+        self._bytes = np.full(start + int(np.prod(padded)) * dtype.itemsize + 256, GUARD, np.uint8)
+        whole = np.ndarray(padded, dtype, self._bytes, start)
+        inner = whole[..., : stored[-1]] if stored else whole
+        self.array = inner.mT if order == "F" and len(shape) > 1 else inner
+        self._fill(0xFF)
+
+    def _fill(self, byte):
+        self.array.view(f"u{self.array.itemsize}")[...] = int.from_bytes(bytes([byte]) * self.array.itemsize)
+
+    def checked(self):
+        result = self.array.copy()
+        self._fill(GUARD)
+        assert (self._bytes == GUARD).all(), "memory around the result was written"
+        return result
+
+
+def cut_from_nan(values, order="C", padding=0, offset=0):
+    """The values in the given layout, with NaN all around them."""
+    guarded = Guarded(values.shape, values.dtype, order, padding, offset)
+    guarded._bytes[:] = 0xFF
+    guarded.array[...] = values
+    return guarded.array
+
+
+def integers(*shape, dtype=tm.float16, seed=0, order="C"):
+    """Whole numbers in [-4, 4], whose products sum exactly."""
+    values = np.random.default_rng([seed, *shape]).integers(-4, 5, shape, np.int8).astype(dtype)
+    return np.ascontiguousarray(values.mT).mT if order == "F" else values
+
+
+def normal(*shape, dtype=tm.float16, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def wide(array):
+    return array.astype(np.float64)
+
+
+def assert_exact(got, exact):
+    """`exact` is in float64 or integers, and small enough for a cast to round it once."""
+    assert got.shape == np.shape(exact)
+    with np.errstate(over="ignore"):
+        expected = np.asarray(exact).astype(got.dtype)
+    if got.dtype.kind not in "biu":
+        got, expected = wide(got), wide(expected)
+    np.testing.assert_array_equal(got, expected)
+
+
+def assert_right(got, a, b, epilogue=lambda z: z):
+    found = accuracy.check(got, a, b, epilogue)
+    assert found.right, found

@@ -1,0 +1,59 @@
+"""Seeded property tests over shapes, strides, offsets, batches, types and epilogues, on every backend."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tilemm as tm
+from harness import Guarded, assert_exact, cut_from_nan, integers, wide
+
+TYPES = [tm.float16, tm.bfloat16, tm.float32, tm.float64, tm.int32, tm.int64]
+SIZES = st.sampled_from([1, 2, 3, 8, 17, 32, 63, 64, 65, 72, 128, 136, 200, 264])
+LAYOUTS = st.fixed_dictionaries(
+    {"order": st.sampled_from("CCF"), "padding": st.sampled_from([0, 0, 1, 8]), "offset": st.sampled_from([0, 0, 1, 8])}
+)
+# Each keeps small whole numbers exact, so that the right bits are known. `xp` is tilemm or NumPy.
+STEPS = [
+    lambda xp, z, v: z + v,
+    lambda xp, z, v: v - z,
+    lambda xp, z, v: z * v,
+    lambda xp, z, v: xp.maximum(z, v),
+    lambda xp, z, v: xp.where(z > v, z, -v),
+    lambda xp, z, v: xp.abs(z) // (xp.abs(v) + 1),
+    lambda xp, z, v: z % 7 + xp.sign(v),
+    lambda xp, z, v: xp.clip(z, -9, 9) * xp.square(v),
+]
+
+
+@st.composite
+def calls(draw, types):
+    dtype = draw(st.sampled_from(types))
+    m, n, k = draw(SIZES), draw(SIZES), draw(SIZES)
+    a_batch, b_batch = draw(st.sampled_from([((), ()), ((), ()), ((2,), ()), ((), (2,)), ((3,), (3,)), ((2, 1), (2,))]))
+    batch = np.broadcast_shapes(a_batch, b_batch)
+
+    def array(shape, dtype, seed):
+        laid_out = cut_from_nan(integers(*shape, dtype=dtype, seed=seed), **draw(LAYOUTS))
+        return laid_out[..., ::-1] if shape and draw(st.integers(0, 9)) == 9 else laid_out
+
+    shapes = st.sampled_from([(n,), (m, 1), (m, n), (*batch, m, n), (*batch, 1, 1), ()])
+    steps = draw(st.lists(st.sampled_from(STEPS), max_size=3))
+    input_types = st.sampled_from([dtype, tm.float32, tm.int8])
+    inputs = [array(draw(shapes), draw(input_types), 2 + seed) for seed in range(len(steps))]
+    out = Guarded((*batch, m, n), draw(st.sampled_from([dtype, dtype, tm.float32])), **draw(LAYOUTS))
+    return array((*a_batch, m, k), dtype, 0), array((*b_batch, k, n), dtype, 1), steps, inputs, out
+
+
+@given(data=st.data())
+@settings(max_examples=30)
+def test_random_calls(backend, data):
+    a, b, steps, inputs, out = data.draw(calls([dtype for dtype in TYPES if backend.multiplies(dtype)]))
+
+    def function(xp, a, b, inputs):
+        z = a @ b
+        for step, value in zip(steps, inputs, strict=True):
+            z = step(xp, z, value)
+        return z
+
+    backend.fuse(lambda a, b, *inputs: function(tm, a, b, inputs))(a, b, *inputs, out=out.array)
+    assert_exact(out.checked(), function(np, wide(a), wide(b), list(map(wide, inputs))))

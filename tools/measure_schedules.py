@@ -1,0 +1,179 @@
+"""Times every Hopper schedule on many problems, as data for fit_cost_model.py. Needs an H100.
+
+python tools/measure_schedules.py fitting.json --set fitting
+python tools/measure_schedules.py held_out.json --set held-out
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import random
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tilemm.backends.cuda import driver, nvrtc
+from tilemm.backends.cuda.graphs import Stream, take_turns
+from tilemm.backends.cuda.launcher import CudaExecutable
+from tilemm.backends.cuda.memory import DeviceBuffer
+from tilemm.bench import cases
+from tilemm.bench.cases import Case
+from tilemm.bench.timing import set_count
+from tilemm.calls.binding import Binder, Binding
+from tilemm.kernels.kernel import Kernel
+from tilemm.plan import cost
+from tilemm.plan.candidates import Candidate, candidates
+from tilemm.plan.hopper import Choice, add_wgmma
+from tilemm.plan.launch import Draft, Plan
+from tilemm.plan.options import Config
+from tilemm.plan.problem import Problem, fold
+from tilemm.plan.target import TYPICAL
+from tilemm.program.dtypes import BFLOAT16, FLOAT16
+
+H100 = TYPICAL[90]
+FUNCTIONS = {f.name: f for f in (cases.PLAIN, cases.RELU, cases.TANH_GELU, cases.ERF_GELU, cases.RESIDUAL, cases.RBF)}
+_POOL_BYTES = 1 << 30
+
+
+def random_cases(seed: int, count: int, layouts: list[str], functions: list[cases.Function]) -> list[Case]:
+    """Sizes are log-uniform, and a product takes at most about half a millisecond."""
+    rng = random.Random(seed)
+
+    def size(low: int, high: int) -> int:
+        step = rng.choice([8, 64, 128, 256])
+        value = low * (high / low) ** rng.random()
+        return round(value / step) * step or max(8, round(value / 8) * 8)
+
+    found: list[Case] = []
+    while len(found) < count:
+        function = rng.choice(functions)
+        layout = rng.choice(layouts) if function is cases.PLAIN else "NT"
+        batch = rng.choice([8, 32]) if function is cases.PLAIN and rng.random() < 0.08 else 1
+        case = Case(size(12, 24000), size(128, 24000), size(96, 20000), BFLOAT16, layout, function, batch)
+        if case.flops < 4e11 and batch * (case.m * case.n + (case.m + case.n) * case.k) < 2e8:
+            found.append(case)
+    return found
+
+
+SETS: dict[str, Callable[[], list[Case]]] = {
+    "fitting": lambda: random_cases(1, 260, ["NT"] * 5 + ["NN", "TN", "TT"], [cases.PLAIN] * 12 + list(FUNCTIONS.values())[2:]),
+    "held-out": lambda: random_cases(2, 30, ["NT", "NN", "TN", "TT"], [cases.PLAIN]),
+}
+
+
+def bind(case: Case) -> tuple[Binding, Problem]:
+    def blank(rows: int, columns: int, order: str, batch: int) -> np.ndarray:
+        lead = (batch,) * (batch > 1)
+        return np.empty((*lead, rows, columns), case.dtype.numpy) if order == "N" else blank(columns, rows, "N", batch).mT
+
+    shapes = {"m": (case.m,), "n": (case.n,), "mn": (case.m, case.n)}
+    arrays = (
+        blank(case.m, case.k, case.layout[0], case.batch),
+        blank(case.k, case.n, case.layout[1], case.batch if case.batched_b else 1),
+        *(np.empty(shapes[axes], case.dtype.numpy) for axes in case.function.inputs),
+    )
+    epilogue = case.function.epilogue
+    binding = Binder(lambda a, b, *inputs: epilogue(a @ b, *inputs)).bind(arrays, {}, None, None)
+    return binding, fold(binding.stage, binding.arrays, binding.result)[0]
+
+
+def ranked(case: Case) -> list[Candidate]:
+    return sorted(candidates(bind(case)[1], H100, Config(), False), key=lambda candidate: cost.predict(candidate, H100))
+
+
+def plans_of(case: Case, choices: Iterable[Choice]) -> dict[Choice, Plan]:
+    binding, problem = bind(case)
+    plans = {}
+    for choice in choices:
+        draft = Draft(H100, len(binding.arrays) + 1)
+        add_wgmma(draft, problem, choice, "")
+        plans[choice] = draft.finish()
+    return plans
+
+
+def _compile(source: str) -> None:
+    nvrtc.cached_cubin(source, H100.arch)
+
+
+def compile_all(kernels: Iterable[Kernel]) -> None:
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        pool.map(_compile, [kernel.source() for kernel in set(kernels)], chunksize=1)
+
+
+class Rig:
+    """Every problem reads from one pool of normal values, since only the time matters here."""
+
+    def __init__(self) -> None:
+        self.device = driver.device(0)
+        self.stream = Stream(self.device)
+        self.out, self.workspace = DeviceBuffer(self.device, _POOL_BYTES), DeviceBuffer(self.device, 64 << 20)
+        self.pools = {dtype: DeviceBuffer(self.device, _POOL_BYTES) for dtype in (FLOAT16, BFLOAT16)}
+        for dtype, pool in self.pools.items():
+            values = (np.random.default_rng(0).standard_normal(1 << 24, np.float32) / 8).astype(dtype.numpy)
+            for offset in range(0, _POOL_BYTES, values.nbytes):
+                pool.upload(values.ctypes.data, values.nbytes, offset)
+
+    def time(self, case: Case, plans: dict[Choice, Plan], rounds: int, replay_microseconds: float) -> dict[Choice, float]:
+        sizes = [-(-layout.span[1] // 512) * 512 for layout in bind(case)[0].arrays]
+        sets = [
+            [self.pools[case.dtype].address + number * sum(sizes) + sum(sizes[:i]) for i in range(len(sizes))]
+            + [self.out.address, self.workspace.address]
+            for number in range(set_count(sum(sizes)))
+        ]
+
+        def timer(plan: Plan, calls: int) -> Callable[[], float]:
+            executable = CudaExecutable(self.device, plan)
+
+            def enqueue() -> None:
+                for number in range(calls):
+                    executable.run(sets[number % len(sets)], [], self.stream.handle)
+
+            replay = self.stream.capture(enqueue)
+            # The first replay keeps the device busy while the timed one is launched.
+            return lambda: (replay(), self.stream.time(replay) / calls)[1]
+
+        with self.device.current():
+            estimate = timer(next(iter(plans.values())), 2)()
+            calls = len(sets) * max(1, round(replay_microseconds / estimate / len(sets)))
+            rest = calls * estimate * 2e-6 if estimate > 15 else 0
+            return take_turns({choice: timer(plan, calls) for choice, plan in plans.items()}, rounds, rest)
+
+
+def record(case: Case, times: dict[Choice, float]) -> dict[str, object]:
+    problem = {name: getattr(case, name) for name in ("m", "n", "k", "layout", "batch", "batched_b")}
+    schedules = [asdict(choice) | {"cluster": choice.cluster.value, "time": round(t, 3)} for choice, t in times.items()]
+    return problem | {"dtype": case.dtype.name, "function": case.function.name, "schedules": schedules}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--set", choices=SETS, default="fitting")
+    parser.add_argument("--within", type=float, default=1.6, help="skip schedules predicted to be this much slower than the best")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=600, help="stop after this long")
+    parser.add_argument("--compile-only", action="store_true", help="fill the disk cache, which needs no GPU")
+    options = parser.parse_args()
+
+    work = {}
+    for case in SETS[options.set]():
+        found = ranked(case)
+        predict = partial(cost.predict, target=H100)
+        work[case] = plans_of(case, [c.choice for c in found if predict(c) <= options.within * predict(found[0])])
+    compile_all(launch.kernel for plans in work.values() for plan in plans.values() for launch in plan.launches)
+    if options.compile_only:
+        return
+    rig, deadline = Rig(), time.monotonic() + options.seconds
+    records = [record(case, rig.time(case, plans, options.rounds, 400)) for case, plans in work.items() if time.monotonic() < deadline]
+    options.output.write_text(json.dumps(records))
+    print(f"Timed {len(records)} of {len(work)} problems.")
+
+
+if __name__ == "__main__":
+    main()
