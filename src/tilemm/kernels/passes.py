@@ -12,14 +12,14 @@ from tilemm.program.dtypes import DType
 class PointwiseConfig(KernelConfig):
     family = "pointwise"
     struct = "Pointwise"
-    tile = (4, 64)
+    tile = (4, 4 * WARP_SIZE)  # a warp takes a row, in runs of 4
 
     @property
     def threads(self) -> int:
-        return self.tile[0] * self.tile[1]
+        return self.tile[0] * WARP_SIZE
 
     def constants(self) -> dict[str, Constant]:
-        return {"block_n": self.tile[1]}
+        return {}
 
 
 @dataclass(frozen=True)

@@ -102,16 +102,13 @@ def _clusters(
     k_blocks = ceil_div(problem.k, BLOCK_K)
     room = target.sms // (problem.batches * down * across)  # how many slices would run at once
 
-    def without_empty(slices: int) -> int:
-        return ceil_div(k_blocks, ceil_div(k_blocks, max(1, slices)))
-
     if through_workspace:
-        slices = without_empty(min(room, k_blocks // 4, MAX_PARTIALS_BYTES // (problem.result.strides[0] * FLOAT32.size)))
+        slices = min(room, k_blocks // 4, MAX_PARTIALS_BYTES // (problem.result.strides[0] * FLOAT32.size))
         if slices > 1 and not tiling.ping_pong:
             yield from ((cluster, slices) for cluster in pairings)
         return
     yield from ((cluster, 1) for cluster in pairings)
     if tiling.sums_in_cluster and not batch_invariant:
         for slices in (2, 3, 4, 6, 8):
-            if slices <= min(room, k_blocks // 2) and without_empty(slices) == slices:
+            if slices <= min(room, k_blocks // 2):
                 yield Cluster.SUM, slices

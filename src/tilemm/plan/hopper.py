@@ -18,6 +18,9 @@ from tilemm.plan.target import Target
 from tilemm.program.dtypes import FLOAT32, DType
 from tilemm.program.formula import Formula
 
+_STAYS_IN_L2 = 12 << 20  # bytes: a line is held in both halves of L2, and other data streams past it
+_ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest tiles
+
 
 class Cluster(Enum):
     """What the blocks of a cluster do together."""
@@ -35,8 +38,6 @@ class Choice:
     cluster: Cluster = Cluster.NONE
     slices: int = 1  # of K. Unless a cluster sums them, they go through the workspace.
     stages: int | None = None
-    band: int | None = None
-    warm: int | None = None
 
     @property
     def through_workspace(self) -> bool:
@@ -129,24 +130,27 @@ def _main_launch(target: Target, problem: Problem, choice: Choice, why: str) -> 
     config = traits.config(tiling, target, choice.stages)
     shares_a, shares_b = choice.cluster is Cluster.SHARE_A, choice.cluster is Cluster.SHARE_B
     resident = max(1, target.sms // choice.cluster_size)
-    order = TileOrder.covering(problem.batch, problem.m, problem.n, choice.cluster_tile, choice.band or _band(choice, resident))
+    order = TileOrder.covering(problem.batch, problem.m, problem.n, choice.cluster_tile, _band(problem, choice, resident))
     clusters = order.count if choice.cluster is Cluster.SUM else min(order.count, resident)
 
     k_blocks = ceil_div(problem.k, BLOCK_K)
     slice_blocks = ceil_div(k_blocks, choice.slices)
-    assert (choice.slices - 1) * slice_blocks < k_blocks
     useful_stages = max(2, slice_blocks * ceil_div(order.count, clusters))
-    stages = choice.stages or min(config.stages_within(target.shared_bytes), useful_stages)
+    stages = choice.stages or min(config.stages_within(target.shared_bytes), useful_stages, _ENOUGH_STAGES)
     ring_bytes = max(stages * config.stage_bytes, inbox_bytes(choice))
+
+    # When all tiles run at once, each part of an operand is needed for one moment only.
+    a_streams, b_streams = (order.count == clusters and size > _STAYS_IN_L2 for size in operand_bytes(problem))
 
     packer = Packer()
     packer.tensor_map(_operand_map(problem, problem.a, problem.m, tiling.m, config.a_k_major, shares_a))
     packer.tensor_map(_operand_map(problem, problem.b, problem.n, tiling.n, config.b_k_major, shares_b))
     packer.tensor_map(_result_map(problem) if config.store is Store.TMA else None)
     packer.words(
-        *divisor(stages), shares_a, shares_b, k_blocks, slice_blocks, choice.through_workspace,
-        *divisor(choice.slices if choice.cluster is Cluster.SUM else 1), stages if choice.warm is None else choice.warm,
-        *(stride != 0 for operand in (problem.a, problem.b) for stride in operand.strides[:2]),
+        shares_a, a_streams, *(stride != 0 for stride in problem.a.strides[:2]),
+        shares_b, b_streams, *(stride != 0 for stride in problem.b.strides[:2]),
+        *divisor(stages), choice.slices, *divmod(k_blocks, choice.slices),
+        *divisor(choice.slices if choice.cluster is Cluster.SUM else 1),
     )  # fmt: skip
     packer.words(problem.m, problem.n, problem.k).tile_order(order).epilogue(traits.epilogue, problem)
 
@@ -159,10 +163,23 @@ def _main_launch(target: Target, problem: Problem, choice: Choice, why: str) -> 
     )  # fmt: skip
 
 
-def _band(choice: Choice, resident: int) -> int:
-    """The height at which the tiles that run together cover a square, and so need the least of the operands."""
+def operand_bytes(problem: Problem) -> tuple[int, int]:
+    def size(operand: Tensor, rows: int) -> int:
+        batches = math.prod(count for count, stride in zip(problem.batch, operand.strides, strict=False) if stride)
+        return batches * rows * problem.k * operand.dtype.size
+
+    return size(problem.a, problem.m), size(problem.b, problem.n)
+
+
+def _band(problem: Problem, choice: Choice, resident: int) -> int:
+    """The height, in tiles, of a band of the tile order."""
     rows, columns = choice.cluster_tile
-    return max(1, round(math.sqrt(resident * columns / rows)))
+    line_bytes = problem.k * problem.a.dtype.size
+    # At this height the tiles that run together cover a square, and so need the least of the operands.
+    square = max(1, round(math.sqrt(resident * columns / rows)))
+    if problem.n * line_bytes <= _STAYS_IN_L2:
+        return min(square, 3)  # B is never read twice anyway, and flat bands write longer runs of the result
+    return max(square, min(_STAYS_IN_L2 // (rows * line_bytes), resident // 4))
 
 
 def _operand_map(problem: Problem, operand: Tensor, rows: int, tile_rows: int, k_major: bool, shared: bool) -> TensorMap:

@@ -47,12 +47,15 @@ def add_mma(draft: Draft, problem: Problem, pinned: Config, why: str) -> None:
     tiles = [(128, 128, 32), (64, 128, 32), (64, 64, 32), (32, 64, 32)]
     if epilogue.outlined or epilogue.registers(*Role) > 6:
         tiles = tiles[2:]
+    elif target.shared_bytes > 128 << 10:
+        tiles.insert(0, (128, 256, 32))
     tile = pinned.tile or _largest_that_fills(problem, target, tiles)
     a, b = _operands(problem)
     config = MmaConfig(tile, 2, problem.a.dtype, a.k_major, b.k_major)
     if target.generation >= 80:
         # Half of the shared memory leaves room for a second block, whose main loop hides this one's epilogue.
-        stages = min(4, max(3, target.shared_bytes // 2 // config.stage_bytes), target.shared_bytes // config.stage_bytes)
+        most = target.shared_bytes // config.stage_bytes
+        stages = min(4, most, max(3, most // 2))
         config = replace(config, stages=pinned.stages or max(2, stages))
     _add(draft, problem, config, epilogue, pinned, config.stages, why)
 

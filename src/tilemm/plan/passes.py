@@ -30,7 +30,7 @@ def epilogue_for(problem: Problem, store_width: int = 1, fetch: bool = False) ->
 
 
 def add_pointwise(draft: Draft, problem: Problem, why: str, partials: Tensor | None = None, slices: int = 0) -> None:
-    config, epilogue = PointwiseConfig(), epilogue_for(problem)
+    config, epilogue = PointwiseConfig(), epilogue_for(problem, store_width=4)
     order = TileOrder.covering(problem.batch, problem.m, problem.n, config.tile, band=1)
     packer = Packer().matrix(partials or Tensor(None, problem.result.dtype, 0, (0, 0, 0, 0)))
     arguments = packer.words(problem.m, problem.n, slices).tile_order(order).epilogue(epilogue, problem).finish()

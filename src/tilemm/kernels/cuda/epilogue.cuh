@@ -50,6 +50,38 @@ TM_DEVICE void store_run(const Epilogue& epilogue, Sizes sizes, Batch batch, u32
   }
 }
 
+// The whole epilogue for runs of 4 neighbours that start in the same column.
+template <class Epilogue>
+class RunEpilogue {
+ public:
+  TM_DEVICE RunEpilogue(const Epilogue& epilogue, const Sizes& sizes, Batch batch, u32 column)
+      : epilogue_(epilogue), sizes_(sizes), batch_(batch), column_(column) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) columns_[i] = epilogue.load_column(batch, inside(i));
+  }
+
+  TM_DEVICE void finish(u32 row, const typename Epilogue::Sum* sums) const {
+    if (row >= sizes_.m) return;
+    const auto row_inputs = epilogue_.load_row(batch_, row);
+    Vector<typename Epilogue::Result, 4> results;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      results.at[i] = convert<typename Epilogue::Result>(
+          epilogue_.apply(sums[i], row_inputs, columns_[i], load_element(epilogue_, batch_, row, inside(i))));
+    store_run(epilogue_, sizes_, batch_, row, column_, results);
+  }
+
+ private:
+  // Columns past the end read the last one, and are not stored.
+  TM_DEVICE u32 inside(int i) const { return smaller(column_ + i, sizes_.n - 1); }
+
+  const Epilogue& epilogue_;
+  const Sizes& sizes_;
+  const Batch batch_;
+  const u32 column_;
+  typename Epilogue::Column columns_[4];
+};
+
 // The whole epilogue for one element that exists.
 template <class Epilogue>
 TM_DEVICE void finish_element(const Epilogue& epilogue, Batch batch, u32 row, u32 column, typename Epilogue::Sum sum) {

@@ -35,15 +35,11 @@ struct RegisterGemm {
       }
     }
 
-    // Back and forth, so that each multiplication shares an operand with the last, from the reuse cache.
     TM_DEVICE void multiply_into(Sum (&sums)[8][8]) const {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
 #pragma unroll
-        for (int step = 0; step < 8; ++step) {
-          const int j = i % 2 ? 7 - step : step;
-          sums[i][j] = multiply_add(a[i / 4].at[i % 4], b[j / 4].at[j % 4], sums[i][j]);
-        }
+        for (int j = 0; j < 8; ++j) sums[i][j] = multiply_add(a[i / 4].at[i % 4], b[j / 4].at[j % 4], sums[i][j]);
     }
   };
 
@@ -90,33 +86,12 @@ struct RegisterGemm {
     }
     all_but_last_step();
     fragments[1].multiply_into(sums);
-    finish(p, tile.batch, tile.row + row, tile.column + column, sums);
-  }
 
-  static TM_DEVICE void finish(const Params& p, Batch batch, u32 first_row, u32 first_column, const Sum (&sums)[8][8]) {
-    const Epilogue& epilogue = p.epilogue;
 #pragma unroll
     for (int run = 0; run < 2; ++run) {
-      const u32 column = first_column + run * kColumnGap;
-      u32 inside[4];
-      typename Epilogue::Column columns[4];
+      const RunEpilogue<Epilogue> epilogue(p.epilogue, p.sizes, tile.batch, tile.column + column + run * kColumnGap);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        inside[j] = smaller(column + j, p.sizes.n - 1);
-        columns[j] = epilogue.load_column(batch, inside[j]);
-      }
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const u32 row = first_row + i / 4 * kRowGap + i % 4;
-        if (row >= p.sizes.m) continue;
-        const auto row_inputs = epilogue.load_row(batch, row);
-        Vector<typename Epilogue::Result, 4> results;
-#pragma unroll
-        for (int j = 0; j < 4; ++j)
-          results.at[j] = convert<typename Epilogue::Result>(epilogue.apply(
-              sums[i][4 * run + j], row_inputs, columns[j], load_element(epilogue, batch, row, inside[j])));
-        store_run(epilogue, p.sizes, batch, row, column, results);
-      }
+      for (int i = 0; i < 8; ++i) epilogue.finish(tile.row + row + i / 4 * kRowGap + i % 4, &sums[i][4 * run]);
     }
   }
 };

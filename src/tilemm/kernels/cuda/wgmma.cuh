@@ -64,10 +64,10 @@ struct WgmmaGemm {
 
   static TM_DEVICE void produce(const Params& p, Ring<Cfg>& ring) {
     WorkList<Cfg> list(p.order, p.schedule);
-    Loop::warm_cache(p.a_map, p.b_map, p.schedule, list.current());
+    Work work = list.current();
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
-    for (; !list.done(); list.advance()) Loop::load(p.a_map, p.b_map, p.schedule, list.current(), ring);
+    for (; !list.done(); list.advance(), work = list.current()) Loop::load(p.a_map, p.b_map, p.schedule, work, ring);
     // A block must outlive its partner's last arrivals on its barriers.
     if (p.schedule.paired()) ring.drain();
   }

@@ -11,26 +11,18 @@ struct StagedOperand {
   using Layout = OperandTile<typename Cfg::Operand, Rows, Cfg::block_k, KMajor>;
   static constexpr int kLines = KMajor ? Rows : Cfg::block_k;
 
-  // Calls `copy(offset in the tile, coordinates)` for each box that this block must bring.
-  template <class Copy>
-  static TM_DEVICE void for_each_box(u32 row, u32 k, Batch batch, Batch moves, u32 shared, Copy copy) {
-    const u32 line = shared * ptx::rank_in_cluster() * (kLines / 2);
+  static TM_DEVICE void load(u8* tile, const TensorMap& map, const OperandPlan& plan, Batch batch, u32 row, u32 k,
+                             Mbarrier* filled) {
+    const u32 line = plan.shared * ptx::rank_in_cluster() * (kLines / 2);
+    const u64 policy = plan.streams ? ptx::kEvictFirst : ptx::kEvictNormally;
 #pragma unroll
-    for (u32 slab = 0; slab < Layout::slabs; ++slab)
-      copy(slab * Layout::slab_bytes + line * Layout::line_bytes,
-           ptx::Coordinates{{(KMajor ? k : row) + slab * Layout::slab_length, (KMajor ? row : k) + line,
-                             batch.inner * moves.inner, batch.outer * moves.outer}});
-  }
-
-  static TM_DEVICE void load(u8* to, const TensorMap& map, u32 row, u32 k, Batch batch, Batch moves, u32 shared, Mbarrier* filled) {
-    for_each_box(row, k, batch, moves, shared, [&](u32 offset, ptx::Coordinates at) {
-      if (shared) ptx::tma_load_multicast(to + offset, &map, at, filled, 0b11);
-      else ptx::tma_load(to + offset, &map, at, filled);
-    });
-  }
-
-  static TM_DEVICE void prefetch(const TensorMap& map, u32 row, u32 k, Batch batch, Batch moves, u32 shared) {
-    for_each_box(row, k, batch, moves, shared, [&](u32, ptx::Coordinates at) { ptx::tma_prefetch(&map, at); });
+    for (u32 slab = 0; slab < Layout::slabs; ++slab) {
+      u8* to = tile + slab * Layout::slab_bytes + line * Layout::line_bytes;
+      const ptx::Coordinates at{{(KMajor ? k : row) + slab * Layout::slab_length, (KMajor ? row : k) + line,
+                                 batch.inner * plan.moves.inner, batch.outer * plan.moves.outer}};
+      if (plan.shared) ptx::tma_load_multicast(to, &map, at, filled, 0b11, policy);
+      else ptx::tma_load(to, &map, at, filled, policy);
+    }
   }
 
   // What wgmma needs to find the tile from `row` on. Its fields count chunks. The mask drops the block's
@@ -56,22 +48,13 @@ struct Mainloop {
   static constexpr int stage_bytes = A::Layout::bytes + B::Layout::bytes;
   static constexpr int kStepDepth = 16;
 
-  static TM_DEVICE void warm_cache(const TensorMap& a, const TensorMap& b, const Schedule& s, Work work) {
-#pragma unroll 1
-    for (u32 block = 0; block < smaller(s.warm_blocks, work.k_blocks); ++block) {
-      const u32 k = (work.first_block + block) * Cfg::block_k;
-      A::prefetch(a, work.tile.row, k, work.tile.batch, s.a_moves, s.shares_a);
-      B::prefetch(b, work.tile.column, k, work.tile.batch, s.b_moves, s.shares_b);
-    }
-  }
-
   static TM_DEVICE void load(const TensorMap& a, const TensorMap& b, const Schedule& s, Work work, Ring<Cfg>& ring) {
 #pragma unroll 1
     for (u32 block = 0; block < work.k_blocks; ++block, ring.advance()) {
-      const u32 k = (work.first_block + block) * Cfg::block_k;
+      const u32 k = (work.slice + block * s.slices) * Cfg::block_k;
       Mbarrier* filled = ring.claim();
-      A::load(ring.stage(), a, work.tile.row, k, work.tile.batch, s.a_moves, s.shares_a, filled);
-      B::load(ring.stage() + A::Layout::bytes, b, work.tile.column, k, work.tile.batch, s.b_moves, s.shares_b, filled);
+      A::load(ring.stage(), a, s.a, work.tile.batch, work.tile.row, k, filled);
+      B::load(ring.stage() + A::Layout::bytes, b, s.b, work.tile.batch, work.tile.column, k, filled);
     }
   }
 

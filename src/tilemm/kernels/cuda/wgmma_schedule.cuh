@@ -4,24 +4,28 @@
 
 namespace tilemm {
 
+struct OperandPlan {
+  u32 shared;   // 1 if a pair of blocks, on neighbouring tiles, both need it: each loads half of it for both
+  u32 streams;  // 1 if it is soon done with, and so should not displace other data in L2
+  Batch moves;  // 1 where it differs along a batch axis, and 0 where it is broadcast
+};
+
 // The choices that are made at launch, and so need no compilation of their own.
 struct alignas(8) Schedule {
+  OperandPlan a, b;
   Divisor stages;
-  // A pair of blocks works on neighbouring tiles. Each loads half of the operand that they share, for both.
-  u32 shares_a, shares_b;
-  // K is cut into slices of `slice_blocks` k-blocks. Either the blocks of a cluster take one each, and add
-  // them up among themselves, or the outer batch axis counts the slices, and another kernel adds them.
-  u32 k_blocks, slice_blocks, batch_counts_slices;
+  // K can be split: its k-blocks are dealt out in turn to `slices` slices, so that together they read along
+  // the operands' rows. Either the blocks of a cluster take one slice each, and add them up among themselves,
+  // or the outer batch axis counts the slices, and another kernel adds them.
+  u32 slices, slice_blocks, longer_slices;
   Divisor cluster_slices;
-  u32 warm_blocks;        // how many k-blocks to bring into L2 while the previous kernel still runs
-  Batch a_moves, b_moves;  // 1 where the operand differs along a batch axis, and 0 where it is broadcast
 
-  TM_DEVICE bool paired() const { return shares_a | shares_b; }
+  TM_DEVICE bool paired() const { return a.shared | b.shared; }
 };
 
 struct Work {
   Tile tile;
-  u32 first_block, k_blocks;
+  u32 slice, k_blocks;
 };
 
 // Producer and consumers each walk this list for themselves, so the ring is all that they share. Both blocks
@@ -38,11 +42,10 @@ class WorkList {
   TM_DEVICE Work current() const {
     const u32 rank = ptx::rank_in_cluster();
     Tile tile = order_.locate(index_);
-    tile.row += schedule_.shares_b * rank * Cfg::block_m;
-    tile.column += schedule_.shares_a * rank * Cfg::block_n;
-    const u32 slice = schedule_.cluster_slices.value > 1 ? rank : schedule_.batch_counts_slices * tile.batch.outer;
-    const u32 first = slice * schedule_.slice_blocks;
-    return {tile, first, smaller(schedule_.slice_blocks, schedule_.k_blocks - first)};
+    tile.row += schedule_.b.shared * rank * Cfg::block_m;
+    tile.column += schedule_.a.shared * rank * Cfg::block_n;
+    const u32 slice = schedule_.slices == 1 ? 0 : schedule_.cluster_slices.value > 1 ? rank : tile.batch.outer;
+    return {tile, slice, schedule_.slice_blocks + (slice < schedule_.longer_slices)};
   }
 
  private:

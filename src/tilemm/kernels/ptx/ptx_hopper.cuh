@@ -83,26 +83,23 @@ using Coordinates = Vector<u32, 4>;
 
 TM_DEVICE void prefetch_map(const TensorMap* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map)); }
 
-// Brings a box into L2. That is only a hint, so it may come before wait_for_previous_kernel.
-TM_DEVICE void tma_prefetch(const TensorMap* map, Coordinates c) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
-               :: "l"(map), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]));
-}
+// L2 policies, as `createpolicy` would make them.
+constexpr u64 kEvictNormally = 0x1000000000000000, kEvictFirst = 0x12f0000000000000;
 
 // What lies outside the array arrives as zeros.
-TM_DEVICE void tma_load(void* to, const TensorMap* map, Coordinates c, Mbarrier* bar) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%2, %3, %4, %5}], [%6];"
+TM_DEVICE void tma_load(void* to, const TensorMap* map, Coordinates c, Mbarrier* bar, u64 policy) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
                :: "r"(shared_address(to)), "l"(map), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]),
-                  "r"(shared_address(bar)) : "memory");
+                  "r"(shared_address(bar)), "l"(policy) : "memory");
 }
 
 // One read from L2 lands at the same place, and signals the same barrier, in each block of `ranks`.
-TM_DEVICE void tma_load_multicast(void* to, const TensorMap* map, Coordinates c, Mbarrier* bar, u16 ranks) {
+TM_DEVICE void tma_load_multicast(void* to, const TensorMap* map, Coordinates c, Mbarrier* bar, u16 ranks, u64 policy) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+               ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;"
                :: "r"(shared_address(to)), "l"(map), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]),
-                  "r"(shared_address(bar)), "h"(ranks) : "memory");
+                  "r"(shared_address(bar)), "h"(ranks), "l"(policy) : "memory");
 }
 
 // Makes this thread's ordinary shared stores visible to TMA. A barrier must follow before the copy.
