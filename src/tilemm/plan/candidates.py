@@ -16,14 +16,15 @@ from tilemm.plan.target import Target
 from tilemm.program.dtypes import FLOAT32
 
 TILINGS = (
-    *(Tiling(128, n, 2) for n in (256, 224, 208, 192, 160, 128, 96, 64)),
+    *(Tiling(128, n, 2) for n in (256, 224, 192, 160, 128, 96, 64)),
     *(Tiling(256, n, 2) for n in (192, 128)),
     *(Tiling(128, n, 2, ping_pong=True) for n in (208, 192, 160, 128)),
     *(Tiling(64, n, 2, ping_pong=True) for n in (256, 128)),
     *(Tiling(64, n, 1) for n in (128, 64, 32, 16)),
 )
 MAX_PARTIALS_BYTES = 48 << 20
-_SWAP_UP_TO = 256  # rows
+_SWAP_UP_TO = 96  # rows
+_LARGE_CLUSTER_SHARE = 0.91  # of the SMs: a cluster must fit one GPC, and their sizes differ
 _WORKING_REGISTERS = 12  # addresses and loop state, beside the sums and the epilogue's values
 
 
@@ -50,7 +51,7 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
                 config = traits.config(tiling, target, pinned.stages)
                 if broken := _broken_limit(config, traits, target, pinned):
                     limit = limit or broken
-                elif pinned.tile or not _is_wasteful(tiling, seen):
+                elif pinned.tile or not _is_wasteful(tiling, seen, swap):
                     for cluster, slices in _clusters(seen, tiling, target, through_workspace, batch_invariant):
                         choice = Choice(tiling, swap, cluster, slices, pinned.stages)
                         if config.fixed_bytes + inbox_bytes(choice) <= target.shared_bytes:
@@ -88,8 +89,10 @@ def _broken_limit(config: WgmmaConfig, traits: Traits, target: Target, pinned: C
     return shared_memory_limit(config.fixed_bytes + (pinned.stages or 2) * config.stage_bytes, target)
 
 
-def _is_wasteful(tiling: Tiling, problem: Problem) -> bool:
+def _is_wasteful(tiling: Tiling, problem: Problem, swap: bool) -> bool:
     """Whether a tile of half the size would do as well. The smallest ones are always kept."""
+    if swap and not problem.n <= tiling.n <= _SWAP_UP_TO:
+        return True
     return (tiling.m > 64 and tiling.m >= 2 * problem.m) or (tiling.n > 32 and tiling.n >= 2 * problem.n)
 
 
@@ -98,17 +101,17 @@ def _clusters(
 ) -> Iterator[tuple[Cluster, int]]:
     down, across = ceil_div(problem.m, tiling.m), ceil_div(problem.n, tiling.n)
     pairings = [Cluster.NONE]
-    pairings += [Cluster.SHARE_B] * (down > 1 and tiling.n % 16 == 0) + [Cluster.SHARE_A] * (across > 1)
+    pairings += [Cluster.SHARE_B] * (down > 1) + [Cluster.SHARE_A] * (across > 1)
     k_blocks = ceil_div(problem.k, BLOCK_K)
-    room = target.sms // (problem.batches * down * across)  # how many slices would run at once
+    room = target.sms / (problem.batches * down * across)  # how many slices would run at once
 
     if through_workspace:
-        slices = min(room, k_blocks // 4, MAX_PARTIALS_BYTES // (problem.result.strides[0] * FLOAT32.size))
+        slices = min(int(room), k_blocks // 4, MAX_PARTIALS_BYTES // (problem.result.strides[0] * FLOAT32.size))
         if slices > 1 and not tiling.ping_pong:
             yield from ((cluster, slices) for cluster in pairings)
         return
     yield from ((cluster, 1) for cluster in pairings)
     if tiling.sums_in_cluster and not batch_invariant:
-        for slices in (2, 3, 4, 6, 8):
-            if slices <= min(room, k_blocks // 2):
+        for slices in (2, 4, 8):
+            if slices <= min(room * (_LARGE_CLUSTER_SHARE if slices > 2 else 1), k_blocks // 2):
                 yield Cluster.SUM, slices

@@ -19,7 +19,8 @@ from tilemm.program.dtypes import FLOAT32, DType
 from tilemm.program.formula import Formula
 
 _STAYS_IN_L2 = 12 << 20  # bytes: a line is held in both halves of L2, and other data streams past it
-_ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest tiles
+_BOX_CLOCKS, _ROW_CLOCKS, _OUTSIDE_ROW_CLOCKS = 40, 2, 6.5  # of the copy engine, roughly
+ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest tiles
 
 
 class Cluster(Enum):
@@ -136,19 +137,20 @@ def _main_launch(target: Target, problem: Problem, choice: Choice, why: str) -> 
     k_blocks = ceil_div(problem.k, BLOCK_K)
     slice_blocks = ceil_div(k_blocks, choice.slices)
     useful_stages = max(2, slice_blocks * ceil_div(order.count, clusters))
-    stages = choice.stages or min(config.stages_within(target.shared_bytes), useful_stages, _ENOUGH_STAGES)
+    stages = choice.stages or min(config.stages_within(target.shared_bytes), useful_stages, ENOUGH_STAGES)
     ring_bytes = max(stages * config.stage_bytes, inbox_bytes(choice))
 
     # When all tiles run at once, each part of an operand is needed for one moment only.
     a_streams, b_streams = (order.count == clusters and size > _STAYS_IN_L2 for size in operand_bytes(problem))
+    a_box, b_box = boxes(problem, choice, config)
 
     packer = Packer()
-    packer.tensor_map(_operand_map(problem, problem.a, problem.m, tiling.m, config.a_k_major, shares_a))
-    packer.tensor_map(_operand_map(problem, problem.b, problem.n, tiling.n, config.b_k_major, shares_b))
+    packer.tensor_map(_operand_map(problem, problem.a, problem.m, a_box, config.a_k_major))
+    packer.tensor_map(_operand_map(problem, problem.b, problem.n, b_box, config.b_k_major))
     packer.tensor_map(_result_map(problem) if config.store is Store.TMA else None)
     packer.words(
-        shares_a, a_streams, *(stride != 0 for stride in problem.a.strides[:2]),
-        shares_b, b_streams, *(stride != 0 for stride in problem.b.strides[:2]),
+        shares_a, a_streams, *(stride != 0 for stride in problem.a.strides[:2]), *divisor(a_box),
+        shares_b, b_streams, *(stride != 0 for stride in problem.b.strides[:2]), *divisor(b_box),
         *divisor(stages), choice.slices, *divmod(k_blocks, choice.slices),
         *divisor(choice.slices if choice.cluster is Cluster.SUM else 1),
     )  # fmt: skip
@@ -182,12 +184,36 @@ def _band(problem: Problem, choice: Choice, resident: int) -> int:
     return max(square, min(_STAYS_IN_L2 // (rows * line_bytes), resident // 4))
 
 
-def _operand_map(problem: Problem, operand: Tensor, rows: int, tile_rows: int, k_major: bool, shared: bool) -> TensorMap:
-    parts = 2 if shared else 1
+def boxes(problem: Problem, choice: Choice, config: WgmmaConfig) -> tuple[int, int]:
+    """The rows of a TMA box of A, and of B."""
+    tiling, cluster = choice.tiling, choice.cluster
+    return (
+        _box_rows(problem.m, tiling.m, cluster is Cluster.SHARE_A) if config.a_k_major else slab_length(tiling.m, config.dtype),
+        _box_rows(problem.n, tiling.n, cluster is Cluster.SHARE_B) if config.b_k_major else slab_length(tiling.n, config.dtype),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _box_rows(rows: int, tile_rows: int, shared: bool) -> int:
+    """Large boxes are quicker to issue, and small ones overhang the matrix less."""
+    if rows <= tile_rows and not shared:
+        return rows
+
+    def slowest_tile(box: int) -> float:
+        def clocks(covered: int) -> float:
+            count = ceil_div(covered, box)
+            own = ceil_div(count, 1 + shared)
+            return own * (_BOX_CLOCKS + _ROW_CLOCKS * box) + (_OUTSIDE_ROW_CLOCKS - _ROW_CLOCKS) * (count * box - covered)
+
+        return max(clocks(min(rows, tile_rows)), clocks(rows % tile_rows))
+
+    return min((box for box in range(tile_rows, 0, -8) if tile_rows % box == 0), key=slowest_tile)
+
+
+def _operand_map(problem: Problem, operand: Tensor, rows: int, box_rows: int, k_major: bool) -> TensorMap:
     if k_major:
-        return TensorMap.of(operand, problem.batch, rows, problem.k, (BLOCK_K, tile_rows // parts))
-    box = slab_length(tile_rows, operand.dtype), BLOCK_K // parts
-    return TensorMap.of(operand.transposed(), problem.batch, problem.k, rows, box)
+        return TensorMap.of(operand, problem.batch, rows, problem.k, (BLOCK_K, box_rows))
+    return TensorMap.of(operand.transposed(), problem.batch, problem.k, rows, (box_rows, BLOCK_K))
 
 
 def _result_map(problem: Problem) -> TensorMap:

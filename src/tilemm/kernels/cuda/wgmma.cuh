@@ -67,7 +67,8 @@ struct WgmmaGemm {
     Work work = list.current();
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
-    for (; !list.done(); list.advance(), work = list.current()) Loop::load(p.a_map, p.b_map, p.schedule, work, ring);
+    for (; !list.done(); list.advance(), work = list.current())
+      Loop::load(p.a_map, p.b_map, p.schedule, p.sizes, work, ring);
     // A block must outlive its partner's last arrivals on its barriers.
     if (p.schedule.paired()) ring.drain();
   }

@@ -5,23 +5,29 @@
 
 namespace tilemm {
 
-// One operand's part of a stage. A TMA box fills one slab, or half of its lines if a pair shares the operand.
+// One operand's part of a stage. It arrives in boxes of whole rows.
 template <class Cfg, int Rows, bool KMajor>
 struct StagedOperand {
   using Layout = OperandTile<typename Cfg::Operand, Rows, Cfg::block_k, KMajor>;
-  static constexpr int kLines = KMajor ? Rows : Cfg::block_k;
+  static constexpr u32 kRowBytes = Layout::bytes / Rows;
 
-  static TM_DEVICE void load(u8* tile, const TensorMap& map, const OperandPlan& plan, Batch batch, u32 row, u32 k,
-                             Mbarrier* filled) {
-    const u32 line = plan.shared * ptx::rank_in_cluster() * (kLines / 2);
+  // TMA fills rows outside the matrix three times more slowly than it loads them. So boxes that are wholly
+  // outside are left out, and those rows keep stale values, whose sums are never stored.
+  static TM_DEVICE u32 rows_to_load(const OperandPlan& plan, u32 first_row, u32 rows) {
+    u32 covered = (first_row < rows ? smaller<u32>(rows - first_row, Rows) : 0) + plan.box_rows.value - 1;
+    return plan.box_rows.take_quotient(covered) * plan.box_rows.value;
+  }
+
+  // A pair that shares the operand takes its boxes in turn, and each goes to both blocks.
+  static TM_DEVICE void load(u8* tile, const TensorMap& map, const OperandPlan& plan, Batch batch, u32 first_row,
+                             u32 rows, u32 k, u32 rank, Mbarrier* filled) {
     const u64 policy = plan.streams ? ptx::kEvictFirst : ptx::kEvictNormally;
-#pragma unroll
-    for (u32 slab = 0; slab < Layout::slabs; ++slab) {
-      u8* to = tile + slab * Layout::slab_bytes + line * Layout::line_bytes;
-      const ptx::Coordinates at{{(KMajor ? k : row) + slab * Layout::slab_length, (KMajor ? row : k) + line,
+#pragma unroll 1
+    for (u32 row = plan.shared * rank * plan.box_rows.value; row < rows; row += plan.box_rows.value << plan.shared) {
+      const ptx::Coordinates at{{KMajor ? k : first_row + row, KMajor ? first_row + row : k,
                                  batch.inner * plan.moves.inner, batch.outer * plan.moves.outer}};
-      if (plan.shared) ptx::tma_load_multicast(to, &map, at, filled, 0b11, policy);
-      else ptx::tma_load(to, &map, at, filled, policy);
+      if (plan.shared) ptx::tma_load_multicast(tile + row * kRowBytes, &map, at, filled, 0b11, policy);
+      else ptx::tma_load(tile + row * kRowBytes, &map, at, filled, policy);
     }
   }
 
@@ -48,13 +54,15 @@ struct Mainloop {
   static constexpr int stage_bytes = A::Layout::bytes + B::Layout::bytes;
   static constexpr int kStepDepth = 16;
 
-  static TM_DEVICE void load(const TensorMap& a, const TensorMap& b, const Schedule& s, Work work, Ring<Cfg>& ring) {
+  static TM_DEVICE void load(const TensorMap& a, const TensorMap& b, const Schedule& s, Sizes sizes, Work work, Ring<Cfg>& ring) {
+    const Tile& tile = work.tile;
+    const u32 a_rows = A::rows_to_load(s.a, tile.row, sizes.m), b_rows = B::rows_to_load(s.b, tile.column, sizes.n);
 #pragma unroll 1
     for (u32 block = 0; block < work.k_blocks; ++block, ring.advance()) {
       const u32 k = (work.slice + block * s.slices) * Cfg::block_k;
-      Mbarrier* filled = ring.claim();
-      A::load(ring.stage(), a, s.a, work.tile.batch, work.tile.row, k, filled);
-      B::load(ring.stage() + A::Layout::bytes, b, s.b, work.tile.batch, work.tile.column, k, filled);
+      Mbarrier* filled = ring.claim(a_rows * A::kRowBytes + b_rows * B::kRowBytes);
+      A::load(ring.stage(), a, s.a, tile.batch, tile.row, a_rows, k, ring.rank(), filled);
+      B::load(ring.stage() + A::Layout::bytes, b, s.b, tile.batch, tile.column, b_rows, k, ring.rank(), filled);
     }
   }
 

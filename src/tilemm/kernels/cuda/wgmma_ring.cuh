@@ -15,8 +15,7 @@ template <class Cfg>
 class Ring {
  public:
   TM_DEVICE Ring(RingBarriers<Cfg::max_stages>& barriers, u8* memory, const Schedule& schedule)
-      : barriers_(barriers), memory_(memory), schedule_(schedule),
-        listener_(ptx::shuffle(ptx::rank_in_cluster(), 0) ^ ptx::lane_index()) {}
+      : barriers_(barriers), memory_(memory), schedule_(schedule), rank_(ptx::shuffle(ptx::rank_in_cluster(), 0)) {}
 
   // One thread of each consumer warp calls this. They share the work, since it delays the first load.
   TM_DEVICE void initialise(u32 warp) const {
@@ -29,6 +28,7 @@ class Ring {
   }
 
   TM_DEVICE u8* memory() const { return memory_; }
+  TM_DEVICE u32 rank() const { return rank_; }
   TM_DEVICE u32 index() const { return index_; }
   TM_DEVICE u8* stage() const { return memory_ + index_ * Cfg::stage_bytes; }
 
@@ -45,9 +45,9 @@ class Ring {
   }
 
   // Producer: waits until the stage is free, and returns the barrier that its copies must signal.
-  TM_DEVICE Mbarrier* claim() const {
+  TM_DEVICE Mbarrier* claim(u32 bytes) const {
     wait_freed();
-    ptx::mbarrier_arrive_expect(&barriers_.filled[index_], Cfg::stage_bytes);
+    ptx::mbarrier_arrive_expect(&barriers_.filled[index_], bytes);
     return &barriers_.filled[index_];
   }
 
@@ -61,7 +61,8 @@ class Ring {
 
   // Consumer: one lane of the warp tells each block whose producer writes this stage.
   TM_DEVICE void release(u32 index) const {
-    if (ptx::lane_index() <= u32(schedule_.paired())) ptx::mbarrier_arrive(&barriers_.freed[index], listener_);
+    const u32 lane = ptx::lane_index();
+    if (lane <= u32(schedule_.paired())) ptx::mbarrier_arrive(&barriers_.freed[index], rank_ ^ lane);
   }
 
  private:
@@ -70,7 +71,7 @@ class Ring {
   RingBarriers<Cfg::max_stages>& barriers_;
   u8* const memory_;
   const Schedule& schedule_;
-  const u32 listener_;  // this block in lane 0, and its partner in lane 1
+  const u32 rank_;  // shuffled, or it would be read from its slow special register at every use
   u32 index_ = 0, lap_ = 0;
 };
 

@@ -8,6 +8,7 @@ struct OperandPlan {
   u32 shared;   // 1 if a pair of blocks, on neighbouring tiles, both need it: each loads half of it for both
   u32 streams;  // 1 if it is soon done with, and so should not displace other data in L2
   Batch moves;  // 1 where it differs along a batch axis, and 0 where it is broadcast
+  Divisor box_rows;
 };
 
 // The choices that are made at launch, and so need no compilation of their own.
@@ -29,7 +30,7 @@ struct Work {
 };
 
 // Producer and consumers each walk this list for themselves, so the ring is all that they share. Both blocks
-// of a pair always walk it to the same end: a tile outside the matrix loads zeros and stores nothing.
+// of a pair always walk it to the same end: a tile outside the matrix stores nothing.
 template <class Cfg>
 class WorkList {
  public:
