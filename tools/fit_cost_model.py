@@ -53,7 +53,7 @@ def fit(problems: list[Timed]) -> cost.Rates:
         return weight * (error - 0.8 * common)
 
     start = np.log(cost.RATES)
-    highest = np.where(["sharpness" in name for name in cost.Rates._fields], np.log(16), np.inf)
+    highest = np.where(["sharpness" in name for name in cost.Rates._fields], np.log(16), start + 5)
     rates = cost.Rates(*np.exp(least_squares(residuals, start, bounds=(start - 5, highest), loss="soft_l1", f_scale=0.02).x))
     predicted = cost.microseconds(work, rates)
     chosen = [timed[predicted[group == number].argmin()][1] for number, timed in enumerate(problems)]

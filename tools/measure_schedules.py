@@ -62,7 +62,7 @@ def random_cases(seed: int, count: int, layouts: list[str], functions: list[case
 
 
 SETS: dict[str, Callable[[], list[Case]]] = {
-    "fitting": lambda: random_cases(1, 400, ["NT"] * 5 + ["NN", "TN", "TT"], [cases.PLAIN] * 12 + list(FUNCTIONS.values())[2:]),
+    "fitting": lambda: random_cases(1, 640, ["NT"] * 5 + ["NN", "TN", "TT"], [cases.PLAIN] * 12 + list(FUNCTIONS.values())[2:]),
     "held-out": lambda: random_cases(2, 30, ["NT", "NN", "TN", "TT"], [cases.PLAIN]),
 }
 

@@ -15,6 +15,7 @@ GROUP_ROWS = 64  # of one wgmma
 GROUP_WARPS = 4
 PANEL_ROWS, PANEL_COLUMNS = 16, 64
 MAX_SUMS = 208  # a thread, of its 240 registers
+_PRODUCER_WARPS = 2
 _BARRIER_BYTES = 1024
 
 
@@ -97,7 +98,7 @@ class WgmmaConfig(KernelConfig):
     @property
     def threads(self) -> int:
         # Only a whole warpgroup can give its registers away.
-        return (self.tiling.warps + (GROUP_WARPS if self.moves_registers else 1)) * WARP_SIZE
+        return (self.tiling.warps + (GROUP_WARPS if self.moves_registers else _PRODUCER_WARPS)) * WARP_SIZE
 
     @property
     def stage_bytes(self) -> int:

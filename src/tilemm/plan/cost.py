@@ -31,13 +31,15 @@ class Work(NamedTuple):
     lines_in: Any  # that arrive in a k-block
     lines_from_l2: Any  # that one block asks for
     lines_issued: Any  # by the busiest block
+    lines_multicast: Any  # that arrive by multicast
     lines_outside: Any  # in the most ragged tile, beyond the matrix
     split_lines: Any  # the share of the lines that straddle two cache lines
     split_sectors: Any  # and that start inside a sector
     split_results: Any
-    boxes: Any
+    boxes: Any  # that the busier producer issues in a k-block
     stages: Any
     memory_bytes: Any  # the operands'
+    reread_bytes: Any  # of operands that more than one cluster reads, and so both halves of L2 hold
     result_bytes: Any  # with the full-matrix inputs
     instructions: Any  # of the epilogue, an element
     direct_share: Any  # of the tile's columns, that are stored straight from registers
@@ -53,45 +55,46 @@ class Work(NamedTuple):
 
 
 class Rates(NamedTuple):
-    launch: float = 1.5
-    pairing: float = 0.1
-    tensor: float = 1.7e-5
-    heat: float = 0.1
-    shared: float = 5e-4
-    arrival: float = 1e-3
-    l2: float = 2e-3
-    issue: float = 5e-4
-    outside: float = 1e-3
-    split_line: float = 0.2
-    split_sector: float = 0.3
-    split_result: float = 0.1
-    box: float = 0.01
-    loop: float = 0.05
-    latency: float = 0.6
-    energy: float = 1e-4
-    lone_group: float = 0.01
-    share_a: float = 0.005
-    block_sharpness: float = 5
-    tail: float = 0.1
-    read: float = 3.3e-7
-    write: float = 3.5e-7
-    sharpness: float = 5
-    tile: float = 0.2
-    element: float = 2e-5
-    instruction: float = 5e-6
-    direct: float = 5e-5
-    rows: float = 1e-4
-    fetch_wait: float = 2e-5
-    store_wait: float = 5e-6
-    slow_group: float = 0.3
-    drain: float = 0.3
-    overlap_sharpness: float = 3
-    first_load: float = 1e-3
-    cluster_sum: float = 0.5
-    cluster_area: float = 5e-5
-    cluster_size: float = 0.05
-    second_launch: float = 1.5
-    partials: float = 3e-7
+    launch: float = 1.163
+    pairing: float = 0.02462
+    tensor: float = 1.444e-05
+    heat: float = 0.2273
+    shared: float = 0.0003696
+    l2: float = 0.0007814
+    issue: float = 3.369e-06
+    multicast: float = 0.001191
+    outside: float = 0.0003571
+    split_line: float = 1.795
+    split_sector: float = 2.165
+    split_result: float = 0.3047
+    box: float = 0.0714
+    loop: float = 0.1597
+    latency: float = 0.2639
+    energy: float = 8.533e-05
+    lone_group: float = 6.738e-05
+    share_a: float = 0.002976
+    block_sharpness: float = 4.626
+    tail: float = 0.0006738
+    read: float = 3.262e-07
+    reread: float = 4.861e-08
+    write: float = 3.637e-07
+    sharpness: float = 3.973
+    tile: float = 0.001348
+    element: float = 2.068e-05
+    instruction: float = 2.008e-06
+    direct: float = 0.0001375
+    rows: float = 0.001625
+    fetch_wait: float = 5.428e-06
+    store_wait: float = 9.476e-06
+    slow_group: float = 0.2354
+    drain: float = 0.5218
+    overlap_sharpness: float = 3.131
+    first_load: float = 0.002115
+    cluster_sum: float = 0.195
+    cluster_area: float = 0.0001356
+    cluster_size: float = 0.1079
+    second_launch: float = 1.212
+    partials: float = 3.626e-07
 
 
 RATES = Rates()
@@ -133,6 +136,7 @@ def count_work(candidate: Candidate, target: Target) -> Work:
     a_box, b_box = boxes(problem, choice, config)
     a = _loads(problem.a, problem.m, tiling.m, a_box, choice.cluster is Cluster.SHARE_A)
     b = _loads(problem.b, problem.n, tiling.n, b_box, choice.cluster is Cluster.SHARE_B)
+    a_bytes, b_bytes = operand_bytes(problem)
     lines = a.from_l2 + b.from_l2
     elements = problem.batches * problem.m * problem.n
     return Work(
@@ -145,13 +149,15 @@ def count_work(candidate: Candidate, target: Target) -> Work:
         lines_in=a.arriving + b.arriving,
         lines_from_l2=lines,
         lines_issued=a.issued + b.issued,
+        lines_multicast={Cluster.SHARE_A: a.arriving, Cluster.SHARE_B: b.arriving}.get(choice.cluster, 0),
         lines_outside=a.outside + b.outside,
         split_lines=(a.from_l2 * a.split_lines + b.from_l2 * b.split_lines) / lines,
         split_sectors=(a.from_l2 * a.split_sectors + b.from_l2 * b.split_sectors) / lines,
         split_results=_split_share(problem.result, _SECTOR_BYTES),
-        boxes=a.boxes + b.boxes,
+        boxes=max(a.boxes, b.boxes),
         stages=choice.stages or min(ENOUGH_STAGES, config.stages_within(target.shared_bytes)),
-        memory_bytes=sum(operand_bytes(problem)),
+        memory_bytes=a_bytes + b_bytes,
+        reread_bytes=a_bytes * (1 - 2.0 ** (1 - across)) + b_bytes * (1 - 2.0 ** (1 - down)),
         result_bytes=elements * (config.result_bytes + config.fetched_bytes),
         instructions=traits.epilogue.cost,
         direct_share=1 if config.store is Store.DIRECT else tiling.n % PANEL_COLUMNS / tiling.n,
@@ -178,7 +184,8 @@ def microseconds(w: Work, r: Rates = RATES) -> Any:
         r.block_sharpness,
         r.tensor * w.area * (1 + r.heat * w.busy),  # a busy card lowers its clock
         r.shared * (w.shared_lines + w.lines_in),
-        (r.arrival * w.lines_in + r.issue * w.lines_issued) * splitting + r.outside * w.lines_outside + r.box * w.boxes,
+        r.issue * w.lines_issued * splitting + r.multicast * w.lines_multicast + r.outside * w.lines_outside,
+        r.box * w.boxes,
         r.l2 * w.lines_from_l2 * w.busy * splitting,
         r.loop + r.latency / (w.stages - 1),
     )
@@ -195,7 +202,7 @@ def microseconds(w: Work, r: Rates = RATES) -> Any:
 
     writing = r.write * w.result_bytes * (1 + r.split_result * w.split_results)
     earlier_writing = writing * (w.waves - 1) / (w.waves - 1 + w.last_wave)
-    memory = r.read * w.memory_bytes + earlier_writing
+    memory = r.read * w.memory_bytes + r.reread * w.reread_bytes + earlier_writing
     ends = r.first_load * w.lines_in + epilogue + r.drain * (writing - earlier_writing)
     summing = (w.cluster_slices > 0) * (r.cluster_sum + r.cluster_area * w.area + r.cluster_size * w.cluster_slices)
     summing += (w.partials_bytes > 0) * r.second_launch + r.partials * w.partials_bytes

@@ -19,7 +19,7 @@ from tilemm.program.dtypes import FLOAT32, DType
 from tilemm.program.formula import Formula
 
 _STAYS_IN_L2 = 12 << 20  # bytes: a line is held in both halves of L2, and other data streams past it
-_BOX_CLOCKS, _ROW_CLOCKS, _OUTSIDE_ROW_CLOCKS = 40, 2, 6.5  # of the copy engine, roughly
+_BOX_CLOCKS, _ROW_CLOCKS, _OUTSIDE_ROW_CLOCKS = 60, 2, 6.5  # of the copy engine, roughly
 ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest tiles
 
 

@@ -1,6 +1,6 @@
 // Rung 5, for Hopper. A block stays on its SM and works through many tiles, with two roles:
 //
-//   the producer, one thread, has TMA fill a ring of stages in shared memory, and runs ahead into the next tile;
+//   the producers, one thread for each operand, have TMA fill a ring of stages, and run ahead into the next tile;
 //   the consumers, one or two warpgroups, multiply out of that ring with wgmma, and run the epilogue.
 //
 // Two consumers either split each tile between them (cooperative), or take tiles in turn (ping-pong), so that
@@ -55,22 +55,31 @@ struct WgmmaGemm {
 
     if (warp >= kConsumerWarps) {
       if constexpr (Cfg::consumer_registers) ptx::shrink_registers<Cfg::producer_registers>();
-      if (warp == kConsumerWarps && ptx::elect_one()) produce(p, ring);
+      if (warp == kConsumerWarps && ptx::elect_one()) produce<true>(p, ring);
+      else if (warp == kConsumerWarps + 1 && ptx::elect_one()) produce<false>(p, ring);
     } else {
       if constexpr (Cfg::consumer_registers) ptx::grow_registers<Cfg::consumer_registers>();
       consume(p, ring, barriers.turns, shared + kPanelsAt + warp * Finisher::shared_bytes, warp);
     }
   }
 
+  template <bool IsA>
   static TM_DEVICE void produce(const Params& p, Ring<Cfg>& ring) {
+    using Operand = Choose<IsA, typename Loop::A, typename Loop::B>;
+    const TensorMap& map = IsA ? p.a_map : p.b_map;
+    const OperandPlan& plan = IsA ? p.schedule.a : p.schedule.b;
+    const u32 rows = IsA ? p.sizes.m : p.sizes.n, k_step = p.schedule.slices * Cfg::block_k;
     WorkList<Cfg> list(p.order, p.schedule);
     Work work = list.current();
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
-    for (; !list.done(); list.advance(), work = list.current())
-      Loop::load(p.a_map, p.b_map, p.schedule, p.sizes, work, ring);
+    for (; !list.done(); list.advance(), work = list.current()) {
+      const u32 first_row = IsA ? work.tile.row : work.tile.column;
+      if (plan.shared) Operand::template load<true>(ring, map, plan, work, first_row, rows, k_step);
+      else Operand::template load<false>(ring, map, plan, work, first_row, rows, k_step);
+    }
     // A block must outlive its partner's last arrivals on its barriers.
-    if (p.schedule.paired()) ring.drain();
+    if (IsA && p.schedule.paired()) ring.drain();
   }
 
   static TM_DEVICE void consume(const Params& p, Ring<Cfg>& ring, Turns& turns, u8* panels, u32 warp) {

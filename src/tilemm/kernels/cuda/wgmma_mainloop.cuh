@@ -5,36 +5,45 @@
 
 namespace tilemm {
 
-// One operand's part of a stage. It arrives in boxes of whole rows.
-template <class Cfg, int Rows, bool KMajor>
+// One operand's part of a stage, from byte `Offset` on. It arrives in boxes of whole rows.
+template <class Cfg, int Rows, bool KMajor, int Offset>
 struct StagedOperand {
   using Layout = OperandTile<typename Cfg::Operand, Rows, Cfg::block_k, KMajor>;
   static constexpr u32 kRowBytes = Layout::bytes / Rows;
 
   // TMA fills rows outside the matrix three times more slowly than it loads them. So boxes that are wholly
   // outside are left out, and those rows keep stale values, whose sums are never stored.
-  static TM_DEVICE u32 rows_to_load(const OperandPlan& plan, u32 first_row, u32 rows) {
-    u32 covered = (first_row < rows ? smaller<u32>(rows - first_row, Rows) : 0) + plan.box_rows.value - 1;
-    return plan.box_rows.take_quotient(covered) * plan.box_rows.value;
+  static TM_DEVICE u32 rows_to_load(const Divisor& box_rows, u32 first_row, u32 rows) {
+    u32 covered = (first_row < rows ? smaller<u32>(rows - first_row, Rows) : 0) + box_rows.value - 1;
+    return box_rows.take_quotient(covered) * box_rows.value;
   }
 
-  // A pair that shares the operand takes its boxes in turn, and each goes to both blocks.
-  static TM_DEVICE void load(u8* tile, const TensorMap& map, const OperandPlan& plan, Batch batch, u32 first_row,
-                             u32 rows, u32 k, u32 rank, Mbarrier* filled) {
+  // Brings all the k-blocks of one tile. A pair that shares the operand takes its boxes in turn, and each box
+  // goes to both blocks. With small tiles this loop's own latency sets the pace, so all else is done before it.
+  template <bool Shared>
+  static TM_DEVICE void load(Ring<Cfg>& ring, const TensorMap& map, const OperandPlan& plan, const Work& work,
+                             u32 first_row, u32 rows, u32 k_step) {
     const u64 policy = plan.streams ? ptx::kEvictFirst : ptx::kEvictNormally;
+    const u32 inner = work.tile.batch.inner * plan.moves.inner, outer = work.tile.batch.outer * plan.moves.outer;
+    const u32 loaded = rows_to_load(plan.box_rows, first_row, rows), box = plan.box_rows.value;
+    u32 k = work.slice * Cfg::block_k;
 #pragma unroll 1
-    for (u32 row = plan.shared * rank * plan.box_rows.value; row < rows; row += plan.box_rows.value << plan.shared) {
-      const ptx::Coordinates at{{KMajor ? k : first_row + row, KMajor ? first_row + row : k,
-                                 batch.inner * plan.moves.inner, batch.outer * plan.moves.outer}};
-      if (plan.shared) ptx::tma_load_multicast(tile + row * kRowBytes, &map, at, filled, 0b11, policy);
-      else ptx::tma_load(tile + row * kRowBytes, &map, at, filled, policy);
+    for (u32 left = work.k_blocks; left > 0; --left, k += k_step, ring.advance()) {
+      Mbarrier* filled = ring.claim(loaded * kRowBytes);
+#pragma unroll 1
+      for (u32 row = Shared ? ring.rank() * box : 0; row < loaded; row += Shared ? 2 * box : box) {
+        u8* to = ring.stage() + Offset + row * kRowBytes;
+        const ptx::Coordinates at{{KMajor ? k : first_row + row, KMajor ? first_row + row : k, inner, outer}};
+        if constexpr (Shared) ptx::tma_load_multicast(to, &map, at, filled, 0b11, policy);
+        else ptx::tma_load(to, &map, at, filled, policy);
+      }
     }
   }
 
   // What wgmma needs to find the tile from `row` on. Its fields count chunks. The mask drops the block's
   // rank, which is in the address too.
-  static TM_DEVICE u32 descriptor_start(const u8* tile, u32 row) {
-    return ((ptx::shared_address(tile) & 0x3ffff) + (KMajor ? Layout::offset(row, 0) : Layout::offset(0, row))) / 16;
+  static TM_DEVICE u32 descriptor_start(const u8* stage, u32 row) {
+    return ((ptx::shared_address(stage) & 0x3ffff) + Offset + (KMajor ? Layout::offset(row, 0) : Layout::offset(0, row))) / 16;
   }
 
   static TM_DEVICE u64 descriptor(u32 start, int row, int k) {
@@ -48,23 +57,11 @@ struct StagedOperand {
 
 template <class Cfg>
 struct Mainloop {
-  using A = StagedOperand<Cfg, Cfg::block_m, Cfg::a_k_major>;
-  using B = StagedOperand<Cfg, Cfg::block_n, Cfg::b_k_major>;
+  using A = StagedOperand<Cfg, Cfg::block_m, Cfg::a_k_major, 0>;
+  using B = StagedOperand<Cfg, Cfg::block_n, Cfg::b_k_major, A::Layout::bytes>;
   using Sums = float[Cfg::strips][Cfg::block_n / 2];
   static constexpr int stage_bytes = A::Layout::bytes + B::Layout::bytes;
   static constexpr int kStepDepth = 16;
-
-  static TM_DEVICE void load(const TensorMap& a, const TensorMap& b, const Schedule& s, Sizes sizes, Work work, Ring<Cfg>& ring) {
-    const Tile& tile = work.tile;
-    const u32 a_rows = A::rows_to_load(s.a, tile.row, sizes.m), b_rows = B::rows_to_load(s.b, tile.column, sizes.n);
-#pragma unroll 1
-    for (u32 block = 0; block < work.k_blocks; ++block, ring.advance()) {
-      const u32 k = (work.slice + block * s.slices) * Cfg::block_k;
-      Mbarrier* filled = ring.claim(a_rows * A::kRowBytes + b_rows * B::kRowBytes);
-      A::load(ring.stage(), a, s.a, tile.batch, tile.row, a_rows, k, ring.rank(), filled);
-      B::load(ring.stage() + A::Layout::bytes, b, s.b, tile.batch, tile.column, b_rows, k, ring.rank(), filled);
-    }
-  }
 
   // Computes this warpgroup's rows of the tile. `all_issued` runs when the tensor cores have their last work.
   template <class Callback>
@@ -91,7 +88,7 @@ struct Mainloop {
 
   static TM_DEVICE void issue(Sums& sums, Ring<Cfg>& ring, u32 first_row, bool accumulate) {
     const u32 a = A::descriptor_start(ring.stage(), first_row);
-    const u32 b = B::descriptor_start(ring.stage() + A::Layout::bytes, 0);
+    const u32 b = B::descriptor_start(ring.stage(), 0);
     ring.wait_filled();
     ptx::wgmma_fence();
 #pragma unroll

@@ -1,13 +1,15 @@
-// The ring of stages between producer and consumers. Each thread has its own Ring: a position that it carries
+// The ring of stages between producers and consumers. Each thread has its own Ring: a position that it carries
 // from tile to tile and never resets, because a barrier shows only the parity of its phase.
 #pragma once
 #include "wgmma_schedule.cuh"
 
 namespace tilemm {
 
+constexpr int kProducers = 2;  // one for each operand
+
 template <int Stages>
 struct RingBarriers {
-  Mbarrier filled[Stages];  // the producer has armed it, and all its bytes have landed
+  Mbarrier filled[Stages];  // both producers have armed it, and all its bytes have landed
   Mbarrier freed[Stages];   // every warp that reads it is done, in both blocks of a pair
 };
 
@@ -22,7 +24,7 @@ class Ring {
     constexpr u32 readers = (Cfg::ping_pong ? 1 : Cfg::consumers) * kGroupWarps;
 #pragma unroll 1
     for (u32 stage = warp; stage < schedule_.stages.value; stage += Cfg::consumers * kGroupWarps) {
-      ptx::mbarrier_init(&barriers_.filled[stage], 1);
+      ptx::mbarrier_init(&barriers_.filled[stage], kProducers);
       ptx::mbarrier_init(&barriers_.freed[stage], schedule_.paired() ? 2 * readers : readers);
     }
   }
@@ -59,7 +61,7 @@ class Ring {
   // Consumer.
   TM_DEVICE void wait_filled() const { ptx::mbarrier_wait(&barriers_.filled[index_], lap_); }
 
-  // Consumer: one lane of the warp tells each block whose producer writes this stage.
+  // Consumer: one lane of the warp tells each block whose producers write this stage.
   TM_DEVICE void release(u32 index) const {
     const u32 lane = ptx::lane_index();
     if (lane <= u32(schedule_.paired())) ptx::mbarrier_arrive(&barriers_.freed[index], rank_ ^ lane);

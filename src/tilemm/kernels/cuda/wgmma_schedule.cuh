@@ -29,7 +29,7 @@ struct Work {
   u32 slice, k_blocks;
 };
 
-// Producer and consumers each walk this list for themselves, so the ring is all that they share. Both blocks
+// Producers and consumers each walk this list for themselves, so the ring is all that they share. Both blocks
 // of a pair always walk it to the same end: a tile outside the matrix stores nothing.
 template <class Cfg>
 class WorkList {
