@@ -13,7 +13,7 @@ from tilemm.backends.cuda.graphs import Stream
 from tilemm.backends.cuda.memory import DeviceBuffer
 from tilemm.bench import accuracy, device_arrays
 from tilemm.interop.numpy_arrays import layout_from_bytes
-from tilemm.plan import planner
+from tilemm.plan import ranking
 from tilemm.plan.target import TYPICAL
 
 # Name: kernel, and the generation whose instructions it is held to.
@@ -69,8 +69,7 @@ class Backend:
 
     def force(self, choice):
         """Makes the planner take this Hopper schedule."""
-        listed = planner.candidates
-        self._monkeypatch.setattr(planner, "candidates", lambda *args: [listed(*args)[0]._replace(choice=choice)])
+        self._monkeypatch.setattr(ranking, "ranked", lambda *args: [choice])
 
     def fuse(self, function, **options):
         """A fused function that takes and returns NumPy arrays."""

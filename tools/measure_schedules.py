@@ -1,7 +1,7 @@
 """Times every Hopper schedule on many problems, as data for fit_cost_model.py. Needs an H100.
 
-python tools/measure_schedules.py fitting.json --set fitting
-python tools/measure_schedules.py held_out.json --set held-out
+python tools/measure_schedules.py fitting.json
+python tools/measure_schedules.py held_out.json --set held-out --within 100
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import random
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -83,8 +82,14 @@ def bind(case: Case) -> tuple[Binding, Problem]:
     return binding, fold(binding.stage, binding.arrays, binding.result)[0]
 
 
-def ranked(case: Case) -> list[Candidate]:
-    return sorted(candidates(bind(case)[1], H100, Config(), False), key=lambda candidate: cost.predict(candidate, H100))
+def listed(case: Case) -> list[Candidate]:
+    return candidates(bind(case)[1], H100, Config(), False)
+
+
+def promising(case: Case, within: float) -> list[Choice]:
+    found = listed(case)
+    times = cost.predict(found, H100)
+    return [found[number].choice for number in np.argsort(times) if times[number] <= within * times.min()]
 
 
 def plans_of(case: Case, choices: Iterable[Choice]) -> dict[Choice, Plan]:
@@ -155,17 +160,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("output", type=Path)
     parser.add_argument("--set", choices=SETS, default="fitting")
-    parser.add_argument("--within", type=float, default=1.6, help="skip schedules predicted to be this much slower than the best")
-    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--within", type=float, default=1.35, help="skip schedules predicted to be this much slower than the best")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=600, help="stop after this long")
     parser.add_argument("--compile-only", action="store_true", help="fill the disk cache, which needs no GPU")
     options = parser.parse_args()
 
-    work = {}
-    for case in SETS[options.set]():
-        found = ranked(case)
-        predict = partial(cost.predict, target=H100)
-        work[case] = plans_of(case, [c.choice for c in found if predict(c) <= options.within * predict(found[0])])
+    work = {case: plans_of(case, promising(case, options.within)) for case in SETS[options.set]()}
     compile_all(launch.kernel for plans in work.values() for plan in plans.values() for launch in plan.launches)
     if options.compile_only:
         return

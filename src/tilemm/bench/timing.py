@@ -36,9 +36,11 @@ def race(
     for name, contender in contenders.items():
         contender.call(0)
         stream.synchronize()
-        probe = graph(contender, 4)
-        estimate = min(stream.time(probe) for _ in range(2)) / 4
-        calls = max(min(2, sets), round(replay_microseconds / estimate))
+        estimate = stream.time(partial(contender.call, 0))
+        if estimate < replay_microseconds:  # a short call's time is hidden by the host's, unless it is in a graph
+            probe = graph(contender, 4)
+            estimate = min(stream.time(probe) for _ in range(2)) / 4
+        calls = max(min(2, sets) if estimate < replay_microseconds else 1, round(replay_microseconds / estimate))
         replay = graph(contender, calls)
         replay()  # the first replay uploads the graph
         timers[name] = partial(lambda replay, calls: stream.time(replay) / calls, replay, calls)

@@ -79,14 +79,14 @@ def _broken_limit(config: WgmmaConfig, traits: Traits, target: Target, pinned: C
     if pinned.stages and not 2 <= pinned.stages <= MAX_STAGES:
         return f"it needs from 2 to {MAX_STAGES} stages"
     if not pinned.tile and tiling.sums > 32:
-        registers = tiling.sums + _WORKING_REGISTERS + 8 * max(2, epilogue.formula.result.size)
+        registers = tiling.sums + _WORKING_REGISTERS + {4: 32, 8: 96}.get(epilogue.formula.result.size, 16)
         registers += 2 * tiling.strips * epilogue.registers(Role.ROW)
         registers += 2 * ceil_div(tiling.n, PANEL_COLUMNS) * epilogue.registers(Role.COLUMN)
-        registers += 24 * epilogue.registers(Role.ELEMENT) + 4 * epilogue.registers(Role.FETCHED)
+        registers += 24 * epilogue.registers(Role.ELEMENT) + 12 * epilogue.registers(Role.FETCHED)
         registers += 96 * epilogue.outlined + epilogue.cost // 4
         if registers > tiling.registers:
             return "this function's inputs do not fit its registers"
-    return shared_memory_limit(config.fixed_bytes + (pinned.stages or 2) * config.stage_bytes, target)
+    return shared_memory_limit(config.fixed_bytes + (pinned.stages or (2 if pinned.tile else 3)) * config.stage_bytes, target)
 
 
 def _is_wasteful(tiling: Tiling, problem: Problem, swap: bool) -> bool:

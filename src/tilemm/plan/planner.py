@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tilemm.plan import cost, ladder
-from tilemm.plan.candidates import candidates
+from tilemm.plan import ladder, ranking
 from tilemm.plan.hopper import Choice, add_wgmma
 from tilemm.plan.launch import Draft, Plan, refusal
 from tilemm.plan.options import Options
@@ -22,7 +21,7 @@ _LOWER_RUNGS = {"naive": ladder.add_naive, "shared": ladder.add_shared, "registe
 
 
 def trust_the_model(problem: Problem, ranked: list[Choice]) -> tuple[Choice, str]:
-    return ranked[0], f"the cost model's best of {len(ranked)} schedules"
+    return ranked[0], f"the cost model's choice among {len(ranked)} schedules"
 
 
 def plan(
@@ -40,9 +39,7 @@ def plan(
             _LOWER_RUNGS[family](draft, problem, options.kernel, why)
             continue
         problem = with_aligned_operands(draft, problem)
-        possible = candidates(problem, target, options.kernel, options.batch_invariant)
-        possible.sort(key=lambda candidate: cost.predict(candidate, target))
-        choice, reason = choose(problem, [candidate.choice for candidate in possible])
+        choice, reason = choose(problem, ranking.ranked(problem, target, options.kernel, options.batch_invariant))
         add_wgmma(draft, problem, choice, f"{why}; {reason}")
     return draft.finish()
 

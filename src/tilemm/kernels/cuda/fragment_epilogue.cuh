@@ -100,7 +100,8 @@ class FragmentEpilogue {
 
   TM_DEVICE void columns_of(typename Epilogue::Column (&columns)[2], int panel, int block) const {
     if constexpr (Epilogue::has_columns) {
-      struct alignas(4) Both { typename Epilogue::Column at[2]; };
+      using Column = typename Epilogue::Column;
+      struct alignas(alignof(Column) > 4 ? alignof(Column) : 4) Both { Column at[2]; };
       struct Words { u32 at[sizeof(Both) / 4]; };
       Words words = bit_cast<Words>(Both{{columns_[panel][0], columns_[panel][1]}});
 #pragma unroll

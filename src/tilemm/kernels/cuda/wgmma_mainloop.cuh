@@ -80,10 +80,7 @@ struct Mainloop {
     all_issued();
     ptx::wgmma_wait<0>();
     ring.release(in_flight);
-#pragma unroll
-    for (auto& strip : sums)
-#pragma unroll
-      for (float& sum : strip) ptx::pin_register(sum);
+    ptx::pin_register(sums);  // the compiler does not know that the wait defines them
   }
 
   static TM_DEVICE void issue(Sums& sums, Ring<Cfg>& ring, u32 first_row, bool accumulate) {

@@ -128,9 +128,6 @@ TM_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" 
 template <int Pending>
 TM_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
 
-// Tells the compiler that the last wait defined this accumulator, so that no use moves above it.
-TM_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-
 // Starts d[64 x N] = a[64 x 16] b[16 x N] + (accumulate ? d : 0), given descriptors of shared memory.
 // The instruction names each register, so wgmma.py spells it for the one N that a kernel uses.
 #ifdef TM_WGMMA_TEXT

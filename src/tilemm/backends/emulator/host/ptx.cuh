@@ -71,6 +71,7 @@ inline void copy_async(Chunk* to, const void* from, u32 bytes = sizeof(Chunk), T
 inline void commit_copies() { emu::commit(emu::Queue::copies); }
 template <int Pending> void wait_copies() { emu::wait_groups(emu::Queue::copies, Pending); }
 
+template <class T> void pin_register(T&) {}
 inline float f16_to_float(f16 value) { return emu::f16_to_float(value); }
 inline f16 float_to_f16(float value) { return emu::float_to_f16(value); }
 template <class T>
@@ -127,7 +128,6 @@ template <int Pending> void wait_tma_stores_read() { emu::wait_groups(emu::Queue
 inline void wgmma_fence(TM_HERE) { emu::wgmma_fence(site); }
 inline void wgmma_commit() { emu::commit(emu::Queue::wgmma); }
 template <int Pending> void wgmma_wait(TM_HERE) { emu::wgmma_wait(Pending, site); }
-inline void pin_register(float&) {}
 template <class T, int N, bool AIsKMajor, bool BIsKMajor>
 void wgmma(float (&d)[N / 2], u64 a, u64 b, bool accumulate, TM_HERE) {
   emu::wgmma({d, a, b, N, AIsKMajor, BIsKMajor, is_same<T, bf16>, accumulate}, site);

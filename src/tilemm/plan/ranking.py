@@ -1,0 +1,65 @@
+"""Ranks the Hopper schedules of a problem, and bounds how many kernels a changing M can compile."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from tilemm.kernels.wgmma import Tiling
+from tilemm.plan import cost
+from tilemm.plan.candidates import candidates
+from tilemm.plan.hopper import Choice
+from tilemm.plan.options import Config
+from tilemm.plan.problem import Problem, Tensor
+from tilemm.plan.target import Target
+
+_MENU_KERNELS = 9  # with the one that adds slices, and two at most for M = 1, that makes 12
+_MENU_ROWS = (8, 24, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096)
+Binary = tuple[Tiling, bool, bool]
+
+
+def ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> list[Choice]:
+    """The fastest first, by the cost model. The first is from the menu, if one applies."""
+    listed = candidates(problem, target, pinned, batch_invariant)
+    choices = [listed[number].choice for number in np.argsort(cost.predict(listed, target), kind="stable")]
+    if 1 < problem.m <= _MENU_ROWS[-1] and not pinned.tile:
+        menu = _menu(_with_any_m(problem), target, pinned, batch_invariant)
+        choices.insert(0, choices.pop(next((i for i, choice in enumerate(choices) if _binary(choice) in menu), 0)))
+    return choices
+
+
+def _binary(choice: Choice) -> Binary:
+    """What needs a kernel of its own. The rest of a choice is made at launch."""
+    return choice.tiling, choice.swap, choice.through_workspace
+
+
+@lru_cache(maxsize=256)
+def _menu(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> set[Binary]:
+    """The few kernels that together serve every M best. A model's weights stay, while its M changes at each call."""
+    times: dict[Binary, np.ndarray] = {}
+    for column, m in enumerate(_MENU_ROWS):
+        listed = candidates(replace(problem, m=m), target, pinned, batch_invariant)
+        predicted = cost.predict(listed, target)
+        for candidate, slowdown in zip(listed, predicted / predicted.min(), strict=True):
+            row = times.setdefault(_binary(candidate.choice), np.full(len(_MENU_ROWS), 100.0))
+            row[column] = min(row[column], slowdown)
+    binaries, table = list(times), np.array(list(times.values()))
+    kept = list(range(len(binaries)))
+    while len(kept) > _MENU_KERNELS:  # drop the one that is missed least; of equals, the one that is worst overall
+        kept.remove(min(kept, key=lambda i: (table[[j for j in kept if j != i]].min(axis=0).sum(), np.sum(table[i] ** -8))))
+    return {binaries[i] for i in kept}
+
+
+def _with_any_m(problem: Problem) -> Problem:
+    """The problem without what depends on its M, so that the menu does not depend on which M came first."""
+
+    def plain(tensor: Tensor) -> Tensor:
+        outer, inner, row, column = tensor.strides
+        long = _MENU_ROWS[-1] ** 2
+        column = long + column % 16 if row == 1 and column > 1 else column
+        return replace(tensor, offset=tensor.offset % 16, strides=(outer and long + outer % 16, inner and long + inner % 16, row, column))
+
+    operands = plain(problem.a), replace(problem.b, offset=problem.b.offset % 16)
+    return replace(problem, m=0, operands=operands, inputs=tuple(map(plain, problem.inputs)), result=plain(problem.result))

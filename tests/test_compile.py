@@ -1,0 +1,138 @@
+"""Compiles kernels with NVRTC, which needs no GPU, and reads the assembler's report."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tilemm as tm
+from tilemm.backends.cuda import nvrtc
+from tilemm.calls.binding import Binder
+from tilemm.kernels.kernel import KERNEL_HEADERS
+from tilemm.kernels.wgmma import Tiling
+from tilemm.plan import planner
+from tilemm.plan.candidates import TILINGS
+from tilemm.plan.options import Options
+from tilemm.plan.target import TYPICAL
+
+HOPPER = TYPICAL[90]
+
+
+@pytest.fixture(autouse=True)
+def _needs_nvrtc():
+    pytest.importorskip("cuda.bindings")
+
+
+def blank(*shape, dtype=tm.bfloat16):
+    return np.empty(shape, dtype)
+
+
+def plan_of(function, args, target=HOPPER, choose=planner.trust_the_model, **options):
+    checked = Options().updated(options)
+    bound = Binder(function).bind(args, {}, None, checked.out_dtype)
+    return planner.plan(bound.stage, bound.arrays, bound.result, target, checked, choose)
+
+
+def lost_speed(log, spare=0):
+    assert re.search(r"Used \d+ registers", log), "the report is missing, so it could hide anything"
+    spills = [f"{count} bytes spilled" for count in re.findall(r"(\d+) bytes spill", log) if int(count) > spare]
+    return spills + re.findall(r"\(C75\d\d\).*|warning.*", log)
+
+
+def assert_clean(plan):
+    assert plan.launches
+    for launch in plan.launches:
+        assert launch.shared_bytes <= plan.target.shared_bytes
+        # These two run at their register limit, and the assembler parks a few values around their epilogue.
+        spare = 96 if launch.kernel.config.family in ("register", "mma") else 0
+        log = nvrtc.compile_source(launch.kernel.source(), plan.target.arch).log
+        assert not lost_speed(log, spare), launch.description
+
+
+def check_tiling(tiling, function, args, wanted=lambda choice: not choice.swap and not choice.through_workspace, **options):
+    def choose(problem, ranked):
+        found = [choice for choice in ranked if choice.tiling == tiling and wanted(choice)]
+        return (found or pytest.skip("the planner never offers this"))[0], ""
+
+    assert_clean(plan_of(function, args, choose=choose, **options))
+
+
+A, VECTOR = blank(1024, 1024), blank(1024)
+CALLS = {
+    "NT": (lambda a, b: a @ b.T, (blank(1024, 1024, dtype=tm.float16),) * 2),
+    "TN": (lambda a, b: a.T @ b, (A, A)),
+    "gelu": (lambda a, b, bias: tm.gelu(a @ b.T + bias), (A, A, VECTOR)),
+    "residual": (lambda a, b, bias, scale, r: (a @ b + bias) * scale[:, None] + r, (A, A, VECTOR, VECTOR, A)),
+    "odd pitch": (lambda a, b: a @ b.T, (A, blank(1021, 1024))),
+    "float32 result": (lambda a, b: (a.T @ b.T).astype(tm.float32), (A, A)),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("tiling", TILINGS, ids=str)
+def test_every_hopper_tiling(tiling, call):
+    check_tiling(tiling, *CALLS[call])
+
+
+@pytest.mark.parametrize("tiling", [Tiling(64, 16, 1), Tiling(64, 64, 1), Tiling(128, 96, 2)], ids=str)
+@pytest.mark.parametrize("through_workspace", [False, True])
+def test_swapped_and_split(tiling, through_workspace):
+    args = blank(tiling.n, 8192), blank(1024, 8192), VECTOR
+    check_tiling(tiling, CALLS["gelu"][0], args, lambda choice: choice.swap and choice.through_workspace == through_workspace)
+
+
+LARGE = blank(4096, 4096)
+
+
+def causal(a, b):
+    z = a @ b.T
+    return tm.where(tm.col_index(z) <= tm.row_index(z), z, -np.inf)
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs"),
+    [
+        (causal, ()),
+        (lambda a, b: tm.sin(a @ b) ** 1.5 + tm.log(a @ b), ()),
+        (lambda a, b: tm.gelu(a @ b).astype(tm.float32), ()),
+        (lambda a, b, r: a @ b + r.T, (LARGE,)),
+        (lambda a, b, r: a @ b * r, (blank(4096, 4096, dtype=tm.float64),)),
+        (lambda a, b, *vectors: sum(vectors, a @ b), (blank(4096, dtype=tm.float32),) * 12),
+    ],
+    ids=["causal", "heavy", "exact gelu", "transposed input", "float64", "12 vectors"],
+)
+def test_the_planner_leaves_registers_for_the_epilogue(function, inputs):
+    assert_clean(plan_of(function, (LARGE, LARGE, *inputs)))
+
+
+@pytest.mark.parametrize("dtype", [tm.float16, tm.bfloat16, tm.float32, tm.float64, tm.int32, tm.int64], ids=str)
+@pytest.mark.parametrize("target", TYPICAL.values(), ids=lambda target: target.arch)
+def test_each_architectures_choice(target, dtype):
+    tensor_cores = dtype == tm.float16 or (dtype == tm.bfloat16 and target.generation >= 80)
+    for size, otherwise in ((4096, "register"), (99, "shared")):
+        a = blank(size, size, dtype=dtype)
+        plan = plan_of(lambda a, b, bias: tm.relu(a @ b + bias), (a, a, a[0]), target)
+        expected = ("wgmma" if target.generation == 90 else "mma") if tensor_cores else otherwise
+        assert plan.launches[-1].kernel.config.family == expected
+        assert_clean(plan)
+
+
+def test_the_check_sees_a_serialised_wgmma():
+    source = plan_of(*CALLS["NT"]).launches[0].kernel.source()
+    broken = source.replace("ptx::wgmma_wait<0>();", "")
+    assert broken != source
+    assert any("C75" in note for note in lost_speed(nvrtc.compile_source(broken, "sm_90a").log))
+
+
+def test_source_is_what_would_be_compiled():
+    secret = tm.fuse(lambda my_own_name, b, mode: tm.relu(my_own_name @ b))
+    source = secret.source(A, A, "my own string")
+    assert "my_own" not in source
+    assert "my own" not in source
+    assert nvrtc.compile_source(source, "sm_90a").cubin.startswith(b"\x7fELF")
+    assert "MmaGemm<Cfg, Epilogue>" in secret.source(A, A, "", arch="sm_80")
+
+
+def test_only_the_wrapper_layer_knows_the_gpu():
+    for header in KERNEL_HEADERS.iterdir():
+        assert not re.search(r"\basm\b|threadIdx|blockIdx|__shared__|#include <|#if", header.read_text()), header.name
