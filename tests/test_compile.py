@@ -30,7 +30,7 @@ def blank(*shape, dtype=tm.bfloat16):
 def plan_of(function, args, target=HOPPER, choose=planner.trust_the_model, **options):
     checked = Options().updated(options)
     bound = Binder(function).bind(args, {}, None, checked.out_dtype)
-    return planner.plan(bound.stage, bound.arrays, bound.result, target, checked, choose)
+    return planner.plan(bound.chain, bound.layouts, target, checked, choose)
 
 
 def lost_speed(log, spare=0):

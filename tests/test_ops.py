@@ -13,6 +13,7 @@ from tilemm.bench.accuracy import ulp
 from tilemm.program.graph import STRUCTURAL_OPS
 from tilemm.program.ops import OPS
 from tilemm.program.trace import ArraySpec, trace
+from tilemm.program.tracer import apply
 from tilemm.program.dtypes import FLOAT32, INT32
 
 # Without a product the kernel is the same on every rung. sm_75 lacks some of the instructions.
@@ -28,6 +29,7 @@ def sigmoid(x):
 SMOOTH = {
     "gelu": (tm.gelu, lambda x: x * erfc(-x / math.sqrt(2)) / 2),
     "gelu_tanh": (lambda x: tm.gelu(x, "tanh"), lambda x: x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "normal_cdf": (lambda x: apply("normal_cdf", x), lambda x: erfc(-x / math.sqrt(2)) / 2),
     "silu": (tm.silu, lambda x: x * sigmoid(x)),
     "sigmoid": (tm.sigmoid, sigmoid),
     "softplus": (tm.softplus, lambda x: np.logaddexp(0, x)),
@@ -109,7 +111,7 @@ def test_wide_results_keep_their_precision(backend, dtype):
     got = backend.fuse(all_of(list(SMOOTH.values()), 1))(x, np.arange(len(SMOOTH))[:, None])
     for found, (name, (_, reference)) in zip(got, SMOOTH.items(), strict=True):
         # In a GELU's tail, one rounding of the argument moves the value by about x^2 ulp.
-        ulps = 8 + 3 * np.minimum(np.abs(wide(x)), 50) ** 2 * name.startswith(("gelu", "si"))
+        ulps = 8 + 3 * np.minimum(np.abs(wide(x)), 50) ** 2 * name.startswith(("gelu", "si", "normal"))
         with np.errstate(all="ignore"):
             exact = reference(wide(x))
             close = np.abs(found - exact) <= np.maximum(ulps * ulp(exact, dtype), np.finfo(dtype).tiny)

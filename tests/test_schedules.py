@@ -9,7 +9,7 @@ import tilemm as tm
 from harness import assert_exact, integers, normal, wide
 from tilemm.kernels.wgmma import Tiling
 from tilemm.plan.candidates import TILINGS
-from tilemm.plan.hopper import Choice, Cluster
+from tilemm.plan.schedules import Choice, Cluster
 
 PAIRINGS = [Cluster.NONE, Cluster.SHARE_A, Cluster.SHARE_B]
 

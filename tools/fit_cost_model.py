@@ -17,7 +17,7 @@ from measure_schedules import FUNCTIONS, H100, bind, listed
 from tilemm.bench.cases import Case
 from tilemm.kernels.wgmma import Tiling
 from tilemm.plan import cost, ranking
-from tilemm.plan.hopper import Choice, Cluster
+from tilemm.plan.schedules import Choice, Cluster
 from tilemm.plan.options import Config
 from tilemm.plan.work import Work, count_work
 from tilemm.program.dtypes import ARRAY_TYPES

@@ -33,6 +33,7 @@ from tilemm.program.functions import (
     tanh,
     where,
 )
+from tilemm.program.reducing import argmax, argmin, log_softmax, logsumexp, max, mean, min, softmax, sum
 
 __version__ = "0.1.0"
 
@@ -48,10 +49,4 @@ int32 = _dtypes.INT32.numpy
 int64 = _dtypes.INT64.numpy
 uint8 = _dtypes.UINT8.numpy
 
-__all__ = [
-    "Config", "DTypeError", "DeviceError", "Error", "Fused", "OptionError", "ShapeError", "TraceError",
-    "abs", "bfloat16", "clip", "col_index", "cos", "erf", "exp", "exp2", "float8_e4m3fn", "float8_e5m2",
-    "float16", "float32", "float64", "floor", "fuse", "gelu", "gemm", "int8", "int16", "int32", "int64",
-    "leaky_relu", "log", "log1p", "matmul", "maximum", "minimum", "relu", "round", "row_index", "rsqrt",
-    "sigmoid", "sign", "silu", "sin", "softplus", "sqrt", "square", "tanh", "uint8", "where",
-]  # fmt: skip
+__all__ = ['Config', 'DTypeError', 'DeviceError', 'Error', 'Fused', 'OptionError', 'ShapeError', 'TraceError', 'abs', 'argmax', 'argmin', 'bfloat16', 'clip', 'col_index', 'cos', 'erf', 'exp', 'exp2', 'float16', 'float32', 'float64', 'float8_e4m3fn', 'float8_e5m2', 'floor', 'fuse', 'gelu', 'gemm', 'int16', 'int32', 'int64', 'int8', 'leaky_relu', 'log', 'log1p', 'log_softmax', 'logsumexp', 'matmul', 'max', 'maximum', 'mean', 'min', 'minimum', 'relu', 'round', 'row_index', 'rsqrt', 'sigmoid', 'sign', 'silu', 'sin', 'softmax', 'softplus', 'sqrt', 'square', 'sum', 'tanh', 'uint8', 'where']

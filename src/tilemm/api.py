@@ -9,7 +9,6 @@ from typing import Any, Protocol, cast, overload
 
 from tilemm.calls.binding import Binder
 from tilemm.calls.dispatch import Dispatcher
-from tilemm.calls.placement import backend_for
 from tilemm.errors import TraceError
 from tilemm.plan.options import Options
 from tilemm.plan.planner import plan
@@ -23,7 +22,7 @@ class Fused(Protocol):
     """What `fuse` returns: a plain function, with these methods attached."""
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        """Runs the function. The result is an array of the arguments' library, or `out` if one is given."""
+        """Runs the function. Its results are arrays of the arguments' library, or those given as `out`."""
 
     def with_options(self, **options: Any) -> Fused:
         """The same function under other options."""
@@ -40,7 +39,7 @@ def fuse(fn: Callable[..., Any], **options: Any) -> Fused: ...
 @overload
 def fuse(**options: Any) -> Callable[[Callable[..., Any]], Fused]: ...
 def fuse(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """Turns a function with a matrix product into one kernel. Use it as `@fuse` or `@fuse(**options)`.
+    """Turns a function into one kernel for each matrix product. Use it as `@fuse` or `@fuse(**options)`.
 
     The options are `out_dtype`, `device`, `kernel`, `precision`, `batch_invariant` and `tune`.
     """
@@ -62,18 +61,18 @@ def _parameters(fn: Callable[..., Any]) -> list[str]:
 
 
 def _fused(binder: Binder, options: Options) -> Fused:
-    dispatch = Dispatcher(binder, options).call
+    dispatcher = Dispatcher(binder, options)
+    dispatch = dispatcher.call
 
     def call(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         return dispatch(args, kwargs, out)
 
     def explain(*args: Any, out: Any = None, **kwargs: Any) -> str:
-        bound = binder.bind(args, kwargs, out, options.out_dtype)
-        return backend_for(options.device, bound.device).explain(bound.stage, bound.arrays, bound.result, options)
+        return dispatcher.explain(args, kwargs, out)
 
     def source(*args: Any, arch: str = "sm_90a", out: Any = None, **kwargs: Any) -> str:
         target, bound = typical_target(arch), binder.bind(args, kwargs, out, options.out_dtype)
-        launches = plan(bound.stage, bound.arrays, bound.result, target, options).launches
+        launches = plan(bound.chain, bound.layouts, target, options).launches
         kernels = dict.fromkeys(launch.kernel for launch in launches)
         return "\n".join(f"// ======== {kernel.name}: a translation unit of its own\n{kernel.source()}" for kernel in kernels)
 
@@ -91,12 +90,7 @@ def _product(a: Any, b: Any) -> Any:
 
 
 def _gemm(a: Any, b: Any, c: Any, alpha: Any, beta: Any) -> Any:
-    scaled = alpha * _product(a, b)
-    if c is None:
-        return scaled
-    if hasattr(beta, "shape"):
-        return scaled + functions.where(beta == 0, 0, beta * c)
-    return functions.like(scaled, beta * c) if beta == 0 else scaled + beta * c
+    return functions.scaled_sum(_product(a, b), c, alpha, beta)
 
 
 class _WithOptions:

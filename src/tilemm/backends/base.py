@@ -10,23 +10,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilemm.plan.options import Options
-from tilemm.plan.problem import Layout
-from tilemm.program.stages import Stage
+from tilemm.plan.tensors import Layout
+from tilemm.program.stages import Chain
 
 
 class Executable(Protocol):
-    """A stage, made ready for one set of layouts."""
+    """A chain, made ready for one set of layouts."""
 
     workspace_bytes: int  # what the caller must allocate for each run
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
-        """`addresses` are the arrays', the result's and the workspace's. `scalars` are NumPy scalars."""
+        """`addresses` are the arrays', the results' and the workspace's. `scalars` are NumPy scalars."""
 
 
 class Backend(Protocol):
-    def prepare(self, stage: Stage, arrays: Sequence[Layout], result: Layout, options: Options) -> Executable: ...
+    """`layouts` are the arrays' and the results'."""
 
-    def explain(self, stage: Stage, arrays: Sequence[Layout], result: Layout, options: Options) -> str: ...
+    def prepare(self, chain: Chain, layouts: Sequence[Layout], options: Options) -> Executable: ...
+
+    def explain(self, chain: Chain, layouts: Sequence[Layout], options: Options) -> str: ...
 
 
 def host_view(address: int, layout: Layout) -> NDArray[Any]:

@@ -1,4 +1,4 @@
-"""The CPU backend: NumPy's BLAS for the product, in blocks, and the op table's NumPy meanings after it."""
+"""The CPU backend: NumPy's BLAS for the products, in blocks, and the op table's NumPy meanings after them."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 from tilemm.backends.base import host_view
 from tilemm.backends.cpu_product import multiply
 from tilemm.errors import OptionError
+from tilemm.plan.folding import fold
 from tilemm.plan.options import Config, Options
-from tilemm.plan.problem import Layout, Problem, Tensor, fold
+from tilemm.plan.problem import Elementwise, Merging, Problem
+from tilemm.plan.tensors import Layout, Tensor
 from tilemm.program.formula import Formula
 from tilemm.program.ops import OPS
+from tilemm.program.reductions import REDUCTIONS, State
 from tilemm.program.rounding import convert
-from tilemm.program.stages import Stage
+from tilemm.program.stages import Chain
 
 _BLOCK = 1024  # rows and columns: enough for BLAS to reach its speed, and to pay for converting the operands
 _EPILOGUE_ELEMENTS = 1 << 16  # so that the temporaries stay in cache
@@ -25,37 +28,28 @@ Block = tuple[slice, ...]
 
 
 class CpuBackend:
-    def prepare(self, stage: Stage, arrays: Sequence[Layout], result: Layout, options: Options) -> CpuExecutable:
+    def prepare(self, chain: Chain, layouts: Sequence[Layout], options: Options) -> CpuExecutable:
         if options.kernel != Config():
             raise OptionError(
                 f"kernel={options.kernel.kernel!r} chooses a GPU kernel, but this call runs on the CPU. "
                 "Add device='cuda' or device='emulator', or leave kernel out."
             )
-        problems = fold(stage, arrays, result)
-        return CpuExecutable(problems if options.batch_invariant else [p.row_major() for p in problems], options.batch_invariant)
+        return CpuExecutable(list(fold(chain, layouts)), options.batch_invariant)
 
-    def explain(self, stage: Stage, arrays: Sequence[Layout], result: Layout, options: Options) -> str:
-        executable = self.prepare(stage, arrays, result, options)
-        lines = [
-            f"{number}. {problem} in blocks of {'x'.join(map(str, executable.block_of(problem)[2:]))}"
-            + f", summed in {problem.formula.sum_type} by NumPy's BLAS" * bool(problem.operands)
-            for number, problem in enumerate(executable.problems, start=1)
-        ]
-        return "\n".join(["On the CPU, since that is where the arrays are or what was asked for", *lines])
+    def explain(self, chain: Chain, layouts: Sequence[Layout], options: Options) -> str:
+        lines = ["On the CPU, since that is where the arrays are or what was asked for"]
+        for number, problem in enumerate(self.prepare(chain, layouts, options).problems, start=1):
+            notes = [f"{number}. {problem} in blocks of {'x'.join(map(str, _block_of(problem)[2:]))}"]
+            notes += [f"summed in {dtype} by NumPy's BLAS" for dtype in problem.formula.sum_types[:1]]
+            lines.append(", ".join([*notes, *(f"reduced by {kind}" for _, kind in problem.formula.reductions)]))
+        return "\n".join(lines)
 
 
 class CpuExecutable:
-    workspace_bytes = 0
-
-    def __init__(self, problems: list[Problem], batch_invariant: bool) -> None:
-        self.problems = problems
+    def __init__(self, folded: list[tuple[Problem, int]], batch_invariant: bool) -> None:
+        self.problems = [p if batch_invariant or p.steady else p.row_major() for p, _ in folded]
+        self.workspace_bytes = max((temporaries for _, temporaries in folded), default=0)
         self._batch_invariant = batch_invariant
-
-    def block_of(self, problem: Problem) -> tuple[int, int, int, int]:
-        rows, columns = min(problem.m, _BLOCK), min(problem.n, _BLOCK)
-        batches = max(1, _BLOCK * _BLOCK // (rows * columns + (rows + columns) * problem.k))
-        inner = min(problem.batch[1], batches)
-        return batches // inner, inner, rows, columns
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
         with np.errstate(all="ignore"):
@@ -63,62 +57,135 @@ class CpuExecutable:
                 self._run(problem, addresses, scalars)
 
     def _run(self, problem: Problem, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
-        formula, shape = problem.formula, (*problem.batch, problem.m, problem.n)
-        result = _view(problem.result, shape, addresses)
-        inputs = [_view(tensor, shape, addresses) for tensor in problem.inputs]
-        for block in _blocks(shape, self.block_of(problem)):
-            target, sums = result[block], None
-            if formula.sum_type:
-                a = _view(problem.a, (*problem.batch, problem.m, problem.k), addresses)[block[:3]]
-                b = _view(problem.b, (*problem.batch, problem.n, problem.k), addresses)[(*block[:2], block[3])]
-                sums = multiply(a, b, formula.sum_type, self._batch_invariant)
-            rows = max(1, _EPILOGUE_ELEMENTS // target.shape[3])
-            inner = max(1, rows // target.shape[2])
-            for part in _blocks(target.shape, (max(1, inner // target.shape[1]), inner, rows, _BLOCK)):
-                values = [_read(t, view[block][part], block, part) for t, view in zip(problem.inputs, inputs, strict=True)]
-                target[part] = evaluate(formula, None if sums is None else sums[part], values, scalars)
+        maths = _Maths(problem, addresses, scalars)
+        running = {
+            number: _Running(problem.formula.reductions[number].kind, merging)
+            for merging in problem.mergings
+            for number in merging.reductions
+        }
+        operands = [
+            (_view(a, (*problem.batch, problem.m, k), addresses), _view(b, (*problem.batch, problem.n, k), addresses))
+            for a, b, k in problem.products
+        ]
+        invariant = self._batch_invariant or problem.steady
+        for block in _blocks(_whole(problem.sizes), _block_of(problem)):
+            sums = [
+                multiply(a[block[:3]], b[(*block[:2], block[3])], problem.formula.sum_types[0], invariant)
+                for a, b in operands
+            ]
+            for part in _parts(block):
+                inside = tuple(slice(p.start - b.start, p.stop - b.start) for p, b in zip(part, block, strict=True))
+                for number, values in enumerate(maths.run(part, [product[inside] for product in sums])):
+                    running[number].add(part, values)
+        for merging in problem.mergings:
+            after, finished = _Maths(merging, addresses, scalars), [running[i].finish() for i in merging.reductions]
+            for part in _parts(_whole(merging.sizes)):
+                after.run(part, [values[part] for values in finished])
 
 
-def evaluate(formula: Formula, product: Any, inputs: Sequence[NDArray[Any]], scalars: Sequence[Any]) -> NDArray[Any]:
+class _Maths:
+    """A formula, on the memory of one call."""
+
+    def __init__(self, problem: Elementwise, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
+        self._formula, self._scalars = problem.formula, [scalars[number] for number in problem.scalars]
+        self._inputs = [(tensor, _view(tensor, problem.sizes, addresses)) for tensor in problem.inputs]
+        self._results = [_view(tensor, problem.sizes, addresses) for tensor in problem.results]
+
+    def run(self, part: Block, sums: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Stores this part of the results, and returns the values that are to be reduced."""
+        formula = self._formula
+        values = _evaluate(formula, sums, [_read(tensor, view, part) for tensor, view in self._inputs], self._scalars)
+        for result, output in zip(self._results, formula.outputs, strict=True):
+            result[part] = convert(values[output.step], output.dtype)
+        return [values[reduction.step] for reduction in formula.reductions]
+
+
+class _Running:
+    """One reduction's states so far. Parts must come in the order of their positions."""
+
+    def __init__(self, kind: str, merging: Merging) -> None:
+        self._kind, self._sizes = REDUCTIONS[kind], merging.sizes
+        self._axes = tuple(axis for axis in range(4) if merging.reduced[axis])
+        self._states: State = ()
+
+    def add(self, part: Block, values: NDArray[Any]) -> None:
+        # NumPy's order of summing follows the layout.
+        values = np.ascontiguousarray(np.broadcast_to(values, [cut.stop - cut.start for cut in part]))
+        first = sum(part[axis].start for axis in self._axes)
+        state = self._kind.of(values, self._axes, first)
+        kept = tuple(slice(None) if axis in self._axes else cut for axis, cut in enumerate(part))
+        self._states = self._states or tuple(np.empty(self._sizes, array.dtype) for array in state)
+        if first:
+            state = self._kind.merge(tuple(array[kept] for array in self._states), state)
+        for array, merged in zip(self._states, state, strict=True):
+            array[kept] = merged
+
+    def finish(self) -> Any:
+        return self._kind.finish(self._states)
+
+
+def _evaluate(
+    formula: Formula, sums: Sequence[Any], inputs: Sequence[NDArray[Any]], scalars: Sequence[Any]
+) -> dict[int, NDArray[Any]]:
     last_use = {arg: position for position, step in enumerate(formula.steps) for arg in step.args}
+    last_use |= {step: len(formula.steps) for step, _ in (*formula.outputs, *formula.reductions)}
+    given = {"product": sums, "reduced": sums, "input": inputs, "scalar": scalars}
     values: dict[int, Any] = {}
     for position, step in enumerate(formula.steps):
         args = [values[arg] for arg in step.args]
-        match step.op:
-            case "product":
-                value = product
-            case "input":
-                value = inputs[int(step.detail)]
-            case "scalar":
-                value = scalars[int(step.detail)]
-            case "literal":
-                value = step.detail == "True" if step.dtype.numpy == bool else step.dtype.numpy.type(step.detail)
-            case "convert":
-                value = convert(args[0], step.dtype)
-            case _:
-                value = OPS[step.op].numpy(*args)
+        value: Any
+        if step.op in given:
+            value = given[step.op][int(step.detail)]
+        elif step.op == "literal":
+            value = step.detail == "True" if step.dtype.numpy == bool else step.dtype.numpy.type(step.detail)
+        else:
+            value = convert(args[0], step.dtype) if step.op == "convert" else OPS[step.op].numpy(*args)
         values[position] = np.atleast_1d(np.asarray(value, step.dtype.compute.numpy))
         for arg in set(step.args):
-            if last_use[arg] == position and arg != formula.value:
+            if last_use[arg] == position:
                 del values[arg]
-    return convert(values[formula.value], formula.result)
+    return values
 
 
-def _blocks(shape: Sequence[int], block: Sequence[int]) -> Iterator[Block]:
-    cuts = [[slice(start, start + step) for start in range(0, size, step)] for size, step in zip(shape, block, strict=True)]
+def _block_of(problem: Problem) -> tuple[int, int, int, int]:
+    rows, columns = min(problem.m, _BLOCK), min(problem.n, _BLOCK)
+    depth = sum(product.k for product in problem.products)
+    batches = max(1, _BLOCK * _BLOCK // (rows * columns + (rows + columns) * depth))
+    inner = min(problem.batch[1], batches)
+    return batches // inner, inner, rows, columns
+
+
+def _whole(sizes: Sequence[int]) -> Block:
+    return tuple(slice(0, size) for size in sizes)
+
+
+def _blocks(whole: Block, steps: Sequence[int]) -> Iterator[Block]:
+    cuts = [
+        [slice(start, min(start + step, cut.stop)) for start in range(cut.start, cut.stop, step)]
+        for cut, step in zip(whole, steps, strict=True)
+    ]
     return itertools.product(*cuts)
+
+
+def _parts(block: Block) -> Iterator[Block]:
+    steps, room = [], _EPILOGUE_ELEMENTS
+    for cut in reversed(block):
+        steps.append(min(cut.stop - cut.start, room))
+        room = max(1, room // steps[-1])
+    return _blocks(block, steps[::-1])
 
 
 def _view(tensor: Tensor, shape: tuple[int, ...], addresses: Sequence[int]) -> NDArray[Any]:
     if tensor.buffer is None:
         return np.broadcast_to(np.int64(0), shape)
-    return host_view(addresses[tensor.buffer] + tensor.offset * tensor.dtype.size, Layout(shape, tensor.strides, tensor.dtype))
+    start = addresses[tensor.buffer] + tensor.offset * tensor.dtype.size
+    return host_view(start, Layout(shape, tensor.strides, tensor.dtype))
 
 
-def _read(tensor: Tensor, view: NDArray[Any], block: Block, part: Block) -> NDArray[Any]:
+def _read(tensor: Tensor, view: NDArray[Any], part: Block) -> NDArray[Any]:
     """An input's values, with size 1 along the axes where they repeat, so that no work repeats."""
-    view = view[tuple(slice(None if stride else 1) for stride in tensor.strides)]
+    part = tuple(cut if stride else slice(0, 1) for cut, stride in zip(part, tensor.strides, strict=True))
     if tensor.buffer is not None:
-        return view
-    steps = zip(np.indices(view.shape, sparse=True), block, part, tensor.strides, strict=True)
-    return np.asarray(tensor.offset + sum((index + big.start + small.start) * stride for index, big, small, stride in steps))
+        return view[part]
+    steps = zip(np.ogrid[part], tensor.strides, strict=True)
+    return np.asarray(tensor.offset + sum(index * stride for index, stride in steps))

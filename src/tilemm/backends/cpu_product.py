@@ -35,8 +35,7 @@ def multiply(a: NDArray[Any], b: NDArray[Any], sum_type: DType, batch_invariant:
         else:
             part = _integer_product(left, right, sum_type)
         total = part if total is None else np.add(total, part, out=total)
-    if total is None:
-        return np.zeros(shape, sum_type.numpy)
+    assert total is not None
     return np.broadcast_to(total.reshape(*total.shape[:2], -1, shape[3])[:, :, : shape[2]], shape)
 
 

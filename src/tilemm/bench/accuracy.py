@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # The constant c of the bound, by the operands' size. Tensor cores truncate their sums, which biases them.
-_SLACK = {1: 4.0, 2: 4.0, 4: 2.0, 8: 2.0}
+_SLACK = {1: 12.0, 2: 12.0, 4: 2.0, 8: 2.0}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tilemm.interop.base import Adapter, Description
 from tilemm.interop.numpy_arrays import layout_from_bytes
 from tilemm.interop.registry import ADAPTERS
 from tilemm.kernels.kernel import CHUNK_BYTES
-from tilemm.plan.problem import Layout
+from tilemm.plan.tensors import Layout
 from tilemm.program.dtypes import DType
 from tilemm.program.shapes import Shape
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,14 @@ from tilemm.calls.placement import common_device
 from tilemm.errors import DTypeError, ShapeError, TraceError
 from tilemm.interop.base import Adapter
 from tilemm.interop.registry import SUPPORTED
-from tilemm.plan.problem import Layout
+from tilemm.plan.tensors import Layout
+from tilemm.program.cutting import lower
 from tilemm.program.dtypes import DType
+from tilemm.program.graph import Program
 from tilemm.program.host_numbers import Numbers
 from tilemm.program.shapes import Shape, infer_shapes
-from tilemm.program.stages import Stage, lower
-from tilemm.program.trace import ArraySpec, Trace, argument_names, trace
+from tilemm.program.stages import Chain
+from tilemm.program.trace import ArraySpec, ResultTypes, Trace, argument_names, trace
 
 MAX_VARIANTS = 64  # traces of one function that differ only in the numbers they were specialised to
 
@@ -28,12 +30,22 @@ class Binding:
 
     adapter: Adapter
     device: int
-    names: list[str]  # of the arrays, and then `out`
-    arrays: list[Layout]
-    result: Layout
+    names: list[str]  # of the arrays, and then of the outs
+    layouts: list[Layout]  # of the arrays, and then of the results
     trace: Trace
+    shapes: list[Shape]  # of the program's nodes
     numbers: Numbers
-    stage: Stage
+    chain: Chain
+
+
+def chain_for(program: Program, shapes: list[Shape], arrays: list[Layout]) -> tuple[Chain, list[Layout]]:
+    """The program's stages on these arrays, and the layouts of the arrays and of newly allocated results."""
+    chain = lower(program, shapes, [number for number, layout in enumerate(arrays) if layout.has_scattered_rows])
+    return chain, [*arrays, *(Layout.contiguous(result.shape, result.dtype) for result in chain.results)]
+
+
+def outs_of(out: Any) -> Sequence[Any]:
+    return () if out is None else out if isinstance(out, tuple | list) else (out,)
 
 
 class Binder:
@@ -43,32 +55,34 @@ class Binder:
         self.function = function
         self._traces: dict[Any, list[Trace]] = {}
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, dtype: DType | None) -> Binding:
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, dtype: ResultTypes) -> Binding:
         flat = Flattened(args, kwargs)
         named = [*zip(argument_names(self.function, len(args)), args, strict=True), *kwargs.items()]
         names = [found for name, value in named for found in array_names(name, value)]
         if not names:
             raise TraceError(f"None of the arguments is an array. Pass {SUPPORTED} arrays, not lists or numbers.")
-        arrays = flat.arrays if out is None else [*flat.arrays, _readable_out(out)]
-        names += ["out"] * (out is not None)
+        outs = outs_of(out)
+        arrays = [*flat.arrays, *map(_readable_out, outs)]
+        names += [f"out[{number}]" if outs is out else "out" for number in range(len(outs))]
         adapter = _common_adapter(names, arrays)
         descriptions = [adapter.describe(array, name) for array, name in zip(arrays, names, strict=True)]
         device = common_device(names, [description.device for description in descriptions])
         layouts = [description.layout for description in descriptions]
-        given = layouts.pop() if out is not None else None
-        if given and dtype and given.dtype is not dtype:
-            raise DTypeError(f"out is {given.dtype}, but out_dtype is {dtype}. Make them agree, or leave out_dtype away.")
+        layouts, given = layouts[: len(flat.arrays)], layouts[len(flat.arrays) :]
+        if out is not None:
+            types = tuple(layout.dtype for layout in given)
+            _check_types(types, dtype)
+            dtype = types[0] if len(types) == 1 else types
 
         specs = iter([ArraySpec(layout.dtype, layout.shape) for layout in layouts])
-        found, numbers, shapes = self._trace(*with_specs((args, kwargs), specs), given.dtype if given else dtype, flat, layouts)
-        stage = lower(found.program, shapes)
-        if given:
-            _check_out(given, stage.shape)
-        result = given or Layout.contiguous(stage.shape, stage.formula.result)
-        return Binding(adapter, device, names, layouts, result, found, numbers, stage)
+        found, numbers, shapes = self._trace(*with_specs((args, kwargs), specs), dtype, flat, layouts)
+        chain, all_layouts = chain_for(found.program, shapes, layouts)
+        for name, layout, result in zip(names[len(layouts) :], given, chain.results, strict=False):
+            _check_out(name, layout, result.shape)
+        return Binding(adapter, device, names, layouts + given if given else all_layouts, found, shapes, numbers, chain)
 
     def _trace(
-        self, args: Any, kwargs: Any, dtype: DType | None, flat: Flattened, layouts: list[Layout]
+        self, args: Any, kwargs: Any, dtype: ResultTypes, flat: Flattened, layouts: list[Layout]
     ) -> tuple[Trace, Numbers, list[Shape]]:  # fmt: skip
         key = structure((args, kwargs)), dtype
         array_shapes = [layout.shape for layout in layouts]
@@ -90,7 +104,7 @@ class Binder:
 def _readable_out(out: Any) -> Any:
     adapter = adapter_of(out)
     if not adapter:
-        raise DTypeError(f"out is a {type(out).__name__}. Pass one {SUPPORTED} array with the result's shape.")
+        raise DTypeError(f"out is a {type(out).__name__}. Pass a {SUPPORTED} array with the result's shape, or a tuple of them.")
     return adapter.read(out)[0]
 
 
@@ -105,11 +119,18 @@ def _common_adapter(names: list[str], arrays: list[Any]) -> Adapter:
     return first
 
 
-def _check_out(out: Layout, shape: Shape) -> None:
+def _check_types(types: tuple[DType, ...], asked: ResultTypes) -> None:
+    wanted = asked if isinstance(asked, tuple) else (asked,) * len(types)
+    if len(wanted) != len(types) or any(one not in (None, other) for one, other in zip(wanted, types, strict=True)):
+        found = ", ".join(dtype.name for dtype in types)
+        raise DTypeError(f"out is {found}, but out_dtype is {asked}. Make them agree, or leave out_dtype away.")
+
+
+def _check_out(name: str, out: Layout, shape: Shape) -> None:
     if out.shape != shape:
-        raise ShapeError(f"out is {out.shape}, but the result is {shape}. Pass an out of that shape.")
+        raise ShapeError(f"{name} is {out.shape}, but the result is {shape}. Pass an out of that shape.")
     if overlaps_itself(out):
         raise ShapeError(
-            f"out has shape {out.shape} and strides {out.strides}, so some of its elements share memory. "
+            f"{name} has shape {out.shape} and strides {out.strides}, so some of its elements share memory. "
             "Pass an array that is not broadcast or expanded."
         )

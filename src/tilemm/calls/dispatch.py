@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tilemm.calls.arguments import Flattened, InsideTrace, adapter_of
-from tilemm.calls.binding import MAX_VARIANTS, Binder, Binding
-from tilemm.calls.overlap import Hazards
+from tilemm.calls.binding import MAX_VARIANTS, Binder, Binding, outs_of
+from tilemm.calls.overlap import Hazards, any_overlap
+from tilemm.calls.passes import Passes
 from tilemm.calls.placement import backend_for
-from tilemm.errors import TraceError
+from tilemm.calls.runner import Runner
+from tilemm.errors import ShapeError, TraceError
 from tilemm.plan.options import Options
-from tilemm.program.dtypes import UINT8
-from tilemm.program.rounding import convert_number
-from tilemm.program.trace import inline
+from tilemm.program.trace import filled, inline
 
 _MAX_SIGNATURES = 4096
 
@@ -20,33 +21,26 @@ _MAX_SIGNATURES = 4096
 class Ready:
     """Everything that calls with the same key share."""
 
-    def __init__(self, binding: Binding, options: Options, has_out: bool) -> None:
-        self.adapter = adapter = binding.adapter
-        backend = backend_for(options.device, binding.device)
-        self.executable = backend.prepare(binding.stage, binding.arrays, binding.result, options)
-        self.hazards = Hazards(binding.stage, binding.arrays, binding.result) if has_out else None
-        self.allocate = adapter.allocator(binding.result.shape, binding.result.dtype, binding.device)
-        workspace = self.executable.workspace_bytes
-        self.allocate_workspace = adapter.allocator((workspace,), UINT8, binding.device) if workspace else None
-        self.stream = adapter.stream_getter(binding.device)
-        self.binding = binding
+    def __init__(self, binding: Binding, options: Options, passes: Passes | None, has_out: bool) -> None:
+        self.binding, self.passes, self.form = binding, passes, binding.trace.form
+        if passes is None:
+            self.runner = Runner(binding.adapter, binding.device, binding.chain, binding.layouts, options)
+        if has_out:
+            self.hazards = Hazards(binding.chain, binding.layouts)
         trace = binding.trace
-        self.reads_outside = bool(trace.variables or trace.selectors)
-        varies = self.reads_outside or any(node.op == "number" for node in trace.program.nodes)
-        self.fixed_scalars: list[Any] | None = None
-        if not varies:
-            self.fixed_scalars = self.scalars([])
+        self._fixed_scalars: list[Any] | None = None
+        if not (trace.selectors or any(node.op == "number" for node in trace.program.nodes)):
+            self._fixed_scalars = self.scalars([])
 
     def scalars(self, numbers: list[Any]) -> list[Any] | None:
-        """The kernel's scalars for this call, or None if its numbers need another trace."""
-        if self.fixed_scalars is not None:
-            return self.fixed_scalars
-        if self.reads_outside:
-            if (outside := self.binding.trace.outside_numbers()) is None:
-                return None
-            numbers = numbers + outside
-        values = self.binding.numbers.evaluate(numbers)
-        return None if values is None else [convert_number(values[node], dtype) for node, dtype in self.binding.stage.scalars]
+        """What the runner or the passes take for this call's numbers, or None if they need another trace."""
+        if self._fixed_scalars is not None:
+            return self._fixed_scalars
+        if (outside := self.binding.trace.outside_numbers()) is None:
+            return None
+        if (values := self.binding.numbers.evaluate(numbers := numbers + outside)) is None:
+            return None
+        return numbers if self.passes else self.runner.scalars(values)
 
 
 class Dispatcher:
@@ -63,11 +57,10 @@ class Dispatcher:
             if out is not None:
                 raise TraceError("out= cannot be used inside a fused function. Return the value instead.") from None
             return inline(self.binder.function, args, kwargs, self.options.out_dtype)
-        target = out_address = None
         if out is not None:
-            adapter = adapter_of(out)
-            target, out_address, out_key = adapter.read(out) if adapter else (None, 0, None)
-            flat.key.append(("out", out_key))
+            outs = outs_of(out)
+            targets = [adapter.read(one) if (adapter := adapter_of(one)) else (None, 0, None) for one in outs]
+            flat.key.append(("out", *[target[2] for target in targets]))
 
         for ready in self._ready.get(tuple(flat.key), ()):
             if (scalars := ready.scalars(flat.numbers)) is not None:
@@ -75,46 +68,83 @@ class Dispatcher:
         else:
             ready, scalars = self._prepare(args, kwargs, out, flat)
 
-        addresses = flat.addresses
-        if out is None:
-            result, out_address = ready.allocate()
-        else:
-            ready.adapter.check_writable(out)
-            if target is not out or ready.hazards(addresses, out_address):  # type: ignore[misc, arg-type]
-                return self._call_through_copy(args, kwargs, out, target, ready)
-            result = out
-        addresses.append(out_address)  # type: ignore[arg-type]
-        if ready.allocate_workspace:
-            # The allocator keeps it from other streams' use until this stream's work is done.
-            _workspace, address = ready.allocate_workspace()
-            addresses.append(address)
-        ready.executable.run(addresses, scalars, ready.stream())
         if out is not None:
-            ready.adapter.note_write(out)
-        return result
+            results = self._run_into(ready, flat.addresses, scalars, outs, targets, (args, kwargs))
+        elif ready.passes:
+            results = ready.binding.adapter.record(ready.passes, flat.arrays, flat.addresses, scalars)
+        else:
+            results = ready.runner.run(flat.addresses, scalars)
+        return results[0] if ready.form == 0 else filled(ready.form, iter(results))
+
+    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> str:
+        binding = self.binder.bind(args, kwargs, out, self.options.out_dtype)
+        if passes := self._passes(binding, Flattened(args, kwargs), out):
+            return passes.explain()
+        return backend_for(self.options.device, binding.device).explain(binding.chain, binding.layouts, self.options)
+
+    def _run_into(
+        self,
+        ready: Ready,
+        addresses: list[int],
+        scalars: list[Any],
+        outs: Sequence[Any],
+        targets: list[tuple[Any, int, Any]],
+        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+    ) -> Sequence[Any]:
+        adapter, first = ready.binding.adapter, len(addresses)
+        direct = True
+        for out, (target, address, _) in zip(outs, targets, strict=True):
+            adapter.check_writable(out)
+            addresses.append(address)
+            direct = direct and target is out
+        if len(outs) > 1 and any_overlap(addresses[first:], ready.binding.layouts[first:]):
+            raise ShapeError("Two of the arrays in out share memory. Give each result an array of its own.")
+
+        if direct and not ready.hazards(addresses):
+            ready.runner.run(addresses, scalars, has_outs=True)
+            for out in outs:
+                adapter.note_write(out)
+            return outs
+        # An out overlaps an input, or cannot be written through its address.
+        temporaries = [allocate()[0] for allocate in ready.runner.allocators]
+        self.call(*arguments, temporaries)
+        for out, (target, _, _), temporary in zip(outs, targets, temporaries, strict=True):
+            if target is out:
+                _COPY.call((temporary,), {}, out)
+            else:
+                out[...] = temporary
+        return outs
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, flat: Flattened) -> tuple[Ready, list[Any]]:
         binding = self.binder.bind(args, kwargs, out, self.options.out_dtype)
-        for array, name in zip([*flat.arrays, out], binding.names, strict=False):
-            binding.adapter.check_inputs(array, name)
-        ready = Ready(binding, self.options, out is not None)
-        scalars = ready.scalars(flat.numbers)
-        if scalars is None:
-            raise TraceError("A global or closure variable of this function changed while it was traced. Pass it as an argument.")
+        ready = Ready(binding, self.options, self._passes(binding, flat, out), out is not None)
+        if (scalars := ready.scalars(flat.numbers)) is None:
+            raise _changed_while_traced()
         if len(self._ready) >= _MAX_SIGNATURES:
             self._ready.clear()
         key = tuple(flat.key)
         self._ready[key] = [ready, *self._ready.get(key, [])[: MAX_VARIANTS - 1]]
         return ready, scalars
 
-    def _call_through_copy(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, target: Any, ready: Ready) -> Any:
-        """For an `out` that overlaps an input, or that cannot be written through its address."""
-        temporary = self.call(args, kwargs, ready.allocate()[0])
-        if target is out:
-            _COPY.call((temporary,), {}, out)
-        else:
-            out[...] = temporary
-        return out
+    def _passes(self, binding: Binding, flat: Flattened, out: Any) -> Passes | None:
+        """None unless an array wants a gradient."""
+        named = enumerate(zip([*flat.arrays, *outs_of(out)], binding.names, strict=True))
+        wanted = [number for number, (array, name) in named if binding.adapter.wants_gradient(array, name)]
+        if not wanted:
+            return None
+        if out is not None:
+            raise TraceError(
+                f"{binding.names[wanted[0]]} requires a gradient, and a call with out= records none. "
+                "Leave out= away, or call under torch.no_grad()."
+            )
+        outside = binding.trace.outside_numbers()
+        if outside is None or (values := binding.numbers.evaluate(flat.numbers + outside)) is None:
+            raise _changed_while_traced()
+        return Passes(binding, self.options, values, wanted)
+
+
+def _changed_while_traced() -> TraceError:
+    return TraceError("A global or closure variable of this function changed while it was traced. Pass it as an argument.")
 
 
 _COPY = Dispatcher(Binder(lambda values: values), Options())

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from tilemm.plan.problem import Layout, tensor_of
-from tilemm.program.stages import Stage
+from tilemm.plan.folding import places_of, tensor_of
+from tilemm.plan.tensors import Layout
+from tilemm.program.stages import Chain
 
 _MAX_WORK = 10_000  # the exact answer is NP-hard; beyond this effort, assume an overlap
 
@@ -28,36 +30,47 @@ def overlaps_itself(layout: Layout) -> bool:
     return False
 
 
+def any_overlap(addresses: Sequence[int], layouts: Sequence[Layout]) -> bool:
+    """Whether any two of these arrays overlap."""
+    pairs = itertools.combinations(zip(addresses, layouts, strict=True), 2)
+    return any(_share_memory(*first, *second) for first, second in pairs)
+
+
 class Hazards:
-    """Tells at each call whether writing `out` could change an input before it has been read."""
+    """Tells at each call whether writing an `out` could change an input before it has been read."""
 
-    def __init__(self, stage: Stage, arrays: Sequence[Layout], out: Layout) -> None:
-        self._out = out
-        out_start, out_end = out.span
-        self._reads: list[tuple[int, int, int, Layout, int | None]] = []
-        operands = (stage.product.a, stage.product.b) if stage.product else ()
-        for number in {access.array for access in (*operands, *stage.inputs)} - {None}:
-            assert number is not None
-            layout = arrays[number]
-            start, end = layout.span
-            in_place = None if any(a.array == number for a in operands) else _in_place_distance(stage, arrays, number, out)
-            self._reads.append((number, start - out_end, end - out_start, layout, in_place))
+    def __init__(self, chain: Chain, layouts: Sequence[Layout]) -> None:
+        self._layouts = layouts
+        self._pairs: list[tuple[int, int, int, int, int | None]] = []
+        used = {access.buffer for stage in chain.stages for access in stage.accesses}
+        for array, out in itertools.product(range(chain.arrays), range(chain.arrays, len(layouts))):
+            if array in used:
+                (start, end), (out_start, out_end) = layouts[array].span, layouts[out].span
+                in_place = _in_place_distance(chain, layouts, array, out)
+                self._pairs.append((array, out, start - out_end, end - out_start, in_place))
 
-    def __call__(self, addresses: Sequence[int], out_address: int) -> bool:
-        for number, low, high, layout, in_place in self._reads:
-            distance = out_address - addresses[number]
-            if low < distance < high and distance != in_place and _share_memory(addresses[number], layout, out_address, self._out):
+    def __call__(self, addresses: Sequence[int]) -> bool:
+        layouts = self._layouts
+        for array, out, low, high, in_place in self._pairs:
+            distance = addresses[out] - addresses[array]
+            could_meet = low < distance < high and distance != in_place
+            if could_meet and _share_memory(addresses[array], layouts[array], addresses[out], layouts[out]):
                 return True
         return False
 
 
-def _in_place_distance(stage: Stage, arrays: Sequence[Layout], number: int, out: Layout) -> int | None:
-    """The distance of `out` from this array at which each element is read only by the thread that writes it."""
-    tensors = {tensor_of(access, arrays, stage.shape) for access in stage.inputs if access.array == number}
-    strides = tuple(stride * (size > 1) for size, stride in zip(out.shape, out.strides, strict=True))
-    tensor = tensors.pop()
-    same = not tensors and tensor.strides == strides and tensor.dtype.size == out.dtype.size
-    return tensor.offset * tensor.dtype.size if same else None
+def _in_place_distance(chain: Chain, layouts: Sequence[Layout], array: int, out: int) -> int | None:
+    """The distance of `out` from the array at which each element is read only by the thread that then writes it."""
+    stage = chain.stages[-1]
+    if len(stage.maths.outputs) != 1 or stage.finishes or stage.maths.outputs[0].buffer != out:
+        return None
+    reads = [access for access in stage.accesses if access.buffer == array]
+    written_earlier = any(access.buffer == out for earlier in chain.stages[:-1] for access in earlier.accesses)
+    if len(reads) != 1 or reads[0] not in stage.maths.inputs or written_earlier:
+        return None
+    read, write = (tensor_of(access, places_of(layouts), stage.shape) for access in (reads[0], *stage.maths.outputs))
+    same = read.strides == write.strides and read.dtype.size == write.dtype.size
+    return (read.offset - write.offset) * read.dtype.size if same else None
 
 
 def _share_memory(address: int, layout: Layout, other_address: int, other: Layout) -> bool:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
-from tilemm.plan.problem import Layout
+from tilemm.plan.tensors import Layout
 from tilemm.program.dtypes import DType
 from tilemm.program.shapes import Shape
 
@@ -16,6 +16,16 @@ HOST = -1  # in place of a GPU's index
 class Description(NamedTuple):
     layout: Layout
     device: int
+
+
+class Differentiable(Protocol):
+    """What a library's autograd gets of a call: see calls/passes.py."""
+
+    differentiable: list[bool]  # for each result
+
+    def forward(self, arrays: Sequence[Any], addresses: list[int], numbers: Sequence[Any]) -> tuple[list[Any], list[Any]]: ...
+
+    def backward(self, saved: Sequence[Any], upstream: Sequence[Any], numbers: Sequence[Any]) -> list[Any]: ...
 
 
 class Adapter(ABC):
@@ -41,8 +51,13 @@ class Adapter(ABC):
         """A function that returns the caller's current stream."""
         return lambda: 0
 
-    def check_inputs(self, array: Any, name: str) -> None:  # noqa: B027
-        """Refuses an input that can be planned for, but not run."""
+    def wants_gradient(self, array: Any, name: str) -> bool:
+        """Runs for a new key, so the key must hold the answer."""
+        return False
+
+    def record(self, passes: Differentiable, arrays: list[Any], addresses: list[int], numbers: list[Any]) -> Sequence[Any]:
+        """Runs the forward pass under the library's autograd. Only a library whose arrays want gradients needs it."""
+        raise NotImplementedError
 
     def check_writable(self, out: Any) -> None:  # noqa: B027
         pass

@@ -11,7 +11,7 @@ import numpy as np
 from tilemm.errors import DTypeError, ShapeError
 from tilemm.interop.base import HOST, Adapter, Description
 from tilemm.kernels.kernel import CHUNK_BYTES
-from tilemm.plan.problem import Layout
+from tilemm.plan.tensors import Layout
 from tilemm.program.dtypes import DType, resolve
 from tilemm.program.shapes import Shape
 

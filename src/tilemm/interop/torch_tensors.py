@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,19 +10,39 @@ import torch
 from torch.autograd import forward_ad
 
 from tilemm.errors import DeviceError, ShapeError, TraceError
-from tilemm.interop.base import HOST, Adapter, Description
+from tilemm.interop.base import HOST, Adapter, Description, Differentiable
 from tilemm.kernels.kernel import CHUNK_BYTES
-from tilemm.plan.problem import Layout
+from tilemm.plan.tensors import Layout
 from tilemm.program.dtypes import DType, resolve
 from tilemm.program.shapes import Shape
 
-_NO_GRADIENTS = "and tilemm has no gradients yet, so its own would be lost"
+_FORWARD_MODE = "forward mode"
 
 
-def _wants_gradient(tensor: Any) -> bool:
-    if tensor.requires_grad and torch.is_grad_enabled():
-        return True
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+def _gradient_mode(tensor: Any) -> bool | str:
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        return _FORWARD_MODE
+    return bool(tensor.requires_grad and torch.is_grad_enabled())
+
+
+class _Recorded(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Differentiable, list[int], list[Any]], *tensors: Any) -> tuple[Any, ...]:
+        ctx.passes, addresses, ctx.numbers = call
+        results, saved = ctx.passes.forward(tensors, addresses, ctx.numbers)
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)  # a gradient of zeros would cost work, and could meet an infinity
+        ctx.mark_non_differentiable(*(r for r, wanted in zip(results, ctx.passes.differentiable, strict=True) if not wanted))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise TraceError(
+                "A fused function has no second derivative, so its backward pass cannot run with create_graph=True. "
+                "Use plain torch operations for the part that is differentiated twice."
+            )
+        return None, *ctx.passes.backward(ctx.saved_tensors, upstream, ctx.numbers)
 
 
 class TorchAdapter(Adapter):
@@ -33,7 +53,7 @@ class TorchAdapter(Adapter):
             array = array.resolve_neg()
         try:
             address = array.data_ptr()
-            key = (type(array), array.shape, array.stride(), array.dtype, array.device, address % CHUNK_BYTES, _wants_gradient(array))
+            key = (type(array), array.shape, array.stride(), array.dtype, array.device, address % CHUNK_BYTES, _gradient_mode(array))
         except RuntimeError:
             raise TraceError(
                 "A tensor has no dense memory to read: it is sparse, or comes from a transform such as torch.func.grad "
@@ -49,9 +69,14 @@ class TorchAdapter(Adapter):
         layout = Layout(tuple(array.shape), array.stride(), resolve(array.dtype, name), array.data_ptr() % CHUNK_BYTES)
         return Description(layout, array.device.index if array.is_cuda else HOST)
 
-    def check_inputs(self, array: Any, name: str) -> None:
-        if _wants_gradient(array):
-            raise TraceError(f"{name} requires a gradient, {_NO_GRADIENTS}. Call under torch.no_grad(), or pass {name}.detach().")
+    def wants_gradient(self, array: Any, name: str) -> bool:
+        if (mode := _gradient_mode(array)) == _FORWARD_MODE:
+            raise TraceError(f"{name} carries a tangent, and tilemm has no forward mode. Use backward() or autograd.grad.")
+        return bool(mode)
+
+    def record(self, passes: Differentiable, arrays: list[Any], addresses: list[int], numbers: list[Any]) -> Sequence[Any]:
+        results: Sequence[Any] = _Recorded.apply((passes, addresses, numbers), *arrays)
+        return results
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
         # This parses its arguments faster than torch.empty does.

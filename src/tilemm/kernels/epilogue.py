@@ -10,10 +10,12 @@ import struct
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from typing import NamedTuple
 
 from tilemm.program.dtypes import BOOL, FLOAT32, DType, Kind
 from tilemm.program.formula import Formula, Step
 from tilemm.program.ops import OPS, Op, Rule
+from tilemm.program.reductions import REDUCTIONS
 
 # Kernels repeat `apply` for each of a thread's sums. Beyond this cost it becomes a call, to bound compile time.
 _INLINE_COST = 72
@@ -26,6 +28,10 @@ class Role(Enum):
     COLUMN = "column"
     ELEMENT = "element"
     FETCHED = "fetched"  # one an element, and brought into shared memory ahead of its use
+    IN_RUNS = "in runs"  # one an element, in whole, aligned runs of 4
+
+
+PER_ELEMENT = (Role.ELEMENT, Role.FETCHED, Role.IN_RUNS)
 
 
 @dataclass(frozen=True)
@@ -35,27 +41,54 @@ class Input:
     is_position: bool = False
 
 
+class Reducer(NamedTuple):
+    """A reduction, and the axes of the tile that it runs along."""
+
+    kind: str
+    dtype: DType  # of the values
+    down: bool = False
+    across: bool = False
+
+    @property
+    def state_bytes(self) -> int:
+        return REDUCTIONS[self.kind].state_bytes(self.dtype)
+
+    @property
+    def cuda(self) -> str:
+        return f"{REDUCTIONS[self.kind].cuda}<{self.dtype.cuda}>"
+
+
 @dataclass(frozen=True)
 class Epilogue:
-    """Its fields are, in order: the result, the inputs, and the scalars."""
+    """Its fields are, in order: the results, the inputs, the reductions, the partials, and the scalars."""
 
     formula: Formula
     inputs: tuple[Input, ...] = ()
-    store_width: int = 1
+    store_widths: tuple[int, ...] = ()  # of each result
+    reductions: tuple[Reducer, ...] = ()
+    partials: tuple[Reducer, ...] = ()  # that a finishing kernel merges
 
     @property
-    def fast(self) -> bool:
-        """Whether the result is short enough to hide the error of the approximate instructions."""
-        return self.formula.result.is_short_float
+    def products(self) -> int:
+        return len(self.formula.sum_types)
+
+    @property
+    def state_bytes(self) -> int:
+        """The largest state of any reduction."""
+        return max((reducer.state_bytes for reducer in (*self.reductions, *self.partials)), default=0)
 
     @cached_property
     def cost(self) -> int:
         """Roughly the instructions for one element."""
-        return sum(map(self._cost_of, self.formula.steps))
+        return self._maths_cost + sum(REDUCTIONS[reducer.kind].cost for reducer in self.reductions)
+
+    @cached_property
+    def _maths_cost(self) -> int:
+        return sum(map(self._cost_of, range(len(self.formula.steps))))
 
     @property
     def outlined(self) -> bool:
-        return self.cost > _INLINE_COST
+        return self._maths_cost > _INLINE_COST
 
     @property
     def fetched_bytes(self) -> int:
@@ -70,33 +103,41 @@ class Epilogue:
         return [step.dtype for step in self.formula.steps if step.op == "scalar"]
 
     def cuda(self) -> str:
-        formula = self.formula
-        used = dict.fromkeys(self._function(step) for step in formula.steps if step.op in OPS)
-        rows, columns = self._numbers(Role.ROW), self._numbers(Role.COLUMN)
-        elements = self._numbers(Role.ELEMENT, Role.FETCHED)
+        formula, steps = self.formula, self.formula.steps
+        used = dict.fromkeys(self._function(number) for number, step in enumerate(steps) if step.op in OPS)
+        counts = {"products": self.products, "results": len(formula.outputs), "reductions": len(self.reductions)}
+        results = [
+            f"Result<{output.dtype.cuda}, {width}>"
+            for output, width in zip(formula.outputs, self.store_widths, strict=True)
+        ]
+        reductions = [f"Reduction<{r.cuda}, {str(r.down).lower()}, {str(r.across).lower()}>" for r in self.reductions]
+        values = [[step for step, _ in given] for given in (formula.outputs, formula.reductions)]
+        result_types, reduced_types = ([steps[step].dtype.compute.cuda for step in given] for given in values)
         lines = [
             *(_define(name, OPS[op], body) for name, op, body in used),
             "struct Epilogue {",
-            f"  using Sum = {(formula.sum_type or FLOAT32).cuda};",
-            f"  using Result = {formula.result.cuda};",
-            f"  static constexpr int store_width = {self.store_width}, fetched_bytes = {self.fetched_bytes};",
-            f"  static constexpr bool has_columns = {str(bool(columns)).lower()};",
+            f"  using Sum = {(*formula.sum_types, FLOAT32)[0].cuda};",
+            "  using Sums = Vector<Sum, 2>;",
+            f"  static constexpr int {', '.join(f'{name} = {count}' for name, count in counts.items())};",
+            f"  static constexpr int fetched_bytes = {self.fetched_bytes};",
+            f"  static constexpr bool has_columns = {str(bool(self._numbers(Role.COLUMN))).lower()};",
             "",
-            "  Matrix<Result> result;",
+            *_numbered("result", results),
             *(f"  {self._field_type(number)} input{number};" for number in range(len(self.inputs))),
+            *_numbered("reduction", reductions),
+            *(f"  Partials<{reducer.cuda}> partials{number};" for number, reducer in enumerate(self.partials)),
             *(f"  Scalar<{dtype.cuda}> scalar{number};" for number, dtype in enumerate(self.scalars)),
             "",
-            *self._loader("Row", rows, "load_row(Batch batch, u32 row)", "{}.load(batch, row, 0)"),
-            *self._loader("Column", columns, "load_column(Batch batch, u32 column)", "{}.load(batch, 0, column)"),
-            *self._loader("Element", elements, "load_element(Read read)", "read({})", "template <class Read> "),
-            "  template <class Visit> TM_DEVICE void for_each_fetched(Visit visit) const {"
-            + "".join(f" visit(input{number});" for number in self._numbers(Role.FETCHED))
-            + " }",
+            *self._loaders(),
             "",
-            f"  {'TM_OUTLINED' if self.outlined else 'TM_DEVICE'} {formula.steps[formula.value].dtype.compute.cuda} "
-            "apply(Sum product, Row row, Column column, Element element) const {",
-            *(f"    const {s.dtype.compute.cuda} v{i} = {self._expression(s)};" for i, s in enumerate(formula.steps)),
-            f"    return v{formula.value};",
+            "  struct Values {",
+            *(f"  {line}" for line in (*_numbered("result", result_types), *_numbered("reduction", reduced_types))),
+            "  };",
+            "",
+            f"  {'TM_OUTLINED' if self.outlined else 'TM_DEVICE'} "
+            "Values apply(Sums products, Row row, Column column, Element element) const {",
+            *(f"    const {step.dtype.compute.cuda} v{i} = {self._expression(i)};" for i, step in enumerate(steps)),
+            f"    return {{{', '.join(f'v{step}' for step in (*values[0], *values[1]))}}};",
             "  }",
             "};",
         ]
@@ -110,50 +151,81 @@ class Epilogue:
         if spec.role is Role.FETCHED:
             before = sum(other.dtype.size for other in self.inputs[:number] if other.role is Role.FETCHED)
             return f"Fetched<{spec.dtype.cuda}, {before}>"
+        if spec.role is Role.IN_RUNS:
+            return f"InRuns<{spec.dtype.cuda}>"
         return "Position" if spec.is_position else f"Matrix<{spec.dtype.cuda}>"
 
-    def _loader(self, name: str, numbers: list[int], signature: str, load: str, template: str = "") -> list[str]:
-        members = "".join(f" {self.inputs[number].dtype.cuda} input{number};" for number in numbers)
-        loads = ", ".join(load.format(f"input{number}") for number in numbers)
-        return [f"  struct {name} {{{members} }};", f"  {template}TM_DEVICE {name} {signature} const {{ return {{{loads}}}; }}"]
+    def _loaders(self) -> list[str]:
+        def members(*roles: Role) -> dict[str, DType]:
+            return {f"input{number}": self.inputs[number].dtype for number in self._numbers(*roles)}
 
-    def _expression(self, step: Step) -> str:
+        merged = {f"partials{i}": REDUCTIONS[r.kind].result_type(r.dtype) for i, r in enumerate(self.partials)}
+        visits = "".join(f" visit({name});" for name in members(Role.FETCHED))
+        return [
+            *_loader("Row", members(Role.ROW), "load_row(Batch batch, u32 row)", "{}.load(batch, row, 0)"),
+            *_loader("Column", members(Role.COLUMN), "load_column(Batch batch, u32 at)", "{}.load(batch, 0, at)"),
+            *_loader("Element", members(*PER_ELEMENT) | merged, "load_element(Read read)", "read({})"),
+            f"  template <class Visit> TM_DEVICE void for_each_fetched(Visit visit) const {{{visits} }}",
+        ]
+
+    def _expression(self, number: int) -> str:
+        step = self.formula.steps[number]
         args = ", ".join(f"v{arg}" for arg in step.args)
         match step.op:
             case "product":
-                return "product"
+                return f"products.at[{step.detail}]"
+            case "reduced":
+                return f"element.partials{step.detail}"
             case "input":
                 role = self.inputs[int(step.detail)].role
-                return f"widen({(Role.ELEMENT if role is Role.FETCHED else role).value}.input{step.detail})"
+                return f"widen({(Role.ELEMENT if role in PER_ELEMENT else role).value}.input{step.detail})"
             case "scalar":
                 return f"scalar{step.detail}.value"
             case "literal":
                 return _literal(str(step.detail), step.dtype)
             case "convert":
                 return f"widen(convert<{step.dtype.cuda}>({args}))"
-        return f"{self._function(step)[0]}({args})"
+        return f"{self._function(number)[0]}({args})"
 
     def _operand_type(self, step: Step) -> DType:
         return self.formula.steps[step.args[-1]].dtype.compute
 
-    def _uses_fast(self, step: Step) -> bool:
-        return self.fast and self._operand_type(step) is FLOAT32 and OPS[step.op].cuda_fast is not None
+    def _uses_fast(self, number: int) -> bool:
+        step = self.formula.steps[number]
+        exists = OPS[step.op].cuda_fast is not None and self._operand_type(step) is FLOAT32
+        return exists and self.formula.fast and number not in self.formula.deciding
 
-    def _function(self, step: Step) -> tuple[str, str, str]:
+    def _function(self, number: int) -> tuple[str, str, str]:
         """The name, op and body of the function that does this step."""
+        step = self.formula.steps[number]
         op = OPS[step.op]
-        if op.cuda_fast and self._uses_fast(step):
+        if op.cuda_fast and self._uses_fast(number):
             return f"op_{op.name}_fast", op.name, op.cuda_fast
         if op.cuda_integer and self._operand_type(step).kind is not Kind.FLOAT:
             return f"op_{op.name}_integer", op.name, op.cuda_integer
         return f"op_{op.name}", op.name, op.cuda
 
-    def _cost_of(self, step: Step) -> int:
+    def _cost_of(self, number: int) -> int:
+        step = self.formula.steps[number]
         if step.op not in OPS:
             return {"input": 1, "convert": 4}.get(step.op, 0)
-        if self._uses_fast(step):
+        if self._uses_fast(number):
             return OPS[step.op].fast_cost
-        return OPS[step.op].cost * (3 if self._operand_type(step).size == 8 else 1)
+        return OPS[step.op].cost * (3 if self._operand_type(step).size == 8 and OPS[step.op].cost > 1 else 1)
+
+
+def _numbered(name: str, types: list[str]) -> list[str]:
+    """Fields, and a function that chooses one by its Index. That must exist even where there is none to choose."""
+    lines = [f"  {kind} {name}{number};" for number, kind in enumerate(types)]
+    lines += [f"  TM_DEVICE auto {name}(Index<{i}>) const {{ return {name}{i}; }}" for i in range(len(types))]
+    return lines or [f"  template <class Which> void {name}(Which) const;"]
+
+
+def _loader(name: str, members: dict[str, DType], signature: str, load: str) -> list[str]:
+    fields = "".join(f" {dtype.cuda} {member};" for member, dtype in members.items())
+    template = "template <class Read> " * ("Read" in signature)
+    loads = ", ".join(map(load.format, members))
+    return [f"  struct {name} {{{fields} }};", f"  {template}TM_DEVICE {name} {signature} const {{ return {{{loads}}}; }}"]
 
 
 def _define(name: str, op: Op, body: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig
+from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig, Part
 from tilemm.program.dtypes import DType
 
 
@@ -18,12 +18,19 @@ class MmaConfig(KernelConfig):
     dtype: DType
     a_k_major: bool
     b_k_major: bool
+    interleaved: bool = False  # two products are the even and the odd columns of the tile
+    span: int = 0
 
     @property
     def warp_tile(self) -> tuple[int, int]:
         """64x64 reads the least shared memory for each multiplication, but a block wants at least 4 warps."""
         m, n, _ = self.tile
         return min(64, m // 2), min(64, n // 2)
+
+    @property
+    def part(self) -> Part:
+        warp_m, warp_n = self.warp_tile
+        return Part(warp_m, warp_n // (1 + self.interleaved))
 
     @property
     def threads(self) -> int:
@@ -59,4 +66,5 @@ class MmaConfig(KernelConfig):
             **dict(zip(("warp_m", "warp_n"), self.warp_tile, strict=True)),
             **{"A": self.dtype, "a_k_major": self.a_k_major, "B": self.dtype, "b_k_major": self.b_k_major},
             **{"stages": self.stages, "shared_bytes": self.shared_bytes},
+            **{"interleaved": self.interleaved, "span": self.span},
         }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilemm.kernels.kernel import CHUNK_BYTES, WARP_SIZE, Constant, KernelConfig
+from tilemm.kernels.kernel import CHUNK_BYTES, WARP_SIZE, Constant, KernelConfig, Part
 from tilemm.program.dtypes import DType
 
 
@@ -12,11 +12,34 @@ from tilemm.program.dtypes import DType
 class PointwiseConfig(KernelConfig):
     family = "pointwise"
     struct = "Pointwise"
-    tile = (4, 4 * WARP_SIZE)  # a warp takes a row, in runs of 4
+    warps = 4
+
+    warp_rows: int
+
+    @property
+    def part(self) -> Part:
+        return Part(self.warp_rows, 4 * WARP_SIZE)  # a thread takes a run of 4 columns
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.warps * self.warp_rows, self.part.columns
 
     @property
     def threads(self) -> int:
-        return self.tile[0] * WARP_SIZE
+        return self.warps * WARP_SIZE
+
+    def constants(self) -> dict[str, Constant]:
+        return {"warp_rows": self.warp_rows, "patch_rows": min(4, self.warp_rows)}
+
+
+@dataclass(frozen=True)
+class FinishConfig(KernelConfig):
+    family = "finish"
+    struct = "Finish"
+
+    @property
+    def threads(self) -> int:
+        return 256
 
     def constants(self) -> dict[str, Constant]:
         return {}

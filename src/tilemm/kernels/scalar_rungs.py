@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig
+from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig, Part
 from tilemm.program.dtypes import DType
 
 MAX_THREADS = 1024
@@ -28,6 +28,7 @@ class NaiveConfig(KernelConfig):
     a: Operand
     b: Operand
     sum_type: DType
+    state_bytes: int = 0  # of the largest reduction
 
     @property
     def threads(self) -> int:
@@ -35,7 +36,11 @@ class NaiveConfig(KernelConfig):
 
     @property
     def shared_bytes(self) -> int:
-        return 0
+        return self.threads * self.state_bytes
+
+    @property
+    def part(self) -> Part:
+        return Part(*self.tile[:2])
 
     def broken_limit(self) -> str | None:
         if self.threads > MAX_THREADS:
@@ -59,7 +64,7 @@ class SharedConfig(NaiveConfig):
     @property
     def shared_bytes(self) -> int:
         m, n, k = self.tile
-        return (m + n) * (k + 1) * self.sum_type.size
+        return max((m + n) * (k + 1) * self.sum_type.size, super().shared_bytes)
 
     def broken_limit(self) -> str | None:
         return super().broken_limit() or ("its tile must be whole warps of 32 threads" if self.threads % WARP_SIZE else None)
@@ -80,6 +85,10 @@ class RegisterConfig(NaiveConfig):
     def shared_bytes(self) -> int:
         m, n, k = self.tile
         return 2 * k * (m + 4 + n + 4) * self.sum_type.size
+
+    @property
+    def part(self) -> Part:
+        return Part(32, 64)
 
     @property
     def blocks_per_sm(self) -> int:

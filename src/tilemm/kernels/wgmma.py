@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig, ceil_div
+from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig, Part, ceil_div
 from tilemm.program.dtypes import DType
 
 BLOCK_K = 64  # one swizzled line of 128 bytes
@@ -27,8 +27,29 @@ class Store(Enum):
     DIRECT = auto()
 
 
+class Products(Enum):
+    """How a tile's sums are made: see cuda/wgmma_schedule.cuh."""
+
+    ONE = auto()
+    STACKED = auto()
+    INTERLEAVED = auto()
+    IN_TURN = auto()
+
+    @property
+    def count(self) -> int:
+        return 1 if self is Products.ONE else 2
+
+    @property
+    def loops(self) -> int:
+        return 2 if self is Products.IN_TURN else 1
+
+    @property
+    def b_arrays(self) -> int:
+        return 2 if self in (Products.STACKED, Products.IN_TURN) else 1
+
+
 class Tiling(NamedTuple):
-    """A block's tile, and how its consumer warpgroups share the work."""
+    """A block's sums, of all its products side by side, and how its consumer warpgroups share the work."""
 
     m: int
     n: int
@@ -45,10 +66,9 @@ class Tiling(NamedTuple):
         """A thread's accumulators."""
         return self.strips * self.n // 2
 
-    @property
-    def panels(self) -> int:
+    def panels(self, products: Products) -> int:
         """A warp's, in one tile."""
-        return self.strips * ceil_div(self.n, PANEL_COLUMNS)
+        return self.strips * ceil_div(self.n // products.count, PANEL_COLUMNS)
 
     @property
     def warps(self) -> int:
@@ -85,11 +105,28 @@ class WgmmaConfig(KernelConfig):
     dtype: DType
     a_k_major: bool
     b_k_major: bool
+    products: Products
     store: Store
+    panelled_results: int  # a bit for each result that leaves that way. The others are stored directly.
     store_slots: int  # a warp's panels for results
     fetch_slots: int  # and for each fetched input
-    result_bytes: int  # an element
+    result_bytes: int  # an element of a panel
     fetched_bytes: int
+    span: int = 0
+
+    @property
+    def tile_n(self) -> int:
+        """The columns of the result that a tile covers."""
+        return self.tiling.n // self.products.count
+
+    @property
+    def loop_n(self) -> int:
+        """The columns of one wgmma."""
+        return self.tiling.n // self.products.loops
+
+    @property
+    def part(self) -> Part:
+        return Part(self.tiling.strips * GROUP_ROWS, self.tile_n, GROUP_WARPS)
 
     @property
     def moves_registers(self) -> bool:
@@ -102,7 +139,7 @@ class WgmmaConfig(KernelConfig):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tiling.m + self.tiling.n) * BLOCK_K * self.dtype.size
+        return (self.tiling.m + self.loop_n) * BLOCK_K * self.dtype.size
 
     @property
     def fixed_bytes(self) -> int:
@@ -123,14 +160,17 @@ class WgmmaConfig(KernelConfig):
             **{"consumer_registers": registers, "producer_registers": 3 * 168 - 2 * registers if registers else 0},
             **{"Operand": self.dtype, "a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
             **{"store": self.store, "store_slots": self.store_slots, "fetch_slots": self.fetch_slots},
+            **{"products": self.products, "a_arrays": self.products.loops, "b_arrays": self.products.b_arrays},
+            **{"tile_n": self.tile_n, "span": self.span},
+            **{"result_bytes": self.result_bytes, "panelled_results": self.panelled_results},
             **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
         }
 
     def macros(self) -> str:
         """The wgmma instruction for this N, which must name each accumulator."""
-        count = self.tiling.n // 2
+        count = self.loop_n // 2
         a, b, accumulate, a_transposed, b_transposed = (f"%{count + i}" for i in range(5))
-        name = f"wgmma.mma_async.sync.aligned.m64n{self.tiling.n}k16.f32.{self.dtype.cuda}.{self.dtype.cuda}"
+        name = f"wgmma.mma_async.sync.aligned.m64n{self.loop_n}k16.f32.{self.dtype.cuda}.{self.dtype.cuda}"
         registers = ", ".join(f"%{i}" for i in range(count))
         operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
         return (

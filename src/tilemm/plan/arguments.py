@@ -6,12 +6,15 @@ The methods follow the structs of kernels/cuda, with C++'s alignment. The emulat
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilemm.errors import ShapeError
 from tilemm.kernels.epilogue import Epilogue
 from tilemm.kernels.kernel import CHUNK_BYTES, ceil_div
-from tilemm.plan.problem import Problem, Tensor
+from tilemm.plan.problem import Elementwise
+from tilemm.plan.tensors import Tensor
 from tilemm.program.dtypes import DType
 
 TENSOR_MAP_BYTES = 128
@@ -43,12 +46,17 @@ class TensorMap:
         return self.box[0] * self.element_bytes
 
 
+class Partials(NamedTuple):
+    states: Tensor  # its offset counts bytes, and its strides count states
+    reduced: tuple[bool, ...]
+
+
 @dataclass(frozen=True)
 class Arguments:
     data: bytes
     pointers: tuple[tuple[int, int, int], ...]  # place in `data`, buffer, byte offset
     maps: tuple[tuple[int, TensorMap], ...]  # place, map
-    scalars: tuple[tuple[int, int, DType], ...]  # place, which of the stage's scalars, type
+    scalars: tuple[tuple[int, int, DType], ...]  # place, which of the chain's scalars, type
 
 
 class Packer:
@@ -77,13 +85,20 @@ class Packer:
         self._data += struct.pack(f"{len(values)}I", *values)
         return self
 
+    def long_words(self, *values: int) -> Packer:
+        self._align(8)
+        self._data += struct.pack(f"{len(values)}q", *values)
+        return self
+
+    def pointer(self, tensor: Tensor) -> Packer:
+        assert tensor.buffer is not None
+        self._pointers.append((self._align(8), tensor.buffer, tensor.offset * tensor.dtype.size))
+        return self.long_words(0)
+
     def matrix(self, tensor: Tensor) -> Packer:
         """A Matrix, or a Position."""
-        place = self._align(8)
-        if tensor.buffer is not None:
-            self._pointers.append((place, tensor.buffer, tensor.offset * tensor.dtype.size))
-        self._data += struct.pack("5q", tensor.offset if tensor.buffer is None else 0, *tensor.strides)
-        return self
+        start = self.long_words(tensor.offset) if tensor.buffer is None else self.pointer(tensor)
+        return start.long_words(*tensor.strides)
 
     def tile_order(self, order: TileOrder) -> Packer:
         band = min(order.band, order.down)
@@ -91,10 +106,15 @@ class Packer:
         divisors = (order.down * order.across, order.batch[1], band * order.across, band, order.down % band or 1)
         return self.words(*counts, *(word for value in divisors for word in divisor(value)))
 
-    def epilogue(self, epilogue: Epilogue, problem: Problem) -> Packer:
-        for tensor in (problem.result, *problem.inputs):
+    def epilogue(self, epilogue: Epilogue, problem: Elementwise, partials: Sequence[Partials] = ()) -> Packer:
+        for tensor in (*problem.results, *problem.inputs):
             self.matrix(tensor)
-        for number, dtype in enumerate(epilogue.scalars):
+        for states, reduced in partials:
+            if epilogue.reductions:
+                self.matrix(states).words(*reduced[:2])
+            else:
+                self.pointer(states)
+        for number, dtype in zip(problem.scalars, epilogue.scalars, strict=True):
             self._scalars.append((self._align(8), number, dtype))
             self._data += bytes(8)
         return self

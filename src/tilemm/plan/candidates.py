@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from tilemm.kernels.epilogue import Role
 from tilemm.kernels.kernel import ceil_div
-from tilemm.kernels.wgmma import BLOCK_K, GROUP_ROWS, MAX_STAGES, MAX_SUMS, PANEL_COLUMNS, Tiling, WgmmaConfig
-from tilemm.plan.hopper import Choice, Cluster, Traits, inbox_bytes, partials_problem, partials_strides
+from tilemm.kernels.wgmma import BLOCK_K, GROUP_ROWS, MAX_STAGES, MAX_SUMS, PANEL_COLUMNS, Products, Tiling, WgmmaConfig
+from tilemm.plan.hopper import inbox_bytes, partials_problem, partials_strides
 from tilemm.plan.launch import refusal, shared_memory_limit
 from tilemm.plan.options import Config
-from tilemm.plan.problem import Problem, Tensor
+from tilemm.plan.problem import Problem
+from tilemm.plan.schedules import Choice, Cluster, Traits
 from tilemm.plan.target import Target
+from tilemm.plan.tensors import Tensor
 from tilemm.program.dtypes import FLOAT32
 
 TILINGS = (
@@ -25,6 +27,7 @@ TILINGS = (
 MAX_PARTIALS_BYTES = 48 << 20
 _SWAP_UP_TO = 96  # rows
 _LARGE_CLUSTER_SHARE = 0.91  # of the SMs: a cluster must fit one GPC, and their sizes differ
+_INVARIANT_COLUMNS = 128
 _WORKING_REGISTERS = 12  # addresses and loop state, beside the sums and the epilogue's values
 
 
@@ -37,28 +40,42 @@ class Candidate(NamedTuple):
 
 def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> list[Candidate]:
     """Never empty: a pinned tile that cannot run is refused."""
+    # A batch-invariant reduction must cut a row into the same parts whatever M is.
+    fixed_parts = batch_invariant and bool(problem.mergings)
     tilings = _tilings_of(pinned, target) if pinned.tile else TILINGS
+    if fixed_parts and not pinned.tile:
+        tilings = [tiling for tiling in tilings if tiling.n == _INVARIANT_COLUMNS]
+    may_split = not batch_invariant and not problem.steady
+    may_swap = problem.m <= _SWAP_UP_TO and problem.m < problem.n and not (pinned.tile or fixed_parts or problem.interleaved)
+
     found: list[Candidate] = []
     limit = None
-    for swap in (False, True) if problem.m <= _SWAP_UP_TO and problem.m < problem.n and not pinned.tile else (False,):
-        for through_workspace in (False, True) if problem.batch[0] == 1 and not batch_invariant else (False,):
-            seen = problem
-            if through_workspace:
-                seen = partials_problem(problem, 1, Tensor(0, FLOAT32, 0, partials_strides(problem)))
-            seen = seen.transposed() if swap else seen
-            traits = Traits.of(seen)
-            for tiling in tilings:
-                config = traits.config(tiling, target, pinned.stages)
-                if broken := _broken_limit(config, traits, target, pinned):
-                    limit = limit or broken
-                elif pinned.tile or not _is_wasteful(tiling, seen, swap):
-                    for cluster, slices in _clusters(seen, tiling, target, through_workspace, batch_invariant):
-                        choice = Choice(tiling, swap, cluster, slices, pinned.stages)
-                        if config.fixed_bytes + inbox_bytes(choice) <= target.shared_bytes:
-                            found.append(Candidate(choice, seen, traits, config))
+    for seen, swap, through_workspace in _forms(problem, may_swap, may_split):
+        traits = Traits.of(seen)
+        for tiling in tilings:
+            config = traits.config(tiling, target, pinned.stages)
+            if broken := _broken_limit(config, target, pinned):
+                limit = limit or broken
+            elif pinned.tile or not _is_wasteful(config, seen, swap, fixed_parts):
+                for cluster, slices in _clusters(seen, config, target, through_workspace, may_split):
+                    choice = Choice(tiling, swap, cluster, slices, pinned.stages)
+                    if config.fixed_bytes + inbox_bytes(choice) <= target.shared_bytes:
+                        found.append(Candidate(choice, seen, traits, config))
     if not found:
         raise refusal(pinned, "wgmma", target, limit or "no tile suits it")
-    return found
+    spare = [min(0, _spare_registers(candidate.config, candidate.traits)) for candidate in found]
+    best = max(spare)
+    return [candidate for candidate, count in zip(found, spare, strict=True) if count == best or pinned.tile]
+
+
+def _forms(problem: Problem, may_swap: bool, may_split: bool) -> Iterator[tuple[Problem, bool, bool]]:
+    """Each problem that the main kernel could run, with whether it is swapped, and whether it writes partial sums."""
+    forms = [(problem, False)]
+    if may_split and problem.batch[0] == 1 and len(problem.formula.sum_types) == 1:
+        forms.append((partials_problem(problem, 1, Tensor(0, FLOAT32, 0, partials_strides(problem))), True))
+    yield from ((seen, False, through_workspace) for seen, through_workspace in forms)
+    if may_swap:
+        yield from ((seen.transposed(), True, through_workspace) for seen, through_workspace in forms)
 
 
 def _tilings_of(pinned: Config, target: Target) -> Sequence[Tiling]:
@@ -70,48 +87,61 @@ def _tilings_of(pinned: Config, target: Target) -> Sequence[Tiling]:
     return [Tiling(m, n, 1 if m % (2 * GROUP_ROWS) else 2), Tiling(m, n, 2, ping_pong=True)]
 
 
-def _broken_limit(config: WgmmaConfig, traits: Traits, target: Target, pinned: Config) -> str | None:
-    tiling, epilogue = config.tiling, traits.epilogue
+def _broken_limit(config: WgmmaConfig, target: Target, pinned: Config) -> str | None:
+    tiling = config.tiling
     if tiling.sums > MAX_SUMS:
         return f"a thread would hold {tiling.sums} sums, and it has registers for {MAX_SUMS}"
-    if not config.b_k_major and tiling.n % 32:
-        return "its tile's N must be a multiple of 32 where B is not contiguous along K"
+    if config.tile_n % 8:
+        return "its tile's N must be a multiple of 16 where two products share it"
+    if not config.b_k_major and config.loop_n % 32:
+        return f"its tile's N must be a multiple of {32 * config.products.loops} where B is not contiguous along K"
     if pinned.stages and not 2 <= pinned.stages <= MAX_STAGES:
         return f"it needs from 2 to {MAX_STAGES} stages"
-    if not pinned.tile and tiling.sums > 32:
-        registers = tiling.sums + _WORKING_REGISTERS + {4: 32, 8: 96}.get(epilogue.formula.result.size, 16)
-        registers += 2 * tiling.strips * epilogue.registers(Role.ROW)
-        registers += 2 * ceil_div(tiling.n, PANEL_COLUMNS) * epilogue.registers(Role.COLUMN)
-        registers += 24 * epilogue.registers(Role.ELEMENT) + 12 * epilogue.registers(Role.FETCHED)
-        registers += 96 * epilogue.outlined + epilogue.cost // 4
-        if registers > tiling.registers:
-            return "this function's inputs do not fit its registers"
-    return shared_memory_limit(config.fixed_bytes + (pinned.stages or (2 if pinned.tile else 3)) * config.stage_bytes, target)
+    stages = pinned.stages or (2 if pinned.tile else 3)
+    return shared_memory_limit(config.fixed_bytes + stages * config.stage_bytes, target)
 
 
-def _is_wasteful(tiling: Tiling, problem: Problem, swap: bool) -> bool:
+def _spare_registers(config: WgmmaConfig, traits: Traits) -> int:
+    """An estimate, on the safe side. Below zero the epilogue would spill."""
+    tiling, epilogue = config.tiling, traits.epilogue
+    if tiling.sums <= 32:
+        return 0
+    registers = tiling.sums + _WORKING_REGISTERS
+    registers += max(16, sum({4: 32, 8: 96}.get(output.dtype.size, 16) for output in epilogue.formula.outputs))
+    registers += 2 * tiling.strips * epilogue.registers(Role.ROW)
+    registers += 2 * ceil_div(config.tile_n, PANEL_COLUMNS) * epilogue.registers(Role.COLUMN)
+    registers += 24 * epilogue.registers(Role.ELEMENT) + 14 * epilogue.registers(Role.FETCHED)
+    registers += 96 * epilogue.outlined + epilogue.cost // 4 + 16 * (config.products is Products.INTERLEAVED)
+    for reducer in epilogue.reductions:
+        registers += (2 * tiling.strips + 4 if reducer.across else 20) * reducer.state_bytes // 4
+    return tiling.registers - registers
+
+
+def _is_wasteful(config: WgmmaConfig, problem: Problem, swap: bool, fixed_n: bool) -> bool:
     """Whether a tile of half the size would do as well. The smallest ones are always kept."""
-    if swap and not problem.n <= tiling.n <= _SWAP_UP_TO:
+    m, n = config.tiling.m, config.tile_n
+    if swap and not problem.n <= n <= _SWAP_UP_TO:
         return True
-    return (tiling.m > 64 and tiling.m >= 2 * problem.m) or (tiling.n > 32 and tiling.n >= 2 * problem.n)
+    return (m > 64 and m >= 2 * problem.m) or (n > 32 and n >= 2 * problem.n and not fixed_n)
 
 
 def _clusters(
-    problem: Problem, tiling: Tiling, target: Target, through_workspace: bool, batch_invariant: bool
+    problem: Problem, config: WgmmaConfig, target: Target, through_workspace: bool, may_split: bool
 ) -> Iterator[tuple[Cluster, int]]:
-    down, across = ceil_div(problem.m, tiling.m), ceil_div(problem.n, tiling.n)
+    tiling = config.tiling
+    down, across = ceil_div(problem.m, tiling.m), ceil_div(problem.n, config.tile_n)
     pairings = [Cluster.NONE]
     pairings += [Cluster.SHARE_B] * (down > 1) + [Cluster.SHARE_A] * (across > 1)
     k_blocks = ceil_div(problem.k, BLOCK_K)
     room = target.sms / (problem.batches * down * across)  # how many slices would run at once
 
     if through_workspace:
-        slices = min(int(room), k_blocks // 4, MAX_PARTIALS_BYTES // (problem.result.strides[0] * FLOAT32.size))
+        slices = min(int(room), k_blocks // 4, MAX_PARTIALS_BYTES // (problem.results[0].strides[0] * FLOAT32.size))
         if slices > 1 and not tiling.ping_pong:
             yield from ((cluster, slices) for cluster in pairings)
         return
     yield from ((cluster, 1) for cluster in pairings)
-    if tiling.sums_in_cluster and not batch_invariant:
+    if tiling.sums_in_cluster and may_split and config.products.loops == 1:
         for slices in (2, 4, 8):
             if slices <= min(room * (_LARGE_CLUSTER_SHARE if slices > 2 else 1), k_blocks // 2):
                 yield Cluster.SUM, slices

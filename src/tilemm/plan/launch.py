@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from tilemm.errors import OptionError
 from tilemm.kernels.kernel import Kernel, ceil_div
 from tilemm.plan.arguments import Arguments
+from tilemm.plan.folding import WORKSPACE_ALIGNMENT
 from tilemm.plan.options import Config
-from tilemm.plan.problem import Tensor
 from tilemm.plan.target import Target
+from tilemm.plan.tensors import Tensor
 from tilemm.program.dtypes import DType
-
-_WORKSPACE_ALIGNMENT = 256
 
 
 @dataclass(frozen=True)
@@ -56,19 +55,20 @@ class Draft:
 
     target: Target
     workspace_buffer: int
+    batch_invariant: bool = False
     launches: list[Launch] = field(default_factory=list)
     _reserved: int = 0
     _peak: int = 0
 
     def reserve(self, dtype: DType, elements: int, strides: tuple[int, ...]) -> Tensor:
         offset = self._reserved
-        self._reserved += ceil_div(elements * dtype.size, _WORKSPACE_ALIGNMENT) * _WORKSPACE_ALIGNMENT
+        self._reserved += ceil_div(elements * dtype.size, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
         self._peak = max(self._peak, self._reserved)
         return Tensor(self.workspace_buffer, dtype, offset // dtype.size, strides)
 
-    def release_workspace(self) -> None:
-        """Later launches run after the earlier ones have ended, so they can reuse their workspace."""
-        self._reserved = 0
+    def release_workspace(self, keep: int) -> None:
+        """Later launches run after the earlier ones have ended, so they can reuse all but the first `keep` bytes."""
+        self._reserved, self._peak = keep, max(self._peak, keep)
 
     def finish(self) -> Plan:
         return Plan(self.target, tuple(self.launches), self._peak)

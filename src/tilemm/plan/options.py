@@ -8,7 +8,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tilemm.errors import OptionError
-from tilemm.program.dtypes import DType, resolve
+from tilemm.program.dtypes import resolve
+from tilemm.program.trace import ResultTypes
 
 FAMILIES = ("naive", "shared", "register", "mma", "wgmma")  # the ladder, from rung 1
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?|emulator(:sm_(75|80|90))?")
@@ -41,7 +42,7 @@ def _is_count(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Options:
-    out_dtype: DType | None = None
+    out_dtype: ResultTypes = None
     device: str | None = None
     kernel: Config = Config()  # noqa: RUF009
     precision: str = "ieee"
@@ -55,8 +56,8 @@ class Options:
 def _checked(name: str, value: Any) -> Any:
     match name:
         case "out_dtype":
-            if isinstance(value, tuple):
-                raise OptionError(f"out_dtype is {value}, but a function has one result. Give one type.")
+            if isinstance(value, tuple | list):
+                return tuple(None if entry is None else resolve(entry, "out_dtype") for entry in value)
             return None if value is None else resolve(value, "out_dtype")
         case "device":
             if value is not None and not _DEVICE.fullmatch(str(value)):

@@ -1,18 +1,22 @@
-"""Chooses a kernel family for a stage, and has that family plan its launches."""
+"""Chooses a kernel family for each stage of a chain, and has that family plan its launches."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 from tilemm.plan import ladder, ranking
-from tilemm.plan.hopper import Choice, add_wgmma
+from tilemm.plan.epilogues import add_pointwise
+from tilemm.plan.folding import fold
+from tilemm.plan.hopper import add_wgmma
 from tilemm.plan.launch import Draft, Plan, refusal
+from tilemm.plan.operands import with_aligned_operands
 from tilemm.plan.options import Options
-from tilemm.plan.passes import add_pointwise, with_aligned_operands
-from tilemm.plan.problem import Layout, Problem, fold
+from tilemm.plan.problem import Problem
+from tilemm.plan.schedules import Choice
 from tilemm.plan.target import Target
+from tilemm.plan.tensors import Layout
 from tilemm.program.dtypes import BFLOAT16, FLOAT16, DType
-from tilemm.program.stages import Stage
+from tilemm.program.stages import Chain
 
 # Given the problem and the Hopper schedules that suit it, the most promising first: the one to use, and why.
 Chooser = Callable[[Problem, list[Choice]], tuple[Choice, str]]
@@ -25,14 +29,16 @@ def trust_the_model(problem: Problem, ranked: list[Choice]) -> tuple[Choice, str
 
 
 def plan(
-    stage: Stage, arrays: Sequence[Layout], result: Layout, target: Target, options: Options, choose: Chooser = trust_the_model
-) -> Plan:  # fmt: skip
-    draft = Draft(target, workspace_buffer=len(arrays) + 1)
-    for folded in fold(stage, arrays, result):
-        problem = folded.row_major()
-        draft.release_workspace()
-        if problem.k == 0:
-            add_pointwise(draft, problem, f"{problem}, with nothing to sum")
+    chain: Chain, layouts: Sequence[Layout], target: Target, options: Options, choose: Chooser = trust_the_model
+) -> Plan:
+    """`layouts` are the arrays' and the results'."""
+    draft = Draft(target, len(layouts), options.batch_invariant)
+    for problem, temporaries in fold(chain, layouts):
+        draft.release_workspace(keep=temporaries)
+        if not (options.batch_invariant and problem.mergings):  # the layouts at M = 1 must not change the order
+            problem = problem.row_major()
+        if not problem.products:
+            add_pointwise(draft, problem, f"{problem}, with no product")
             continue
         family, why = _family(problem, target, options)
         if family in _LOWER_RUNGS:
@@ -53,8 +59,9 @@ def _family(problem: Problem, target: Target, options: Options) -> tuple[str, st
     for family in ("wgmma", "mma"):
         if not _lack(family, dtype, target):
             return family, f"the highest rung for {dtype} on {target.arch}"
-    # Both of these add along k in the same order, so choosing by size keeps a row's bits.
-    if not pinned.tile and not pinned.stages and 2 * ladder.tile_count(problem, (64, 64, 0)) < target.sms:
+    # Both of these add along k in the same order, so choosing by size keeps a row's bits. They reduce differently.
+    is_free = not (pinned.tile or pinned.stages or (options.batch_invariant and problem.mergings))
+    if is_free and 2 * ladder.tile_count(problem, (64, 64, 0)) < target.sms:
         return "shared", "too few tiles to fill the device with the register kernel's"
     return "register", f"the highest rung for {dtype} on {target.arch}"
 

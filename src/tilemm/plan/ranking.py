@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
@@ -10,10 +11,11 @@ import numpy as np
 from tilemm.kernels.wgmma import Tiling
 from tilemm.plan import cost
 from tilemm.plan.candidates import candidates
-from tilemm.plan.hopper import Choice
 from tilemm.plan.options import Config
-from tilemm.plan.problem import Problem, Tensor
+from tilemm.plan.problem import Operands, Problem
+from tilemm.plan.schedules import Choice
 from tilemm.plan.target import Target
+from tilemm.plan.tensors import Tensor
 
 _MENU_KERNELS = 9  # with the one that adds slices, and two at most for M = 1, that makes 12
 _MENU_ROWS = (8, 24, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096)
@@ -22,6 +24,11 @@ Binary = tuple[Tiling, bool, bool]
 
 def ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> list[Choice]:
     """The fastest first, by the cost model. The first is from the menu, if one applies."""
+    return list(_ranked(_with_tensors(problem, _anywhere), target, pinned, batch_invariant))
+
+
+@lru_cache(maxsize=256)
+def _ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> list[Choice]:
     listed = candidates(problem, target, pinned, batch_invariant)
     choices = [listed[number].choice for number in np.argsort(cost.predict(listed, target), kind="stable")]
     if 1 < problem.m <= _MENU_ROWS[-1] and not pinned.tile:
@@ -40,7 +47,7 @@ def _menu(problem: Problem, target: Target, pinned: Config, batch_invariant: boo
     """The few kernels that together serve every M best. A model's weights stay, while its M changes at each call."""
     times: dict[Binary, np.ndarray] = {}
     for column, m in enumerate(_MENU_ROWS):
-        listed = candidates(replace(problem, m=m), target, pinned, batch_invariant)
+        listed = candidates(_with_m(problem, m), target, pinned, batch_invariant)
         predicted = cost.predict(listed, target)
         for candidate, slowdown in zip(listed, predicted / predicted.min(), strict=True):
             row = times.setdefault(_binary(candidate.choice), np.full(len(_MENU_ROWS), 100.0))
@@ -52,6 +59,25 @@ def _menu(problem: Problem, target: Target, pinned: Config, batch_invariant: boo
     return {binaries[i] for i in kept}
 
 
+def _with_tensors(problem: Problem, change: Callable[[Tensor], Tensor]) -> Problem:
+    """For ranking only: it leaves out the tensors of the finishing launches."""
+    products = tuple(Operands(change(a), change(b), k) for a, b, k in problem.products)
+    if not problem.shares_a:  # they must still differ
+        products = (products[0], products[1]._replace(a=replace(products[1].a, buffer=-1)))
+    mergings = tuple(replace(merging, inputs=(), results=(), scalars=()) for merging in problem.mergings)
+    return replace(problem.with_tensors(change), products=products, mergings=mergings, scalars=())
+
+
+def _anywhere(tensor: Tensor) -> Tensor:
+    """Only the alignment of its place matters, so the chunks and the layers of a chain share one ranking."""
+    return replace(tensor, buffer=None if tensor.buffer is None else 0, offset=tensor.offset % 16)
+
+
+def _with_m(problem: Problem, m: int) -> Problem:
+    mergings = tuple(merging if merging.reduced[2] else replace(merging, m=m) for merging in problem.mergings)
+    return replace(problem, m=m, mergings=mergings)
+
+
 def _with_any_m(problem: Problem) -> Problem:
     """The problem without what depends on its M, so that the menu does not depend on which M came first."""
 
@@ -59,7 +85,7 @@ def _with_any_m(problem: Problem) -> Problem:
         outer, inner, row, column = tensor.strides
         long = _MENU_ROWS[-1] ** 2
         column = long + column % 16 if row == 1 and column > 1 else column
-        return replace(tensor, offset=tensor.offset % 16, strides=(outer and long + outer % 16, inner and long + inner % 16, row, column))
+        return replace(tensor, strides=(outer and long + outer % 16, inner and long + inner % 16, row, column))
 
-    operands = plain(problem.a), replace(problem.b, offset=problem.b.offset % 16)
-    return replace(problem, m=0, operands=operands, inputs=tuple(map(plain, problem.inputs)), result=plain(problem.result))
+    products = tuple(Operands(plain(a), b, k) for a, b, k in problem.products)
+    return _with_m(replace(problem.with_tensors(plain), products=products), 0)

@@ -6,13 +6,16 @@ import math
 from typing import Any, NamedTuple
 
 from tilemm.kernels.kernel import ceil_div
-from tilemm.kernels.wgmma import BLOCK_K, GROUP_ROWS, PANEL_COLUMNS, Store
+from tilemm.kernels.wgmma import GROUP_ROWS, PANEL_COLUMNS, Store
 from tilemm.plan.candidates import Candidate
-from tilemm.plan.hopper import ENOUGH_STAGES, Cluster, boxes, operand_bytes
-from tilemm.plan.problem import Tensor
+from tilemm.plan.epilogues import partial_bytes
+from tilemm.plan.hopper import ENOUGH_STAGES, b_array_rows, boxes, loop_blocks, operand_bytes
+from tilemm.plan.schedules import Cluster
 from tilemm.plan.target import Target
+from tilemm.plan.tensors import Tensor
 
 _LINE_BYTES, _SECTOR_BYTES = 128, 32
+_STORE_INSTRUCTIONS = 3
 
 
 class Work(NamedTuple):
@@ -56,7 +59,7 @@ class Work(NamedTuple):
 
 def count_work(candidate: Candidate, target: Target) -> Work:
     choice, problem, traits, config = candidate
-    tiling, (rows, columns) = choice.tiling, choice.cluster_tile
+    tiling, (rows, columns) = choice.tiling, choice.cluster_tile(config)
     shares_a, shares_b = choice.cluster is Cluster.SHARE_A, choice.cluster is Cluster.SHARE_B
     down, across = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
     units = problem.batches * down * across * (choice.slices if choice.through_workspace else 1)
@@ -64,13 +67,21 @@ def count_work(candidate: Candidate, target: Target) -> Work:
     resident = max(1, target.sms // size)
     waves = ceil_div(units, resident)
     a_box, b_box = boxes(problem, choice, config)
-    a, b = _loads(problem.a, problem.m, tiling.m, a_box, shares_a), _loads(problem.b, problem.n, tiling.n, b_box, shares_b)
+    a = _loads(problem.a, problem.m, tiling.m, a_box, shares_a)
+    arrays = config.loop_n // b_array_rows(config)
+    b = _loads(problem.b, arrays * problem.b_rows, config.loop_n, b_box, shares_b)
     a_bytes, b_bytes = operand_bytes(problem)
     lines = a.from_l2 + b.from_l2
     million_elements = problem.batches * problem.m * problem.n / 1e6
+    result_bytes = sum(result.dtype.size for result in problem.results)
+    panelled = config.tile_n // PANEL_COLUMNS * PANEL_COLUMNS * (config.store is Store.TMA)
+    # The model's epilogue stores one result, and its tile has a sum for each element.
+    stored = len(problem.results) * config.tile_n / config.loop_n
+    instructions = traits.epilogue.cost * config.tile_n / config.loop_n + _STORE_INSTRUCTIONS * max(0, stored - 1)
+    partials = partial_bytes(problem, traits.epilogue, config.part)
     return Work(
         tile_m=tiling.m,
-        tile_n=tiling.n,
+        tile_n=config.loop_n,
         down=down,
         across=across,
         filled_m=problem.m / (down * rows),
@@ -78,26 +89,26 @@ def count_work(candidate: Candidate, target: Target) -> Work:
         waves=waves,
         last_wave=(units - (waves - 1) * resident) * size / target.sms,
         busy=units * size / waves / target.sms,
-        k_blocks=ceil_div(ceil_div(problem.k, BLOCK_K), choice.slices),
+        k_blocks=ceil_div(sum(loop_blocks(problem, config)), choice.slices),
         a_k_major=traits.a_k_major,
         b_k_major=traits.b_k_major,
-        shared_lines=tiling.m // GROUP_ROWS * (GROUP_ROWS + tiling.n),
+        shared_lines=tiling.m // GROUP_ROWS * (GROUP_ROWS + config.loop_n),
         lines_in=a.arriving + b.arriving,
         lines_from_l2=lines,
         lines_multicast=a.arriving * shares_a + b.arriving * shares_b,
         split_lines=(a.from_l2 * a.split_lines + b.from_l2 * b.split_lines) / lines,
         split_sectors=(a.from_l2 * a.split_sectors + b.from_l2 * b.split_sectors) / lines,
-        split_results=_split_share(problem.result, _SECTOR_BYTES),
+        split_results=max((_split_share(result, _SECTOR_BYTES) for result in problem.results), default=0),
         boxes=max(a.boxes, b.boxes),
         stages=choice.stages or min(ENOUGH_STAGES, config.stages_within(target.shared_bytes)),
         a_megabytes=a_bytes / 1e6,
         b_megabytes=b_bytes / 1e6,
         reread_megabytes=(a_bytes * (1 - 2.0 ** (1 - across)) + b_bytes * (1 - 2.0 ** (1 - down))) / 1e6,
-        result_megabytes=million_elements * (config.result_bytes + config.fetched_bytes),
-        partial_megabytes=million_elements * config.result_bytes * choice.slices * choice.through_workspace,
-        instructions=traits.epilogue.cost,
-        direct_share=tiling.n % PANEL_COLUMNS / tiling.n if config.store is Store.TMA else 1,
-        fetch_waits=config.fetched_bytes * (1 - config.fetch_slots / tiling.panels),
+        result_megabytes=million_elements * (result_bytes + config.fetched_bytes) + 2 * partials / 1e6,
+        partial_megabytes=million_elements * result_bytes * choice.slices * choice.through_workspace,
+        instructions=instructions,
+        direct_share=(1 - panelled / config.tile_n) * stored,
+        fetch_waits=config.fetched_bytes * (1 - config.fetch_slots / tiling.panels(config.products)),
         one_group=tiling.ping_pong or tiling.consumers == 1,
         ping_pong=tiling.ping_pong,
         shares_a=shares_a,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tilemm.errors import TraceError
 from tilemm.program.dtypes import INT32, INT64, NUMBER_TYPES, DType, product_type
-from tilemm.program.graph import LEAF_OPS, MAX_OPERATIONS, VIEW_OPS, Guard, Node, Program
+from tilemm.program.graph import LEAF_OPS, MAX_OPERATIONS, VIEW_OPS, Guard, Node, Program, without_views
 from tilemm.program.host_numbers import checked_real, number_function
 from tilemm.program.ops import OPS
 from tilemm.program.shapes import Shape, shape_of
@@ -41,8 +41,25 @@ class Builder:
         self._array_shapes: list[Shape] = []
         self._numbers = 0
         self._operations = 0
+        self._limited = True
         self._known: dict[Node, int] = {}
         self._guards: dict[int, Guard] = {}
+
+    @staticmethod
+    def continuing(program: Program, shapes: Sequence[Shape], values: Mapping[int, Any]) -> Builder:
+        """For our own additions to a finished program, which do not count against the user's limit."""
+        builder = Builder()
+        builder.nodes, builder.shapes, builder.values = list(program.nodes), list(shapes), dict(values)
+        arrays = sorted((node.detail, shape) for node, shape in zip(program.nodes, shapes, strict=True) if node.op == "array")
+        builder._array_shapes = [shape for _, shape in arrays]
+        builder._known = {node: position for position, node in enumerate(program.nodes)}
+        builder._guards = {guard.node: guard for guard in program.guards}
+        builder._limited = False
+        return builder
+
+    def forget(self) -> None:
+        """From now on, no node is merged with one that exists already."""
+        self._known.clear()
 
     def finish(self, results: Sequence[int]) -> Program:
         return Program(tuple(self.nodes), tuple(results), tuple(self._guards.values()))
@@ -77,9 +94,7 @@ class Builder:
         return self.add(name, args, dtype)
 
     def astype(self, value: int, dtype: DType) -> int:
-        source = self.nodes[value]
-        while source.op in VIEW_OPS:
-            source = self.nodes[source.args[0]]
+        source = self.nodes[without_views(self.nodes, value)]
         # A computed float16 is held in float32, so for that value the same type still means rounding.
         if source.dtype is dtype and (source.op in ("array", "astype") or dtype.compute is dtype):
             return value
@@ -106,7 +121,7 @@ class Builder:
         node = replace(node, ndim=len(shape))
         if node not in self._known:
             self._operations += op not in (*LEAF_OPS, "size", "astype")
-            if self._operations > MAX_OPERATIONS or len(self.nodes) > 4 * MAX_OPERATIONS:
+            if self._limited and (self._operations > MAX_OPERATIONS or len(self.nodes) > 4 * MAX_OPERATIONS):
                 raise TraceError(
                     f"{node.place}: a fused function can have {MAX_OPERATIONS} operations. Split it into several."
                 )

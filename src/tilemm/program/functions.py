@@ -7,7 +7,7 @@ from typing import Any, Literal
 from tilemm.errors import OptionError, ShapeError
 from tilemm.program.builder import user_place
 from tilemm.program.dtypes import INT64, promote
-from tilemm.program.tracer import Traced, apply, nodes_of
+from tilemm.program.tracer import Traced, apply, array_argument, nodes_of
 
 
 def relu(x: Any) -> Any:
@@ -156,9 +156,28 @@ def like(x: Any, other: Any) -> Any:
     return Traced(builder, builder.add("like", tuple(nodes), dtype))
 
 
+def scaled_sum(product: Any, c: Any, alpha: Any, beta: Any) -> Any:
+    """alpha * product + beta * c. Where beta is 0, c is not read."""
+    scaled = alpha * product
+    if c is None:
+        return scaled
+    if hasattr(beta, "shape"):
+        return scaled + beta * where(beta == 0, 0, c)
+    return like(scaled, beta * c) if beta == 0 else scaled + beta * c
+
+
+def detach(x: Any) -> Any:
+    """x, through which no gradient flows."""
+    x = array_argument("detach", x)
+    return x.derived("detach", (), "")
+
+
+def position(z: Traced, axis: int) -> Traced:
+    return Traced(z.builder, z.builder.add("position", (z.node,), INT64, (axis,)))
+
+
 def _position(what: str, z: Any, axis: int) -> Traced:
-    builder, (node,) = nodes_of(what, z)
-    source = builder.nodes[node]
-    if source.ndim < -axis:
-        raise ShapeError(f"{user_place()}: tm.{what} needs {-axis} or more axes, but {source.name} has {source.ndim}.")
-    return Traced(builder, builder.add("position", (node,), INT64, (source.ndim + axis,)))
+    z = array_argument(what, z)
+    if z.ndim < -axis:
+        raise ShapeError(f"{user_place()}: tm.{what} needs {-axis} or more axes, but {z.name} has {z.ndim}.")
+    return position(z, z.ndim + axis)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,21 +15,33 @@ FORMAT_VERSION = 1
 MAX_OPERATIONS = 2000
 MAX_ARRAYS = 32
 
-# Every kind of node that is not in the op table: its number of arguments, and what its `detail` holds.
-STRUCTURAL_OPS = {
-    "array": 0,  # (position among the array arguments,)
-    "number": 0,  # (position among the numbers that each call supplies,)
-    "literal": 0,  # (repr of the value,): text, so that 0.0, -0.0 and NaN compare as they should
-    "size": 1,  # (axis,)
-    "matmul": 2,
-    "transpose": 1,  # (the argument's axis for each of the result's, ...)
-    "index": 1,  # one entry for each subscript: None, an int, or (start, stop, step)
-    "position": 1,  # (axis,): each element's index along it. The argument lends only its shape.
-    "astype": 1,
-    "like": 2,  # the first argument, with the shape and type that adding the second would give it
+# Every kind of node that is not in the op table: its numbers of arguments, and what its `detail` holds.
+STRUCTURAL_OPS: dict[str, Container[int]] = {
+    "array": (0,),  # (position among the array arguments,)
+    "number": (0,),  # (position among the numbers that each call supplies,)
+    "literal": (0,),  # (repr of the value,): text, so that 0.0, -0.0 and NaN compare as they should
+    "size": (1,),  # (axis,)
+    "matmul": (2,),  # () or AGAIN
+    "gram": (2,),  # a.T @ b, with all the leading axes of each taken as its rows
+    "transpose": (1,),  # (the argument's axis for each of the result's, ...)
+    "index": (1,),  # one entry for each subscript: None, an int, or (start, stop, step)
+    "position": (1,),  # (axis,): each element's index along it. The argument lends only its shape.
+    "astype": (1,),  # () or STREAMED
+    "like": (2,),  # the first argument, unrounded, with the shape that adding the second would give it
+    "detach": (1,),  # the argument, with no gradient
+    # (kind, axes). The axes stay, with size 1. A second argument is a sibling reduction that the gradient needs.
+    "reduce": (1, 2),
+    # Zeros in the first argument's shape, with the others placed at their subscripts, which `detail` lists.
+    "assemble": range(2, 16 * MAX_OPERATIONS),
 }
 LEAF_OPS = ("array", "number", "literal")
 VIEW_OPS = ("transpose", "index")
+PRODUCT_OPS = ("matmul", "gram")
+SUMMING_OPS = (*PRODUCT_OPS, "reduce")
+
+# Marks in a gradient's program.
+AGAIN = ("again",)  # a product that the forward pass computed too, and did not save
+STREAMED = ("streamed",)  # an operand that must not be in memory all at once
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,15 @@ class Node:
     # For messages only: what the user would call this value, and the line that made it.
     name: str = field(default="a value", compare=False)
     place: str = field(default="", compare=False)
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        """The arguments whose values it needs."""
+        if self.op in ("position", "size"):
+            return ()
+        if self.op == "assemble":
+            return self.args[1:]
+        return self.args[:1] if self.op in ("like", "reduce") else self.args
 
 
 @dataclass(frozen=True)
@@ -87,8 +108,8 @@ class Program:
 
     def _check_references(self) -> None:
         for position, node in enumerate(self.nodes):
-            arity = STRUCTURAL_OPS[node.op] if node.op in STRUCTURAL_OPS else OPS[node.op].arity
-            if len(node.args) != arity or any(arg not in range(position) for arg in node.args):
+            arity = STRUCTURAL_OPS[node.op] if node.op in STRUCTURAL_OPS else (OPS[node.op].arity,)
+            if len(node.args) not in arity or any(arg not in range(position) for arg in node.args):
                 raise ValueError(f"node {position} has wrong arguments")
         if any(used not in range(len(self.nodes)) for used in (*self.results, *(g.node for g in self.guards))):
             raise ValueError("a result or guard names no node")
@@ -105,10 +126,21 @@ def literal_value(node: Node) -> float:
     return int(text) if node.dtype is NUMBER_TYPES[int] else float(text)
 
 
-def ancestors(nodes: Sequence[Node], roots: Iterable[int]) -> list[int]:
-    """The roots and all that they are computed from, in order."""
-    needed = set(roots)
+def without_views(nodes: Sequence[Node], position: int) -> int:
+    while nodes[position].op in VIEW_OPS:
+        position = nodes[position].args[0]
+    return position
+
+
+def sources(nodes: Sequence[Node], roots: Iterable[int], ends: Container[str] = ()) -> set[int]:
+    """The roots and all whose values they need, but nothing behind a node whose op is in `ends`."""
+    found = set(roots)
     for position in reversed(range(len(nodes))):
-        if position in needed:
-            needed.update(nodes[position].args)
-    return sorted(needed)
+        if position in found and nodes[position].op not in ends:
+            found.update(nodes[position].reads)
+    return found
+
+
+def pointwise_sources(nodes: Sequence[Node], roots: Iterable[int]) -> set[int]:
+    """What reaches the roots without passing through a product or a reduction."""
+    return sources(nodes, roots, SUMMING_OPS)

@@ -1,7 +1,10 @@
-"""The table of pointwise operations. One entry gives an op's type rule, NumPy meaning and CUDA text.
+"""The table of pointwise operations. One entry gives an op's type rule, NumPy meaning, CUDA text and derivative.
 
 CUDA text is the body of a function of `x`, `y` and `z`, which have the compute type `T`. A single expression
 needs no `return`. Every entry must let NaN through.
+
+A derivative is a function `(f, g, out, x, ...)` for each argument. It gets traced values, with `g` the gradient of
+the result, and the other ops as attributes of `f`. None stands for a derivative that is zero everywhere.
 """
 
 from __future__ import annotations
@@ -18,6 +21,8 @@ import numpy as np
 from tilemm.errors import DTypeError
 from tilemm.program import special
 from tilemm.program.dtypes import BOOL, FLOAT32, INT8, INT64, UINT64, DType, Kind, promote
+
+Derivative = Callable[..., Any]
 
 
 class Rule(Enum):
@@ -40,6 +45,7 @@ class Op:
     rule: Rule
     numpy: Callable[..., Any]
     cuda: str
+    gradients: tuple[Derivative | None, ...] = ()  # none at all if it is flat
     cuda_integer: str | None = None  # where integers need other text than floats
     # For float32 values on their way to a result of 16 bits or fewer; see docs/numerics.md for the errors.
     cuda_fast: str | None = None
@@ -69,9 +75,41 @@ class Op:
         return (common,) * self.arity, common
 
 
-def _operator(name: str, rule: Rule, symbol: str, function: Callable[..., Any], wraps: bool = False) -> Op:
-    integer = f"T(Unsigned<T>(x) {symbol} Unsigned<T>(y))" if wraps else None
-    return Op(name, 2, rule, function, f"x {symbol} y", integer)
+def _operator(name: str, rule: Rule, symbol: str, function: Callable[..., Any], *gradients: Derivative) -> Op:
+    wrapping = f"T(Unsigned<T>(x) {symbol} Unsigned<T>(y))" if gradients else None
+    return Op(name, 2, rule, function, f"x {symbol} y", gradients, wrapping)
+
+
+def _unchanged(f: Any, g: Any, *_: Any) -> Any:
+    return g
+
+
+def _choice(loses: Callable[[Any, Any], Any]) -> tuple[Derivative, Derivative]:
+    """Two arrays share a tie, as in torch.maximum. Against a number the array has it all, as in torch.clamp."""
+
+    def share(f: Any, g: Any, own: Any, other: Any) -> Any:
+        return f.where(loses(own, other), 0, f.where(own == other, g * 0.5, g) if hasattr(other, "shape") else g)
+
+    return lambda f, g, out, x, y: share(f, g, x, y), lambda f, g, out, x, y: share(f, g, y, x)
+
+
+def _silu_derivative(f: Any, g: Any, out: Any, x: Any) -> Any:
+    gate = f.sigmoid(x)
+    return g * gate * (1 + x * (1 - gate))
+
+
+def _gelu_tanh_derivative(f: Any, g: Any, out: Any, x: Any) -> Any:
+    linear, cubic = _TANH_GELU
+    gate = f.sigmoid(x * (linear + cubic * (x * x)))
+    return g * gate * (1 + x * (1 - gate) * (linear + 3 * cubic * (x * x)))
+
+
+def _normal_cdf(x: Any) -> Any:
+    return special.erfc(x * -math.sqrt(0.5)) / 2
+
+
+def _normal_density(f: Any, x: Any) -> Any:
+    return f.exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
 
 
 def _sigmoid(x: Any) -> Any:
@@ -96,11 +134,16 @@ def _floor(x: Any) -> Any:
 _TANH_GELU = (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)  # x * sigmoid(a x + b x^3)
 _LOG2_E = math.log2(math.e)
 
+_NORMAL_CDF = f"erfc(x * T({-math.sqrt(0.5)})) * T(0.5)"
+
 _TABLE = (
-    _operator("add", Rule.COMMON, "+", operator.add, wraps=True),
-    _operator("subtract", Rule.SIGNED, "-", operator.sub, wraps=True),
-    _operator("multiply", Rule.COMMON, "*", operator.mul, wraps=True),
-    Op("divide", 2, Rule.FLOAT, operator.truediv, "x / y", cost=10, fast_cost=10),
+    _operator("add", Rule.COMMON, "+", operator.add, _unchanged, _unchanged),
+    _operator("subtract", Rule.SIGNED, "-", operator.sub, _unchanged, lambda f, g, out, x, y: -g),
+    _operator("multiply", Rule.COMMON, "*", operator.mul, lambda f, g, out, x, y: g * y, lambda f, g, out, x, y: g * x),
+    Op(
+        "divide", 2, Rule.FLOAT, operator.truediv, "x / y",
+        (lambda f, g, out, x, y: g / y, lambda f, g, out, x, y: -g * (x / y / y)), cost=10,
+    ),
     Op(
         "floor_divide", 2, Rule.NUMERIC, operator.floordiv,
         cuda="""if (y == 0) return x / y;
@@ -122,22 +165,32 @@ _TABLE = (
         cuda_integer="""if (y == 0 || (y < 0 && y == T(-1))) return 0;
   T rest = x % y;
   return rest != 0 && (rest < 0) != (y < 0) ? T(rest + y) : rest;""",
-        cost=60,
+        gradients=(_unchanged, lambda f, g, out, x, y: -g * (x // y)), cost=60,
     ),
     Op(
         "power", 2, Rule.NUMERIC, _power, "pow(x, y)",
+        (
+            lambda f, g, out, x, y: f.where(y == 0, 0, g * y * x ** (y - 1.0)),
+            lambda f, g, out, x, y: f.where((x == 0) & (y >= 0), 0, g * out * f.log(x)),
+        ),
         cuda_integer="""if (y < 0) return x == 1 || x == T(-1) ? (y & 1 ? x : T(1)) : T(0);
   Unsigned<T> result = 1, base = x;
   for (; y != 0; y >>= 1, base *= base) result *= y & 1 ? base : 1;
   return T(result);""",
         python=operator.pow, cost=80,
     ),
-    Op("negative", 1, Rule.SIGNED, operator.neg, "-x", "T(0 - Unsigned<T>(x))"),
-    Op("abs", 1, Rule.COMMON, abs, "fabs(x)", "x < 0 ? T(0 - Unsigned<T>(x)) : x"),
-    Op("square", 1, Rule.NUMERIC, lambda x: x * x, "x * x", "T(Unsigned<T>(x) * Unsigned<T>(x))"),
+    Op("negative", 1, Rule.SIGNED, operator.neg, "-x", (lambda f, g, out, x: -g,), "T(0 - Unsigned<T>(x))"),
+    Op(
+        "abs", 1, Rule.COMMON, abs, "fabs(x)", (lambda f, g, out, x: g * f.sign(x),),
+        "x < 0 ? T(0 - Unsigned<T>(x)) : x",
+    ),
+    Op(
+        "square", 1, Rule.NUMERIC, lambda x: x * x, "x * x", (lambda f, g, out, x: g * (x + x),),
+        "T(Unsigned<T>(x) * Unsigned<T>(x))",
+    ),
     Op("sign", 1, Rule.NUMERIC, np.sign, "x != x ? x : T((x > 0) - (x < 0))", cost=4),
-    Op("floor", 1, Rule.COMMON, _floor, "floor(x)", "x"),
-    Op("round", 1, Rule.COMMON, _round, "rint(x)", "x"),
+    Op("floor", 1, Rule.COMMON, _floor, "floor(x)", cuda_integer="x"),
+    Op("round", 1, Rule.COMMON, _round, "rint(x)", cuda_integer="x"),
     _operator("less", Rule.COMPARE, "<", operator.lt),
     _operator("less_equal", Rule.COMPARE, "<=", operator.le),
     _operator("greater", Rule.COMPARE, ">", operator.gt),
@@ -150,54 +203,73 @@ _TABLE = (
     Op("invert", 1, Rule.BITS, operator.invert, "is_same<T, bool> ? T(!x) : T(~Unsigned<T>(x))"),
     Op("left_shift", 2, Rule.SHIFT, operator.lshift, "u64(y) < 8 * sizeof(T) ? T(Unsigned<T>(x) << y) : T(0)"),
     Op("right_shift", 2, Rule.SHIFT, operator.rshift, "u64(y) < 8 * sizeof(T) ? T(x >> y) : T(x < 0 ? -1 : 0)"),
-    Op("maximum", 2, Rule.COMMON, np.maximum, "max_or_nan(x, y)"),
-    Op("minimum", 2, Rule.COMMON, np.minimum, "min_or_nan(x, y)"),
-    Op("where", 3, Rule.SELECT, np.where, "x ? y : z"),
-    Op("relu", 1, Rule.COMMON, lambda x: np.maximum(x, x.dtype.type(0)), "max_or_nan(x, T(0))"),
-    Op("leaky_relu", 2, Rule.FLOAT, lambda x, y: np.where(x < 0, x * y, x), "x < 0 ? x * y : x", cost=2),
+    Op("maximum", 2, Rule.COMMON, np.maximum, "max_or_nan(x, y)", _choice(operator.lt)),
+    Op("minimum", 2, Rule.COMMON, np.minimum, "min_or_nan(x, y)", _choice(operator.gt)),
     Op(
-        "exp", 1, Rule.FLOAT, np.exp, "exp(x)", cost=8, fast_cost=4,
+        "where", 3, Rule.SELECT, np.where, "x ? y : z",
+        (None, lambda f, g, out, x, y, z: f.where(x, g, 0), lambda f, g, out, x, y, z: f.where(x, 0, g)),
+    ),
+    Op(
+        "relu", 1, Rule.COMMON, lambda x: np.maximum(x, x.dtype.type(0)), "max_or_nan(x, T(0))",
+        (lambda f, g, out, x: f.where(out <= 0, 0, g),),
+    ),
+    Op(
+        "leaky_relu", 2, Rule.FLOAT, lambda x, y: np.where(x < 0, x * y, x), "x < 0 ? x * y : x",
+        (lambda f, g, out, x, y: f.where(x > 0, g, g * y), lambda f, g, out, x, y: f.where(x > 0, 0, g * x)), cost=2,
+    ),
+    Op(
+        "exp", 1, Rule.FLOAT, np.exp, "exp(x)", (lambda f, g, out, x: g * out,), cost=8, fast_cost=4,
         # The instruction flushes subnormal results, which bfloat16 can hold. Squaring keeps them.
         cuda_fast=f"T root = ptx::exp2_approx(x * {_LOG2_E / 2}f);\n  return root * root;",
     ),
-    Op("exp2", 1, Rule.FLOAT, np.exp2, "exp2(x)", cost=5),
-    Op("log", 1, Rule.FLOAT, np.log, "log(x)", cost=25),
-    Op("log1p", 1, Rule.FLOAT, np.log1p, "log1p(x)", cost=30),
-    Op("sqrt", 1, Rule.FLOAT, np.sqrt, "sqrt(x)", cuda_fast="ptx::sqrt_approx(x)", cost=10, fast_cost=5),
-    Op("rsqrt", 1, Rule.FLOAT, lambda x: 1 / np.sqrt(x), "rsqrt(x)", cost=5),
-    Op("sin", 1, Rule.FLOAT, np.sin, "sin(x)", cost=100),
-    Op("cos", 1, Rule.FLOAT, np.cos, "cos(x)", cost=100),
-    Op("tanh", 1, Rule.FLOAT, np.tanh, "tanh(x)", cost=18),
-    Op("erf", 1, Rule.FLOAT, special.erf, "erf(x)", cost=28),
+    Op("exp2", 1, Rule.FLOAT, np.exp2, "exp2(x)", (lambda f, g, out, x: g * out * math.log(2),), cost=5),
+    Op("log", 1, Rule.FLOAT, np.log, "log(x)", (lambda f, g, out, x: g / x,), cost=25),
+    Op("log1p", 1, Rule.FLOAT, np.log1p, "log1p(x)", (lambda f, g, out, x: g / (1 + x),), cost=30),
     Op(
-        "softplus", 1, Rule.FLOAT, lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
-        "max_or_nan(x, T(0)) + log1p(exp(-fabs(x)))", cost=40,
+        "sqrt", 1, Rule.FLOAT, np.sqrt, "sqrt(x)", (lambda f, g, out, x: g / (out + out),),
+        cuda_fast="ptx::sqrt_approx(x)", cost=10, fast_cost=5,
     ),
     Op(
-        "sigmoid", 1, Rule.FLOAT, _sigmoid, "logistic(x)",
+        "rsqrt", 1, Rule.FLOAT, lambda x: 1 / np.sqrt(x), "rsqrt(x)",
+        (lambda f, g, out, x: g * -0.5 * out * out * out,), cost=5,
+    ),
+    Op("sin", 1, Rule.FLOAT, np.sin, "sin(x)", (lambda f, g, out, x: g * f.cos(x),), cost=100),
+    Op("cos", 1, Rule.FLOAT, np.cos, "cos(x)", (lambda f, g, out, x: -g * f.sin(x),), cost=100),
+    Op("tanh", 1, Rule.FLOAT, np.tanh, "tanh(x)", (lambda f, g, out, x: g * (1 - out * out),), cost=18),
+    Op(
+        "erf", 1, Rule.FLOAT, special.erf, "erf(x)",
+        (lambda f, g, out, x: g * f.exp(-(x * x)) * (2 / math.sqrt(math.pi)),), cost=28,
+    ),
+    Op(
+        "softplus", 1, Rule.FLOAT, lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+        "max_or_nan(x, T(0)) + log1p(exp(-fabs(x)))", (lambda f, g, out, x: g * f.sigmoid(x),), cost=40,
+    ),
+    Op(
+        "sigmoid", 1, Rule.FLOAT, _sigmoid, "logistic(x)", (lambda f, g, out, x: g * out * (1 - out),),
         cuda_fast=f"logistic_base2_approx(x * {-_LOG2_E}f)", cost=20, fast_cost=6,
     ),
     Op(
-        "silu", 1, Rule.FLOAT, lambda x: x * _sigmoid(x), "x * logistic(x)",
+        "silu", 1, Rule.FLOAT, lambda x: x * _sigmoid(x), "x * logistic(x)", (_silu_derivative,),
         cuda_fast=f"x * logistic_base2_approx(x * {-_LOG2_E}f)", cost=22, fast_cost=8,
     ),
     Op(
         "gelu_tanh", 1, Rule.FLOAT, lambda x: x * _sigmoid(x * (_TANH_GELU[0] + _TANH_GELU[1] * x * x)),
-        f"x * logistic(x * fma(x * x, T({_TANH_GELU[1]}), T({_TANH_GELU[0]})))",
+        f"x * logistic(x * fma(x * x, T({_TANH_GELU[1]}), T({_TANH_GELU[0]})))", (_gelu_tanh_derivative,),
         cuda_fast=f"""T slope = fma(x * x, {-_LOG2_E * _TANH_GELU[1]}f, {-_LOG2_E * _TANH_GELU[0]}f);
   return x * logistic_base2_approx(x * slope);""",
         cost=25, fast_cost=10,
     ),
     Op(
-        "gelu", 1, Rule.FLOAT, lambda x: x * (special.erfc(x * -math.sqrt(0.5)) / 2),
-        f"x * (erfc(x * T({-math.sqrt(0.5)})) * T(0.5))",
-        # gelu(x) = relu(x) - t Phi(-t) with t = |x|. The polynomial is a minimax fit of log2 Phi(-t) on
-        # [0, 13.5]. Beyond that it keeps falling, and Phi(-t) is below the normal range.
+        "gelu", 1, Rule.FLOAT, lambda x: x * _normal_cdf(x), f"x * ({_NORMAL_CDF})",
+        (lambda f, g, out, x: g * (f.normal_cdf(x) + x * _normal_density(f, x)),),
+        # gelu(x) = relu(x) - t Phi(-t) with t = |x|.
         cuda_fast="""T t = fabs(min_or_nan(x, 13.5f));
-  T log2_tail = polynomial(t, -0.999997838f, -1.15119727f, -0.458609906f, -0.0538788944f, 0.00854921519f,
-                           -0.00097719351f, 7.59483278e-05f, -3.7510154e-06f, 1.05005468e-07f, -1.25631671e-09f);
-  return fma(-t, ptx::exp2_approx(log2_tail), max_or_nan(x, 0.0f));""",
+  return fma(-t, normal_tail_approx(t), max_or_nan(x, 0.0f));""",
         cost=50, fast_cost=14,
+    ),
+    Op(
+        "normal_cdf", 1, Rule.FLOAT, _normal_cdf, _NORMAL_CDF, (lambda f, g, out, x: g * _normal_density(f, x),),
+        cuda_fast="T tail = normal_tail_approx(fabs(x));\n  return x < 0 ? tail : 1 - tail;", cost=48, fast_cost=14,
     ),
 )  # fmt: skip
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilemm.errors import ShapeError
 from tilemm.program.graph import Node, Program
+from tilemm.program.reductions import REDUCTIONS
 
 Shape = tuple[int, ...]
 MAX_DIMENSION = 2**31 - 1
@@ -31,6 +32,12 @@ def shape_of(node: Node, nodes: Sequence[Node], shapes: Sequence[Shape], array_s
             return ()
         case "matmul":
             return _product_shape(node, *args[0], *args[1])
+        case "gram":
+            return args[0][1][-1], args[1][1][-1]
+        case "reduce":
+            return _reduced_shape(node, *args[0])
+        case "assemble":
+            return args[0][1]
         case "transpose":
             return tuple(args[0][1][axis] for axis in node.detail)
         case "index":
@@ -81,6 +88,13 @@ def _product_shape(node: Node, a: str, a_shape: Shape, b: str, b_shape: Shape) -
             "Each size before the last two must be equal in both, or 1 in one."
         )
     return batch + a_shape[-2:-1] + (b_shape[-1:] if len(b_shape) > 1 else ())
+
+
+def _reduced_shape(node: Node, name: str, shape: Shape) -> Shape:
+    kind, axes = node.detail
+    if REDUCTIONS[kind].empty is None and any(shape[axis] == 0 for axis in axes):
+        raise ShapeError(f"{node.place}: {kind} needs at least one element to choose from, but {name} is {shape}.")
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
 def _indexed_shape(node: Node, name: str, shape: Shape) -> Shape:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from tilemm.errors import TraceError
+from tilemm.errors import OptionError, TraceError
 from tilemm.program import outside
 from tilemm.program.builder import Builder
 from tilemm.program.dtypes import DType
 from tilemm.program.graph import MAX_ARRAYS, Program
 from tilemm.program.shapes import Shape
 from tilemm.program.tracer import Traced, TracedNumber, as_number, nodes_of
+
+ResultTypes = DType | tuple[DType | None, ...] | None
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class ArraySpec:
 @dataclass(frozen=True)
 class Trace:
     program: Program
+    form: Any  # what the function returned, with the number of a result in place of each array
     # The program's numbers are the call's, in order, and then these variables, which had these types.
     variables: tuple[tuple[outside.Variable, type], ...]
     selectors: tuple[tuple[outside.Variable, object], ...]  # variables that must keep these values
@@ -66,7 +69,7 @@ class _Tracing:
             return value
         return TracedNumber(self.builder, self.builder.number(name, number))
 
-    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: DType | None) -> Any:
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: ResultTypes) -> Any:
         stand_ins = []
         for variable in outside.named_variables(function):
             value = variable.read()
@@ -75,7 +78,7 @@ class _Tracing:
             else:
                 self.variables.append((variable, type(as_number(value))))
                 stand_ins.append((variable, self.stand_in(variable.name, value)))
-        enclosing, self.result_type = self.result_type, dtype
+        enclosing, self.result_type = self.result_type, dtype if isinstance(dtype, DType) else None
         result = outside.call_with(function, stand_ins, args, kwargs)
         self.result_type = enclosing
         return result
@@ -84,26 +87,27 @@ class _Tracing:
 _current: ContextVar[_Tracing | None] = ContextVar("tracing", default=None)
 
 
-def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dtype: DType | None) -> Trace:
-    """Traces a call whose arrays are given as ArraySpecs. `dtype` overrides the result's type."""
+def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dtype: ResultTypes) -> Trace:
+    """Traces a call whose arrays are given as ArraySpecs. `dtype` overrides the results' types."""
     tracing = _Tracing()
     token = _current.set(tracing)
     try:
         names = argument_names(function, len(args))
         stand_ins = [tracing.stand_in(name, value) for name, value in zip(names, args, strict=True)]
         result = tracing.call(function, stand_ins, {k: tracing.stand_in(k, v) for k, v in kwargs.items()}, dtype)
-        program = tracing.builder.finish([finish_result(function, result, dtype).node])
+        results = _typed_results(function, result, dtype)
+        program = tracing.builder.finish([value.node for value in results])
     finally:
         tracing.builder.open = False
         _current.reset(token)
-    return Trace(program, tuple(tracing.variables), tuple(tracing.selectors))
+    return Trace(program, filled(result, iter(range(len(results)))), tuple(tracing.variables), tuple(tracing.selectors))
 
 
-def inline(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: DType | None) -> Any:
+def inline(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: ResultTypes) -> Any:
     """Calls one fused function inside the trace of another."""
     tracing = _current.get()
     result = tracing.call(function, args, kwargs, dtype) if tracing else function(*args, **kwargs)
-    return result if dtype is None else finish_result(function, result, dtype)
+    return result if dtype is None else filled(result, iter(_typed_results(function, result, dtype)))
 
 
 def result_type() -> DType | None:
@@ -112,13 +116,38 @@ def result_type() -> DType | None:
     return tracing.result_type if tracing else None
 
 
-def finish_result(function: Callable[..., Any], result: Any, dtype: DType | None) -> Traced:
-    name = getattr(function, "__name__", "the function")
-    if isinstance(result, tuple | list | dict):
-        raise TraceError(f"{name} returns a {type(result).__name__}, but one result is supported. Return one array.")
-    if not isinstance(result, Traced):
-        found = "a number" if isinstance(result, TracedNumber) else type(result).__name__
-        raise TraceError(f"{name} returns {found}. Return an array that is computed from its arguments.")
+def leaves(value: Any) -> list[Any]:
+    """What nested tuples, lists and dicts hold, in order."""
+    if not isinstance(value, tuple | list | dict):
+        return [value]
+    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+
+
+def filled(form: Any, values: Iterator[Any]) -> Any:
+    """The same nest, with the next value in place of each leaf."""
+    if isinstance(form, tuple | list | dict):
+        return map_items(form, lambda _, item: filled(item, values))
+    return next(values)
+
+
+def _typed_results(function: Callable[..., Any], result: Any, dtype: ResultTypes) -> list[Traced]:
+    name, results = getattr(function, "__name__", "the function"), leaves(result)
+    for value in results or [result]:
+        if not isinstance(value, Traced):
+            found = "a number" if isinstance(value, TracedNumber) else type(value).__name__
+            raise TraceError(f"{name} returns {found}. Return arrays that are computed from its arguments.")
+    if len(results) > MAX_ARRAYS:
+        raise TraceError(f"{name} returns {len(results)} arrays, and the limit is {MAX_ARRAYS}. Split it into several.")
+    types: Sequence[DType | None] = dtype if isinstance(dtype, tuple) else [dtype] * (1 if dtype else len(results))
+    if len(types) != len(results):
+        raise OptionError(
+            f"{name} returns {len(results)} array{'s' * (len(results) > 1)}, but out or out_dtype has {len(types)}. "
+            "Give a tuple with an entry for each."
+        )
+    return [_typed(value, wanted) for value, wanted in zip(results, types, strict=True)]
+
+
+def _typed(result: Traced, dtype: DType | None) -> Traced:
     builder, (node,) = nodes_of("return", result)
     if dtype is None:
         return result

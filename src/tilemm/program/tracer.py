@@ -63,6 +63,13 @@ def nodes_of(what: str, *args: Any) -> tuple[Builder, list[int]]:
     return builder, [arg.node if isinstance(arg, Tracer) else _literal(builder, what, arg) for arg in args]
 
 
+def array_argument(what: str, value: Any) -> Traced:
+    nodes_of(what, value)
+    if not isinstance(value, Traced):
+        raise TraceError(f"{user_place()}: {what} needs an array, and got a number.")
+    return value
+
+
 def _literal(builder: Builder, what: str, value: object) -> int:
     if (number := as_number(value)) is not None:
         return builder.literal(number)
@@ -129,24 +136,24 @@ class Tracer:
         return multiply_matrices(other, self)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        name = {"absolute": "abs", "rint": "round"}.get(ufunc.__name__, ufunc.__name__)
-        if method != "__call__" or kwargs or (name != "matmul" and name not in OPS):
-            _refuse_call(f"np.{ufunc.__name__}")
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         # `np.float32(1) < z` arrives with the scalar as an array of no dimensions.
         if name in OPS and OPS[name].rule is Rule.COMPARE and type(args[0]) is np.ndarray and not args[0].ndim:
             args = (args[0][()], args[1])
-        return multiply_matrices(*args) if name == "matmul" else apply(name, *args)
+        return _spellings().call("np", name, args, kwargs)
 
-    def __array_function__(self, function: Any, *_: Any) -> Any:
-        _refuse_call(f"np.{function.__name__}")
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        return _spellings().call("np", function.__name__, args, kwargs)
 
     @classmethod
-    def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> Any:
-        _refuse_call(f"torch's {function.__name__}")
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _spellings().call("torch", function.__name__, args, kwargs or {})
 
 
-def _refuse_call(name: str) -> NoReturn:
-    raise TraceError(f"{user_place()}: {name} is not supported in a fused function. Use the tm.* functions.")
+def _spellings() -> Any:
+    from tilemm.program import spellings  # it is built on this module
+
+    return spellings
 
 
 class TracedNumber(Tracer):
@@ -211,16 +218,16 @@ class Traced(Tracer):
     def T(self) -> Traced:
         if self.ndim > 2:
             raise ShapeError(
-                f"{user_place()}: {self._name}.T would reverse all {self.ndim} axes. "
-                f"Write {self._name}.mT to swap the last two."
+                f"{user_place()}: {self.name}.T would reverse all {self.ndim} axes. "
+                f"Write {self.name}.mT to swap the last two."
             )
-        return self._view("transpose", (1, 0), ".T") if self.ndim == 2 else self
+        return self.derived("transpose", (1, 0), ".T") if self.ndim == 2 else self
 
     @property
     def mT(self) -> Traced:
         if self.ndim < 2:
-            raise ShapeError(f"{user_place()}: .mT needs two dimensions, but {self._name} has {self.ndim}.")
-        return self._view("transpose", (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2), ".mT")
+            raise ShapeError(f"{user_place()}: .mT needs two dimensions, but {self.name} has {self.ndim}.")
+        return self.derived("transpose", (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2), ".mT")
 
     def astype(self, dtype: object) -> Traced:
         return Traced(self.builder, self.builder.astype(self.node, resolve(dtype, f"{user_place()}: the type")))
@@ -230,10 +237,10 @@ class Traced(Tracer):
         ellipses = [position for position, entry in enumerate(given) if entry is ...]
         missing = self.ndim - sum(entry is not None and entry is not ... for entry in given)
         if missing < 0 or len(ellipses) > 1:
-            raise ShapeError(f"{user_place()}: too many subscripts for {self._name}, which has {self.ndim} axes.")
+            raise ShapeError(f"{user_place()}: too many subscripts for {self.name}, which has {self.ndim} axes.")
         at = ellipses[0] if ellipses else len(given)
         entries = (*given[:at], *[slice(None)] * missing, *given[at + 1 :])
-        return self._view("index", tuple(map(_subscript, entries)), "[...]")
+        return self.derived("index", tuple(map(_subscript, entries)), "[...]")
 
     def __len__(self) -> int:
         return operator.index(self.shape[0])
@@ -246,34 +253,28 @@ class Traced(Tracer):
 
     def __bool__(self, *_: Any, **__: Any) -> NoReturn:
         raise TraceError(
-            f"{user_place()}: Python needs the value of {self._name} here, but arrays have no values while a "
+            f"{user_place()}: Python needs the value of {self.name} here, but arrays have no values while a "
             "function is traced. Use tm.where(condition, x, y) in place of `if`, and & or | for `and` or `or`."
         )
 
     __float__ = __int__ = __array__ = __bool__
 
     def __setitem__(self, *_: Any) -> NoReturn:
-        raise TraceError(f"{user_place()}: a fused function cannot assign into {self._name}. Use tm.where.")
+        raise TraceError(f"{user_place()}: a fused function cannot assign into {self.name}. Use tm.where.")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise _UnknownAttribute(
-            f"{user_place()}: .{name} is not supported in a fused function. Arrays there have .T, .mT, .shape, "
-            ".ndim, .dtype, .astype and slicing; the maths is in the tm.* functions."
-        )
+        return _spellings().method(self, name)
 
     @property
-    def _name(self) -> str:
+    def name(self) -> str:
+        """What the user would call it."""
         return self.builder.nodes[self.node].name
 
-    def _view(self, op: str, detail: tuple[Any, ...], suffix: str) -> Traced:
+    def derived(self, op: str, detail: tuple[Any, ...], suffix: str) -> Traced:
         dtype = self.builder.nodes[self.node].dtype
-        return Traced(self.builder, self.builder.add(op, (self.node,), dtype, detail, self._name + suffix))
-
-
-class _UnknownAttribute(TraceError, AttributeError):
-    """Also an AttributeError, so that `hasattr` works."""
+        return Traced(self.builder, self.builder.add(op, (self.node,), dtype, detail, self.name + suffix))
 
 
 def _subscript(entry: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,13 @@ from tilemm.backends.cuda.driver import Device, check
 from tilemm.backends.cuda.graphs import Stream, is_capturing, take_turns
 from tilemm.backends.cuda.launcher import CudaExecutable, load
 from tilemm.backends.cuda.memory import DeviceBuffer
-from tilemm.plan.hopper import Choice, Traits
 from tilemm.plan.launch import Plan
 from tilemm.plan.options import Options
-from tilemm.plan.planner import Chooser, plan, trust_the_model
-from tilemm.plan.problem import Layout, Problem
-from tilemm.program.stages import Stage
+from tilemm.plan.planner import plan, trust_the_model
+from tilemm.plan.problem import Problem
+from tilemm.plan.schedules import Choice, Traits
+from tilemm.plan.tensors import Layout
+from tilemm.program.stages import Chain
 
 RECORD_VERSION = 1
 _CANDIDATES = 8
@@ -39,9 +40,11 @@ def _key(device: Device, problem: Problem, options: Options) -> str:
         [
             [device.target.name, device.target.sms],
             [bucket(size) for size in (problem.batches, problem.m, problem.n, problem.k)],
-            [traits.dtype.name, traits.a_k_major, traits.b_k_major, traits.store.name, problem.result.dtype.name],
+            [traits.dtype.name, traits.a_k_major, traits.b_k_major, traits.products.name],
+            [[store.name for store in traits.stores], [result.dtype.name for result in problem.results]],
+            [[reducer.kind, reducer.down, reducer.across] for reducer in epilogue.reductions],
             [[step.op for step in epilogue.formula.steps], [[i.dtype.name, i.role.value] for i in epilogue.inputs]],
-            [options.batch_invariant, options.kernel.tile, options.kernel.stages],
+            [options.batch_invariant, problem.steady, options.kernel.tile, options.kernel.stages],
         ]
     )
 
@@ -54,62 +57,68 @@ def _record(choice: Choice) -> dict[str, Any]:
 
 
 class _Recall:
-    """Chooses what is on record, if that schedule can run this problem. It notes the first one that has none."""
+    """Chooses what is forced, or else what is on record, if that can run the problem. It notes what has no record."""
 
-    def __init__(self, device: Device, options: Options) -> None:
-        self._device, self._options = device, options
-        self.untuned: tuple[str, list[Choice]] | None = None
+    def __init__(self, device: Device, options: Options, forced: Mapping[str, Choice] = {}) -> None:
+        self._device, self._options, self._forced = device, options, forced
+        self.untuned: dict[str, list[Choice]] = {}
 
     def __call__(self, problem: Problem, ranked: list[Choice]) -> tuple[Choice, str]:
         key = _key(self._device, problem, self._options)
         stored = cache.read("tuned", key)
-        if stored is None:
-            self.untuned = self.untuned or (key, ranked[:_CANDIDATES])
-        else:
-            record = json.loads(stored)
+        if key in self._forced or stored:
+            record = _record(self._forced[key]) if key in self._forced else json.loads(stored or "")
             for choice in ranked:
                 if _record(choice) == record:
                     return choice, "the fastest when it was tuned"
+        else:
+            self.untuned.setdefault(key, ranked[:_CANDIDATES])
         return trust_the_model(problem, ranked)
 
 
-def _forcing(choice: Choice) -> Chooser:
-    return lambda problem, ranked: (choice, "being timed") if choice in ranked else trust_the_model(problem, ranked)
-
-
-def remembered_plan(device: Device, stage: Stage, arrays: Sequence[Layout], result: Layout, options: Options) -> Plan:
-    return plan(stage, arrays, result, device.target, options, _Recall(device, options))
+def remembered_plan(device: Device, chain: Chain, layouts: Sequence[Layout], options: Options) -> Plan:
+    return plan(chain, layouts, device.target, options, _Recall(device, options))
 
 
 class TunedExecutable:
-    """Tunes at its first run outside a graph capture. Until then it runs the cost model's choice."""
+    """Tunes at its first run outside a graph capture. Until then it runs the cost model's choices."""
 
-    def __init__(self, device: Device, stage: Stage, arrays: Sequence[Layout], result: Layout, options: Options) -> None:
+    def __init__(self, device: Device, chain: Chain, layouts: Sequence[Layout], options: Options) -> None:
+        def plan_with(forced: Mapping[str, Choice]) -> Plan:
+            return plan(chain, layouts, device.target, options, _Recall(device, options, forced))
+
         recall = _Recall(device, options)
-        first = plan(stage, arrays, result, device.target, options, recall)
-        self._device, self._result, self._result_buffer = device, result, len(arrays)
+        first = plan(chain, layouts, device.target, options, recall)
+        self._device, self._plan_with = device, plan_with
+        self._inputs, self._results = chain.arrays, layouts[chain.arrays :]
         self._executable = CudaExecutable(device, first)
-        self._key, choices = recall.untuned or ("", [])
-        self._trials = {c: plan(stage, arrays, result, device.target, options, _forcing(c)) for c in choices}
-        self.workspace_bytes = max(p.workspace_bytes for p in (first, *self._trials.values()))
+        self._trials = {key: {c: plan_with({key: c}) for c in choices} for key, choices in recall.untuned.items()}
+        # Stages share their workspace, so no mix of these choices needs more than the largest.
+        plans = [first, *(trial for trials in self._trials.values() for trial in trials.values())]
+        self.workspace_bytes = max(found.workspace_bytes for found in plans)
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
-        if (trials := self._trials) and not is_capturing(self._device, stream):
-            winner = self._race(trials, addresses, scalars, stream)
-            cache.write("tuned", self._key, json.dumps(_record(winner)).encode())
-            self._executable, self._trials = CudaExecutable(self._device, trials[winner]), {}
+        if (untuned := self._trials) and not is_capturing(self._device, stream):
+            winners = {key: self._race(trials, addresses, scalars, stream) for key, trials in untuned.items()}
+            for key, winner in winners.items():
+                cache.write("tuned", key, json.dumps(_record(winner)).encode())
+            tuned = self._plan_with(winners)
+            if tuned.workspace_bytes <= self.workspace_bytes:  # another process can have changed a record
+                self._executable = CudaExecutable(self._device, tuned)
+            self._trials = {}
         self._executable.run(addresses, scalars, stream)
 
     def _race(self, trials: dict[Choice, Plan], addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> Choice:
-        """On the caller's inputs, but into a result of our own: theirs can be an input too."""
+        """On the caller's inputs, but into results of our own: theirs can be inputs too."""
         device = self._device
         load(device, (launch.kernel for trial in trials.values() for launch in trial.launches))
         with device.current() as driver:
             check(driver.cuStreamSynchronize(stream), "waiting for the inputs")
-        start, end = self._result.span
-        scratch = DeviceBuffer(device, end - start + 32)
-        own = list(addresses)
-        own[self._result_buffer] = scratch.address - start + (start + self._result.misalignment) % 16
+        own, scratch = list(addresses), []
+        for number, result in enumerate(self._results, self._inputs):
+            start, end = result.span
+            scratch.append(DeviceBuffer(device, end - start + 32))
+            own[number] = scratch[-1].address - start + (start + result.misalignment) % 16
         timer = Stream(device)
 
         def graph(trial: Plan, calls: int) -> Callable[[], float]:
@@ -124,5 +133,6 @@ class TunedExecutable:
         once = graph(next(iter(trials.values())), 1)
         calls = max(1, min(200, int(_REPLAY_MICROSECONDS / min(once(), once()))))
         times = take_turns({choice: graph(trial, calls) for choice, trial in trials.items()}, _ROUNDS, _REST_SECONDS)
-        scratch.free()
+        for buffer in scratch:
+            buffer.free()
         return min(times, key=times.__getitem__)

@@ -19,9 +19,9 @@ from tilemm.plan.arguments import TENSOR_MAP_BYTES
 from tilemm.plan.launch import Launch, Plan
 from tilemm.plan.options import Options
 from tilemm.plan.planner import plan
-from tilemm.plan.problem import Layout
 from tilemm.plan.target import TYPICAL, Target
-from tilemm.program.stages import Stage
+from tilemm.plan.tensors import Layout
+from tilemm.program.stages import Chain
 
 _SMS = 4  # so few that small problems go round the persistent loops
 _POISON = 0xFF  # NaN in every float type
@@ -36,11 +36,11 @@ class EmulatorBackend:
     def __init__(self, generation: int) -> None:
         self._target = emulated_target(generation)
 
-    def prepare(self, stage: Stage, arrays: Sequence[Layout], result: Layout, options: Options) -> EmulatedExecutable:
-        return EmulatedExecutable(plan(stage, arrays, result, self._target, options), arrays, result)
+    def prepare(self, chain: Chain, layouts: Sequence[Layout], options: Options) -> EmulatedExecutable:
+        return EmulatedExecutable(plan(chain, layouts, self._target, options), layouts, chain.arrays)
 
-    def explain(self, stage: Stage, arrays: Sequence[Layout], result: Layout, options: Options) -> str:
-        return str(plan(stage, arrays, result, self._target, options))
+    def explain(self, chain: Chain, layouts: Sequence[Layout], options: Options) -> str:
+        return str(plan(chain, layouts, self._target, options))
 
 
 @cache
@@ -54,18 +54,17 @@ def entry_point(kernel: Kernel) -> Any:
 class EmulatedExecutable:
     workspace_bytes = 0  # it brings its own, poisoned
 
-    def __init__(self, plan: Plan, arrays: Sequence[Layout], result: Layout) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, layouts: Sequence[Layout], first_writable: int) -> None:
+        self._plan, self._first_writable = plan, first_writable
         self._entries = [entry_point(launch.kernel) for launch in plan.launches]
-        self._spans = [*(layout.span for layout in (*arrays, result)), (0, plan.workspace_bytes)]
+        self._spans = [*(layout.span for layout in layouts), (0, plan.workspace_bytes)]
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
         workspace = _aligned(self._plan.workspace_bytes)
         workspace[:] = _POISON
         addresses = [*addresses[: len(self._spans) - 1], workspace.ctypes.data]
-        first_writable = len(addresses) - 2
         regions = b"".join(
-            struct.pack("3Q", address + start, address + end, number >= first_writable)
+            struct.pack("3Q", address + start, address + end, number >= self._first_writable)
             for number, (address, (start, end)) in enumerate(zip(addresses, self._spans, strict=True))
         )
         for launch, entry in zip(self._plan.launches, self._entries, strict=True):

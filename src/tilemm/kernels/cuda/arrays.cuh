@@ -8,7 +8,7 @@ namespace tilemm {
 struct Batch { u32 outer, inner; };
 
 // Each size is under 2^31, so a tile that overhangs its matrix still has 32-bit coordinates.
-struct alignas(8) Sizes { u32 m, n, k; };
+struct alignas(8) Sizes { u32 m, n; };
 
 // In elements. Any of them can be negative or zero.
 struct Strides {
@@ -21,6 +21,7 @@ struct Strides {
 
 template <class T>
 struct Matrix {
+  using Element = T;
   T* data;
   Strides strides;
 
@@ -40,6 +41,14 @@ struct Position {
 // sum of the element sizes of the fetched inputs before it.
 template <class T, int Before>
 struct Fetched : Matrix<T> {};
+
+// An input whose rows are whole, aligned runs of 4.
+template <class T>
+struct InRuns : Matrix<T> {};
+
+// A result. One store can hold `Width` neighbours of a row.
+template <class T, int Width>
+struct Result : Matrix<T> {};
 
 template <class T>
 struct alignas(8) Scalar { T value; };

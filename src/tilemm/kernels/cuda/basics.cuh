@@ -26,7 +26,19 @@ template <class A, class B> struct Choice<false, A, B> { using Type = B; };
 template <bool First, class A, class B> using Choose = typename Choice<First, A, B>::Type;
 
 template <class T> constexpr T smaller(T a, T b) { return a < b ? a : b; }
+template <class T> constexpr T larger(T a, T b) { return a > b ? a : b; }
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// A number that is also a type, so that it can choose among overloads.
+template <int I> struct Index { static constexpr int value = I; };
+
+template <int Count, int I = 0, class Visit>
+constexpr void for_each_index(Visit visit) {
+  if constexpr (I < Count) {
+    visit(Index<I>{});
+    for_each_index<Count, I + 1>(visit);
+  }
+}
 
 // Elements that move together, in as few instructions as their size allows.
 template <class T, int N>

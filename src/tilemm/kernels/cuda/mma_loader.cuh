@@ -6,7 +6,8 @@
 
 namespace tilemm {
 
-// The operand's lines are contiguous and aligned. Whatever lies outside it becomes zero.
+// The operand's lines are contiguous and aligned, and filled up to whole chunks with zeros.
+// Whatever lies outside it becomes zero.
 template <class Cfg, int Rows, bool KMajor>
 class MmaLoader {
   using T = typename Cfg::A;
@@ -19,21 +20,20 @@ class MmaLoader {
  public:
   using Layout = OperandTile<T, Rows, Cfg::block_k, KMajor>;
 
-  TM_DEVICE MmaLoader(const Matrix<T>& from, Batch batch, u32 first_row, u32 rows, u32 depth)
+  TM_DEVICE MmaLoader(const Matrix<T>& from, Batch batch, u32 first_row, u32 rows, u32 first_k, u32 depth)
       : from_(from), rows_left_(rows - first_row), k_left_(depth) {
-    next_ = from.at(batch, first_row, 0) + line(0) * pitch() + position();
+    next_ = from.at(batch, first_row, first_k) + line(0) * pitch() + position();
   }
 
   template <bool Checked>
   TM_DEVICE void start(u8* tile) {
     if constexpr (!Checked) {
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) fetch(tile, pass, kChunkLength);
+      for (int pass = 0; pass < kPasses; ++pass) fetch(tile, pass, true);
     } else if (k_left_ > 0) {
       const int lines = KMajor ? rows_left_ : k_left_, length = (KMajor ? k_left_ : rows_left_) - int(position());
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass)
-        fetch(tile, pass, int(line(pass)) < lines && length > 0 ? smaller(length, +kChunkLength) : 0);
+      for (int pass = 0; pass < kPasses; ++pass) fetch(tile, pass, int(line(pass)) < lines && length > 0);
     }
     next_ += Cfg::block_k * (KMajor ? 1 : pitch());
     k_left_ -= Cfg::block_k;
@@ -51,18 +51,10 @@ class MmaLoader {
   static TM_DEVICE Chunk* place(u8* tile, int pass) { return reinterpret_cast<Chunk*>(tile + Layout::offset(line(pass), position())); }
   TM_DEVICE i64 pitch() const { return KMajor ? from_.strides.row : from_.strides.column; }
 
-  TM_DEVICE void fetch(u8* tile, int pass, int elements) {
+  TM_DEVICE void fetch(u8* tile, int pass, bool exists) {
     const T* source = next_ + pass * kLinesPerPass * pitch();
-    if constexpr (TM_ARCH >= 80) {
-      ptx::copy_async(place(tile, pass), elements ? source : from_.data, elements * sizeof(T));
-    } else if (elements == kChunkLength) {
-      held_[pass] = ptx::load_global(reinterpret_cast<const Chunk*>(source));
-    } else {
-      Vector<T, kChunkLength> partial;
-#pragma unroll
-      for (int i = 0; i < kChunkLength; ++i) partial.at[i] = i < elements ? ptx::load_global(source + i) : T{};
-      held_[pass] = bit_cast<Chunk>(partial);
-    }
+    if constexpr (TM_ARCH >= 80) ptx::copy_async(place(tile, pass), exists ? source : from_.data, exists);
+    else held_[pass] = exists ? ptx::load_global(reinterpret_cast<const Chunk*>(source)) : Chunk{};
   }
 
   const Matrix<T>& from_;

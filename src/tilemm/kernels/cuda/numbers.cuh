@@ -55,13 +55,23 @@ TM_DEVICE u8 round_to_float8(float value, float largest) {
   return u8(sign | (round_off_bits<23 - MantissaBits>(bit_cast<u32>(size)) - ((127 - Bias) << MantissaBits)));
 }
 
+// The ends of a compute type's range. For floats they are the infinities.
+template <class T>
+TM_DEVICE T highest() {
+  if constexpr (is_float<T>) return bit_cast<float>(0x7f800000u);
+  else return T(~0ull >> (64 - 8 * sizeof(T) + (T(-1) < T(0))));
+}
+
+template <class T>
+TM_DEVICE T lowest() {
+  if constexpr (is_float<T>) return -highest<T>();
+  else return T(-1) < T(0) ? T(-highest<T>() - 1) : T(0);
+}
+
 template <class To, class From>
 TM_DEVICE To truncate_saturating(From value) {
-  constexpr bool is_signed = To(-1) < To(0);
-  constexpr To largest = To(~0ull >> (64 - 8 * sizeof(To) + is_signed));
-  constexpr To lowest = is_signed ? To(-largest - 1) : To(0);
   if (value != value) return 0;
-  return value >= From(largest) ? largest : value <= From(lowest) ? lowest : To(value);
+  return value >= From(highest<To>()) ? highest<To>() : value <= From(lowest<To>()) ? lowest<To>() : To(value);
 }
 
 // From a compute type to any type. Floats saturate on their way to float8 and to integers.
@@ -115,11 +125,29 @@ TM_DEVICE T logistic(T x) {
 // 1 / (1 + 2^x). An overflow gives the right limit, 0.
 TM_DEVICE float logistic_base2_approx(float x) { return ptx::reciprocal_approx(1.0f + ptx::exp2_approx(x)); }
 
+// Takes any value from another lane, word by word.
+template <class T>
+TM_DEVICE T shuffle_words(T value, u32 from_lane) {
+  struct Words { u32 at[sizeof(T) / 4]; };
+  Words words = bit_cast<Words>(value);
+#pragma unroll
+  for (u32& word : words.at) word = ptx::shuffle(word, from_lane);
+  return bit_cast<T>(words);
+}
+
 // Coefficients come lowest first.
 template <class... Higher>
-TM_DEVICE float polynomial(float x, float lowest, Higher... higher) {
-  if constexpr (sizeof...(Higher) == 0) return lowest;
-  else return fma(polynomial(x, higher...), x, lowest);
+TM_DEVICE float polynomial(float x, float first, Higher... higher) {
+  if constexpr (sizeof...(Higher) == 0) return first;
+  else return fma(polynomial(x, higher...), x, first);
+}
+
+// The normal distribution's mass beyond t, for t >= 0. The polynomial is a minimax fit of its log2 on [0, 13.5].
+// Beyond that it keeps falling, and the mass is below the normal range.
+TM_DEVICE float normal_tail_approx(float t) {
+  return ptx::exp2_approx(polynomial(t, -0.999997838f, -1.15119727f, -0.458609906f, -0.0538788944f, 0.00854921519f,
+                                     -0.00097719351f, 7.59483278e-05f, -3.7510154e-06f, 1.05005468e-07f,
+                                     -1.25631671e-09f));
 }
 
 }  // namespace tilemm

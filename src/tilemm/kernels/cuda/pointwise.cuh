@@ -1,35 +1,44 @@
-// An epilogue with no main loop. Its "product" is the sum of some slices of partial sums, in their order:
-// several after a split of K, and none where K is 0 or the function has no product.
+// An epilogue with no main loop. It serves a stage with no product, and a split of K: there its product is the
+// sum of the slices' partial sums, in their order.
 #pragma once
-#include "epilogue.cuh"
+#include "run_epilogue.cuh"
 
 namespace tilemm {
 
 template <class Cfg, class Epilogue>
 struct Pointwise {
   using Sum = typename Epilogue::Sum;
+  using Run = Vector<Sum, 4>;
 
   struct Params {
-    Matrix<Sum> partials;  // the outer batch axis counts slices
-    Sizes sizes;           // and k is their number
+    Matrix<Sum> partials;  // the outer batch axis counts slices, and rows are padded to whole runs
+    alignas(8) u32 slices;
+    Sizes sizes;
     TileOrder order;
     Epilogue epilogue;
   };
 
-  // A thread takes a run of 4 columns. The rows of the partials are padded to whole runs.
-  using Run = Vector<Sum, 4>;
+  // A warp takes some whole rows of the tile, and a thread a run of 4 columns in each.
+  struct WarpLayout {
+    static constexpr u32 rows = Cfg::warp_rows, columns = 4 * kWarpSize, interleaved = 1, row_gap = rows;
+    static constexpr int patch_rows = Cfg::patch_rows, patches_down = rows / patch_rows;
+    static constexpr int patch_columns = 4, patches_across = 1, thread_columns = 4;
+    static constexpr u32 row_lanes = 0, column_lanes = kWarpSize - 1;
+
+    static TM_DEVICE u32 row(u32 i) { return i; }
+    static TM_DEVICE u32 column(u32 j) { return 4 * ptx::lane_index() + j; }
+  };
 
   static TM_DEVICE Run add_slices(const Params& p, Batch batch, u32 row, u32 column) {
-    // All of a group's loads are under way before the first addition has to wait.
-    constexpr u32 kGroup = sizeof(Sum) == 4 ? 16 : 1;
+    constexpr u32 kGroup = 16;  // all of a group's loads are under way before the first addition has to wait
     const Sum* next = p.partials.at({0, batch.inner}, row, column);
     Run sums{};
 #pragma unroll 1
-    for (u32 first = 0; first < p.sizes.k; first += kGroup) {
+    for (u32 first = 0; first < p.slices; first += kGroup) {
       Run group[kGroup];
 #pragma unroll
       for (u32 i = 0; i < kGroup; ++i, next += p.partials.strides.outer)
-        group[i] = first + i < p.sizes.k ? ptx::load_global(reinterpret_cast<const Run*>(next)) : Run{};
+        group[i] = first + i < p.slices ? ptx::load_global(reinterpret_cast<const Run*>(next)) : Run{};
 #pragma unroll
       for (const Run& partial : group)
 #pragma unroll
@@ -39,11 +48,16 @@ struct Pointwise {
   }
 
   static TM_DEVICE void run(const Params& p) {
-    const Tile tile = begin_block(p.order);
-    const u32 row = tile.row + ptx::thread_index() / kWarpSize, column = tile.column + 4 * ptx::lane_index();
-    if (row >= p.sizes.m || column >= p.sizes.n) return;
-    const RunEpilogue<Epilogue> epilogue(p.epilogue, p.sizes, tile.batch, column);
-    epilogue.finish(row, add_slices(p, tile.batch, row, column).at);
+    Tile origin = begin_block(p.order);
+    origin.row += ptx::thread_index() / kWarpSize * WarpLayout::rows;
+    if (origin.row >= p.sizes.m) return;
+    const u32 column = origin.column + WarpLayout::column(0);
+    Run sums = {};
+    if constexpr (Epilogue::products > 0) {
+      static_assert(WarpLayout::rows == 1);
+      if (column < p.sizes.n) sums = add_slices(p, origin.batch, origin.row, column);
+    }
+    finish_runs<WarpLayout>(p.epilogue, p.sizes, origin, [&](int, int j) { return typename Epilogue::Sums{{sums.at[j]}}; });
   }
 };
 

@@ -2,8 +2,8 @@
 // While one k-block is multiplied, the next is on its way from global memory, through registers, into the
 // other of two buffers.
 #pragma once
-#include "epilogue.cuh"
 #include "register_loader.cuh"
+#include "run_epilogue.cuh"
 
 namespace tilemm {
 
@@ -24,6 +24,16 @@ struct RegisterGemm {
   // warp's extent apart: each wide shared load of the warp then reads neighbours, and no bank twice.
   static constexpr int kRowGap = 16, kColumnGap = 32;
 
+  struct WarpLayout {
+    static constexpr int patch_rows = Epilogue::reductions ? 4 : 1, patches_down = 8 / patch_rows;
+    static constexpr int patch_columns = 4, patches_across = 2, thread_columns = 8;
+    static constexpr u32 row_lanes = 0b10001, column_lanes = 0b01110;
+    static constexpr u32 rows = 32, columns = 64, interleaved = 1, row_gap = rows;
+
+    static TM_DEVICE u32 row(u32 i) { return (ptx::lane_index() / 16 * 2 + ptx::lane_index() % 2) * 4 + i / 4 * kRowGap + i % 4; }
+    static TM_DEVICE u32 column(u32 j) { return ptx::lane_index() / 2 % 8 * 4 + j / 4 * kColumnGap + j % 4; }
+  };
+
   struct Fragments {
     Vector<Sum, 4> a[2], b[2];
 
@@ -43,24 +53,18 @@ struct RegisterGemm {
     }
   };
 
-  static TM_DEVICE void run(const Params& p) {
-    Buffer* buffers = reinterpret_cast<Buffer*>(ptx::shared_memory());
-    const Tile tile = begin_block(p.order);
-    const u32 warp = ptx::thread_index() / kWarpSize, lane = ptx::lane_index();
-    constexpr int warps_across = Cfg::block_n / 64;
-    const u32 row = warp / warps_across * 32 + (lane / 16 * 2 + lane % 2) * 4;
-    const u32 column = warp % warps_across * 64 + lane / 2 % 8 * 4;
-
+  // `row` and `column` are the thread's first in the tile.
+  static TM_DEVICE void multiply(Sum (&sums)[8][8], const Operands<Cfg>& operands, Sizes sizes, Tile tile, u32 row,
+                                 u32 column, Buffer* buffers) {
     // The short k-block comes first, so that the loop needs no bounds checks.
-    const u32 k_blocks = (p.sizes.k + Cfg::block_k - 1) / Cfg::block_k;
-    const int first_k = int(p.sizes.k - k_blocks * Cfg::block_k);
-    LoaderA a(p.a, tile.batch, tile.row, p.sizes.m, first_k);
-    LoaderB b(p.b, tile.batch, tile.column, p.sizes.n, first_k);
+    const u32 k_blocks = (operands.k + Cfg::block_k - 1) / Cfg::block_k;
+    const int first_k = int(operands.k - k_blocks * Cfg::block_k);
+    LoaderA a(operands.a, tile.batch, tile.row, sizes.m, first_k);
+    LoaderB b(operands.b, tile.batch, tile.column, sizes.n, first_k);
     a.store(buffers[0].a);
     b.store(buffers[0].b);
     ptx::sync_block();
 
-    Sum sums[8][8] = {};
     Fragments fragments[2];
     fragments[0].load(buffers[0], 0, row, column);
     u32 current = 0;
@@ -73,8 +77,8 @@ struct RegisterGemm {
     };
 #pragma unroll 1
     for (u32 block = 1; block < k_blocks; ++block) {
-      a.load_next(p.a);
-      b.load_next(p.b);
+      a.load_next(operands.a);
+      b.load_next(operands.b);
       all_but_last_step();
       // The last step's fragments are in registers already, so it can cover the change of buffers.
       current ^= 1;
@@ -86,13 +90,25 @@ struct RegisterGemm {
     }
     all_but_last_step();
     fragments[1].multiply_into(sums);
+  }
 
+  static TM_DEVICE void run(const Params& p) {
+    Buffer* buffers = reinterpret_cast<Buffer*>(ptx::shared_memory());
+    const Tile tile = begin_block(p.order);
+    constexpr int warps_across = Cfg::block_n / WarpLayout::columns;
+    const u32 warp = ptx::thread_index() / kWarpSize;
+    const u32 row = warp / warps_across * WarpLayout::rows, column = warp % warps_across * WarpLayout::columns;
+
+    Sum sums[Epilogue::products][8][8] = {};
 #pragma unroll
-    for (int run = 0; run < 2; ++run) {
-      const RunEpilogue<Epilogue> epilogue(p.epilogue, p.sizes, tile.batch, tile.column + column + run * kColumnGap);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) epilogue.finish(tile.row + row + i / 4 * kRowGap + i % 4, &sums[i][4 * run]);
+    for (int i = 0; i < Epilogue::products; ++i) {
+      if (i > 0) ptx::sync_block();  // the first product's buffers are free
+      multiply(sums[i], p.operands[i], p.sizes, tile, row + WarpLayout::row(0), column + WarpLayout::column(0), buffers);
     }
+
+    finish_runs<WarpLayout>(p.epilogue, p.sizes, {tile.batch, tile.row + row, tile.column + column}, [&](int i, int j) {
+      return typename Epilogue::Sums{{sums[0][i][j], sums[Epilogue::products - 1][i][j]}};
+    });
   }
 };
 

@@ -1,7 +1,7 @@
 // Rung 2: a block copies a tile of each operand into shared memory, and all its threads use it. That divides
 // the global loads by the tile's width, but every multiplication still costs two shared loads.
 #pragma once
-#include "epilogue.cuh"
+#include "element_epilogue.cuh"
 
 namespace tilemm {
 
@@ -16,7 +16,7 @@ struct SharedGemm {
     SharedTile<Cfg::block_m> a;
     SharedTile<Cfg::block_n> b;
   };
-  static_assert(sizeof(Shared) == Cfg::shared_bytes);
+  static_assert(sizeof(Shared) <= Cfg::shared_bytes);
 
   // Neighbouring threads take neighbours in global memory. What lies outside the operand becomes zero.
   template <bool KMajor, int Rows, class T>
@@ -30,23 +30,29 @@ struct SharedGemm {
     }
   }
 
-  static TM_DEVICE void run(const Params& p) {
-    Shared& shared = *reinterpret_cast<Shared*>(ptx::shared_memory());
-    const Tile tile = begin_block(p.order);
+  static TM_DEVICE Sum multiply(const Operands<Cfg>& operands, Sizes sizes, Tile tile, Shared& shared) {
     const u32 row = ptx::thread_index() / Cfg::block_n, column = ptx::thread_index() % Cfg::block_n;
-
     Sum sum = 0;
-    for (u32 first_k = 0; first_k < p.sizes.k; first_k += Cfg::block_k) {
-      copy_tile<Cfg::a_k_major, Cfg::block_m>(shared.a, p.a, tile.batch, tile.row, p.sizes.m, first_k, p.sizes.k);
-      copy_tile<Cfg::b_k_major, Cfg::block_n>(shared.b, p.b, tile.batch, tile.column, p.sizes.n, first_k, p.sizes.k);
+    for (u32 first_k = 0; first_k < operands.k; first_k += Cfg::block_k) {
+      copy_tile<Cfg::a_k_major, Cfg::block_m>(shared.a, operands.a, tile.batch, tile.row, sizes.m, first_k, operands.k);
+      copy_tile<Cfg::b_k_major, Cfg::block_n>(shared.b, operands.b, tile.batch, tile.column, sizes.n, first_k, operands.k);
       ptx::sync_block();  // the tiles are complete
 #pragma unroll 16
       for (int k = 0; k < Cfg::block_k; ++k)
         sum = multiply_add(ptx::load_shared(&shared.a[row][k]), ptx::load_shared(&shared.b[column][k]), sum);
       ptx::sync_block();  // and nobody needs them any more
     }
-    if (tile.row + row < p.sizes.m && tile.column + column < p.sizes.n)
-      finish_element(p.epilogue, tile.batch, tile.row + row, tile.column + column, sum);
+    return sum;
+  }
+
+  static TM_DEVICE void run(const Params& p) {
+    u8* const shared = ptx::shared_memory();
+    const Tile tile = begin_block(p.order);
+    typename Epilogue::Sums sums;
+#pragma unroll
+    for (int i = 0; i < Epilogue::products; ++i)
+      sums.at[i] = multiply(p.operands[i], p.sizes, tile, *reinterpret_cast<Shared*>(shared));
+    finish_element<Cfg::block_m, Cfg::block_n>(p.epilogue, p.sizes, tile, sums, shared);
   }
 };
 

@@ -15,7 +15,7 @@ namespace tilemm {
 template <class Cfg, class Epilogue>
 struct WgmmaGemm {
   struct Params {
-    TensorMap a_map, b_map, result_map;
+    TensorMap a_maps[Cfg::a_arrays], b_maps[Cfg::b_arrays], result_maps[larger(Epilogue::results, 1)];
     Schedule schedule;
     Sizes sizes;
     TileOrder order;
@@ -45,9 +45,10 @@ struct WgmmaGemm {
       if (Cfg::ping_pong && warp == kConsumerWarps - 1) barriers.turns.initialise();
       ptx::fence_mbarrier_init();
     } else if (warp == kConsumerWarps && ptx::elect_one()) {
-      ptx::prefetch_map(&p.a_map);
-      ptx::prefetch_map(&p.b_map);
-      if constexpr (Cfg::store == Store::tma) ptx::prefetch_map(&p.result_map);
+      for (const TensorMap& map : p.a_maps) ptx::prefetch_map(&map);
+      for (const TensorMap& map : p.b_maps) ptx::prefetch_map(&map);
+      if constexpr (Cfg::store == Store::tma)
+        for (const TensorMap& map : p.result_maps) ptx::prefetch_map(&map);
     }
     // Nobody may signal a barrier that does not exist yet, here or in the other block of a pair.
     if (p.schedule.paired()) ptx::sync_cluster<true>();
@@ -66,17 +67,21 @@ struct WgmmaGemm {
   template <bool IsA>
   static TM_DEVICE void produce(const Params& p, Ring<Cfg>& ring) {
     using Operand = Choose<IsA, typename Loop::A, typename Loop::B>;
-    const TensorMap& map = IsA ? p.a_map : p.b_map;
+    constexpr u32 spread = Cfg::products == Products::interleaved ? 2 : 1;
+    const TensorMap* maps = IsA ? p.a_maps : p.b_maps;
     const OperandPlan& plan = IsA ? p.schedule.a : p.schedule.b;
-    const u32 rows = IsA ? p.sizes.m : p.sizes.n, k_step = p.schedule.slices * Cfg::block_k;
+    const u32 rows = IsA ? p.sizes.m : spread * p.sizes.n, k_step = p.schedule.slices * Cfg::block_k;
     WorkList<Cfg> list(p.order, p.schedule);
     Work work = list.current();
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
     for (; !list.done(); list.advance(), work = list.current()) {
-      const u32 first_row = IsA ? work.tile.row : work.tile.column;
-      if (plan.shared) Operand::template load<true>(ring, map, plan, work, first_row, rows, k_step);
-      else Operand::template load<false>(ring, map, plan, work, first_row, rows, k_step);
+      const u32 first_row = IsA ? work.tile.row : spread * work.tile.column;
+#pragma unroll
+      for (int loop = 0; loop < Loop::loops; ++loop, work.k_blocks = p.schedule.second_blocks) {
+        if (plan.shared) Operand::template load<true>(ring, maps, plan, loop, work, first_row, rows, k_step);
+        else Operand::template load<false>(ring, maps, plan, loop, work, first_row, rows, k_step);
+      }
     }
     // A block must outlive its partner's last arrivals on its barriers.
     if (IsA && p.schedule.paired()) ring.drain();
@@ -85,22 +90,23 @@ struct WgmmaGemm {
   static TM_DEVICE void consume(const Params& p, Ring<Cfg>& ring, Turns& turns, u8* panels, u32 warp) {
     const u32 group = warp / kGroupWarps;
     const u32 group_row = Cfg::ping_pong ? 0 : group * Cfg::strips * 64;
-    Finisher finisher(p.epilogue, p.sizes, p.result_map, panels);
+    Finisher finisher(p.epilogue, p.sizes, p.result_maps, panels);
     ptx::wait_for_previous_kernel();
 
     u32 visited = 0;
     for (WorkList<Cfg> list(p.order, p.schedule); !list.done(); list.advance(), ++visited) {
       const Work work = list.current();
+      const u32 k_blocks[2] = {work.k_blocks, Loop::loops > 1 ? p.schedule.second_blocks : 0};
       if (Cfg::ping_pong && visited % 2 != group) {
-        ring.skip(work.k_blocks);
+        ring.skip(k_blocks[0] + k_blocks[1]);
         continue;
       }
       const Tile origin{work.tile.batch, work.tile.row + group_row + warp % kGroupWarps * kStripRows, work.tile.column};
-      const auto inputs = finisher.prefetch(origin);
+      auto inputs = finisher.prefetch(origin);
 
       typename Loop::Sums sums;
       if constexpr (Cfg::ping_pong) turns.wait(group, visited / 2);
-      Loop::multiply(sums, ring, work.k_blocks, group_row, [&] {
+      Loop::multiply(sums, ring, k_blocks, group_row, [&] {
         if constexpr (Cfg::ping_pong) turns.pass(group);
       });
 

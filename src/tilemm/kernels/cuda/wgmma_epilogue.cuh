@@ -3,23 +3,23 @@
 #pragma once
 #include "fragment_epilogue.cuh"
 #include "wgmma_panels.cuh"
+#include "wgmma_schedule.cuh"
 
 namespace tilemm {
 
 template <class Cfg, class Epilogue>
 class WarpEpilogue {
-  using Result = typename Epilogue::Result;
-  using Fragments = FragmentEpilogue<Epilogue, Cfg::strips, 64, Cfg::block_n>;
-  using Writer = PanelWriter<Result, Cfg::store, Cfg::store_slots>;
+  using Fragments = FragmentEpilogue<Epilogue, Cfg::strips, 64, Cfg::tile_n>;
+  using Writer = PanelWriter<Cfg::store, Cfg::store_slots, Cfg::result_bytes>;
   using Fetcher = PanelFetcher<Epilogue, Cfg::fetch_slots>;
   static constexpr int kPanels = Cfg::strips * Fragments::panels;
 
  public:
   static constexpr int shared_bytes = Writer::shared_bytes + Fetcher::shared_bytes;
 
-  TM_DEVICE WarpEpilogue(const Epilogue& epilogue, const Sizes& sizes, const TensorMap& result_map, u8* memory)
-      : epilogue_(epilogue), sizes_(sizes), writer_(epilogue.result, result_map, sizes, memory),
-        fetcher_(epilogue, sizes, memory + Writer::shared_bytes) {}
+  TM_DEVICE WarpEpilogue(const Epilogue& epilogue, const Sizes& sizes, const TensorMap* result_maps, u8* memory)
+      : epilogue_(epilogue), result_maps_(result_maps), writer_(sizes, memory),
+        fetcher_(epilogue, sizes, memory + Writer::shared_bytes), sizes_(sizes) {}
 
   // Starts the loads of a tile's inputs, which then arrive during its main loop.
   TM_DEVICE Fragments prefetch(Tile origin) {
@@ -29,31 +29,37 @@ class WarpEpilogue {
     return fragments;
   }
 
-  TM_DEVICE void finish(const Fragments& fragments, const float (&sums)[Cfg::strips][Cfg::block_n / 2]) {
-#pragma unroll
-    for (int i = 0; i < kPanels; ++i) {
-      const int strip = i / Fragments::panels, panel = i % Fragments::panels;
-      PanelResults<Result> results;
-      fragments.compute(results, sums[strip], strip, panel, fetcher_.await(i));
-      fetch(fragments, i + Cfg::fetch_slots);
-      // A last, narrower panel does not fill the tensor map's box.
-      if (Cfg::store == Store::direct || Fragments::blocks_in(panel) < kPanelBlocks) fragments.store_direct(results, strip, panel);
-      else writer_.write(results, fragments.corner(strip, panel));
-    }
+  TM_DEVICE void finish(Fragments& fragments, float (&sums)[Cfg::strips][Cfg::block_n / 2]) {
+    for_each_index<kPanels>([&](auto number) {
+      constexpr int strip = number.value % Cfg::strips, panel = number.value / Cfg::strips;
+      if constexpr (Cfg::products == Products::interleaved && panel == 0) separate_columns(sums[strip]);
+      typename Fragments::Panel values;
+      fragments.compute(values, sums[strip], strip, panel, fetcher_.await(number.value));
+      fetch(fragments, number.value + Cfg::fetch_slots);
+      fragments.for_each_result(values, panel, [&](auto which, const auto& results) {
+        // A last, narrower panel does not fill the tensor map's box.
+        if constexpr (Cfg::panelled_results >> which.value & 1 && Fragments::blocks_in(panel) == kPanelBlocks)
+          writer_.write(epilogue_.result(which), result_maps_[which.value], results, fragments.corner(strip, panel));
+        else
+          fragments.store_direct(epilogue_.result(which), results, strip, panel);
+      });
+      fragments.reduce(values, strip, panel);
+    });
   }
 
   TM_DEVICE void drain() const { writer_.drain(); }
 
  private:
   TM_DEVICE void fetch(const Fragments& fragments, int i) {
-    const int panel = i % Fragments::panels;
-    fetcher_.start(i, fragments.corner(i / Fragments::panels, panel), i < kPanels ? 8 * Fragments::blocks_in(panel) : 0);
+    const int panel = i / Cfg::strips;
+    fetcher_.start(i, fragments.corner(i % Cfg::strips, panel), i < kPanels ? 8 * Fragments::blocks_in(panel) : 0);
   }
 
   const Epilogue& epilogue_;
-  const Sizes& sizes_;
+  const TensorMap* const result_maps_;
   Writer writer_;
   Fetcher fetcher_;
+  const Sizes& sizes_;
 };
 
 }  // namespace tilemm

@@ -21,31 +21,32 @@ enum class Store {
   direct,  // anything else: no panel
 };
 
-template <class T, Store How, int Slots>
+// All the results that go through panels share its slots, which are sized for elements of `ElementBytes`.
+template <Store How, int Slots, int ElementBytes>
 class PanelWriter {
-  using Layout = PanelLayout<T>;
+  static constexpr int kSlotBytes = kStripRows * kPanelColumns * ElementBytes;
 
  public:
-  static constexpr int shared_bytes = Slots * Layout::bytes;
+  static constexpr int shared_bytes = Slots * kSlotBytes;
 
-  TM_DEVICE PanelWriter(const Matrix<T>& result, const TensorMap& map, const Sizes& sizes, u8* memory)
-      : result_(result), map_(map), sizes_(sizes), memory_(memory) {}
+  TM_DEVICE PanelWriter(const Sizes& sizes, u8* memory) : sizes_(sizes), memory_(memory) {}
 
-  TM_DEVICE void write(const PanelResults<T>& results, Tile corner) {
-    u8* panel = memory_ + slot_ * Layout::bytes;
+  template <class T>
+  TM_DEVICE void write(const Matrix<T>& result, const TensorMap& map, const PanelResults<T>& results, Tile corner) {
+    u8* panel = memory_ + slot_ * kSlotBytes;
     if constexpr (How == Store::tma) {
       slot_ = slot_ + 1 == Slots ? 0 : slot_ + 1;
       ptx::wait_tma_stores_read<Slots - 1>();  // only the lane that issued them has any
       ptx::sync_warp();
-      fill(panel, results);
+      fill<T>(panel, results);
       ptx::fence_for_tma();
       ptx::sync_warp();
-      if (ptx::elect_one()) send(panel, corner);
+      if (ptx::elect_one()) send<PanelLayout<T>>(map, panel, corner);
     } else if constexpr (How == Store::rows) {
       ptx::sync_warp();
-      fill(panel, results);
+      fill<T>(panel, results);
       ptx::sync_warp();
-      copy_rows(panel, corner);
+      copy_rows(result, panel, corner);
     }
   }
 
@@ -55,6 +56,7 @@ class PanelWriter {
   }
 
  private:
+  template <class T>
   static TM_DEVICE void fill(u8* panel, const PanelResults<T>& results) {
     const u32 lane = ptx::lane_index();
 #pragma unroll
@@ -62,7 +64,7 @@ class PanelWriter {
       if constexpr (sizeof(T) == 2) {
         const u32 matrices[4] = {bit_cast<u32>(results[block][0]), bit_cast<u32>(results[block][1]),
                                  bit_cast<u32>(results[block + 1][0]), bit_cast<u32>(results[block + 1][1])};
-        ptx::store_matrices(panel + Layout::offset(lane % 16, 8 * block + lane / 16 * 8), matrices);
+        ptx::store_matrices(panel + PanelLayout<T>::offset(lane % 16, 8 * block + lane / 16 * 8), matrices);
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i) ptx::store_shared(lane_pair<T>(panel, block + i / 2, i % 2), results[block + i / 2][i % 2]);
@@ -70,18 +72,21 @@ class PanelWriter {
     }
   }
 
-  TM_DEVICE void send(const u8* panel, Tile corner) const {
+  template <class Layout>
+  TM_DEVICE void send(const TensorMap& map, const u8* panel, Tile corner) const {
 #pragma unroll
     for (u32 slab = 0; slab < Layout::slabs; ++slab)
       if (const u32 column = corner.column + slab * Layout::slab_length; corner.row < sizes_.m && column < sizes_.n)
-        ptx::tma_store(&map_, {{column, corner.row, corner.batch.inner, corner.batch.outer}}, panel + slab * Layout::slab_bytes);
+        ptx::tma_store(&map, {{column, corner.row, corner.batch.inner, corner.batch.outer}}, panel + slab * Layout::slab_bytes);
     ptx::commit_tma_stores();
   }
 
-  TM_DEVICE void copy_rows(const u8* panel, Tile corner) const {
+  template <class T>
+  TM_DEVICE void copy_rows(const Matrix<T>& result, const u8* panel, Tile corner) const {
+    using Layout = PanelLayout<T>;
     constexpr int kAtOnce = 4;
     const u32 lane = ptx::lane_index();
-    T* to = result_.at(corner.batch, corner.row, 0) + corner.column + lane;
+    T* to = result.at(corner.batch, corner.row, 0) + corner.column + lane;
 #pragma unroll 1
     for (u32 first = 0; first < kStripRows; first += kAtOnce) {
       T values[kAtOnce][2];
@@ -89,7 +94,7 @@ class PanelWriter {
       for (int i = 0; i < 2 * kAtOnce; ++i)
         values[i / 2][i % 2] = ptx::load_shared(reinterpret_cast<const T*>(panel + Layout::offset(first + i / 2, lane + i % 2 * kWarpSize)));
 #pragma unroll
-      for (int row = 0; row < kAtOnce; ++row, to += result_.strides.row)
+      for (int row = 0; row < kAtOnce; ++row, to += result.strides.row)
 #pragma unroll
         for (int i = 0; i < 2; ++i)
           if (corner.row + first + row < sizes_.m && corner.column + lane + i * kWarpSize < sizes_.n)
@@ -97,14 +102,12 @@ class PanelWriter {
     }
   }
 
-  const Matrix<T>& result_;
-  const TensorMap& map_;
   const Sizes& sizes_;
   u8* const memory_;
   u32 slot_ = 0;
 };
 
-// Brings the epilogue's full-matrix inputs in, `Slots` panels ahead of their use.
+// Brings the epilogue's full-matrix inputs in, `Slots` panels ahead of their use. Their rows are whole chunks.
 template <class Epilogue, int Slots>
 class PanelFetcher {
   static constexpr int kPanelElements = kStripRows * kPanelColumns;
@@ -154,12 +157,11 @@ class PanelFetcher {
     const u32 position = ptx::lane_index() % kChunksPerRow * kChunkLength, first_row = ptx::lane_index() / kChunksPerRow;
     const u32 column = corner.column + position;
     if (position >= u32(columns) || column >= sizes_.n) return;
-    const u32 bytes = smaller(sizes_.n - column, +kChunkLength) * sizeof(T);
     const T* from = input.at(corner.batch, corner.row + first_row, 0) + column;
 #pragma unroll
     for (u32 row = 0; row < kStripRows; row += kRowsPerPass, from += kRowsPerPass * input.strides.row) {
       u8* to = slot + Before * kPanelElements + PanelLayout<T>::offset(first_row + row, position);
-      if (corner.row + first_row + row < sizes_.m) ptx::copy_async(reinterpret_cast<Chunk*>(to), from, bytes);
+      if (corner.row + first_row + row < sizes_.m) ptx::copy_async(reinterpret_cast<Chunk*>(to), from);
     }
   }
 

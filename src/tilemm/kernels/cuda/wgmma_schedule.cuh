@@ -4,10 +4,18 @@
 
 namespace tilemm {
 
+// How a tile's sums are made. With two products, each has half of the `block_n` columns of sums.
+enum class Products {
+  one,
+  stacked,      // they share A: a stage holds rows of both B, and one wgmma covers them
+  interleaved,  // they are the even and the odd columns of one product
+  in_turn,      // each has a main loop of its own
+};
+
 struct OperandPlan {
   u32 shared;   // 1 if a pair of blocks, on neighbouring tiles, both need it: each loads half of it for both
   u32 streams;  // 1 if it is soon done with, and so should not displace other data in L2
-  Batch moves;  // 1 where it differs along a batch axis, and 0 where it is broadcast
+  Batch moves[2];  // for each product: 1 where it differs along a batch axis, and 0 where it is broadcast
   Divisor box_rows;
 };
 
@@ -20,6 +28,7 @@ struct alignas(8) Schedule {
   // or the outer batch axis counts the slices, and another kernel adds them.
   u32 slices, slice_blocks, longer_slices;
   Divisor cluster_slices;
+  u32 second_blocks;  // the k-blocks of a second main loop, which is never split
 
   TM_DEVICE bool paired() const { return a.shared | b.shared; }
 };
@@ -44,7 +53,7 @@ class WorkList {
     const u32 rank = ptx::rank_in_cluster();
     Tile tile = order_.locate(index_);
     tile.row += schedule_.b.shared * rank * Cfg::block_m;
-    tile.column += schedule_.a.shared * rank * Cfg::block_n;
+    tile.column += schedule_.a.shared * rank * Cfg::tile_n;
     const u32 slice = schedule_.slices == 1 ? 0 : schedule_.cluster_slices.value > 1 ? rank : tile.batch.outer;
     return {tile, slice, schedule_.slice_blocks + (slice < schedule_.longer_slices)};
   }

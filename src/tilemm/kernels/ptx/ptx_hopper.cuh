@@ -132,7 +132,7 @@ TM_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :
 // The instruction names each register, so wgmma.py spells it for the one N that a kernel uses.
 #ifdef TM_WGMMA_TEXT
 template <class T, int N, bool AIsKMajor, bool BIsKMajor>
-TM_DEVICE void wgmma(float (&d)[N / 2], u64 a, u64 b, bool accumulate) {
+TM_DEVICE void wgmma(float* d, u64 a, u64 b, bool accumulate) {
   asm volatile(TM_WGMMA_TEXT : TM_WGMMA_ACCUMULATORS(d)
                : "l"(a), "l"(b), "r"(u32(accumulate)), "n"(int(!AIsKMajor)), "n"(int(!BIsKMajor)));
 }

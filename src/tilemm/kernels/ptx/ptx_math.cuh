@@ -4,17 +4,7 @@
 namespace tilemm::ptx {
 
 // Makes the compiler have the value at this point: what computes it stays above, and what uses it below.
-template <class T>
-TM_DEVICE void pin_register(T& value) {
-  if constexpr (is_same<T, float>) asm volatile("" : "+f"(value)::"memory");
-  else asm volatile("" : "+r"(value)::"memory");
-}
-
-template <class T, int N>
-TM_DEVICE void pin_register(T (&values)[N]) {
-#pragma unroll
-  for (T& value : values) pin_register(value);
-}
+TM_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
 TM_DEVICE float f16_to_float(f16 value) {
   float wide;

@@ -47,9 +47,10 @@ TM_DEVICE void store_global(T* to, T value) {
   *reinterpret_cast<Words<T>*>(to) = bit_cast<Words<T>>(value);
 }
 
-// Starts to copy the first `bytes` of a chunk from global memory, and fills the rest with zeros. From sm_80.
-TM_DEVICE void copy_async(Chunk* to, const void* from, u32 bytes = sizeof(Chunk)) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+// Starts to copy a chunk from global memory. One that does not exist is not read, and arrives as zeros. From sm_80.
+TM_DEVICE void copy_async(Chunk* to, const void* from, bool exists = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :: "r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 
 // Closes a group of this thread's copies. An empty group counts too.

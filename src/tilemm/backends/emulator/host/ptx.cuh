@@ -67,7 +67,9 @@ T load_global(const T* from, TM_HERE) { return emu::check_global(from, sizeof(T)
 template <class T>
 void store_global(T* to, const T& value, TM_HERE) { emu::check_global(to, sizeof(T), alignof(T), true, site), *to = value; }
 
-inline void copy_async(Chunk* to, const void* from, u32 bytes = sizeof(Chunk), TM_HERE) { emu::copy_async(to, from, bytes, site); }
+inline void copy_async(Chunk* to, const void* from, bool exists = true, TM_HERE) {
+  emu::copy_async(to, from, exists ? sizeof(Chunk) : 0, site);
+}
 inline void commit_copies() { emu::commit(emu::Queue::copies); }
 template <int Pending> void wait_copies() { emu::wait_groups(emu::Queue::copies, Pending); }
 
@@ -129,7 +131,7 @@ inline void wgmma_fence(TM_HERE) { emu::wgmma_fence(site); }
 inline void wgmma_commit() { emu::commit(emu::Queue::wgmma); }
 template <int Pending> void wgmma_wait(TM_HERE) { emu::wgmma_wait(Pending, site); }
 template <class T, int N, bool AIsKMajor, bool BIsKMajor>
-void wgmma(float (&d)[N / 2], u64 a, u64 b, bool accumulate, TM_HERE) {
+void wgmma(float* d, u64 a, u64 b, bool accumulate, TM_HERE) {
   emu::wgmma({d, a, b, N, AIsKMajor, BIsKMajor, is_same<T, bf16>, accumulate}, site);
 }
 #endif

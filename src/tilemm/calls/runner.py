@@ -1,0 +1,43 @@
+"""A chain that is ready to run on one set of layouts, with the allocators and the stream of the arrays' library."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilemm.calls.placement import backend_for
+from tilemm.interop.base import Adapter
+from tilemm.plan.options import Options
+from tilemm.plan.tensors import Layout
+from tilemm.program.dtypes import UINT8
+from tilemm.program.rounding import convert_number
+from tilemm.program.stages import Chain
+
+
+class Runner:
+    def __init__(self, adapter: Adapter, device: int, chain: Chain, layouts: Sequence[Layout], options: Options) -> None:
+        self._executable = backend_for(options.device, device).prepare(chain, layouts, options)
+        self.allocators = [adapter.allocator(result.shape, result.dtype, device) for result in chain.results]
+        workspace = self._executable.workspace_bytes
+        self._allocate_workspace = adapter.allocator((workspace,), UINT8, device) if workspace else None
+        self._stream = adapter.stream_getter(device)
+        self._scalars = chain.scalars
+
+    def scalars(self, values: Mapping[int, Any]) -> list[Any]:
+        """From the values of the program's number nodes to what the kernels take."""
+        return [convert_number(values[node], dtype) for node, dtype in self._scalars]
+
+    def run(self, addresses: list[int], scalars: Sequence[Any], has_outs: bool = False) -> list[Any]:
+        """Appends to `addresses`. It returns the results that it allocates, which with outs is none."""
+        results = []
+        if not has_outs:
+            for allocate in self.allocators:
+                result, address = allocate()
+                results.append(result)
+                addresses.append(address)
+        if self._allocate_workspace:
+            # The allocator keeps it from other streams' use until this stream's work is done.
+            _workspace, address = self._allocate_workspace()
+            addresses.append(address)
+        self._executable.run(addresses, scalars, self._stream())
+        return results

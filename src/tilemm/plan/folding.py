@@ -1,0 +1,166 @@
+"""Folds a chain's stages, with their arrays' strides, into Problems, and places its temporaries in the workspace."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilemm.kernels.kernel import CHUNK_BYTES, ceil_div
+from tilemm.plan.problem import Merging, Operands, Problem
+from tilemm.plan.tensors import Layout, Tensor
+from tilemm.program.shapes import MAX_DIMENSION, Shape
+from tilemm.program.stages import Buffer, Chain, Maths, Stage
+from tilemm.program.views import Access
+
+WORKSPACE_ALIGNMENT = 256
+
+
+class Place(NamedTuple):
+    """Where one of a chain's buffers is."""
+
+    buffer: int
+    offset: int  # in elements
+    layout: Layout
+
+
+def places_of(layouts: Sequence[Layout]) -> list[Place]:
+    return [Place(number, 0, layout) for number, layout in enumerate(layouts)]
+
+
+def fold(chain: Chain, layouts: Sequence[Layout]) -> Iterator[tuple[Problem, int]]:
+    """Each problem in order, with the bytes of workspace that temporaries occupy while it runs.
+
+    `layouts` are the arrays' and the results'. A temporary's memory is used again after its last reader.
+    """
+    places = dict(enumerate(places_of(layouts)))
+    used = [[access.buffer for access in stage.accesses if access.buffer is not None] for stage in chain.stages]
+    last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
+    live: dict[int, tuple[int, int]] = {}
+    for number, stage in enumerate(chain.stages):
+        for buffer in used[number]:
+            if buffer not in places:
+                layout = _temporary_layout(chain.temporaries[buffer - len(layouts)])
+                size = ceil_div(layout.span[1], WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+                start = _first_gap(sorted(live.values()), size)
+                live[buffer] = start, start + size
+                places[buffer] = Place(len(layouts), start // layout.dtype.size, layout)
+        occupied = max((end for _, end in live.values()), default=0)
+        yield from ((problem, occupied) for problem in _fold_stage(stage, places))
+        live = {buffer: extent for buffer, extent in live.items() if last_use[buffer] > number}
+
+
+def _temporary_layout(buffer: Buffer) -> Layout:
+    """An operand's rows are padded to whole chunks, so that the tensor cores take it as it is."""
+    shape, unit = buffer.shape, CHUNK_BYTES // buffer.dtype.size
+    padded = (*shape[:-1], ceil_div(shape[-1], unit) * unit) if buffer.is_operand else shape
+    return Layout.contiguous(padded, buffer.dtype)._replace(shape=shape)
+
+
+def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
+    start = 0
+    for first, end in taken:
+        if first - start >= size:
+            break
+        start = end
+    return start
+
+
+def tensor_of(access: Access, places: Sequence[Place] | dict[int, Place], sizes: Shape) -> Tensor:
+    """What the access touches, with a stride for each of the stage's axes."""
+    place = Place(0, 0, Layout((), (1,), access.dtype)) if access.buffer is None else places[access.buffer]
+    strides, offset = [0] * len(sizes), place.offset
+    for walk, stride in zip(access.view, place.layout.strides, strict=True):
+        offset += walk.start * stride
+        if walk.axis is not None and sizes[walk.axis] > 1:
+            strides[walk.axis] += walk.step * stride
+    buffer = None if access.buffer is None else place.buffer
+    return Tensor(buffer, access.dtype, offset, tuple(strides), place.layout.misalignment)
+
+
+class _Axis(NamedTuple):
+    size: int
+    strides: tuple[int, ...]  # of each tensor
+    reduced: tuple[bool, ...]  # by each finish
+
+
+def _fold_stage(stage: Stage, places: dict[int, Place]) -> Iterator[Problem]:
+    """One problem, unless the stage has more than two batch axes that cannot be merged."""
+    tensors, depth_strides = [], []
+    for product in stage.products:
+        for access in (product.a, product.b):
+            tensors.append(tensor_of(access, places, (*stage.shape, *product.depth)))
+            summed = zip(product.depth, tensors[-1].strides[len(stage.shape) :], strict=True)
+            depth_strides.append([0, *(stride for size, stride in summed if size > 1)][-1])
+    operands = len(tensors)
+    tensors += [tensor_of(access, places, stage.shape) for access in stage.accesses[operands:]]
+    *looped, outer, inner, row, column = _choose_axes(stage, tensors)
+    axes = outer, inner, row, column
+
+    for position in itertools.product(*(range(axis.size) for axis in looped)):
+        folded = []
+        for i, tensor in enumerate(tensors):
+            strides = [axis.strides[i] for axis in axes]
+            if i < operands:
+                strides[2:] = strides[2 + i % 2], depth_strides[i]
+            offset = tensor.offset + sum(at * axis.strides[i] for at, axis in zip(position, looped, strict=True))
+            folded.append(replace(tensor, offset=offset, strides=tuple(strides)))
+        yield _problem(stage, axes, iter(folded))
+
+
+def _problem(stage: Stage, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -> Problem:
+    """The tensors come in the order of `Stage.accesses`."""
+
+    def take(count: int) -> tuple[Tensor, ...]:
+        return tuple(itertools.islice(tensors, count))
+
+    def elementwise(maths: Maths, outer: int, inner: int, m: int, n: int) -> tuple:  # type: ignore[type-arg]
+        return (outer, inner), m, n, take(len(maths.inputs)), take(len(maths.outputs)), maths.formula, maths.scalars
+
+    products = tuple(Operands(next(tensors), next(tensors), math.prod(product.depth)) for product in stage.products)
+    main = Problem(*elementwise(stage.maths, *(axis.size for axis in axes)))
+    mergings = []
+    for number, finish in enumerate(stage.finishes):
+        fields = elementwise(finish.maths, *(1 if axis.reduced[number] else axis.size for axis in axes))
+        mergings.append(Merging(*(*fields, tuple(axis.reduced[number] for axis in axes), finish.reductions)))
+    return replace(main, products=products, mergings=tuple(mergings), steady=stage.steady)
+
+
+def _choose_axes(stage: Stage, tensors: Sequence[Tensor]) -> list[_Axis]:
+    """Any axes to loop over, and then the two of the batch, the rows and the columns. It merges all that it can."""
+    unit = _Axis(1, (0,) * len(tensors), (False,) * len(stage.finishes))
+    axes = {
+        number: _Axis(size, tuple(t.strides[number] for t in tensors), tuple(number in f.axes for f in stage.finishes))
+        for number, size in enumerate(stage.shape)
+        if size > 1
+    }
+    products = stage.products
+    in_tile = (products[0].row_axis, products[0].column_axis) if products else (None, len(stage.shape) - 1)
+    row, column = (unit if number is None else axes.pop(number, unit) for number in in_tile)
+
+    def can_be_rows(axis: _Axis) -> bool:
+        """Any axis along which B stays the same can serve as M."""
+        return not any(axis.strides[1 : 2 * len(products) : 2])
+
+    batch: list[_Axis] = []
+    for axis in reversed(axes.values()):
+        if can_be_rows(axis) and (both := _merge(axis, row)):
+            row = both
+        elif batch and (both := _merge(axis, batch[-1])):
+            batch[-1] = both
+        else:
+            batch.append(axis)
+    longest = max(filter(can_be_rows, batch), key=lambda axis: axis.size, default=row)
+    if row.size < min(64, longest.size) and not any(row.reduced):
+        batch[batch.index(longest)], row = row, longest
+    return [unit, unit, *sorted(batch, key=lambda axis: (any(axis.reduced), axis.size)), row, column]
+
+
+def _merge(outer: _Axis, inner: _Axis) -> _Axis | None:
+    if inner.size == 1:
+        return outer
+    follows = all(o == i * inner.size for o, i in zip(outer.strides, inner.strides, strict=True))
+    fits = outer.size * inner.size <= MAX_DIMENSION
+    return inner._replace(size=outer.size * inner.size) if follows and fits and outer.reduced == inner.reduced else None

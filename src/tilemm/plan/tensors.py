@@ -1,0 +1,75 @@
+"""Arrays as a plan sees them: strides and alignment, but no address."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.program.dtypes import DType
+from tilemm.program.shapes import Shape
+
+
+class Layout(NamedTuple):
+    """All that a plan depends on in an array."""
+
+    shape: Shape
+    strides: tuple[int, ...]  # in elements
+    dtype: DType
+    misalignment: int = 0  # its address modulo CHUNK_BYTES
+
+    @staticmethod
+    def contiguous(shape: Shape, dtype: DType) -> Layout:
+        return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """Its first byte and the one after its last, counted from its address."""
+        if 0 in self.shape:
+            return 0, 0
+        reaches = [(size - 1) * stride * self.dtype.size for size, stride in zip(self.shape, self.strides, strict=True)]
+        return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.dtype.size
+
+    @property
+    def has_scattered_rows(self) -> bool:
+        """Whether no one stride walks all its leading axes."""
+        axes = [(size, stride) for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size != 1]
+        return any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(axes))
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A strided view of a buffer. A call's buffers are its arrays, then its results, then its workspace.
+
+    With no buffer it is a position: an element's value is its own offset.
+    """
+
+    buffer: int | None
+    dtype: DType
+    offset: int  # in elements, as the strides are
+    strides: tuple[int, ...]  # in a Problem: outer batch, inner batch, row, column; 0 where the size is 1
+    misalignment: int = 0  # the buffer's
+
+    @property
+    def row_stride(self) -> int:
+        return self.strides[2]
+
+    @property
+    def column_stride(self) -> int:
+        return self.strides[3]
+
+    def transposed(self) -> Tensor:
+        return replace(self, strides=(*self.strides[:2], self.column_stride, self.row_stride))
+
+    def has_aligned_rows(self, columns: int, alignment: int = CHUNK_BYTES) -> bool:
+        """Whether each row, of this length, is contiguous and starts on a multiple of `alignment` bytes."""
+        size = self.dtype.size
+        starts = (self.misalignment + self.offset * size, *(stride * size for stride in self.strides[:3]))
+        return (self.column_stride == 1 or columns == 1) and all(start % alignment == 0 for start in starts)
+
+    def suits_tma(self, rows: int, columns: int) -> bool:
+        """Whether a tensor map can describe it, with its rows as the contiguous axis."""
+        forwards = min(self.strides) >= 0 and (rows == 1 or self.row_stride >= columns)
+        return forwards and self.has_aligned_rows(columns) and max(self.strides) * self.dtype.size < 2**40
