@@ -3,9 +3,9 @@ import shutil
 import tempfile
 
 import pytest
+from harness import BACKENDS, Backend
 from hypothesis import HealthCheck, settings
 
-from harness import BACKENDS, Backend
 from tilemm.backends.cuda import driver
 
 settings.register_profile(

@@ -1,7 +1,11 @@
 """Runs a test's NumPy arrays on any backend, with their strides, offsets and overlaps intact."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +16,12 @@ from tilemm.backends.cuda import driver
 from tilemm.backends.cuda.graphs import Stream
 from tilemm.backends.cuda.memory import DeviceBuffer
 from tilemm.bench import accuracy, device_arrays
+from tilemm.calls.binding import Binder
 from tilemm.interop.numpy_arrays import layout_from_bytes
-from tilemm.plan import ranking
+from tilemm.plan import planner, ranking
+from tilemm.plan.options import Options
 from tilemm.plan.target import TYPICAL
+from tilemm.program.trace import filled, leaves
 
 # Name: kernel, and the generation whose instructions it is held to.
 _RUNGS = {
@@ -27,6 +34,7 @@ _RUNGS = {
 }
 BACKENDS = ["cpu", *(f"{place}-{rung}" for place in ("emulator", "gpu") for rung in _RUNGS)]
 GUARD = 0xA5
+ROOT = Path(__file__).parents[1]
 
 
 @cache
@@ -50,11 +58,15 @@ class Backend:
     def _hold_gpu_to_generation(self):
         """An older card's variant, built for the card at hand."""
         device = driver.device(0)
-        if (self.generation or 0) > device.target.generation or (self.kernel == "wgmma" and device.target.generation != 90):
+        if (self.generation or 0) > device.target.generation or (
+            self.kernel == "wgmma" and device.target.generation != 90
+        ):
             pytest.skip(f"{device.target.name} cannot run it")
         if self.generation:
             room = min(TYPICAL[self.generation].shared_bytes, device.target.shared_bytes)
-            self._monkeypatch.setattr(device, "target", replace(device.target, generation=self.generation, shared_bytes=room))
+            self._monkeypatch.setattr(
+                device, "target", replace(device.target, generation=self.generation, shared_bytes=room)
+            )
         for built_in in (api._matmul_with, api._gemm_with):
             self._monkeypatch.setattr(built_in, "_variants", {})
 
@@ -77,11 +89,11 @@ class Backend:
         return lambda *args, **kwargs: self.call(fused, *args, **kwargs)
 
     def run(self, function, *args, dtype=None, order="C", **options):
-        """One call, into an `out` of NaN with guards around it."""
+        """One call, with each result in an `out` of NaN with guards around it."""
         sample = tm.fuse(function, out_dtype=dtype)(*args)
-        out = Guarded(sample.shape, sample.dtype, order=order)
-        self.fuse(function, **options)(*args, out=out.array)
-        return out.checked()
+        outs = [Guarded(result.shape, result.dtype, order=order) for result in leaves(sample)]
+        self.fuse(function, **options)(*args, out=tuple(out.array for out in outs))
+        return filled(sample, (out.checked() for out in outs))
 
     def matmul(self, a, b, **kwargs):
         return self.call(tm.matmul, a, b, **self.options | kwargs)
@@ -95,6 +107,8 @@ class Backend:
         stream, mirrors = gpu_stream(), {}
 
         def mirrored(value):
+            if isinstance(value, tuple):
+                return tuple(map(mirrored, value))
             if not isinstance(value, np.ndarray):
                 return value
             root = value
@@ -111,10 +125,11 @@ class Backend:
         for root, buffer in mirrors.values():
             buffer.download(root)
         if kwargs.get("out") is not None:
-            return kwargs["out"]
-        copy = np.empty(result.layout.shape, result.layout.dtype.numpy)
-        result.buffer.download(copy)
-        return copy
+            return filled(result, iter(leaves(kwargs["out"])))
+        copies = [np.empty(array.layout.shape, array.layout.dtype.numpy) for array in leaves(result)]
+        for array, copy in zip(leaves(result), copies, strict=True):
+            array.buffer.download(copy)
+        return filled(result, iter(copies))
 
 
 class Guarded:
@@ -173,6 +188,36 @@ def assert_exact(got, exact):
     if got.dtype.kind not in "biu":
         got, expected = wide(got), wide(expected)
     np.testing.assert_array_equal(got, expected)
+
+
+def assert_close(got, exact, tolerance):
+    """Element by element, relative to the element or, where terms cancel, to the typical one."""
+    assert got.shape == np.shape(exact)
+    finite = np.abs(exact[np.isfinite(exact)])
+    np.testing.assert_allclose(wide(got), exact, rtol=tolerance, atol=tolerance * finite.sum() / max(1, finite.size))
+
+
+def plan_of(function, args, target=TYPICAL[90], choose=planner.trust_the_model, **options):
+    checked = Options().updated(options)
+    bound = Binder(function).bind(args, {}, None, checked.out_dtype)
+    return planner.plan(bound.chain, bound.layouts, target, checked, choose)
+
+
+def families(function, *args, **options):
+    """The kernels that the call launches on an H100."""
+    return [launch.kernel.config.family for launch in plan_of(function, args, **options).launches]
+
+
+def blank(*shape, dtype=tm.bfloat16):
+    """For plans: its memory is never touched."""
+    return np.empty(shape, dtype)
+
+
+def python(*arguments, timeout=300, cwd=None, **environment):
+    """Runs another interpreter on the same tilemm."""
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "src")} | environment
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=cwd, env=environment)
 
 
 def assert_right(got, a, b, epilogue=lambda z: z):

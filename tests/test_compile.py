@@ -4,33 +4,19 @@ import re
 
 import numpy as np
 import pytest
+from harness import blank, plan_of
 
 import tilemm as tm
 from tilemm.backends.cuda import nvrtc
-from tilemm.calls.binding import Binder
 from tilemm.kernels.kernel import KERNEL_HEADERS
 from tilemm.kernels.wgmma import Tiling
-from tilemm.plan import planner
 from tilemm.plan.candidates import TILINGS
-from tilemm.plan.options import Options
 from tilemm.plan.target import TYPICAL
-
-HOPPER = TYPICAL[90]
 
 
 @pytest.fixture(autouse=True)
 def _needs_nvrtc():
     pytest.importorskip("cuda.bindings")
-
-
-def blank(*shape, dtype=tm.bfloat16):
-    return np.empty(shape, dtype)
-
-
-def plan_of(function, args, target=HOPPER, choose=planner.trust_the_model, **options):
-    checked = Options().updated(options)
-    bound = Binder(function).bind(args, {}, None, checked.out_dtype)
-    return planner.plan(bound.chain, bound.layouts, target, checked, choose)
 
 
 def lost_speed(log, spare=0):
@@ -49,7 +35,9 @@ def assert_clean(plan):
         assert not lost_speed(log, spare), launch.description
 
 
-def check_tiling(tiling, function, args, wanted=lambda choice: not choice.swap and not choice.through_workspace, **options):
+def check_tiling(
+    tiling, function, args, wanted=lambda choice: not choice.swap and not choice.through_workspace, **options
+):
     def choose(problem, ranked):
         found = [choice for choice in ranked if choice.tiling == tiling and wanted(choice)]
         return (found or pytest.skip("the planner never offers this"))[0], ""
@@ -78,7 +66,9 @@ def test_every_hopper_tiling(tiling, call):
 @pytest.mark.parametrize("through_workspace", [False, True])
 def test_swapped_and_split(tiling, through_workspace):
     args = blank(tiling.n, 8192), blank(1024, 8192), VECTOR
-    check_tiling(tiling, CALLS["gelu"][0], args, lambda choice: choice.swap and choice.through_workspace == through_workspace)
+    check_tiling(
+        tiling, CALLS["gelu"][0], args, lambda choice: choice.swap and choice.through_workspace == through_workspace
+    )
 
 
 LARGE = blank(4096, 4096)
@@ -103,6 +93,33 @@ def causal(a, b):
 )
 def test_the_planner_leaves_registers_for_the_epilogue(function, inputs):
     assert_clean(plan_of(function, (LARGE, LARGE, *inputs)))
+
+
+def gated(a, gate, up):
+    return tm.silu(a @ gate) * (a @ up)
+
+
+LAYERS = {
+    "stacked": lambda a, b, c, v: gated(a, b.T, c.T),
+    "interleaved": lambda a, b, c, v: gated(a, b[:, ::2], b[:, 1::2]),
+    "in turn": lambda a, b, c, v: a @ b + c @ b.T,
+    "two results": lambda a, b, c, v: (z := a @ b.T + v, tm.gelu(z)),
+    "argmin": lambda a, b, c, v: tm.argmin(v - 2 * (a @ b.T), -1),
+    "softmax": lambda a, b, c, v: tm.softmax(a @ b.T),
+    "column sums": lambda a, b, c, v: (z := a @ b * c, z.sum(0)),
+    "many reductions": lambda a, b, c, v: ((z := a @ b).argmax(0), z.logsumexp(1), z.min(), z.mean(1)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("generation", [80, 90])
+def test_layers(name, generation):
+    assert_clean(plan_of(LAYERS[name], (LARGE, LARGE, LARGE, blank(4096)), TYPICAL[generation]))
+
+
+@pytest.mark.parametrize("generation", [80, 90])
+def test_a_sum_in_spans(generation):
+    assert_clean(plan_of(lambda a: a @ a.T, (blank(4096, 40000),), TYPICAL[generation]))
 
 
 @pytest.mark.parametrize("dtype", [tm.float16, tm.bfloat16, tm.float32, tm.float64, tm.int32, tm.int64], ids=str)

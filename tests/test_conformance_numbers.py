@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
+from harness import assert_exact, assert_right, integers, normal, wide
 
 import tilemm as tm
-from harness import assert_exact, assert_right, integers, normal, wide
 
 SCALAR_RUNGS = ("cpu", "naive", "shared", "register")
 
@@ -23,10 +23,16 @@ def test_random_floats_are_within_the_bound(backend, dtype):
 
 
 @pytest.mark.parametrize(
-    "result", [tm.bfloat16, tm.float32, tm.float64, tm.int32, tm.int8, tm.float8_e4m3fn, tm.float8_e5m2, np.dtype(bool)], ids=str
+    "result",
+    [tm.bfloat16, tm.float32, tm.float64, tm.int32, tm.int8, tm.float8_e4m3fn, tm.float8_e5m2, np.dtype(bool)],
+    ids=str,
 )
 def test_result_types(backend, result):
-    a, b, residual = integers(136, 16), integers(16, 144), integers(136, 144, dtype=np.int8 if result.itemsize == 1 else result)
+    a, b, residual = (
+        integers(136, 16),
+        integers(16, 144),
+        integers(136, 144, dtype=np.int8 if result.itemsize == 1 else result),
+    )
     exact = wide(a) @ wide(b) + wide(residual)
     got = backend.run(lambda a, b, r: a @ b + r, a, b, residual, dtype=result)
     assert_exact(got, np.clip(exact, -128, 127) if result == tm.int8 else exact)
@@ -42,8 +48,13 @@ def test_integers_wrap_as_in_numpy(backend, dtype):
 
 @pytest.mark.on(*SCALAR_RUNGS)
 def test_integers_never_pass_through_floats(backend):
-    assert_exact(backend.matmul(np.full((4, 3), 2**24 + 1, np.int32), np.ones((3, 2), np.int32)), np.full((4, 2), 50331651))
-    assert_exact(backend.matmul(np.full((16, 2049), 127, np.int8), np.full((2049, 16), 127, np.int8)), np.full((16, 16), 33048321))
+    assert_exact(
+        backend.matmul(np.full((4, 3), 2**24 + 1, np.int32), np.ones((3, 2), np.int32)), np.full((4, 2), 50331651)
+    )
+    assert_exact(
+        backend.matmul(np.full((16, 2049), 127, np.int8), np.full((2049, 16), 127, np.int8)),
+        np.full((16, 16), 33048321),
+    )
     assert_exact(backend.matmul(np.array([[2**53 + 1]]), np.array([[1]])), np.array([[2**53 + 1]]))
 
 
@@ -52,7 +63,9 @@ def test_int32_can_sum_in_int64(backend):
     a, b = (np.random.default_rng(seed).integers(0, 2**27, (40, 40), np.int32) for seed in (0, 1))
     exact = a.astype(np.int64) @ b.astype(np.int64)
     assert_exact(backend.matmul(a, b, out_dtype=tm.int64), exact)
-    assert_exact(backend.run(lambda a, b, p: tm.matmul(a, b, out_dtype=tm.int64) % p, a, b, 1_000_003), exact % 1_000_003)
+    assert_exact(
+        backend.run(lambda a, b, p: tm.matmul(a, b, out_dtype=tm.int64) % p, a, b, 1_000_003), exact % 1_000_003
+    )
 
 
 @pytest.mark.on(*SCALAR_RUNGS)
@@ -128,7 +141,9 @@ def test_rounding_happens_only_where_it_is_written(backend):
 def test_batch_invariance(backend):
     most = 129 if backend.place == "emulator" else 4096
     x, w, bias = normal(most, 1024), normal(256, 1024), normal(256)
-    function = backend.fuse(lambda x, w, bias: tm.gelu(x @ w.T * 0.03 + bias), batch_invariant=True, out_dtype=tm.float32)
+    function = backend.fuse(
+        lambda x, w, bias: tm.gelu(x @ w.T * 0.03 + bias), batch_invariant=True, out_dtype=tm.float32
+    )
     rows = [function(np.roll(x[:m], m // 2, axis=0), w, bias)[m // 2] for m in (1, 2, 16, 129, most)]
     assert all(row.tobytes() == rows[0].tobytes() for row in rows)
 

@@ -1,11 +1,11 @@
 """Seeded property tests over shapes, strides, offsets, batches, types and epilogues, on every backend."""
 
 import numpy as np
+from harness import Guarded, assert_exact, cut_from_nan, integers, wide
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tilemm as tm
-from harness import Guarded, assert_exact, cut_from_nan, integers, wide
 
 TYPES = [tm.float16, tm.bfloat16, tm.float32, tm.float64, tm.int32, tm.int64]
 SIZES = st.sampled_from([1, 2, 3, 8, 17, 32, 63, 64, 65, 72, 128, 136, 200, 264])

@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
+from harness import Guarded, assert_exact, cut_from_nan, integers, wide
 from numpy.lib.stride_tricks import as_strided
 
 import tilemm as tm
-from harness import Guarded, assert_exact, cut_from_nan, integers, wide
 
 
 def product(a, b):
@@ -31,7 +31,13 @@ def test_every_layout(backend, orders):
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 130, 70), (130, 1, 70), (67, 129, 131), (257, 65, 8)], ids=str)
 def test_ragged_shapes_with_every_kind_of_input(backend, shape):
     m, n, k = shape
-    a, b, rows, columns, full = integers(m, k), integers(k, n), integers(m, seed=1), integers(n, seed=2), integers(m, n, seed=3)
+    a, b, rows, columns, full = (
+        integers(m, k),
+        integers(k, n),
+        integers(m, seed=1),
+        integers(n, seed=2),
+        integers(m, n, seed=3),
+    )
 
     def function(a, b, rows, columns, full, scale):
         return scale * (a @ b) + rows[:, None] * columns - full
@@ -50,7 +56,9 @@ def test_gemm_with_column_major_b_and_result(backend):
 def test_an_empty_sum_is_zero(backend):
     a, b, bias = integers(4, 7, 0), integers(4, 0, 9), integers(9)
     assert_exact(backend.run(product, a, b), np.zeros((4, 7, 9)))
-    assert_exact(backend.run(lambda a, b, bias: tm.relu(a @ b + bias), a, b, bias), np.zeros((4, 7, 1)) + np.maximum(bias, 0))
+    assert_exact(
+        backend.run(lambda a, b, bias: tm.relu(a @ b + bias), a, b, bias), np.zeros((4, 7, 1)) + np.maximum(bias, 0)
+    )
 
 
 @pytest.mark.parametrize(("batch", "m", "n"), [(4, 0, 9), (4, 7, 0), (0, 7, 9)])
@@ -104,7 +112,12 @@ def test_a_broadcast_out_is_refused(backend):
 
 
 def test_negative_and_stepped_strides(backend):
-    x, w, bias, residual = integers(70, 96)[::-1, ::2], integers(80, 48)[::2, ::-1], integers(40)[::-1], integers(70, 40)[::-1]
+    x, w, bias, residual = (
+        integers(70, 96)[::-1, ::2],
+        integers(80, 48)[::2, ::-1],
+        integers(40)[::-1],
+        integers(70, 40)[::-1],
+    )
     out = Guarded((70, 80), tm.float16)
     backend.fuse(dense)(x, w, bias, residual, out=out.array[::-1, ::-2])
     whole = out.checked()
@@ -155,7 +168,9 @@ def test_views_of_computed_values(backend):
 
 
 @pytest.mark.on("cpu", "gpu")
-@pytest.mark.parametrize(("a_batch", "b_batch"), [((70001,), (70001,)), ((300, 300), (300, 300)), ((300, 1), (1, 300))], ids=str)
+@pytest.mark.parametrize(
+    ("a_batch", "b_batch"), [((70001,), (70001,)), ((300, 300), (300, 300)), ((300, 1), (1, 300))], ids=str
+)
 def test_more_batches_than_a_grid_axis_holds(backend, a_batch, b_batch):
     a, b = integers(*a_batch, 4, 8), integers(*b_batch, 8, 4)
     assert_exact(backend.run(product, a, b), wide(a) @ wide(b))

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from harness import assert_exact, integers, wide
 
 import tilemm as tm
-from harness import assert_exact, integers, wide
 from tilemm.backends import cache
 from tilemm.backends.cuda import driver, launcher
 
@@ -33,7 +33,9 @@ def keep_busy():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    "shape", [*((2**p,) * 3 for p in range(7, 14)), (1000, 3000, 520), (4095, 4097, 4093), (7, 5000, 3000), (200, 200, 30000)], ids=str
+    "shape",
+    [*((2**p,) * 3 for p in range(7, 14)), (1000, 3000, 520), (4095, 4097, 4093), (7, 5000, 3000), (200, 200, 30000)],
+    ids=str,
 )
 def test_integers_are_exact_and_rounded_once(shape, dtype):
     m, n, k = shape
@@ -65,6 +67,24 @@ def test_a_call_allocates_only_its_result():
         assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == args[3].nbytes * (out is None)
 
 
+def test_a_loss_never_holds_its_logits():
+    function = tm.fuse(lambda x, w: tm.logsumexp(x @ w.T, -1).mean())
+    x, w = (torch.randn(rows, 256, device="cuda").div(4).bfloat16().requires_grad_() for rows in (16384, 32000))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    function(x, w).backward()
+    assert torch.cuda.max_memory_allocated() - before < 0.2 * 16384 * 32000 * 2
+    expected = (x[-99:].double() @ w.double().T).softmax(-1) @ w.double() / len(x)
+    torch.testing.assert_close(x.grad[-99:].double(), expected, rtol=0.01, atol=0.02 * expected.std().item())
+
+
+def test_tuning_a_chain():
+    x, w = whole(256, 64, bound=1), whole(128, 64, bound=1)
+    hidden, largest = tm.fuse(lambda x, w: (h := tm.relu(x @ w.T), (h @ w).max(axis=1)), tune=True)(x, w)
+    assert torch.equal(hidden.double(), exact(x, w.T).relu())
+    assert torch.equal(largest.double(), exact(hidden, w).amax(1))
+
+
 def test_the_callers_stream_orders_the_call():
     a, b = torch.zeros(512, 512, dtype=torch.float16, device="cuda"), whole(512, 512)
     tm.matmul(a, b)
@@ -91,7 +111,7 @@ def test_graph_capture_from_the_first_call(shape, tune):
 
 @pytest.mark.parametrize("size", [128, 1024])
 def test_each_kernel_waits_for_the_one_before(size):
-    """Kernels start before their predecessor ends, and here each reads what the last wrote, and overwrites its input."""
+    """Kernels start before their predecessor ends, and here each reads what the last wrote over its input."""
     step = tm.fuse(lambda x, shift: x @ shift + 1)
     start, shift = whole(size, size), torch.eye(size, dtype=torch.float16, device="cuda").roll(1, 1)
     x, y = start.clone(), step(start, shift)
@@ -226,7 +246,9 @@ def test_fork_before_and_after_cuda_starts_with_no_framework():
         assert not {"torch", "cupy", "jax"} & set(sys.modules)
     """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, timeout=120, env=environment)
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(script)], capture_output=True, text=True, timeout=120, env=environment
+    )
     assert done.returncode == 0, done.stderr
     first, second = done.stdout.splitlines()
     assert first == "8.0"

@@ -6,15 +6,15 @@ import operator
 import ml_dtypes
 import numpy as np
 import pytest
+from harness import assert_exact, wide
 
 import tilemm as tm
-from harness import assert_exact, wide
 from tilemm.bench.accuracy import ulp
+from tilemm.program.dtypes import FLOAT32, INT32
 from tilemm.program.graph import STRUCTURAL_OPS
 from tilemm.program.ops import OPS
 from tilemm.program.trace import ArraySpec, trace
 from tilemm.program.tracer import apply
-from tilemm.program.dtypes import FLOAT32, INT32
 
 # Without a product the kernel is the same on every rung. sm_75 lacks some of the instructions.
 pytestmark = pytest.mark.on("cpu", "naive", "mma75")
@@ -28,7 +28,10 @@ def sigmoid(x):
 
 SMOOTH = {
     "gelu": (tm.gelu, lambda x: x * erfc(-x / math.sqrt(2)) / 2),
-    "gelu_tanh": (lambda x: tm.gelu(x, "tanh"), lambda x: x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "gelu_tanh": (
+        lambda x: tm.gelu(x, "tanh"),
+        lambda x: x * sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)),
+    ),
     "normal_cdf": (lambda x: apply("normal_cdf", x), lambda x: erfc(-x / math.sqrt(2)) / 2),
     "silu": (tm.silu, lambda x: x * sigmoid(x)),
     "sigmoid": (tm.sigmoid, sigmoid),
@@ -38,7 +41,10 @@ SMOOTH = {
     "rsqrt": (tm.rsqrt, lambda x: 1 / np.sqrt(x)),
     "power": (lambda x: x**1.5, lambda x: x**1.5),
     "divide": (lambda x: 3 / x, lambda x: 3 / x),
-    **{name: (getattr(tm, name), getattr(np, name)) for name in ("tanh", "exp", "exp2", "log", "log1p", "sqrt", "sin", "cos")},
+    **{
+        name: (getattr(tm, name), getattr(np, name))
+        for name in ("tanh", "exp", "exp2", "log", "log1p", "sqrt", "sin", "cos")
+    },
 }
 UNARY = [
     (tm.relu, lambda x: np.maximum(x, 0)),
@@ -46,7 +52,10 @@ UNARY = [
     *((getattr(tm, name), getattr(np, name)) for name in ("abs", "sign", "square", "floor", "round")),
 ]
 BINARY = [
-    *((getattr(operator, name),) * 2 for name in ("add", "sub", "mul", "floordiv", "mod", "lt", "le", "gt", "ge", "eq", "ne")),
+    *(
+        (getattr(operator, name),) * 2
+        for name in ("add", "sub", "mul", "floordiv", "mod", "lt", "le", "gt", "ge", "eq", "ne")
+    ),
     (tm.maximum, np.maximum),
     (tm.minimum, np.minimum),
     (lambda x, y: tm.where(x, y, x), lambda x, y: np.where(x, y, x)),
@@ -136,7 +145,9 @@ def test_integer_ops_match_numpy(backend, dtype):
 
 def test_bools(backend):
     x, y = np.meshgrid([False, True], [False, True])
-    check_all(backend, [(f, f) for f in (operator.add, operator.mul, operator.xor, operator.lt, lambda x, y: ~x | y)], x, y)
+    check_all(
+        backend, [(f, f) for f in (operator.add, operator.mul, operator.xor, operator.lt, lambda x, y: ~x | y)], x, y
+    )
 
 
 def test_negative_integer_powers_truncate(backend):
@@ -160,7 +171,10 @@ def test_wide_values_are_rounded_once(backend):
     assert wide(to_float16(np.array([1 + 2.0**-11 + 2.0**-40]))) == 1 + 2.0**-10
     assert wide(to_bfloat16(np.array([-1 - 2.0**-8 - 2.0**-40, 1e300]))).tolist() == [-1 - 2.0**-7, np.inf]
     assert wide(to_bfloat16(np.array([2**30 + 2**22 + 1], np.int32))) == 2**30 + 2**23
-    assert wide(to_bfloat16(np.array([2**60 + 2**52 + 1, -(2**60) - 2**52 - 1]))).tolist() == [2**60 + 2**53, -(2**60) - 2**53]
+    assert wide(to_bfloat16(np.array([2**60 + 2**52 + 1, -(2**60) - 2**52 - 1]))).tolist() == [
+        2**60 + 2**53,
+        -(2**60) - 2**53,
+    ]
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.int64])

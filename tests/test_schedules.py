@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
+from harness import assert_exact, integers, normal, wide
 
 import tilemm as tm
-from harness import assert_exact, integers, normal, wide
 from tilemm.kernels.wgmma import Tiling
 from tilemm.plan.candidates import TILINGS
 from tilemm.plan.schedules import Choice, Cluster
@@ -39,7 +39,9 @@ def test_every_tiling(backend, tiling, cluster):
 
 
 @pytest.mark.on("wgmma")
-@pytest.mark.parametrize("tiling", [Tiling(128, 256, 2), Tiling(128, 160, 2, ping_pong=True), Tiling(64, 32, 1)], ids=str)
+@pytest.mark.parametrize(
+    "tiling", [Tiling(128, 256, 2), Tiling(128, 160, 2, ping_pong=True), Tiling(64, 32, 1)], ids=str
+)
 @pytest.mark.parametrize("orders", ["CCC", "FCC", "FFC"])
 @pytest.mark.parametrize("cluster", PAIRINGS, ids=lambda cluster: cluster.value)
 def test_operands_that_are_not_k_major(backend, tiling, orders, cluster):
@@ -84,7 +86,10 @@ def test_a_split_gives_the_same_bits_every_time(backend, cluster):
 def test_many_fetched_inputs_of_different_sizes(backend):
     backend.force(Choice(Tiling(128, 128, 2, ping_pong=True)))
     a, b = integers(400, 72), integers(72, 272)
-    inputs = [integers(400, 272, dtype=dtype, seed=seed) for seed, dtype in enumerate((np.int8, np.float32, tm.bfloat16, np.int16))]
+    inputs = [
+        integers(400, 272, dtype=dtype, seed=seed)
+        for seed, dtype in enumerate((np.int8, np.float32, tm.bfloat16, np.int16))
+    ]
 
     def function(a, b, w, x, y, z):
         return a @ b + w + 2 * x + 3 * y * z

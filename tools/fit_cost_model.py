@@ -17,8 +17,8 @@ from measure_schedules import FUNCTIONS, H100, bind, listed
 from tilemm.bench.cases import Case
 from tilemm.kernels.wgmma import Tiling
 from tilemm.plan import cost, ranking
-from tilemm.plan.schedules import Choice, Cluster
 from tilemm.plan.options import Config
+from tilemm.plan.schedules import Choice, Cluster
 from tilemm.plan.work import Work, count_work
 from tilemm.program.dtypes import ARRAY_TYPES
 
@@ -38,7 +38,12 @@ class Table(NamedTuple):
     @staticmethod
     def of(measurements: Measurements) -> Table:
         rows = [
-            (count_work(candidate, H100), np.log(times[candidate.choice]), number, np.log(times[candidate.choice] / min(times.values())))
+            (
+                count_work(candidate, H100),
+                np.log(times[candidate.choice]),
+                number,
+                np.log(times[candidate.choice] / min(times.values())),
+            )
             for number, (case, times) in enumerate(measurements.items())
             for candidate in listed(case)
             if candidate.choice in times
@@ -54,7 +59,10 @@ class Table(NamedTuple):
 def load(path: Path) -> Measurements:
     found = {}
     for entry in json.loads(path.read_text()):
-        times = {Choice(Tiling(*s["tiling"]), s["swap"], Cluster(s["cluster"]), s["slices"]): s["time"] for s in entry.pop("schedules")}
+        times = {
+            Choice(Tiling(*s["tiling"]), s["swap"], Cluster(s["cluster"]), s["slices"]): s["time"]
+            for s in entry.pop("schedules")
+        }
         found[Case(**entry | {"dtype": ARRAY_TYPES[entry["dtype"]], "function": FUNCTIONS[entry["function"]]})] = times
     return found
 
@@ -79,29 +87,46 @@ def fit_rates(table: Table, start: cost.Rates) -> cost.Rates:
         return weight * (error - 0.8 * common)
 
     first = np.log(start)
-    return cost.Rates(*np.exp(least_squares(residuals, first, bounds=(first - 2, first + 2), loss="soft_l1", f_scale=0.02).x))
+    return cost.Rates(
+        *np.exp(least_squares(residuals, first, bounds=(first - 2, first + 2), loss="soft_l1", f_scale=0.02).x)
+    )
 
 
 def fit_correction(table: Table, rates: cost.Rates) -> dict[str, np.ndarray]:
     import torch
 
     lowest, highest = np.log1p(table.counts.min(axis=0)), np.log1p(table.counts.max(axis=0))
-    columns = cost.features(table.counts, lowest, highest), np.log(cost.formula(Work(*table.counts.T), rates)) - table.log_time
-    inputs, base_error, weight, behind = (torch.tensor(x, dtype=torch.float32).view(len(x), -1) for x in (*columns, table.weight, table.behind))
+    columns = (
+        cost.features(table.counts, lowest, highest),
+        np.log(cost.formula(Work(*table.counts.T), rates)) - table.log_time,
+    )
+    inputs, base_error, weight, behind = (
+        torch.tensor(x, dtype=torch.float32).view(len(x), -1) for x in (*columns, table.weight, table.behind)
+    )
     problem = torch.tensor(table.problem)
     torch.manual_seed(0)
-    hidden, output = torch.nn.Linear(inputs.shape[1], _MEMBERS * _UNITS), (0.1 * torch.randn(_MEMBERS * _UNITS)).requires_grad_()
+    hidden, output = (
+        torch.nn.Linear(inputs.shape[1], _MEMBERS * _UNITS),
+        (0.1 * torch.randn(_MEMBERS * _UNITS)).requires_grad_(),
+    )
 
     def mean_by_problem(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        totals = (torch.zeros(int(problem[-1]) + 1, x.shape[1]).index_add(0, problem, x) for x in (values * weights, weights))
+        totals = (
+            torch.zeros(int(problem[-1]) + 1, x.shape[1]).index_add(0, problem, x) for x in (values * weights, weights)
+        )
         return torch.div(*totals)
 
     optimiser = torch.optim.Adam([*hidden.parameters(), output], lr=0.02, weight_decay=_DECAY / _MEMBERS)
     slowing = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)
     for _ in range(_STEPS):
-        error = base_error + cost.LARGEST_CORRECTION * (hidden(inputs).tanh() * output).view(-1, _MEMBERS, _UNITS).sum(2).tanh()
+        error = (
+            base_error
+            + cost.LARGEST_CORRECTION * (hidden(inputs).tanh() * output).view(-1, _MEMBERS, _UNITS).sum(2).tanh()
+        )
         error = error - mean_by_problem(error, weight)[problem]
-        misfit = (weight * torch.nn.functional.smooth_l1_loss(error, torch.zeros_like(error), beta=0.02, reduction="none")).mean()
+        misfit = (
+            weight * torch.nn.functional.smooth_l1_loss(error, torch.zeros_like(error), beta=0.02, reduction="none")
+        ).mean()
         # What a planner would lose that chose each schedule the more often, the faster it is predicted to be.
         regret = mean_by_problem(behind, (-(error + behind) / 0.03).exp()).mean()
         optimiser.zero_grad()
@@ -109,13 +134,17 @@ def fit_correction(table: Table, rates: cost.Rates) -> dict[str, np.ndarray]:
         optimiser.step()
         slowing.step()
     layer = {"weights": hidden.weight, "biases": hidden.bias, "outputs": output / _MEMBERS}
-    return {"lowest": lowest, "highest": highest} | {name: value.detach().double().numpy() for name, value in layer.items()}
+    return {"lowest": lowest, "highest": highest} | {
+        name: value.detach().double().numpy() for name, value in layer.items()
+    }
 
 
 def fit(measurements: Measurements) -> None:
     table = Table.of(measurements)
     rates = fit_rates(table, cost.Rates(**json.loads(cost.MODEL_FILE.read_text())["rates"]))
-    layer = ",\n".join(f'  "{name}": {json.dumps(values.round(4).tolist())}' for name, values in fit_correction(table, rates).items())
+    layer = ",\n".join(
+        f'  "{name}": {json.dumps(values.round(4).tolist())}' for name, values in fit_correction(table, rates).items()
+    )
     short_rates = json.dumps({name: float(f"{value:.4g}") for name, value in rates._asdict().items()}, indent=2)
     cost.MODEL_FILE.write_text(f'{{"rates": {short_rates},\n"correction": {{\n{layer}\n}}}}\n')
     cost.fitted.cache_clear()
@@ -130,7 +159,10 @@ def main() -> None:
     if not options.score_only:
         fit(measurements)
     lost = losses(measurements)
-    print(f"On {len(lost)} problems, the planner is {lost.mean():.2%} behind the best schedule on average, and {lost.max():.1%} at worst.")
+    print(
+        f"On {len(lost)} problems, the planner is {lost.mean():.2%} behind the best schedule on average, "
+        f"and {lost.max():.1%} at worst."
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures what a call costs on the host: warm, at its first use, and in compilations. Needs a GPU and torch.
+"""Measures what a call costs on the host: warm, and at its first use. Needs a GPU and torch.
 
 python tools/measure_host.py
 """
@@ -14,7 +14,6 @@ import time
 import torch
 
 import tilemm as tm
-from tilemm.backends.cuda import launcher
 from tilemm.bench.timing import host_microseconds
 
 FIRST_CALLS = {
@@ -45,23 +44,16 @@ def first_call(name: str) -> None:
     print(f"{time.perf_counter() - start:.2f} s")
 
 
-def compilations(n: int, k: int) -> None:
-    x, w, bias = arrays(4096, n, k)
-    fused = tm.fuse(lambda x, w, bias: tm.silu(x @ w.T + bias))
-    launcher._functions.clear()
-    for m in range(1, 4097):
-        fused(x[:m], w, bias)
-    print(f"M from 1 to 4096, N = {n}, K = {k}: {len(launcher._functions)} kernels")
-
-
 def main() -> None:
     warm_call()
     for name in FIRST_CALLS:
         with tempfile.TemporaryDirectory() as folder:
             environment = os.environ | {"TILEMM_CACHE_DIR": folder}
-            empty, full = (subprocess.check_output([sys.executable, __file__, name], env=environment, text=True).strip() for _ in range(2))
+            empty, full = (
+                subprocess.check_output([sys.executable, __file__, name], env=environment, text=True).strip()
+                for _ in range(2)
+            )
         print(f"first {name}: {empty} with an empty cache, {full} with a full one")
-    compilations(4096, 4096)
 
 
 if __name__ == "__main__":

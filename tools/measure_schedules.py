@@ -28,10 +28,12 @@ from tilemm.calls.binding import Binder, Binding
 from tilemm.kernels.kernel import Kernel
 from tilemm.plan import cost
 from tilemm.plan.candidates import Candidate, candidates
-from tilemm.plan.hopper import Choice, add_wgmma
+from tilemm.plan.folding import fold
+from tilemm.plan.hopper import add_wgmma
 from tilemm.plan.launch import Draft, Plan
 from tilemm.plan.options import Config
-from tilemm.plan.problem import Problem, fold
+from tilemm.plan.problem import Problem
+from tilemm.plan.schedules import Choice
 from tilemm.plan.target import TYPICAL
 from tilemm.program.dtypes import BFLOAT16, FLOAT16
 
@@ -61,7 +63,9 @@ def random_cases(seed: int, count: int, layouts: list[str], functions: list[case
 
 
 SETS: dict[str, Callable[[], list[Case]]] = {
-    "fitting": lambda: random_cases(1, 640, ["NT"] * 5 + ["NN", "TN", "TT"], [cases.PLAIN] * 12 + list(FUNCTIONS.values())[2:]),
+    "fitting": lambda: random_cases(
+        1, 640, ["NT"] * 5 + ["NN", "TN", "TT"], [cases.PLAIN] * 12 + list(FUNCTIONS.values())[2:]
+    ),
     "held-out": lambda: random_cases(2, 30, ["NT", "NN", "TN", "TT"], [cases.PLAIN]),
 }
 
@@ -69,7 +73,9 @@ SETS: dict[str, Callable[[], list[Case]]] = {
 def bind(case: Case) -> tuple[Binding, Problem]:
     def blank(rows: int, columns: int, order: str, batch: int) -> np.ndarray:
         lead = (batch,) * (batch > 1)
-        return np.empty((*lead, rows, columns), case.dtype.numpy) if order == "N" else blank(columns, rows, "N", batch).mT
+        return (
+            np.empty((*lead, rows, columns), case.dtype.numpy) if order == "N" else blank(columns, rows, "N", batch).mT
+        )
 
     shapes = {"m": (case.m,), "n": (case.n,), "mn": (case.m, case.n)}
     arrays = (
@@ -79,7 +85,7 @@ def bind(case: Case) -> tuple[Binding, Problem]:
     )
     epilogue = case.function.epilogue
     binding = Binder(lambda a, b, *inputs: epilogue(a @ b, *inputs)).bind(arrays, {}, None, None)
-    return binding, fold(binding.stage, binding.arrays, binding.result)[0]
+    return binding, next(fold(binding.chain, binding.layouts))[0]
 
 
 def listed(case: Case) -> list[Candidate]:
@@ -96,7 +102,7 @@ def plans_of(case: Case, choices: Iterable[Choice]) -> dict[Choice, Plan]:
     binding, problem = bind(case)
     plans = {}
     for choice in choices:
-        draft = Draft(H100, len(binding.arrays) + 1)
+        draft = Draft(H100, len(binding.layouts))
         add_wgmma(draft, problem, choice, "")
         plans[choice] = draft.finish()
     return plans
@@ -124,8 +130,10 @@ class Rig:
             for offset in range(0, _POOL_BYTES, values.nbytes):
                 pool.upload(values.ctypes.data, values.nbytes, offset)
 
-    def time(self, case: Case, plans: dict[Choice, Plan], rounds: int, replay_microseconds: float) -> dict[Choice, float]:
-        sizes = [-(-layout.span[1] // 512) * 512 for layout in bind(case)[0].arrays]
+    def time(
+        self, case: Case, plans: dict[Choice, Plan], rounds: int, replay_microseconds: float
+    ) -> dict[Choice, float]:
+        sizes = [-(-layout.span[1] // 512) * 512 for layout in bind(case)[0].layouts[:-1]]
         sets = [
             [self.pools[case.dtype].address + number * sum(sizes) + sum(sizes[:i]) for i in range(len(sizes))]
             + [self.out.address, self.workspace.address]
@@ -160,7 +168,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("output", type=Path)
     parser.add_argument("--set", choices=SETS, default="fitting")
-    parser.add_argument("--within", type=float, default=1.35, help="skip schedules predicted to be this much slower than the best")
+    parser.add_argument(
+        "--within", type=float, default=1.35, help="skip schedules predicted to be this much slower than the best"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=600, help="stop after this long")
     parser.add_argument("--compile-only", action="store_true", help="fill the disk cache, which needs no GPU")
@@ -171,7 +181,11 @@ def main() -> None:
     if options.compile_only:
         return
     rig, deadline = Rig(), time.monotonic() + options.seconds
-    records = [record(case, rig.time(case, plans, options.rounds, 400)) for case, plans in work.items() if time.monotonic() < deadline]
+    records = [
+        record(case, rig.time(case, plans, options.rounds, 400))
+        for case, plans in work.items()
+        if time.monotonic() < deadline
+    ]
     options.output.write_text(json.dumps(records))
     print(f"Timed {len(records)} of {len(work)} problems.")
 

@@ -49,7 +49,9 @@ def fuse(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     if not callable(fn):
         raise TraceError(f"fuse needs a function, and got {type(fn).__name__}. Options go by keyword.")
     if "out" in _parameters(fn):
-        raise TraceError(f"{fn.__name__} has a parameter named `out`, which every call reserves for the result. Rename it.")
+        raise TraceError(
+            f"{fn.__name__} has a parameter named `out`, which every call reserves for the result. Rename it."
+        )
     return _fused(Binder(fn), checked)
 
 
@@ -74,7 +76,9 @@ def _fused(binder: Binder, options: Options) -> Fused:
         target, bound = typical_target(arch), binder.bind(args, kwargs, out, options.out_dtype)
         launches = plan(bound.chain, bound.layouts, target, options).launches
         kernels = dict.fromkeys(launch.kernel for launch in launches)
-        return "\n".join(f"// ======== {kernel.name}: a translation unit of its own\n{kernel.source()}" for kernel in kernels)
+        return "\n".join(
+            f"// ======== {kernel.name}: a translation unit of its own\n{kernel.source()}" for kernel in kernels
+        )
 
     functools.update_wrapper(call, binder.function, updated=())
     vars(call).update(

@@ -34,6 +34,6 @@ class Backend(Protocol):
 def host_view(address: int, layout: Layout) -> NDArray[Any]:
     """A NumPy array over memory that someone else keeps alive."""
     start, end = layout.span
-    memory = (ctypes.c_char * (end - start)).from_address(address + start) if end else bytearray()
+    memory: Any = (ctypes.c_char * (end - start)).from_address(address + start) if end else bytearray()
     strides = [stride * layout.dtype.size * bool(end) for stride in layout.strides]
     return np.ndarray(layout.shape, layout.dtype.numpy, memory, -start, strides)

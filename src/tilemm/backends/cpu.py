@@ -16,6 +16,7 @@ from tilemm.plan.folding import fold
 from tilemm.plan.options import Config, Options
 from tilemm.plan.problem import Elementwise, Merging, Problem
 from tilemm.plan.tensors import Layout, Tensor
+from tilemm.program.dtypes import BOOL
 from tilemm.program.formula import Formula
 from tilemm.program.ops import OPS
 from tilemm.program.reductions import REDUCTIONS, State
@@ -137,7 +138,7 @@ def _evaluate(
         if step.op in given:
             value = given[step.op][int(step.detail)]
         elif step.op == "literal":
-            value = step.detail == "True" if step.dtype.numpy == bool else step.dtype.numpy.type(step.detail)
+            value = step.detail == "True" if step.dtype is BOOL else step.dtype.numpy.type(step.detail)
         else:
             value = convert(args[0], step.dtype) if step.op == "convert" else OPS[step.op].numpy(*args)
         values[position] = np.atleast_1d(np.asarray(value, step.dtype.compute.numpy))

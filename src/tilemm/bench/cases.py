@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -70,7 +70,8 @@ class Case:
     batch: int = 1
     batched_b: bool = True  # otherwise one B serves the whole batch
     kernels: tuple[Config, ...] = (Config(),)
-    torch_peers: tuple[str, ...] = field(default=("eager torch",))
+    torch_peers: tuple[str, ...] = ("eager torch",)
+    products: int = 1  # of this size, in one call
 
     @property
     def shape(self) -> str:
@@ -79,15 +80,21 @@ class Case:
 
     @property
     def flops(self) -> int:
-        return 2 * self.batch * self.m * self.n * self.k
+        return 2 * self.products * self.batch * self.m * self.n * self.k
 
     def arrays(self) -> list[NDArray[Any]]:
         """A, B and the epilogue's inputs: normal values, with B scaled so that the product's are too."""
         lead = (self.batch,) * (self.batch > 1)
-        a = _matrix((*lead, self.m, self.k), self.layout[0], self.dtype, 1, 0)
-        b = _matrix((*lead * self.batched_b, self.k, self.n), self.layout[1], self.dtype, 1 / math.sqrt(self.k), 1)
+        a = normal_values((*lead, self.m, self.k), self.layout[0], self.dtype, 1, 0)
+        b = normal_values(
+            (*lead * self.batched_b, self.k, self.n), self.layout[1], self.dtype, 1 / math.sqrt(self.k), 1
+        )
         shapes = {"m": (self.m,), "n": (self.n,), "mn": (self.m, self.n)}
-        return [a, b, *(_matrix(shapes[axes], "N", self.dtype, 1, 2 + i) for i, axes in enumerate(self.function.inputs))]
+        return [
+            a,
+            b,
+            *(normal_values(shapes[axes], "N", self.dtype, 1, 2 + i) for i, axes in enumerate(self.function.inputs)),
+        ]
 
 
 @cache
@@ -96,12 +103,12 @@ def _pool(seed: int) -> NDArray[Any]:
     return np.random.default_rng(seed).standard_normal(1_000_003, np.float32)
 
 
-def _matrix(shape: tuple[int, ...], order: str, dtype: DType, scale: float, seed: int) -> NDArray[Any]:
+def normal_values(shape: tuple[int, ...], order: str, dtype: DType, scale: float, seed: int) -> NDArray[Any]:
     values = (_pool(seed)[: math.prod(shape)] * scale).astype(dtype.numpy)
     return np.resize(values, shape) if order == "N" else np.resize(values, (*shape[:-2], shape[-1], shape[-2])).mT
 
 
-_COMPILED = ("eager torch", "torch.compile", "max-autotune")
+ALL_TORCH_PEERS = ("eager torch", "torch.compile", "max-autotune")
 _RUNGS = tuple(map(Config, FAMILIES))
 
 DEFAULT = Case(4096, 4096, 4096, FLOAT16, function=RELU, torch_peers=())
@@ -122,13 +129,16 @@ SUITES = {
         *(Case(4096, 4096, 4096, layout=layout) for layout in ("NN", "TN", "TT")),
         Case(1024, 1024, 128, batch=64),
     ],
-    "unaligned": [Case(8192, 50257, 768, torch_peers=_COMPILED[:2]), Case(4095, 4097, 4093, torch_peers=_COMPILED[:2])],
+    "unaligned": [
+        Case(8192, 50257, 768, torch_peers=ALL_TORCH_PEERS[:2]),
+        Case(4095, 4097, 4093, torch_peers=ALL_TORCH_PEERS[:2]),
+    ],
     "fused": [
-        Case(4096, 4096, 4096, FLOAT16, function=RELU, torch_peers=_COMPILED),
-        Case(8192, 3072, 768, function=TANH_GELU, torch_peers=_COMPILED),
-        Case(8192, 3072, 768, function=ERF_GELU, torch_peers=_COMPILED),
-        Case(8192, 768, 3072, function=RESIDUAL, torch_peers=_COMPILED),
-        Case(16384, 16384, 128, function=RBF, torch_peers=_COMPILED),
+        Case(4096, 4096, 4096, FLOAT16, function=RELU, torch_peers=ALL_TORCH_PEERS),
+        Case(8192, 3072, 768, function=TANH_GELU, torch_peers=ALL_TORCH_PEERS),
+        Case(8192, 3072, 768, function=ERF_GELU, torch_peers=ALL_TORCH_PEERS),
+        Case(8192, 768, 3072, function=RESIDUAL, torch_peers=ALL_TORCH_PEERS),
+        Case(16384, 16384, 128, function=RBF, torch_peers=ALL_TORCH_PEERS),
     ],
     "ladder": [
         Case(4096, 4096, 4096, FLOAT16, kernels=_RUNGS, torch_peers=()),

@@ -31,7 +31,13 @@ Call = Callable[[Sequence[DeviceArray]], None]
 
 
 class _Heuristic(ctypes.Structure):
-    _fields_ = (("algorithm", c_uint64 * 8), ("workspace", c_size_t), ("state", c_int), ("waves", c_float), ("reserved", c_int * 4))
+    _fields_ = (
+        ("algorithm", c_uint64 * 8),
+        ("workspace", c_size_t),
+        ("state", c_int),
+        ("waves", c_float),
+        ("reserved", c_int * 4),
+    )
 
 
 @cache
@@ -82,7 +88,14 @@ def candidates(stream: Stream, case: Case, inputs: Sequence[DeviceArray], out: D
     def layout(rows: int, columns: int, transposed: bool = False) -> c_void_p:
         rows, columns = (columns, rows) if transposed else (rows, columns)
         batching = {_BATCH_COUNT: c_int(batch), _BATCH_STRIDE: c_int64(rows * columns)} if batch > 1 else {}
-        return _create("MatrixLayout", _DATA_TYPES[case.dtype.name], c_uint64(rows), c_uint64(columns), c_int64(rows), attributes=batching)
+        return _create(
+            "MatrixLayout",
+            _DATA_TYPES[case.dtype.name],
+            c_uint64(rows),
+            c_uint64(columns),
+            c_int64(rows),
+            attributes=batching,
+        )
 
     # It is column-major, so it computes the transposed result, with B first.
     a_transposed, b_transposed = (letter == "T" for letter in case.layout)
@@ -94,7 +107,19 @@ def candidates(stream: Stream, case: Case, inputs: Sequence[DeviceArray], out: D
     operation = _create("MatmulDesc", compute, scale, attributes=settings)
     preference = _create("MatmulPreference", attributes={_MAX_WORKSPACE: c_size_t(_WORKSPACE_BYTES)})
     found, count = (_Heuristic * _CANDIDATES)(), c_int()
-    _call("MatmulAlgoGetHeuristic", handle, operation, first, second, result, result, preference, _CANDIDATES, found, byref(count))
+    _call(
+        "MatmulAlgoGetHeuristic",
+        handle,
+        operation,
+        first,
+        second,
+        result,
+        result,
+        preference,
+        _CANDIDATES,
+        found,
+        byref(count),
+    )
     alpha, beta = number(1), number("residual" in features)
 
     def run(heuristic: _Heuristic, arrays: Sequence[DeviceArray]) -> None:

@@ -54,7 +54,7 @@ class DeviceArray:
 
 
 class DeviceArrayAdapter(Adapter):
-    """All work is on one stream, so a call's workspace can be the same memory every time, as under a caching allocator."""
+    """All work is on one stream, so a call can have the same workspace every time, as under a caching allocator."""
 
     library = "tilemm"
 

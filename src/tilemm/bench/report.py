@@ -37,9 +37,15 @@ def table(rows: Sequence[Row]) -> Table:
 def summary(rows: Sequence[Row]) -> str:
     ratios = [row.ratio for row in rows if row.ratio]
     meaning = "ratio = the peer's time / ours."
-    if len(ratios) < 2:
-        return meaning
-    return f"{meaning} Geometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}."
+    if len(ratios) > 1:
+        meaning += f" Geometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}."
+    memory = [
+        f"{row.case.function.name} takes {row.extra_bytes / 1e6:.1f} MB beside its results, or "
+        f"{row.extra_bytes / (row.case.m * row.case.n * row.case.dtype.size):.1%} of one product."
+        for row in rows
+        if row.extra_bytes is not None
+    ]
+    return "\n".join([meaning, *memory])
 
 
 def write_json(path: Path, rows: Sequence[Row], machine: dict[str, Any]) -> None:
@@ -48,13 +54,16 @@ def write_json(path: Path, rows: Sequence[Row], machine: dict[str, Any]) -> None
             "function": row.case.function.name, "batch": row.case.batch, "batched_b": row.case.batched_b,
             "m": row.case.m, "n": row.case.n, "k": row.case.k, "dtype": row.case.dtype.name, "layout": row.case.layout,
             "kernel": row.kernel.kernel, "microseconds": row.microseconds, "peer_microseconds": row.peers,
+            "products": row.case.products, "extra_bytes": row.extra_bytes,
             "right": row.accuracy.right, "relative_error": row.accuracy.relative_error if row.accuracy.right else None,
         }
         for row in rows
     ]  # fmt: skip
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.write_text(json.dumps({"version": FORMAT_VERSION, "machine": machine, "rows": entries}, indent=1) + "\n")
+        partial.write_text(
+            json.dumps({"version": FORMAT_VERSION, "machine": machine, "rows": entries}, indent=1) + "\n"
+        )
         os.replace(partial, path)
     finally:
         partial.unlink(missing_ok=True)

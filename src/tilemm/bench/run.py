@@ -18,8 +18,6 @@ from tilemm.bench.device_arrays import DeviceArray
 from tilemm.bench.timing import Contender, host_microseconds, race, set_count
 from tilemm.plan.options import Config
 
-_SAMPLED = 192  # rows, and columns
-
 
 @dataclass(frozen=True)
 class Row:
@@ -28,6 +26,7 @@ class Row:
     accuracy: accuracy.Accuracy
     microseconds: float | None  # None if it is wrong: a wrong kernel is never timed
     peers: dict[str, float]
+    extra_bytes: int | None = None  # the most device memory that a call takes beside its results, if measured
 
     @property
     def fastest_peer(self) -> str | None:
@@ -59,17 +58,25 @@ def run_on_gpu(stream: Stream, case: Case) -> list[Row]:
     def contender(call: Callable[[Sequence[DeviceArray]], object]) -> Contender:
         return Contender(lambda number: call(sets[number]), stream.capture)
 
-    ours = {kernel: partial(lambda f, inputs: f(*inputs, out=out), fused(case, kernel=kernel)) for kernel in case.kernels}
+    ours = {
+        kernel: partial(lambda f, inputs: f(*inputs, out=out), fused(case, kernel=kernel)) for kernel in case.kernels
+    }
     checks = {kernel: checked(call) for kernel, call in ours.items()}
-    peers = torch_peers.contenders(stream, case, sets)
+    peers = {}
+    if case.torch_peers and (torch := torch_peers.cuda_torch()):
+        tensors = [[torch_peers.as_tensor(array) for array in arrays] for arrays in sets]
+        for name, function in torch_peers.variants(partial(case.function.in_torch, torch), case.torch_peers).items():
+            peers[name] = torch_peers.contender(stream, function, tensors)
     if calls := cublaslt.candidates(stream, case, sets[0], out):
-        heats = race(stream, dict(enumerate(map(contender, calls))), count, rounds=3, replay_microseconds=2000, rest=0.01)
+        heats = race(
+            stream, dict(enumerate(map(contender, calls))), count, rounds=3, replay_microseconds=2000, rest=0.01
+        )
         best = calls[min(heats, key=heats.__getitem__)]
         # Its split sums can be rounded to 16 bits, so this only shows that it does the same work.
         assert checked(best).relative_error < 0.02, "cuBLASLt was set up for another problem"
         peers["cuBLASLt"] = contender(best)
     right = {kernel: contender(call) for kernel, call in ours.items() if checks[kernel].right}
-    entrants: dict[Any, Contender] = {**right, **peers}  # type: ignore[dict-item]
+    entrants: dict[Any, Contender] = dict([*right.items(), *peers.items()])
     times = race(stream, entrants, count) if right else {}
     return [Row(case, k, checks[k], times.get(k), {name: times[name] for name in peers if times}) for k in case.kernels]
 
@@ -83,23 +90,22 @@ def run_on_cpu(case: Case) -> list[Row]:
         call = partial(fused(case, kernel=kernel), *arrays, out=out)
         call()
         found = _check_sample(case, arrays, lambda numbers: out.reshape(-1, case.n)[numbers])
-        ours, peer = (host_microseconds(work, 1, 3) if found.right else None for work in (call, lambda: arrays[0] @ arrays[1]))
+        ours, peer = (
+            host_microseconds(work, 1, 3) if found.right else None for work in (call, lambda: arrays[0] @ arrays[1])
+        )
         rows.append(Row(case, kernel, found, ours, {"NumPy": peer} if peer else {}))
     return rows
 
 
-def _sample(size: int) -> NDArray[Any]:
-    """Spread out, with both ends, where tiles are ragged."""
-    return np.unique(np.linspace(0, size - 1, _SAMPLED).round().astype(int))
-
-
-def _check_sample(case: Case, arrays: list[NDArray[Any]], rows_of: Callable[[NDArray[Any]], NDArray[Any]]) -> accuracy.Accuracy:
+def _check_sample(
+    case: Case, arrays: list[NDArray[Any]], rows_of: Callable[[NDArray[Any]], NDArray[Any]]
+) -> accuracy.Accuracy:
     a, b, *inputs = arrays
-    numbers, columns = _sample(case.batch * case.m), _sample(case.n)
+    numbers, columns = accuracy.sample(case.batch * case.m), accuracy.sample(case.n)
     got, (batches, rows) = rows_of(numbers), np.divmod(numbers, case.m)
     if np.isnan(got).any():
         return accuracy.Accuracy(np.inf, np.inf)
-    picks = {"m": rows, "n": columns, "mn": np.ix_(rows, columns)}
+    picks: dict[str, Any] = {"m": rows, "n": columns, "mn": np.ix_(rows, columns)}
     wide = [array[picks[axes]].astype(np.float64) for array, axes in zip(inputs, case.function.inputs, strict=True)]
     left, right, got = a[batches, rows] if a.ndim == 3 else a[rows], b[..., columns], got[:, columns]
     if b.ndim == 3:

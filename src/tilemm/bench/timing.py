@@ -25,12 +25,21 @@ def set_count(input_bytes: int) -> int:
 
 
 def race(
-    stream: Stream, contenders: Mapping[Key, Contender], sets: int, rounds: int = 9, replay_microseconds: int = 6000, rest: float = 0.02
-) -> dict[Key, float]:  # fmt: skip
+    stream: Stream,
+    contenders: Mapping[Key, Contender],
+    sets: int,
+    rounds: int = 9,
+    replay_microseconds: int = 6000,
+    rest: float = 0.02,
+) -> dict[Key, float]:
     """Each contender's median microseconds a call, from replays of a CUDA graph."""
 
     def graph(contender: Contender, calls: int) -> Callable[[], None]:
-        return contender.capture(lambda: [contender.call(number % sets) for number in range(calls)])
+        def enqueue() -> None:
+            for number in range(calls):
+                contender.call(number % sets)
+
+        return contender.capture(enqueue)
 
     timers = {}
     for name, contender in contenders.items():
@@ -48,7 +57,9 @@ def race(
     return take_turns(timers, rounds, rest)
 
 
-def host_microseconds(call: Callable[[], object], calls: int, rounds: int = 5, settle: Callable[[], object] = lambda: None) -> float:
+def host_microseconds(
+    call: Callable[[], object], calls: int, rounds: int = 5, settle: Callable[[], object] = lambda: None
+) -> float:
     call()
     times = []
     for _ in range(rounds):

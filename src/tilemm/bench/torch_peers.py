@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from tilemm.backends.cuda.graphs import Stream
-from tilemm.bench.cases import Case
 from tilemm.bench.device_arrays import DeviceArray
 from tilemm.bench.timing import Contender
 
@@ -25,13 +24,31 @@ def cuda_torch() -> Any:
     return torch if torch.cuda.is_available() else None
 
 
-def contenders(stream: Stream, case: Case, sets: Sequence[Sequence[DeviceArray]]) -> dict[str, Contender]:
-    if not case.torch_peers or not (torch := cuda_torch()):
-        return {}
+def variants(function: Callable[..., Any], names: Sequence[str]) -> dict[str, Callable[..., Any]]:
+    """The function as each of these peers runs it."""
+    torch = cuda_torch()
     torch.backends.cuda.matmul.allow_tf32 = False
+    if set(names) & set(_MODES):
+        torch.compiler.reset()
+
+    def variant(name: str) -> Any:
+        def own(*args: Any) -> Any:
+            return function(*args)
+
+        own.__code__ = own.__code__.replace()  # Dynamo keeps what it compiles on the code object
+        return torch.compile(own, mode=_MODES[name], dynamic=False) if name in _MODES else own
+
+    return {name: variant(name) for name in names}
+
+
+def contender(stream: Stream, function: Callable[..., Any], sets: Sequence[Sequence[Any]]) -> Contender:
+    """Runs a function of torch tensors on the benchmark's stream."""
+    torch = cuda_torch()
     on_stream = torch.cuda.ExternalStream(stream.handle, stream.device.index)
-    tensors = [[_as_tensor(torch, array) for array in arrays] for arrays in sets]
-    function = case.function.in_torch
+
+    def run(work: Callable[..., Any], *args: Any) -> Any:
+        with torch.cuda.stream(on_stream):
+            return work(*args)
 
     def capture(enqueue: Callable[[], object]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
@@ -39,24 +56,15 @@ def contenders(stream: Stream, case: Case, sets: Sequence[Sequence[DeviceArray]]
             enqueue()
         return partial(run, graph.replay)
 
-    def run(work: Callable[..., Any], *args: Any) -> None:
-        with torch.cuda.stream(on_stream):
-            work(*args)
-
-    def contender(name: str) -> Contender:
-        def own(*args: Any) -> Any:
-            return function(torch, *args)
-
-        own.__code__ = own.__code__.replace()  # Dynamo keeps what it compiles on the code object
-        work = torch.compile(own, mode=_MODES[name], dynamic=False) if name in _MODES else own
-        return Contender(lambda number: run(work, *tensors[number]), capture)
-
-    if set(case.torch_peers) & set(_MODES):
-        torch.compiler.reset()
-    return {name: contender(name) for name in case.torch_peers}
+    return Contender(lambda number: run(function, *sets[number]), capture)
 
 
-def _as_tensor(torch: Any, array: DeviceArray) -> Any:
+def as_tensor(array: DeviceArray) -> Any:
+    torch = cuda_torch()
     interface = {"version": 2, "shape": (array.buffer.size,), "typestr": "|u1", "data": (array.address, False)}
-    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=f"cuda:{array.buffer.device.index}")
-    return raw.view(getattr(torch, array.layout.dtype.name)).as_strided(array.layout.shape, array.layout.strides).detach()
+    raw = torch.as_tensor(
+        SimpleNamespace(__cuda_array_interface__=interface), device=f"cuda:{array.buffer.device.index}"
+    )
+    return (
+        raw.view(getattr(torch, array.layout.dtype.name)).as_strided(array.layout.shape, array.layout.strides).detach()
+    )

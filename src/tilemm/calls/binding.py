@@ -75,7 +75,8 @@ class Binder:
             dtype = types[0] if len(types) == 1 else types
 
         specs = iter([ArraySpec(layout.dtype, layout.shape) for layout in layouts])
-        found, numbers, shapes = self._trace(*with_specs((args, kwargs), specs), dtype, flat, layouts)
+        args, kwargs = with_specs((args, kwargs), specs)
+        found, numbers, shapes = self._trace(args, kwargs, dtype, flat, layouts)
         chain, all_layouts = chain_for(found.program, shapes, layouts)
         for name, layout, result in zip(names[len(layouts) :], given, chain.results, strict=False):
             _check_out(name, layout, result.shape)
@@ -83,7 +84,7 @@ class Binder:
 
     def _trace(
         self, args: Any, kwargs: Any, dtype: ResultTypes, flat: Flattened, layouts: list[Layout]
-    ) -> tuple[Trace, Numbers, list[Shape]]:  # fmt: skip
+    ) -> tuple[Trace, Numbers, list[Shape]]:
         key = structure((args, kwargs)), dtype
         array_shapes = [layout.shape for layout in layouts]
         known = self._traces.get(key, [])
@@ -104,7 +105,9 @@ class Binder:
 def _readable_out(out: Any) -> Any:
     adapter = adapter_of(out)
     if not adapter:
-        raise DTypeError(f"out is a {type(out).__name__}. Pass a {SUPPORTED} array with the result's shape, or a tuple of them.")
+        raise DTypeError(
+            f"out is a {type(out).__name__}. Pass a {SUPPORTED} array with the result's shape, or a tuple of them."
+        )
     return adapter.read(out)[0]
 
 

@@ -115,7 +115,9 @@ class Dispatcher:
                 out[...] = temporary
         return outs
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, flat: Flattened) -> tuple[Ready, list[Any]]:
+    def _prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, flat: Flattened
+    ) -> tuple[Ready, list[Any]]:
         binding = self.binder.bind(args, kwargs, out, self.options.out_dtype)
         ready = Ready(binding, self.options, self._passes(binding, flat, out), out is not None)
         if (scalars := ready.scalars(flat.numbers)) is None:
@@ -144,7 +146,9 @@ class Dispatcher:
 
 
 def _changed_while_traced() -> TraceError:
-    return TraceError("A global or closure variable of this function changed while it was traced. Pass it as an argument.")
+    return TraceError(
+        "A global or closure variable of this function changed while it was traced. Pass it as an argument."
+    )
 
 
 _COPY = Dispatcher(Binder(lambda values: values), Options())

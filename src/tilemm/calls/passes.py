@@ -29,10 +29,14 @@ class Passes:
     def _forward(self) -> tuple[Runner, Numbers]:
         return self._prepare(self._gradient.forward, self._binding.layouts[: self._binding.chain.arrays])
 
-    def forward(self, arrays: Sequence[Any], addresses: list[int], numbers: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def forward(
+        self, arrays: Sequence[Any], addresses: list[int], numbers: Sequence[Any]
+    ) -> tuple[list[Any], list[Any]]:
         """The function's results, and the arrays that `backward` needs."""
         results = _run(*self._forward, addresses, numbers)
-        saved = [arrays[number] for number in self._gradient.kept] + [results[number] for number in self._gradient.saved]
+        saved = [arrays[number] for number in self._gradient.kept] + [
+            results[number] for number in self._gradient.saved
+        ]
         return results[: len(self.differentiable)], saved
 
     def backward(self, saved: Sequence[Any], upstream: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
@@ -62,7 +66,10 @@ class Passes:
         forward, layouts = self._lower(gradient.forward, binding.layouts[: binding.chain.arrays])
         results = layouts[forward.arrays :]
         arrays = [*binding.layouts, *(results[number] for number in gradient.saved)]
-        passes = {"Forward": (forward, layouts), "Backward": self._lower(gradient.backward(self.differentiable).program, arrays)}
+        passes = {
+            "Forward": (forward, layouts),
+            "Backward": self._lower(gradient.backward(self.differentiable).program, arrays),
+        }
         backend = backend_for(self._options.device, binding.device)
         return "\n".join(f"{name}: {backend.explain(*lowered, self._options)}" for name, lowered in passes.items())
 

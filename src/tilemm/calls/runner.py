@@ -15,7 +15,9 @@ from tilemm.program.stages import Chain
 
 
 class Runner:
-    def __init__(self, adapter: Adapter, device: int, chain: Chain, layouts: Sequence[Layout], options: Options) -> None:
+    def __init__(
+        self, adapter: Adapter, device: int, chain: Chain, layouts: Sequence[Layout], options: Options
+    ) -> None:
         self._executable = backend_for(options.device, device).prepare(chain, layouts, options)
         self.allocators = [adapter.allocator(result.shape, result.dtype, device) for result in chain.results]
         workspace = self._executable.workspace_bytes

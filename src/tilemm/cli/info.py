@@ -29,7 +29,10 @@ def package_version(module: str) -> str | None:
 def _gpus() -> str:
     major, minor = driver.version()
     targets = [driver.device(index).target for index in range(driver.device_count())]
-    cards = [f"cuda:{i} {t.name} ({t.arch}, {t.sms} SMs, {t.shared_bytes} bytes of shared memory)" for i, t in enumerate(targets)]
+    cards = [
+        f"cuda:{i} {t.name} ({t.arch}, {t.sms} SMs, {t.shared_bytes} bytes of shared memory)"
+        for i, t in enumerate(targets)
+    ]
     return f"{'; '.join(cards)}; the driver runs CUDA {major}.{minor}"
 
 
@@ -44,9 +47,13 @@ def info() -> None:
         "tilemm": lambda: f"{__version__} on Python {platform.python_version()}",
         "GPU": _gpus,
         "NVRTC": lambda: ".".join(map(str, nvrtc.version())),
-        "cuBLASLt": lambda: (cublaslt.version() or NO_CUBLASLT) if driver.device_count() else "not needed without a GPU",
+        "cuBLASLt": lambda: (
+            (cublaslt.version() or NO_CUBLASLT) if driver.device_count() else "not needed without a GPU"
+        ),
         "emulator": lambda: build.compiler()[1],
-        "frameworks": lambda: ", ".join(f"{name} {package_version(name) or 'not installed'}" for name in ("numpy", "torch", "cupy")),
+        "frameworks": lambda: ", ".join(
+            f"{name} {package_version(name) or 'not installed'}" for name in ("numpy", "torch", "cupy")
+        ),
         "cache": _cache,
     }
     for name, describe in parts.items():

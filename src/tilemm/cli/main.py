@@ -12,7 +12,10 @@ from tilemm.cli.info import info
 from tilemm.errors import Error
 
 app = typer.Typer(
-    help="Fused matrix multiplication on NVIDIA GPUs.", no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    help="Fused matrix multiplication on NVIDIA GPUs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
 )
 app.command()(bench)
 app.command()(info)

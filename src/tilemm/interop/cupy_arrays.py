@@ -26,7 +26,9 @@ class CupyAdapter(Adapter):
     def describe(self, array: Any, name: str) -> Description:
         layout = layout_from_bytes(array, array.data.ptr, name)
         if any(count % layout.dtype.size for count in (array.data.ptr, *array.strides)):
-            raise DTypeError(f"The elements of {name} are not aligned to their size, so a GPU cannot read them. Copy it first.")
+            raise DTypeError(
+                f"The elements of {name} are not aligned to their size, so a GPU cannot read them. Copy it first."
+            )
         return Description(layout, array.data.device_id)
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:

@@ -32,7 +32,9 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
         results, saved = ctx.passes.forward(tensors, addresses, ctx.numbers)
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)  # a gradient of zeros would cost work, and could meet an infinity
-        ctx.mark_non_differentiable(*(r for r, wanted in zip(results, ctx.passes.differentiable, strict=True) if not wanted))
+        ctx.mark_non_differentiable(
+            *(r for r, wanted in zip(results, ctx.passes.differentiable, strict=True) if not wanted)
+        )
         return tuple(results)
 
     @staticmethod
@@ -53,7 +55,15 @@ class TorchAdapter(Adapter):
             array = array.resolve_neg()
         try:
             address = array.data_ptr()
-            key = (type(array), array.shape, array.stride(), array.dtype, array.device, address % CHUNK_BYTES, _gradient_mode(array))
+            key = (
+                type(array),
+                array.shape,
+                array.stride(),
+                array.dtype,
+                array.device,
+                address % CHUNK_BYTES,
+                _gradient_mode(array),
+            )
         except RuntimeError:
             raise TraceError(
                 "A tensor has no dense memory to read: it is sparse, or comes from a transform such as torch.func.grad "
@@ -63,7 +73,9 @@ class TorchAdapter(Adapter):
 
     def describe(self, array: Any, name: str) -> Description:
         if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise TraceError(f"{name} is a {type(array).__name__}, which tilemm cannot read yet. Pass an ordinary tensor.")
+            raise TraceError(
+                f"{name} is a {type(array).__name__}, which tilemm cannot read yet. Pass an ordinary tensor."
+            )
         if array.device.type not in ("cpu", "cuda"):
             raise DeviceError(f"{name} is on {array.device}. Move it to the CPU or a CUDA device.")
         layout = Layout(tuple(array.shape), array.stride(), resolve(array.dtype, name), array.data_ptr() % CHUNK_BYTES)
@@ -71,16 +83,23 @@ class TorchAdapter(Adapter):
 
     def wants_gradient(self, array: Any, name: str) -> bool:
         if (mode := _gradient_mode(array)) == _FORWARD_MODE:
-            raise TraceError(f"{name} carries a tangent, and tilemm has no forward mode. Use backward() or autograd.grad.")
+            raise TraceError(
+                f"{name} carries a tangent, and tilemm has no forward mode. Use backward() or autograd.grad."
+            )
         return bool(mode)
 
-    def record(self, passes: Differentiable, arrays: list[Any], addresses: list[int], numbers: list[Any]) -> Sequence[Any]:
+    def record(
+        self, passes: Differentiable, arrays: list[Any], addresses: list[int], numbers: list[Any]
+    ) -> Sequence[Any]:
         results: Sequence[Any] = _Recorded.apply((passes, addresses, numbers), *arrays)
         return results
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
         # This parses its arguments faster than torch.empty does.
-        strides, place = Layout.contiguous(shape, dtype).strides, torch.device("cpu" if device == HOST else f"cuda:{device}")
+        strides, place = (
+            Layout.contiguous(shape, dtype).strides,
+            torch.device("cpu" if device == HOST else f"cuda:{device}"),
+        )
         make = partial(torch.empty_strided, shape, strides, dtype=getattr(torch, dtype.name), device=place)
 
         def allocate() -> tuple[Any, int]:
@@ -98,7 +117,9 @@ class TorchAdapter(Adapter):
 
     def check_writable(self, out: Any) -> None:
         if out.is_inference() and not torch.is_inference_mode_enabled():
-            raise ShapeError("out was made under torch.inference_mode(), and is read-only outside it. Pass out.clone().")
+            raise ShapeError(
+                "out was made under torch.inference_mode(), and is read-only outside it. Pass out.clone()."
+            )
 
     def note_write(self, out: Any) -> None:
         torch.autograd.graph.increment_version(out)

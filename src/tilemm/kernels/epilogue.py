@@ -225,7 +225,10 @@ def _loader(name: str, members: dict[str, DType], signature: str, load: str) -> 
     fields = "".join(f" {dtype.cuda} {member};" for member, dtype in members.items())
     template = "template <class Read> " * ("Read" in signature)
     loads = ", ".join(map(load.format, members))
-    return [f"  struct {name} {{{fields} }};", f"  {template}TM_DEVICE {name} {signature} const {{ return {{{loads}}}; }}"]
+    return [
+        f"  struct {name} {{{fields} }};",
+        f"  {template}TM_DEVICE {name} {signature} const {{ return {{{loads}}}; }}",
+    ]
 
 
 def _define(name: str, op: Op, body: str) -> str:

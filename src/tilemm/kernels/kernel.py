@@ -71,7 +71,8 @@ class Kernel:
         members = "".join(map(_member, (config.constants() | {"threads": config.threads}).items()))
         generated = (
             f"namespace tilemm {{\n\nstruct Cfg {{\n{members}}};\n\n{self.epilogue.cuda() if self.epilogue else ''}\n"
-            f"using Kernel = {config.struct}<Cfg{', Epilogue' if self.epilogue else ''}>;\n\n}}  // namespace tilemm\n\n"
+            f"using Kernel = {config.struct}<Cfg{', Epilogue' if self.epilogue else ''}>;\n\n"
+            "}  // namespace tilemm\n\n"
             f"TM_KERNEL({self.name}, tilemm::Kernel, {config.threads}, {config.blocks_per_sm})\n"
         )
         headers = with_headers(f"{config.family}.cuh", (wrappers, KERNEL_HEADERS))

@@ -67,7 +67,9 @@ class SharedConfig(NaiveConfig):
         return max((m + n) * (k + 1) * self.sum_type.size, super().shared_bytes)
 
     def broken_limit(self) -> str | None:
-        return super().broken_limit() or ("its tile must be whole warps of 32 threads" if self.threads % WARP_SIZE else None)
+        return super().broken_limit() or (
+            "its tile must be whole warps of 32 threads" if self.threads % WARP_SIZE else None
+        )
 
 
 @dataclass(frozen=True)
@@ -106,5 +108,5 @@ class RegisterConfig(NaiveConfig):
             return "its tile's K must be 8 or 16"
         most = 512 if self.sum_type.size == 4 else 256
         if self.threads > most:
-            return f"it needs {self.threads} threads a block, and an SM has registers for {most} with 8x8 {self.sum_type} sums"
+            return f"it needs {self.threads} threads a block, and an SM holds the {self.sum_type} sums of {most}"
         return None

@@ -46,7 +46,9 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
     if fixed_parts and not pinned.tile:
         tilings = [tiling for tiling in tilings if tiling.n == _INVARIANT_COLUMNS]
     may_split = not batch_invariant and not problem.steady
-    may_swap = problem.m <= _SWAP_UP_TO and problem.m < problem.n and not (pinned.tile or fixed_parts or problem.interleaved)
+    may_swap = (
+        problem.m <= _SWAP_UP_TO and problem.m < problem.n and not (pinned.tile or fixed_parts or problem.interleaved)
+    )
 
     found: list[Candidate] = []
     limit = None

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilemm.kernels.kernel import CHUNK_BYTES, ceil_div
 from tilemm.plan.problem import Merging, Operands, Problem
@@ -116,16 +116,18 @@ def _problem(stage: Stage, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -> 
     def take(count: int) -> tuple[Tensor, ...]:
         return tuple(itertools.islice(tensors, count))
 
-    def elementwise(maths: Maths, outer: int, inner: int, m: int, n: int) -> tuple:  # type: ignore[type-arg]
-        return (outer, inner), m, n, take(len(maths.inputs)), take(len(maths.outputs)), maths.formula, maths.scalars
+    def fields(maths: Maths, outer: int, inner: int, m: int, n: int) -> dict[str, Any]:
+        arrays = {"inputs": take(len(maths.inputs)), "results": take(len(maths.outputs))}
+        return {"batch": (outer, inner), "m": m, "n": n, **arrays, "formula": maths.formula, "scalars": maths.scalars}
 
     products = tuple(Operands(next(tensors), next(tensors), math.prod(product.depth)) for product in stage.products)
-    main = Problem(*elementwise(stage.maths, *(axis.size for axis in axes)))
+    main = fields(stage.maths, *(axis.size for axis in axes))
     mergings = []
     for number, finish in enumerate(stage.finishes):
-        fields = elementwise(finish.maths, *(1 if axis.reduced[number] else axis.size for axis in axes))
-        mergings.append(Merging(*(*fields, tuple(axis.reduced[number] for axis in axes), finish.reductions)))
-    return replace(main, products=products, mergings=tuple(mergings), steady=stage.steady)
+        after = fields(finish.maths, *(1 if axis.reduced[number] else axis.size for axis in axes))
+        reduced = tuple(axis.reduced[number] for axis in axes)
+        mergings.append(Merging(**after, reduced=reduced, reductions=finish.reductions))
+    return Problem(**main, products=products, mergings=tuple(mergings), steady=stage.steady)
 
 
 def _choose_axes(stage: Stage, tensors: Sequence[Tensor]) -> list[_Axis]:

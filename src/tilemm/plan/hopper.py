@@ -165,7 +165,9 @@ def _box_rows(rows: int, tile_rows: int, shared: bool) -> int:
         def clocks(covered: int) -> float:
             count = ceil_div(covered, box)
             own = ceil_div(count, 1 + shared)
-            return own * (_BOX_CLOCKS + _ROW_CLOCKS * box) + (_OUTSIDE_ROW_CLOCKS - _ROW_CLOCKS) * (count * box - covered)
+            return own * (_BOX_CLOCKS + _ROW_CLOCKS * box) + (_OUTSIDE_ROW_CLOCKS - _ROW_CLOCKS) * (
+                count * box - covered
+            )
 
         return max(clocks(min(rows, tile_rows)), clocks(rows % tile_rows))
 
@@ -179,4 +181,6 @@ def _operand_map(operand: Tensor, batch: tuple[int, int], rows: int, depth: int,
 
 
 def _result_map(problem: Problem, result: Tensor) -> TensorMap:
-    return TensorMap.of(result, problem.batch, problem.m, problem.n, (slab_length(PANEL_COLUMNS, result.dtype), PANEL_ROWS))
+    return TensorMap.of(
+        result, problem.batch, problem.m, problem.n, (slab_length(PANEL_COLUMNS, result.dtype), PANEL_ROWS)
+    )

@@ -44,7 +44,7 @@ def _is_count(value: Any) -> bool:
 class Options:
     out_dtype: ResultTypes = None
     device: str | None = None
-    kernel: Config = Config()  # noqa: RUF009
+    kernel: Config = Config()
     precision: str = "ieee"
     batch_invariant: bool = False
     tune: bool = False
@@ -62,7 +62,8 @@ def _checked(name: str, value: Any) -> Any:
         case "device":
             if value is not None and not _DEVICE.fullmatch(str(value)):
                 raise OptionError(
-                    f"device is {value!r}. Use 'cpu', 'cuda', 'cuda:1', 'emulator', 'emulator:sm_75' or 'emulator:sm_80'."
+                    f"device is {value!r}. "
+                    "Use 'cpu', 'cuda', 'cuda:1', 'emulator', 'emulator:sm_75' or 'emulator:sm_80'."
                 )
             return None if value is None else str(value)
         case "kernel":

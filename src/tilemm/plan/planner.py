@@ -21,7 +21,12 @@ from tilemm.program.stages import Chain
 # Given the problem and the Hopper schedules that suit it, the most promising first: the one to use, and why.
 Chooser = Callable[[Problem, list[Choice]], tuple[Choice, str]]
 
-_LOWER_RUNGS = {"naive": ladder.add_naive, "shared": ladder.add_shared, "register": ladder.add_register, "mma": ladder.add_mma}
+_LOWER_RUNGS = {
+    "naive": ladder.add_naive,
+    "shared": ladder.add_shared,
+    "register": ladder.add_register,
+    "mma": ladder.add_mma,
+}
 
 
 def trust_the_model(problem: Problem, ranked: list[Choice]) -> tuple[Choice, str]:

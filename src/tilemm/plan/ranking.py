@@ -55,7 +55,9 @@ def _menu(problem: Problem, target: Target, pinned: Config, batch_invariant: boo
     binaries, table = list(times), np.array(list(times.values()))
     kept = list(range(len(binaries)))
     while len(kept) > _MENU_KERNELS:  # drop the one that is missed least; of equals, the one that is worst overall
-        kept.remove(min(kept, key=lambda i: (table[[j for j in kept if j != i]].min(axis=0).sum(), np.sum(table[i] ** -8))))
+        kept.remove(
+            min(kept, key=lambda i: (table[[j for j in kept if j != i]].min(axis=0).sum(), np.sum(table[i] ** -8)))
+        )
     return {binaries[i] for i in kept}
 
 

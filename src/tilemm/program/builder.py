@@ -50,7 +50,9 @@ class Builder:
         """For our own additions to a finished program, which do not count against the user's limit."""
         builder = Builder()
         builder.nodes, builder.shapes, builder.values = list(program.nodes), list(shapes), dict(values)
-        arrays = sorted((node.detail, shape) for node, shape in zip(program.nodes, shapes, strict=True) if node.op == "array")
+        arrays = sorted(
+            (node.detail, shape) for node, shape in zip(program.nodes, shapes, strict=True) if node.op == "array"
+        )
         builder._array_shapes = [shape for _, shape in arrays]
         builder._known = {node: position for position, node in enumerate(program.nodes)}
         builder._guards = {guard.node: guard for guard in program.guards}
@@ -113,9 +115,7 @@ class Builder:
             value = self.pointwise(name, value, *factor)
         return value
 
-    def add(
-        self, op: str, args: tuple[int, ...], dtype: DType, detail: tuple[Any, ...] = (), name: str = ""
-    ) -> int:
+    def add(self, op: str, args: tuple[int, ...], dtype: DType, detail: tuple[Any, ...] = (), name: str = "") -> int:
         node = Node(op, args, dtype, 0, detail, name or f"the result of {op}", user_place())
         shape = shape_of(node, self.nodes, self.shapes, self._array_shapes)
         node = replace(node, ndim=len(shape))

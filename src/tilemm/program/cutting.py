@@ -181,7 +181,9 @@ class _Cutter:
             a_view = (*views.broadcast(tuple(batch), a_shape[:-2]), *row, *summed)
             b_view = (*views.broadcast(tuple(batch), b_shape[:-2]), *summed, *column)
         a, b = self.jobs.operand(position, 0, a_view), self.jobs.operand(position, 1, b_view)
-        return Product(a, b, depth, row[0].axis if row else None, column[0].axis if column else None), node.dtype.compute
+        return Product(
+            a, b, depth, row[0].axis if row else None, column[0].axis if column else None
+        ), node.dtype.compute
 
     def _misfits(self, offer: _Offer) -> set[int]:
         """The products that one kernel cannot compute for this job. They get stages of their own."""
@@ -282,7 +284,9 @@ class _Cutter:
         if any(job in self.streams for job in draft.jobs):
             return
         for (position, view), step in draft.main.emitted.items():
-            whole = len(views.axes_of(view)) == len(draft.shape) and math.prod(self.shapes[position]) == math.prod(draft.shape)
+            whole = len(views.axes_of(view)) == len(draft.shape) and math.prod(self.shapes[position]) == math.prod(
+                draft.shape
+            )
             costly = step in draft.main.after_product and self.nodes[position].op not in VIEW_OPS
             if whole and costly and position in self.written:
                 self.in_registers.setdefault(position, (draft.main, view))

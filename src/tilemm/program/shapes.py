@@ -24,7 +24,7 @@ def shape_of(node: Node, nodes: Sequence[Node], shapes: Sequence[Shape], array_s
     args = [(nodes[arg].name, shapes[arg]) for arg in node.args]
     match node.op:
         case "array":
-            shape = array_shapes[node.detail[0]]
+            shape: Shape = array_shapes[node.detail[0]]
             if max(shape, default=0) > MAX_DIMENSION:
                 raise ShapeError(f"{node.name} is {shape}, but each dimension must be under 2^31. Split it.")
             return shape

@@ -19,14 +19,14 @@ def erfc(x: NDArray[Any]) -> NDArray[Any]:
     size = np.minimum(np.abs(x), _VANISHES_AT)
     scaled = polynomial.polyval(_squeeze(size), _scaled_erfc_coefficients(x.dtype))
     tail = np.exp(-size * size) * scaled / (1 + size)
-    return np.where(x < 0, 2 - tail, tail)
+    return np.asarray(np.where(x < 0, 2 - tail, tail))
 
 
 def erf(x: NDArray[Any]) -> NDArray[Any]:
     # 1 - erfc cancels near zero, where the Taylor series is short.
     terms = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(12)]
     series = x * polynomial.polyval(x * x, np.array(terms, x.dtype))
-    return np.where(np.abs(x) < _SERIES_UP_TO, series, np.copysign(1 - erfc(np.abs(x)), x))
+    return np.asarray(np.where(np.abs(x) < _SERIES_UP_TO, series, np.copysign(1 - erfc(np.abs(x)), x)))
 
 
 def _squeeze(x: Any) -> Any:

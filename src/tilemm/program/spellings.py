@@ -18,11 +18,19 @@ from tilemm.errors import ShapeError, TraceError
 from tilemm.program import functions, reducing
 from tilemm.program.builder import user_place
 from tilemm.program.ops import OPS
-from tilemm.program.tracer import Traced, Tracer, apply, multiply_matrices
+from tilemm.program.tracer import Traced, apply, multiply_matrices
 
 Spelling = Callable[..., Any]
 _KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "a_min": "min", "a_max": "max", "input": "x", "a": "x"}
-_DEFAULTS = {"inplace": False, "out": None, "dtype": None, "rounding_mode": None, "alpha": 1, "beta": 1, "threshold": 20}
+_DEFAULTS = {
+    "inplace": False,
+    "out": None,
+    "dtype": None,
+    "rounding_mode": None,
+    "alpha": 1,
+    "beta": 1,
+    "threshold": 20,
+}
 
 
 def call(library: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -206,7 +214,7 @@ def _numpy_split(x: Traced, indices_or_sections: Any, axis: Any = 0) -> list[Tra
 
 
 def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
-    product = multiply_matrices(x, weight.T if isinstance(weight, Tracer) else weight)
+    product = multiply_matrices(x, weight.T if isinstance(weight, Traced) else weight)
     return product if bias is None else product + bias
 
 
@@ -238,7 +246,15 @@ _ALIASES = {
     "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal", "bitwise_not": "invert",
     "expit": "sigmoid", "special_expit": "sigmoid", "special_erf": "erf",
 }  # fmt: skip
-_CASTS = {"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16", "int": "int32", "long": "int64", "bool": "bool"}
+_CASTS = {
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "bfloat16": "bfloat16",
+    "int": "int32",
+    "long": "int64",
+    "bool": "bool",
+}
 _REDUCTIONS = ("sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")
 
 _SHARED: dict[str, Spelling] = {
@@ -249,7 +265,9 @@ _SHARED: dict[str, Spelling] = {
     **{name: getattr(functions, name) for name in ("gelu", "leaky_relu", "clip", "detach")},
     **dict.fromkeys(("matmul", "mm", "bmm", "mv"), lambda x, other: multiply_matrices(x, other)),
     **dict.fromkeys(("contiguous", "clone", "copy", "positive"), lambda x: x),
-    **dict.fromkeys(("to", "type", "astype"), lambda x, dtype: x.astype(dtype.dtype if isinstance(dtype, Traced) else dtype)),
+    **dict.fromkeys(
+        ("to", "type", "astype"), lambda x, dtype: x.astype(dtype.dtype if isinstance(dtype, Traced) else dtype)
+    ),
     **dict.fromkeys(("unsqueeze", "expand_dims"), _unsqueeze),
     "amax": _reduction(reducing.max),
     "amin": _reduction(reducing.min),

@@ -129,7 +129,9 @@ class Emitter:
         if node.op == "literal":
             return self._literal(literal_value(node), dtype)
         if node.dtype.is_number:
-            return self._step(Step("scalar", (), dtype, self._scalars.setdefault((position, dtype), len(self._scalars))))
+            return self._step(
+                Step("scalar", (), dtype, self._scalars.setdefault((position, dtype), len(self._scalars)))
+            )
         step = self.emitted[position, view]
         return step if self.steps[step].dtype.compute is dtype else self._step(Step("convert", (step,), dtype))
 

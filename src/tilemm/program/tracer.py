@@ -20,10 +20,10 @@ def as_number(value: object) -> float | None:
     """`value` as a plain Python bool, int or float, or None if it is no real number."""
     if isinstance(value, np.generic):
         dtype = ARRAY_TYPES.get(value.dtype.name)
-        return None if dtype is None else {Kind.BOOL: bool, Kind.INTEGER: int}.get(dtype.kind, float)(value)  # type: ignore[no-any-return]
+        return None if dtype is None else {Kind.BOOL: bool, Kind.INTEGER: int}.get(dtype.kind, float)(value)
     for kind in (bool, int, float):
         if isinstance(value, kind):
-            return kind(value)  # type: ignore[no-any-return]
+            return kind(value)
     return None
 
 
@@ -179,10 +179,10 @@ class TracedNumber(Tracer):
         return round(self._value(), digits)
 
     def __floor__(self) -> int:
-        return int(math.floor(self._value()))
+        return math.floor(float(self))
 
     def __ceil__(self) -> int:
-        return int(math.ceil(self._value()))
+        return math.ceil(float(self))
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other

@@ -25,7 +25,8 @@ def bindings(name: str) -> Any:
         return getattr(__import__("cuda.bindings", fromlist=[name]), name)
     except ImportError as error:
         raise DeviceError(
-            f"cuda-bindings cannot be imported ({error}). On Linux or Windows, run `pip install cuda-bindings`. {_ON_THE_CPU}"
+            f"cuda-bindings cannot be imported ({error}). On Linux or Windows, run `pip install cuda-bindings`. "
+            f"{_ON_THE_CPU}"
         ) from None
 
 
@@ -41,7 +42,9 @@ def api() -> Any:
         if status == _NOT_INITIALISED:
             raise DeviceError(_FORKED)
         if status:
-            raise DeviceError(f"CUDA found no usable GPU ({status.name}). Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. {_ON_THE_CPU}")
+            raise DeviceError(
+                f"CUDA found no usable GPU ({status.name}). Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. {_ON_THE_CPU}"
+            )
         _started_in = os.getpid()
     elif _started_in != os.getpid():
         raise DeviceError(_FORKED)
@@ -88,13 +91,17 @@ class Device:
     def __init__(self, index: int) -> None:
         driver = api()
         if index >= (count := device_count()):
-            raise DeviceError(f"There is no cuda:{index}: this machine has {count} GPU{'s' * (count != 1)}, numbered from 0.")
+            raise DeviceError(
+                f"There is no cuda:{index}: this machine has {count} GPU{'s' * (count != 1)}, numbered from 0."
+            )
         self.index = index
         self.handle = check(driver.cuDeviceGet(index), "opening the device")
         name = check(driver.cuDeviceGetName(128, self.handle), "reading its name").split(b"\0")[0].decode()
         generation = 10 * self._attribute("COMPUTE_CAPABILITY_MAJOR") + self._attribute("COMPUTE_CAPABILITY_MINOR")
         if generation < OLDEST_GENERATION:
-            raise DeviceError(f"{name} is sm_{generation}, and tilemm needs sm_{OLDEST_GENERATION} or later. {_ON_THE_CPU}")
+            raise DeviceError(
+                f"{name} is sm_{generation}, and tilemm needs sm_{OLDEST_GENERATION} or later. {_ON_THE_CPU}"
+            )
         shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.target = Target(name, generation, self._attribute("MULTIPROCESSOR_COUNT"), shared_bytes)
         self.arch = self.target.arch

@@ -34,7 +34,9 @@ class Stream:
     def __init__(self, device: Device) -> None:
         self.device = device
         with device.current() as driver:
-            self.handle = int(check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "making a stream"))
+            self.handle = int(
+                check(driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING), "making a stream")
+            )
             self._events = [check(driver.cuEventCreate(0), "making an event") for _ in range(2)]
             weakref.finalize(self, driver.cuStreamDestroy, self.handle).atexit = False
             for event in self._events:
@@ -47,7 +49,10 @@ class Stream:
     def capture(self, enqueue: Callable[[], object]) -> Callable[[], None]:
         """Records what `enqueue` puts on this stream. Returns a function that puts all of it there again."""
         with self.device.current() as driver:
-            check(driver.cuStreamBeginCapture(self.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED), "capturing")
+            check(
+                driver.cuStreamBeginCapture(self.handle, driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED),
+                "capturing",
+            )
             try:
                 enqueue()
             finally:

@@ -35,7 +35,10 @@ def load(device: Device, kernels: Iterable[Kernel]) -> None:
             library = check(driver.cuLibraryLoadData(cubin, [], [], 0, [], [], 0), "loading a kernel")
             handle = check(driver.cuLibraryGetKernel(library, kernel.name.encode()), "loading a kernel")
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(driver.cuKernelSetAttribute(limit, device.target.shared_bytes, handle, device.handle), "loading a kernel")
+            check(
+                driver.cuKernelSetAttribute(limit, device.target.shared_bytes, handle, device.handle),
+                "loading a kernel",
+            )
             _functions[device.index, kernel] = check(driver.cuKernelGetFunction(handle), "loading a kernel")
 
 
@@ -76,7 +79,9 @@ class _ReadyMap:
     def encode(self, address: int) -> tuple[Any]:
         driver, spec = api(), self.spec
         status, encoded = driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType({1: 0, 2: 1, 4: 2, 8: 4}[spec.element_bytes]),  # unsigned integers: TMA only moves them
+            driver.CUtensorMapDataType(
+                {1: 0, 2: 1, 4: 2, 8: 4}[spec.element_bytes]
+            ),  # unsigned integers: TMA only moves them
             4,
             address,
             [driver.cuuint64_t(size) for size in spec.sizes],

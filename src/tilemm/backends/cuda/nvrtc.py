@@ -29,7 +29,9 @@ def wheel_libraries(pattern: str) -> list[Path]:
 @cache
 def _library() -> tuple[Any, tuple[int, int]]:
     major = min(13, driver.version()[0]) if driver.device_count() else 13
-    remedy = f"Install tilemm with its extra `cu{major}`, or run `pip install nvidia-cuda-nvrtc{'-cu12' * (major == 12)}`."
+    remedy = (
+        f"Install tilemm with its extra `cu{major}`, or run `pip install nvidia-cuda-nvrtc{'-cu12' * (major == 12)}`."
+    )
     if major < 12:
         raise DeviceError(f"This driver runs CUDA {major}, and tilemm needs 12. Install driver 525 or later.")
     # The bindings take the newest NVRTC, even one whose output the driver cannot load, unless one is loaded first.
@@ -69,11 +71,15 @@ def compile_source(source: str, arch: str) -> Compiled:
     try:
         options = [option.encode() for option in _options(arch)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode(errors="replace")
+        log = (
+            _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            .rstrip(b"\0")
+            .decode(errors="replace")
+        )
         if status:
             raise DeviceError(
-                f"NVRTC {major}.{minor} could not compile a kernel for {arch} ({status.name}). If the GPU is newer than "
-                f"that NVRTC, upgrade it. Otherwise this is a fault in tilemm: please report it.\n{log}"
+                f"NVRTC {major}.{minor} could not compile a kernel for {arch} ({status.name}). If the GPU is newer "
+                f"than that NVRTC, upgrade it. Otherwise this is a fault in tilemm: please report it.\n{log}"
             )
         return Compiled(_output(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
     finally:

@@ -108,7 +108,9 @@ class TunedExecutable:
             self._trials = {}
         self._executable.run(addresses, scalars, stream)
 
-    def _race(self, trials: dict[Choice, Plan], addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> Choice:
+    def _race(
+        self, trials: dict[Choice, Plan], addresses: Sequence[int], scalars: Sequence[Any], stream: int
+    ) -> Choice:
         """On the caller's inputs, but into results of our own: theirs can be inputs too."""
         device = self._device
         load(device, (launch.kernel for trial in trials.values() for launch in trial.launches))

@@ -70,7 +70,15 @@ class EmulatedExecutable:
         for launch, entry in zip(self._plan.launches, self._entries, strict=True):
             block = _parameter_block(launch, addresses, scalars)
             with _lock:
-                fault = entry(block.ctypes.data, block.size, launch.blocks, launch.cluster, launch.shared_bytes, regions, len(addresses))
+                fault = entry(
+                    block.ctypes.data,
+                    block.size,
+                    launch.blocks,
+                    launch.cluster,
+                    launch.shared_bytes,
+                    regions,
+                    len(addresses),
+                )
             if fault:
                 raise DeviceError(f"The emulator stopped {launch.kernel.name}: {fault.decode()}")
 

@@ -34,7 +34,8 @@ def compiler() -> tuple[list[str], str]:
         version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
         raise DeviceError(
-            f"The emulator needs a C++ compiler, and `{command[0]}` does not run. Install g++, or name a compiler in CXX."
+            f"The emulator needs a C++ compiler, and `{command[0]}` does not run. "
+            "Install g++, or name a compiler in CXX."
         ) from None
     return command, version.partition("\n")[0]
 
@@ -63,7 +64,11 @@ def _built(source: str, flags: tuple[str, ...], linked: bytes) -> bytes:
             arguments = [*command, *_FLAGS, *flags, "unit.cpp", *["linked.o"] * bool(linked), "-o", "built"]
             done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True)
             if done.returncode:
-                raise DeviceError(f"{version} could not build a kernel for the emulator. It needs C++17.\n{done.stderr[:4000]}")
+                raise DeviceError(
+                    f"{version} could not build a kernel for the emulator. It needs C++17.\n{done.stderr[:4000]}"
+                )
             return (Path(folder) / "built").read_bytes()
 
-    return disk_cache.built(f"{version} {platform.machine()} {command} {_FLAGS} {flags} {linked.hex()}\n{source}", build)
+    return disk_cache.built(
+        f"{version} {platform.machine()} {command} {_FLAGS} {flags} {linked.hex()}\n{source}", build
+    )

@@ -45,7 +45,7 @@ TM_DEVICE Tile begin_block(const TileOrder& order) {
 // Stores N neighbours of a row that exists, as far as they lie inside it.
 template <class T, int Width, int N>
 TM_DEVICE void store_run(Result<T, Width> result, Sizes sizes, Batch batch, u32 row, u32 column, Vector<T, N> run) {
-  if constexpr (Width >= N) {
+  if constexpr (N > 1 && Width >= N) {
     result.strides.column = 1;  // known already, but this way the compiler knows too
     if (column < sizes.n) ptx::store_global(reinterpret_cast<Vector<T, N>*>(result.at(batch, row, column)), run);
   } else {

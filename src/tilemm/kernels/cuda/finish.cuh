@@ -33,7 +33,9 @@ struct Finish {
   static TM_DEVICE auto read(const Partials<Kind>& partials, const Params& p, const Place& place) {
     constexpr u32 kGroup = 8;  // all of a group's loads are under way before the first merge has to wait
     const u32 helper = ptx::thread_index() / p.width, helpers = Cfg::threads / p.width;
-    const auto load = [&](u64 part) { return ptx::load_global(partials.states + smaller(part, p.parts - 1) * p.elements + place.element); };
+    const auto load = [&](u64 part) {
+      return ptx::load_global(partials.states + smaller(part, p.parts - 1) * p.elements + place.element);
+    };
     auto state = load(helper);
 #pragma unroll 1
     for (u64 first = helper + helpers; first < p.parts; first += kGroup * helpers) {

@@ -24,7 +24,8 @@ TM_DEVICE void separate_columns(float (&sums)[Count]) {
   for (int i = 0; i < Count / 2; ++i) {
     const int block = i / 4, half = i / 2 % 2, product = i % 2;
     const float first = sums[8 * block + i % 4], second = sums[8 * block + 4 + i % 4];
-    const float x = shuffle_words(odd ? second : first, source + later), y = shuffle_words(odd ? first : second, source + !later);
+    const float x = shuffle_words(odd ? second : first, source + later),
+                y = shuffle_words(odd ? first : second, source + !later);
     separate[product * Count / 2 + 4 * block + 2 * half] = later ? y : x;
     separate[product * Count / 2 + 4 * block + 2 * half + 1] = later ? x : y;
   }
@@ -45,7 +46,8 @@ class FragmentEpilogue {
     static constexpr int patch_columns = 2 * smaller(kPanelBlocks, Columns / 8), patches_across = panels;
     static constexpr int thread_columns = Columns / 4;
     static constexpr u32 row_lanes = 0b11100, column_lanes = 0b00011;
-    static constexpr u32 rows = Strips * StripGap, columns = Columns, interleaved = StripGap / kStripRows, row_gap = kStripRows;
+    static constexpr u32 rows = Strips * StripGap, columns = Columns, interleaved = StripGap / kStripRows,
+                         row_gap = kStripRows;
 
     static TM_DEVICE u32 row(u32 i) { return i / 2 * StripGap + i % 2 * 8 + ptx::lane_index() / 4; }
     static TM_DEVICE u32 column(u32 j) { return j / 2 * 8 + j % 2 + ptx::lane_index() % 4 * 2; }
@@ -77,8 +79,8 @@ class FragmentEpilogue {
 
   // `fetched` has the panel's part of each Fetched input: see PanelFetcher. Others come from global memory.
   template <class FetchedPanel = int>
-  TM_DEVICE void compute(Panel& values, const typename Epilogue::Sum (&sums)[Epilogue::products * Columns / 2], int strip,
-                         int panel, FetchedPanel fetched = {}) const {
+  TM_DEVICE void compute(Panel& values, const typename Epilogue::Sum (&sums)[Epilogue::products * Columns / 2],
+                         int strip, int panel, FetchedPanel fetched = {}) const {
 #pragma unroll
     for (int block = 0; block < kPanelBlocks; ++block) {
       if (block >= blocks_in(panel)) break;
@@ -105,7 +107,8 @@ class FragmentEpilogue {
 #pragma unroll
       for (int i = 0; i < Layout::patch_columns; ++i)
         if (const int block = i / 2, half = i % 2; block < blocks_in(panel))
-          results[block][half] = convert_pair<T>(values[half][2 * block].result(which), values[half][2 * block + 1].result(which));
+          results[block][half] =
+              convert_pair<T>(values[half][2 * block].result(which), values[half][2 * block + 1].result(which));
       store(which, results);
     });
   }
@@ -146,13 +149,16 @@ class FragmentEpilogue {
   }
 
   TM_DEVICE u32 row_of(int strip, int half) const { return origin_.row + Layout::row(2 * strip + half); }
-  TM_DEVICE u32 column_of(int panel, int block) const { return origin_.column + Layout::column(2 * (panel * kPanelBlocks + block)); }
+  TM_DEVICE u32 column_of(int panel, int block) const {
+    return origin_.column + Layout::column(2 * (panel * kPanelBlocks + block));
+  }
 
   TM_DEVICE void columns_of(typename Epilogue::Column (&columns)[2], int panel, int block) const {
     if constexpr (Epilogue::has_columns) {
       using Column = typename Epilogue::Column;
       struct alignas(larger<int>(alignof(Column), 4)) Both { Column at[2]; };
-      const Both both = shuffle_words(Both{{columns_[panel][0], columns_[panel][1]}}, 4 * block + ptx::lane_index() % 4);
+      const Both both =
+          shuffle_words(Both{{columns_[panel][0], columns_[panel][1]}}, 4 * block + ptx::lane_index() % 4);
       columns[0] = both.at[0];
       columns[1] = both.at[1];
     }

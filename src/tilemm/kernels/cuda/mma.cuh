@@ -28,7 +28,8 @@ struct MmaGemm {
     const u32 lane = ptx::lane_index(), first = lane & 8, second = lane / 16 * 8;
     row += IsA ? first : second;
     k += IsA ? second : first;
-    ptx::load_matrices<!KMajor>(to, tile + (KMajor ? Layout::offset(row + lane % 8, k) : Layout::offset(k + lane % 8, row)));
+    ptx::load_matrices<!KMajor>(
+        to, tile + (KMajor ? Layout::offset(row + lane % 8, k) : Layout::offset(k + lane % 8, row)));
   }
 
   struct Fragments {
@@ -40,7 +41,8 @@ struct MmaGemm {
         load_square<typename LoaderA::Layout, Cfg::a_k_major, true>(a[i], stage, row + 16 * i, 16 * step);
 #pragma unroll
       for (int j = 0; j < kColumnPairs; ++j)
-        load_square<typename LoaderB::Layout, Cfg::b_k_major, false>(b[j], stage + LoaderA::Layout::bytes, column + 16 * j, 16 * step);
+        load_square<typename LoaderB::Layout, Cfg::b_k_major, false>(b[j], stage + LoaderA::Layout::bytes,
+                                                                     column + 16 * j, 16 * step);
     }
 
     template <int First>
@@ -106,8 +108,8 @@ struct MmaGemm {
 
   // Sets the sums from `First` on. `row` and `column` are the warp's first in the tile.
   template <int First>
-  static TM_DEVICE void multiply(Sums& sums, const Operands<Cfg>& operands, u32 first_k, u32 depth, Sizes sizes, Tile tile,
-                                 u32 row, u32 column, u8* shared) {
+  static TM_DEVICE void multiply(Sums& sums, const Operands<Cfg>& operands, u32 first_k, u32 depth, Sizes sizes,
+                                 Tile tile, u32 row, u32 column, u8* shared) {
     Pipeline pipeline{{operands.a, tile.batch, tile.row, sizes.m, first_k, depth},
                       {operands.b, tile.batch, tile.column, sizes.n, first_k, depth}, shared};
     if (First > 0 || first_k > 0) ptx::sync_block();  // the loop before is done with the stages

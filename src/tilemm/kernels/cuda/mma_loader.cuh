@@ -48,7 +48,9 @@ class MmaLoader {
  private:
   static TM_DEVICE u32 line(int pass) { return ptx::thread_index() / kChunksPerLine + pass * kLinesPerPass; }
   static TM_DEVICE u32 position() { return ptx::thread_index() % kChunksPerLine * kChunkLength; }
-  static TM_DEVICE Chunk* place(u8* tile, int pass) { return reinterpret_cast<Chunk*>(tile + Layout::offset(line(pass), position())); }
+  static TM_DEVICE Chunk* place(u8* tile, int pass) {
+    return reinterpret_cast<Chunk*>(tile + Layout::offset(line(pass), position()));
+  }
   TM_DEVICE i64 pitch() const { return KMajor ? from_.strides.row : from_.strides.column; }
 
   TM_DEVICE void fetch(u8* tile, int pass, bool exists) {

@@ -57,7 +57,8 @@ struct Pointwise {
       static_assert(WarpLayout::rows == 1);
       if (column < p.sizes.n) sums = add_slices(p, origin.batch, origin.row, column);
     }
-    finish_runs<WarpLayout>(p.epilogue, p.sizes, origin, [&](int, int j) { return typename Epilogue::Sums{{sums.at[j]}}; });
+    finish_runs<WarpLayout>(p.epilogue, p.sizes, origin,
+                            [&](int, int j) { return typename Epilogue::Sums{{sums.at[j]}}; });
   }
 };
 

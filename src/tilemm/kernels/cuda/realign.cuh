@@ -42,7 +42,9 @@ struct Realign {
     const u32 first_row = tile.row + ptx::thread_index() / kWarpSize;
     const u32 column = tile.column + ptx::lane_index() * kChunkLength;
     if (column >= p.sizes.n) return;
-    const auto source = [&](int pass) { return p.from.at(tile.batch, smaller(first_row + pass * kWarps, p.sizes.m - 1), column); };
+    const auto source = [&](int pass) {
+      return p.from.at(tile.batch, smaller(first_row + pass * kWarps, p.sizes.m - 1), column);
+    };
 
     Chunk chunks[kPasses];
     if (p.from.strides.column == 1 && column > 0 && column + kChunkLength + 4 <= p.sizes.n) {
@@ -50,7 +52,8 @@ struct Realign {
       for (int pass = 0; pass < kPasses; ++pass) chunks[pass] = load_shifted(source(pass));
     } else {
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) chunks[pass] = load_elements(source(pass), p.from.strides.column, p.sizes.n - column);
+      for (int pass = 0; pass < kPasses; ++pass)
+        chunks[pass] = load_elements(source(pass), p.from.strides.column, p.sizes.n - column);
     }
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass)

@@ -30,7 +30,9 @@ struct RegisterGemm {
     static constexpr u32 row_lanes = 0b10001, column_lanes = 0b01110;
     static constexpr u32 rows = 32, columns = 64, interleaved = 1, row_gap = rows;
 
-    static TM_DEVICE u32 row(u32 i) { return (ptx::lane_index() / 16 * 2 + ptx::lane_index() % 2) * 4 + i / 4 * kRowGap + i % 4; }
+    static TM_DEVICE u32 row(u32 i) {
+      return (ptx::lane_index() / 16 * 2 + ptx::lane_index() % 2) * 4 + i / 4 * kRowGap + i % 4;
+    }
     static TM_DEVICE u32 column(u32 j) { return ptx::lane_index() / 2 % 8 * 4 + j / 4 * kColumnGap + j % 4; }
   };
 
@@ -103,7 +105,8 @@ struct RegisterGemm {
 #pragma unroll
     for (int i = 0; i < Epilogue::products; ++i) {
       if (i > 0) ptx::sync_block();  // the first product's buffers are free
-      multiply(sums[i], p.operands[i], p.sizes, tile, row + WarpLayout::row(0), column + WarpLayout::column(0), buffers);
+      multiply(sums[i], p.operands[i], p.sizes, tile, row + WarpLayout::row(0), column + WarpLayout::column(0),
+               buffers);
     }
 
     finish_runs<WarpLayout>(p.epilogue, p.sizes, {tile.batch, tile.row + row, tile.column + column}, [&](int i, int j) {

@@ -12,7 +12,8 @@ TM_DEVICE auto read_in_run(const Input& input, Sizes sizes, Batch batch, u32 row
 // The compiler makes one load of the four that a run asks for.
 template <class T>
 TM_DEVICE T read_in_run(const InRuns<T>& input, Sizes sizes, Batch batch, u32 row, u32 first, int i) {
-  return ptx::load_global(reinterpret_cast<const Vector<T, 4>*>(input.at(batch, row, 0) + smaller(first, sizes.n - 4))).at[i];
+  return ptx::load_global(reinterpret_cast<const Vector<T, 4>*>(input.at(batch, row, 0) + smaller(first, sizes.n - 4)))
+      .at[i];
 }
 
 // `Layout` is as in warp_reductions.cuh, with patches 4 columns wide. `sums(i, j)` gives the Sums of the thread's
@@ -38,7 +39,8 @@ TM_DEVICE void finish_runs(const Epilogue& epilogue, const Sizes& sizes, Tile or
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
           const auto read = [&](const auto& input) { return read_in_run(input, sizes, origin.batch, row, column, j); };
-          patch[i][j] = epilogue.apply(sums(first + i, 4 * across + j), row_inputs, columns[j], epilogue.load_element(read));
+          patch[i][j] =
+              epilogue.apply(sums(first + i, 4 * across + j), row_inputs, columns[j], epilogue.load_element(read));
         }
       }
 #pragma unroll

@@ -35,7 +35,8 @@ struct SharedGemm {
     Sum sum = 0;
     for (u32 first_k = 0; first_k < operands.k; first_k += Cfg::block_k) {
       copy_tile<Cfg::a_k_major, Cfg::block_m>(shared.a, operands.a, tile.batch, tile.row, sizes.m, first_k, operands.k);
-      copy_tile<Cfg::b_k_major, Cfg::block_n>(shared.b, operands.b, tile.batch, tile.column, sizes.n, first_k, operands.k);
+      copy_tile<Cfg::b_k_major, Cfg::block_n>(shared.b, operands.b, tile.batch, tile.column, sizes.n, first_k,
+                                              operands.k);
       ptx::sync_block();  // the tiles are complete
 #pragma unroll 16
       for (int k = 0; k < Cfg::block_k; ++k)

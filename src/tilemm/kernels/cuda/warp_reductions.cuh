@@ -18,7 +18,8 @@ namespace tilemm {
 // call `store(number, state)`. While it can, a lane hands half of its states to its partner and keeps the other
 // half, so that the shuffles halve at each step.
 template <class Kind, u32 Lanes, int Count, class Store>
-TM_DEVICE void merge_over_lanes(const typename Kind::State (&states)[Count], Store store, u32 first = 0, bool mine = true) {
+TM_DEVICE void merge_over_lanes(const typename Kind::State (&states)[Count], Store store, u32 first = 0,
+                                bool mine = true) {
   if constexpr (Lanes == 0) {
 #pragma unroll
     for (int i = 0; i < Count; ++i)
@@ -90,15 +91,18 @@ class WarpReductions<Epilogue, Layout, Which, true> {
     TM_DEVICE bool has_row(u32 i) const { return row(i) < sizes.m; }
     TM_DEVICE bool has_column(u32 j) const { return j < Layout::thread_columns && column(j) < sizes.n; }
     TM_DEVICE bool is_ragged() const {
-      return (Plan::down && origin.row + Layout::rows > sizes.m) || (Plan::across && origin.column + Layout::columns > sizes.n);
+      return (Plan::down && origin.row + Layout::rows > sizes.m) ||
+             (Plan::across && origin.column + Layout::columns > sizes.n);
     }
 
     // A reduced axis takes the number of the warp's part in place of `i` or `j`.
     TM_DEVICE void store(u32 i, u32 j, State state) const {
       const u32 group = origin.row / Layout::rows;
       const u32 part_down = group * Layout::interleaved + origin.row % Layout::rows / Layout::row_gap;
-      if ((Plan::down ? group * Layout::rows < sizes.m : has_row(i)) && (Plan::across ? origin.column < sizes.n : has_column(j)))
-        plan.store(origin.batch, Plan::down ? part_down : row(i), Plan::across ? origin.column / Layout::columns : column(j), state);
+      if ((Plan::down ? group * Layout::rows < sizes.m : has_row(i)) &&
+          (Plan::across ? origin.column < sizes.n : has_column(j)))
+        plan.store(origin.batch, Plan::down ? part_down : row(i),
+                   Plan::across ? origin.column / Layout::columns : column(j), state);
     }
   };
 
@@ -128,7 +132,8 @@ class WarpReductions<Epilogue, Layout, Which, true> {
       states_[j] = down ? Kind::merge(states_[j], run) : run;
     }
     if (down == Layout::patches_down - 1)
-      merge_over_lanes<Kind, Layout::row_lanes>(states_, [&](u32 j, State state) { part.store(0, across * C + j, state); });
+      merge_over_lanes<Kind, Layout::row_lanes>(states_,
+                                                [&](u32 j, State state) { part.store(0, across * C + j, state); });
   }
 
   static TM_DEVICE void store_each(const Part& part, const T (&values)[R][C], int down, int across) {

@@ -32,7 +32,8 @@ struct WgmmaGemm {
     Turns turns;
   };
   static constexpr int kPanelsAt = 1024, kStagesAt = kPanelsAt + kConsumerWarps * Finisher::shared_bytes;
-  static_assert(sizeof(Barriers) <= kPanelsAt && kStagesAt == Cfg::fixed_bytes && Loop::stage_bytes == Cfg::stage_bytes);
+  static_assert(sizeof(Barriers) <= kPanelsAt && kStagesAt == Cfg::fixed_bytes &&
+                Loop::stage_bytes == Cfg::stage_bytes);
 
   static TM_DEVICE void run(const Params& p) {
     u8* shared = ptx::shared_memory();
@@ -111,7 +112,9 @@ struct WgmmaGemm {
       });
 
       if constexpr (Cfg::sums_in_cluster)
-        if (p.schedule.cluster_slices.value > 1 && !gather_partials(sums, ring.memory(), p.schedule.cluster_slices, warp)) break;
+        if (p.schedule.cluster_slices.value > 1 &&
+            !gather_partials(sums, ring.memory(), p.schedule.cluster_slices, warp))
+          break;
       finisher.finish(inputs, sums);
     }
     finisher.drain();

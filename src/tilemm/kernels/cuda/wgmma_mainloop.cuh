@@ -23,14 +23,15 @@ struct StagedOperand {
   // Brings all the k-blocks of one tile. A pair that shares the operand takes its boxes in turn, and each box
   // goes to both blocks. With small tiles this loop's own latency sets the pace, so all else is done before it.
   template <bool Shared>
-  static TM_DEVICE void load(Ring<Cfg>& ring, const TensorMap* maps, const OperandPlan& plan, int product, const Work& work,
-                             u32 first_row, u32 rows, u32 k_step) {
+  static TM_DEVICE void load(Ring<Cfg>& ring, const TensorMap* maps, const OperandPlan& plan, int product,
+                             const Work& work, u32 first_row, u32 rows, u32 k_step) {
     const u64 policy = plan.streams ? ptx::kEvictFirst : ptx::kEvictNormally;
     const u32 loaded = rows_to_load(plan.box_rows, first_row, rows), box = plan.box_rows.value;
     Batch batches[Arrays];
 #pragma unroll
     for (int i = 0; i < Arrays; ++i)
-      batches[i] = {work.tile.batch.outer * plan.moves[product + i].outer, work.tile.batch.inner * plan.moves[product + i].inner};
+      batches[i] = {work.tile.batch.outer * plan.moves[product + i].outer,
+                    work.tile.batch.inner * plan.moves[product + i].inner};
     u32 k = work.slice * Cfg::block_k;
 #pragma unroll 1
     for (u32 left = work.k_blocks; left > 0; --left, k += k_step, ring.advance()) {
@@ -40,7 +41,8 @@ struct StagedOperand {
 #pragma unroll 1
         for (u32 row = Shared ? (ring.rank() ^ i) * box : 0; row < loaded; row += Shared ? 2 * box : box) {
           u8* to = ring.stage() + Offset + (i * kArrayRows + row) * kRowBytes;
-          const ptx::Coordinates at{{KMajor ? k : first_row + row, KMajor ? first_row + row : k, batches[i].inner, batches[i].outer}};
+          const ptx::Coordinates at{
+              {KMajor ? k : first_row + row, KMajor ? first_row + row : k, batches[i].inner, batches[i].outer}};
           if constexpr (Shared) ptx::tma_load_multicast(to, &maps[product + i], at, filled, 0b11, policy);
           else ptx::tma_load(to, &maps[product + i], at, filled, policy);
         }
@@ -50,7 +52,9 @@ struct StagedOperand {
   // What wgmma needs to find the tile from `row` on. Its fields count chunks. The mask drops the block's
   // rank, which is in the address too.
   static TM_DEVICE u32 descriptor_start(const u8* stage, u32 row) {
-    return ((ptx::shared_address(stage) & 0x3ffff) + Offset + (KMajor ? Layout::offset(row, 0) : Layout::offset(0, row))) / 16;
+    return ((ptx::shared_address(stage) & 0x3ffff) + Offset +
+            (KMajor ? Layout::offset(row, 0) : Layout::offset(0, row))) /
+           16;
   }
 
   static TM_DEVICE u64 descriptor(u32 start, int row, int k) {
@@ -73,7 +77,8 @@ struct Mainloop {
 
   // Computes this warpgroup's rows of the tile. `all_issued` runs when the tensor cores have their last work.
   template <class Callback>
-  static TM_DEVICE void multiply(Sums& sums, Ring<Cfg>& ring, const u32 (&k_blocks)[2], u32 first_row, Callback all_issued) {
+  static TM_DEVICE void multiply(Sums& sums, Ring<Cfg>& ring, const u32 (&k_blocks)[2], u32 first_row,
+                                 Callback all_issued) {
     for_each_index<loops>([&](auto loop) {
       constexpr int first_sum = loop.value * kLoopSums;
       const u32 depth = k_blocks[loop.value];

@@ -67,7 +67,8 @@ class PanelWriter {
         ptx::store_matrices(panel + PanelLayout<T>::offset(lane % 16, 8 * block + lane / 16 * 8), matrices);
       } else {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) ptx::store_shared(lane_pair<T>(panel, block + i / 2, i % 2), results[block + i / 2][i % 2]);
+        for (int i = 0; i < 4; ++i)
+          ptx::store_shared(lane_pair<T>(panel, block + i / 2, i % 2), results[block + i / 2][i % 2]);
       }
     }
   }
@@ -77,7 +78,8 @@ class PanelWriter {
 #pragma unroll
     for (u32 slab = 0; slab < Layout::slabs; ++slab)
       if (const u32 column = corner.column + slab * Layout::slab_length; corner.row < sizes_.m && column < sizes_.n)
-        ptx::tma_store(&map, {{column, corner.row, corner.batch.inner, corner.batch.outer}}, panel + slab * Layout::slab_bytes);
+        ptx::tma_store(&map, {{column, corner.row, corner.batch.inner, corner.batch.outer}},
+                       panel + slab * Layout::slab_bytes);
     ptx::commit_tma_stores();
   }
 
@@ -92,7 +94,8 @@ class PanelWriter {
       T values[kAtOnce][2];
 #pragma unroll
       for (int i = 0; i < 2 * kAtOnce; ++i)
-        values[i / 2][i % 2] = ptx::load_shared(reinterpret_cast<const T*>(panel + Layout::offset(first + i / 2, lane + i % 2 * kWarpSize)));
+        values[i / 2][i % 2] = ptx::load_shared(
+            reinterpret_cast<const T*>(panel + Layout::offset(first + i / 2, lane + i % 2 * kWarpSize)));
 #pragma unroll
       for (int row = 0; row < kAtOnce; ++row, to += result.strides.row)
 #pragma unroll
@@ -154,7 +157,8 @@ class PanelFetcher {
   TM_DEVICE void copy(const Fetched<T, Before>& input, u8* slot, Tile corner, int columns) const {
     constexpr u32 kChunkLength = sizeof(Chunk) / sizeof(T), kChunksPerRow = kPanelColumns / kChunkLength;
     constexpr u32 kRowsPerPass = kWarpSize / kChunksPerRow;
-    const u32 position = ptx::lane_index() % kChunksPerRow * kChunkLength, first_row = ptx::lane_index() / kChunksPerRow;
+    const u32 position = ptx::lane_index() % kChunksPerRow * kChunkLength,
+              first_row = ptx::lane_index() / kChunksPerRow;
     const u32 column = corner.column + position;
     if (position >= u32(columns) || column >= sizes_.n) return;
     const T* from = input.at(corner.batch, corner.row + first_row, 0) + column;

@@ -14,14 +14,16 @@ TM_DEVICE bool gather_partials(float (&sums)[Strips][Count], u8* memory, const D
   u32 owner = warp;
   const u32 inbox = slices.take_quotient(owner), rank = ptx::rank_in_cluster();
   const auto place = [&](u32 slice, int chunk) {
-    return reinterpret_cast<Chunk*>(memory) + ((inbox * slices.value + slice) * kChunks + chunk) * kWarpSize + ptx::lane_index();
+    return reinterpret_cast<Chunk*>(memory) + ((inbox * slices.value + slice) * kChunks + chunk) * kWarpSize +
+           ptx::lane_index();
   };
   const auto sum = [&](int chunk, int i) -> float& { return sums[chunk * 4 / Count][chunk * 4 % Count + i]; };
 
   ptx::sync_cluster<true>();  // every main loop is done with its ring
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk)
-    ptx::store_peer(place(rank, chunk), owner, bit_cast<Chunk>(Four{{sum(chunk, 0), sum(chunk, 1), sum(chunk, 2), sum(chunk, 3)}}));
+    ptx::store_peer(place(rank, chunk), owner,
+                    bit_cast<Chunk>(Four{{sum(chunk, 0), sum(chunk, 1), sum(chunk, 2), sum(chunk, 3)}}));
   ptx::sync_cluster<false>();  // and every partial sum has arrived
   if (owner != rank) return false;
 

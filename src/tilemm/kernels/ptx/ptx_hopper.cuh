@@ -67,7 +67,8 @@ TM_DEVICE void mbarrier_arrive(Mbarrier* bar, u32 rank) {
 
 // Arrives, and holds the phase open until TMA has delivered `bytes` more. Zero fill counts.
 TM_DEVICE void mbarrier_arrive_expect(Mbarrier* bar, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(bar)), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(bar)), "r"(bytes)
+               : "memory");
 }
 
 // Waits until the phase with this parity has ended. On a new barrier, parity 1 passes at once.

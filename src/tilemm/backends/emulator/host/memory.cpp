@@ -43,8 +43,10 @@ void check_global(const void* pointer, u64 bytes, u64 alignment, bool writing, S
 void check_shared(const void* pointer, u64 bytes, u64 alignment, Site site) {
   const i64 offset = static_cast<const u8*>(pointer) - me().shared;
   if (offset < 0 || offset + bytes > running.shared_bytes)
-    fault(site, "shared access of %llu bytes at offset %lld is out of bounds: the block has %u", bytes, offset, running.shared_bytes);
-  if (offset & (alignment - 1)) fault(site, "shared access at offset %lld is misaligned: it needs %llu bytes", offset, alignment);
+    fault(site, "shared access of %llu bytes at offset %lld is out of bounds: the block has %u", bytes, offset,
+          running.shared_bytes);
+  if (offset & (alignment - 1))
+    fault(site, "shared access at offset %lld is misaligned: it needs %llu bytes", offset, alignment);
 }
 
 void store_shared(void* to, const void* value, u32 bytes, u32 alignment, Site site) {
@@ -60,7 +62,9 @@ static Block& live_peer(u32 rank, Site site) {
 }
 
 template <class T>
-static T* in_peer(T* pointer, Block& peer) { return reinterpret_cast<T*>(peer.shared + (reinterpret_cast<u8*>(pointer) - me().shared)); }
+static T* in_peer(T* pointer, Block& peer) {
+  return reinterpret_cast<T*>(peer.shared + (reinterpret_cast<u8*>(pointer) - me().shared));
+}
 
 void store_peer(Chunk* to, u32 rank, const Chunk& value, Site site) {
   check_shared(to, sizeof(Chunk), sizeof(Chunk), site);

@@ -65,7 +65,9 @@ void store_shared(T* to, const T& value, TM_HERE) { emu::store_shared(to, &value
 template <class T>
 T load_global(const T* from, TM_HERE) { return emu::check_global(from, sizeof(T), alignof(T), false, site), *from; }
 template <class T>
-void store_global(T* to, const T& value, TM_HERE) { emu::check_global(to, sizeof(T), alignof(T), true, site), *to = value; }
+void store_global(T* to, const T& value, TM_HERE) {
+  emu::check_global(to, sizeof(T), alignof(T), true, site), *to = value;
+}
 
 inline void copy_async(Chunk* to, const void* from, bool exists = true, TM_HERE) {
   emu::copy_async(to, from, exists ? sizeof(Chunk) : 0, site);
@@ -110,7 +112,9 @@ inline bool elect_one(TM_HERE) { return emu::shuffle(0, 0, site), lane_index() =
 inline void mbarrier_init(Mbarrier* bar, u32 arrivals, TM_HERE) { emu::mbarrier_init(bar, arrivals, site); }
 inline void fence_mbarrier_init() {}
 inline void mbarrier_arrive(Mbarrier* bar, u32 rank, TM_HERE) { emu::mbarrier_arrive(bar, rank, 0, site); }
-inline void mbarrier_arrive_expect(Mbarrier* bar, u32 bytes, TM_HERE) { emu::mbarrier_arrive(bar, rank_in_cluster(), bytes, site); }
+inline void mbarrier_arrive_expect(Mbarrier* bar, u32 bytes, TM_HERE) {
+  emu::mbarrier_arrive(bar, rank_in_cluster(), bytes, site);
+}
 inline void mbarrier_wait(Mbarrier* bar, u32 parity, TM_HERE) { emu::mbarrier_wait(bar, parity, site); }
 
 using Coordinates = Vector<u32, 4>;
@@ -123,7 +127,9 @@ inline void tma_load(void* to, const TensorMap* map, Coordinates c, Mbarrier* ba
   emu::tma_load(to, map, c, bar, 1 << rank_in_cluster(), site);
 }
 inline void fence_for_tma() { emu::fence_for_tma(); }
-inline void tma_store(const TensorMap* map, Coordinates c, const void* from, TM_HERE) { emu::tma_store(map, c, from, site); }
+inline void tma_store(const TensorMap* map, Coordinates c, const void* from, TM_HERE) {
+  emu::tma_store(map, c, from, site);
+}
 inline void commit_tma_stores() { emu::commit(emu::Queue::tma_stores); }
 template <int Pending> void wait_tma_stores_read() { emu::wait_groups(emu::Queue::tma_stores, Pending); }
 

@@ -13,7 +13,9 @@ constexpr size_t kStackBytes = 256 << 10;
 jmp_buf scheduler, abandon;
 std::string message;
 
-std::string who(const Thread& thread) { return "thread " + std::to_string(thread.thread) + " of block " + std::to_string(thread.block); }
+std::string who(const Thread& thread) {
+  return "thread " + std::to_string(thread.thread) + " of block " + std::to_string(thread.block);
+}
 std::string where(Site site) { return std::string(site.file) + ":" + std::to_string(site.line); }
 
 // swapcontext makes a system call each time, so it only starts a fibre. After that they change by _longjmp.
@@ -87,7 +89,8 @@ void describe_deadlock() {
   for (auto& [place, waiting] : places) {
     message += "\n  " + place + ": " + std::to_string(waiting.second) + " waiting, such as " + who(*waiting.first);
     if (const BarrierState* bar = waiting.first->awaited)
-      message += ", on a barrier that lacks " + std::to_string(bar->pending) + " arrivals and " + std::to_string(bar->bytes) + " bytes";
+      message += ", on a barrier that lacks " + std::to_string(bar->pending) + " arrivals and " +
+                 std::to_string(bar->bytes) + " bytes";
   }
 }
 

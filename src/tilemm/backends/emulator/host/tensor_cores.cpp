@@ -20,7 +20,9 @@ float f16_to_float(f16 value) {
   return bits_as<float>(sign | (magnitude << 13) + (112 << 23));
 }
 
-static u32 round_to_even(u32 bits, int dropped) { return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped; }
+static u32 round_to_even(u32 bits, int dropped) {
+  return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+}
 
 f16 float_to_f16(float value) {
   const u32 sign = bits_as<u32>(value) >> 31 << 15;
@@ -54,7 +56,8 @@ void store_matrices(void* row, const u32* registers, Site site) {
   struct { const u32* registers; Chunk row; } offer{registers, {}};
   as_warp(offer, site, [](auto of) {
     for (int lane = 0; lane < kWarpSize; ++lane)
-      for (int matrix = 0; matrix < 4; ++matrix) of(8 * matrix + lane / 4).row.at[lane % 4] = of(lane).registers[matrix];
+      for (int matrix = 0; matrix < 4; ++matrix)
+        of(8 * matrix + lane / 4).row.at[lane % 4] = of(lane).registers[matrix];
   });
   store_shared(row, &offer.row, sizeof(Chunk), sizeof(Chunk), site);
 }
@@ -75,7 +78,8 @@ void mma(MmaFragments fragments, int depth, bool is_bf16, Site site) {
     for (int lane = 0; lane < kWarpSize; ++lane)
       for (int k = lane % 4 * 2; k < depth; k += 8)
         for (int e = 0; e < 2; ++e) {
-          for (int half = 0; half < 2; ++half) a[lane / 4 + 8 * half][k + e] = decode(of(lane).a[k / 8 * 2 + half] >> 16 * e, is_bf16);
+          for (int half = 0; half < 2; ++half)
+            a[lane / 4 + 8 * half][k + e] = decode(of(lane).a[k / 8 * 2 + half] >> 16 * e, is_bf16);
           b[lane / 4][k + e] = decode(of(lane).b[k / 8] >> 16 * e, is_bf16);
         }
     for (int lane = 0; lane < kWarpSize; ++lane) accumulate(of(lane).d, lane, 8, a, b, depth);
@@ -86,7 +90,8 @@ void mma(MmaFragments fragments, int depth, bool is_bf16, Site site) {
 static void read_operand(float (*to)[16], u64 descriptor, bool k_major, int first, int count, bool is_bf16, Site site) {
   const auto field = [&](int bit) { return u32(descriptor >> bit & 0x3fff) * 16; };
   const u32 start = field(0) - kSharedBase, leading = field(16), stride = field(32), mode = descriptor >> 62;
-  if (!mode || descriptor & 0x3fffc000c000c000) fault(site, "a wgmma descriptor has no swizzle, or has reserved bits set");
+  if (!mode || descriptor & 0x3fffc000c000c000)
+    fault(site, "a wgmma descriptor has no swizzle, or has reserved bits set");
   const u32 width = 256 >> mode, run = width / 2;
   for (int row = first; row < first + count; ++row)
     for (int k = 0; k < 16; ++k) {
@@ -109,7 +114,8 @@ void wgmma(Wgmma instruction, Site site) {
   as_warp(instruction, site, [&](auto of) {
     std::vector<float*> sums;
     for (int lane = 0; lane < kWarpSize; ++lane) {
-      if (of(lane).a != instruction.a || of(lane).b != instruction.b) fault(site, "its warp's lanes have different descriptors");
+      if (of(lane).a != instruction.a || of(lane).b != instruction.b)
+        fault(site, "its warp's lanes have different descriptors");
       sums.push_back(of(lane).d);
     }
     Thread& first_lane = *(&me() - me().thread % kWarpSize);

@@ -31,7 +31,8 @@ static void as_warp(Offer& offer, Site site, Action action) {
     fault(site, "its warp has diverged: another lane is at %s:%d", warp.site.file, warp.site.line);
   warp.site = site;
   warp.offered[me().thread % kWarpSize] = &offer;
-  if (warp.meeting.arrived == kWarpSize - 1) action([&](int lane) -> Offer& { return *static_cast<Offer*>(warp.offered[lane]); });
+  if (warp.meeting.arrived == kWarpSize - 1)
+    action([&](int lane) -> Offer& { return *static_cast<Offer*>(warp.offered[lane]); });
   meet(warp.meeting, kWarpSize, site);
 }
 

@@ -21,7 +21,8 @@ void mbarrier_init(Mbarrier* bar, u32 arrivals, Site site) {
 void mbarrier_arrive(Mbarrier* bar, u32 rank, u32 bytes, Site site) {
   Block& block = live_peer(rank, site);
   BarrierState& state = state_of(block, in_peer(bar, block), site);
-  if (!state.pending) fault(site, "it arrives on a barrier whose phase has all its arrivals, and lacks %lld bytes", state.bytes);
+  if (!state.pending)
+    fault(site, "it arrives on a barrier whose phase has all its arrivals, and lacks %lld bytes", state.bytes);
   state.bytes += bytes;
   --state.pending;
   end_phase_if_complete(state);
@@ -48,8 +49,10 @@ struct Box {
     memcpy(this, map, offsetof(Box, at));
     memcpy(at, &corner, sizeof at);
     check_after_previous_kernel(site);
-    if (base % 16 || strides[0] % 16 || strides[1] % 16 || strides[2] % 16) fault(site, "a tensor map's base or stride is misaligned");
-    if (lines > 256 || (width() != 32 && width() != 64 && width() != 128)) fault(site, "a tensor map's box is not legal");
+    if (base % 16 || strides[0] % 16 || strides[1] % 16 || strides[2] % 16)
+      fault(site, "a tensor map's base or stride is misaligned");
+    if (lines > 256 || (width() != 32 && width() != 64 && width() != 128))
+      fault(site, "a tensor map's box is not legal");
     if (at[0] * element % 16) fault(site, "a TMA box's start is misaligned along the contiguous axis");
     check_shared(shared, bytes(), 8 * width(), site);
   }

@@ -1,0 +1,62 @@
+"""The disk cache, under races and damage. The emulator's binaries stand in for cubins: they share it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from harness import python
+
+from tilemm.backends import cache
+
+SCRIPT = """
+import sys, numpy as np, tilemm as tm
+s = float(sys.argv[1])
+print(tm.fuse(lambda x: x @ x.T * s, device="emulator", kernel="naive")(np.ones((4, 8), np.float32))[0, 0])
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEMM_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+def call(scale):
+    done = python("-c", SCRIPT, scale)
+    assert done.returncode == 0, done.stderr
+    return float(done.stdout)
+
+
+def test_processes_race_and_entries_are_damaged(folder):
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(call, range(8))) == [8 * scale for scale in range(8)]
+    entries = list((folder / "kernels").iterdir())
+    assert len(entries) == 2  # the machine, and one kernel for every scale
+    for entry, share in zip(entries, (0.5, 0), strict=True):
+        entry.write_bytes(entry.read_bytes()[: int(entry.stat().st_size * share)])
+    assert call(5) == 40
+
+
+def test_a_folder_that_cannot_be_made(folder, monkeypatch):
+    (folder / "file").touch()
+    monkeypatch.setenv("TILEMM_CACHE_DIR", str(folder / "file" / "cache"))
+    assert cache.built("key", lambda: b"built") == b"built"
+
+
+def test_an_entry_is_built_once(folder):
+    assert [cache.built(key, lambda i=i: bytes([i])) for i, key in enumerate("aab")] == [b"\0", b"\0", b"\2"]
+
+
+def test_a_folder_that_others_can_write_is_not_trusted(folder):
+    cache.write("kernels", "key", b"code")
+    (folder / "kernels").chmod(0o777)
+    assert cache.read("kernels", "key") is None
+
+
+def test_it_is_bounded_and_clearing_spares_other_files(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 1000)
+    for number in range(10):
+        cache.write("kernels", str(number), bytes(300))
+    assert cache.usage()[0] == 3
+    (folder / "kernels" / "notes.txt").touch()
+    cache.clear()
+    assert [path.name for path in (folder / "kernels").iterdir()] == ["notes.txt"]

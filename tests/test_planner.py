@@ -1,0 +1,99 @@
+"""What the planner makes of a call on an H100. Nothing is compiled."""
+
+import numpy as np
+import pytest
+from harness import blank, families, plan_of
+
+import tilemm as tm
+from tilemm.bench.cases import SUITES
+
+X, W, V = blank(4096, 1024), blank(4096, 1024), blank(4096)
+
+
+def halves(h):
+    return tm.silu(h[..., :2048]) * h[..., 2048:]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w, v: tm.gelu(2 * x @ w.T + v) * v[:, None],
+        lambda x, w, v: tm.silu(x @ w.T) * (x @ w[:, ::1].T + 1),
+        lambda x, w, v: tm.silu(x @ w.T) * (x @ x.T),
+        lambda x, w, v: halves(x @ w.T + v),
+        lambda x, w, v: (h := x @ w.T)[:, ::2] * h[:, 1::2],
+        lambda x, w, v: (h := x @ w[:1024])[:, ::2] * h[:, 1::2],
+        lambda x, w, v: (z := x @ w.T, tm.relu(z).astype(tm.float32)),
+    ],
+    ids=[
+        "epilogue",
+        "the same product twice",
+        "gated",
+        "halves",
+        "interleaved rows",
+        "interleaved columns",
+        "two results",
+    ],
+)
+def test_one_kernel_and_no_memory(function):
+    plan = plan_of(function, (X, W, V))
+    assert (len(plan.launches), plan.workspace_bytes) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda x, w, v: tm.gelu(x @ w.T + v) @ w + x, ["wgmma", "wgmma"]),
+        (lambda x, w, v: tm.softmax(x @ w.T), ["wgmma", "finish", "pointwise"]),
+        (lambda x, w, v: (x * v[:, None]) @ w.T, ["pointwise", "wgmma"]),
+        (lambda x, w, v: (z := x @ w.T).logsumexp(-1) - z.mean(-1) * v, ["wgmma", "finish"]),
+        (lambda x, w, v: ((z := x @ w.T), z.max(axis=0), z.sum(1)), ["wgmma", "finish", "finish"]),
+    ],
+    ids=["mlp", "softmax", "scaled operand", "maths after reductions", "rows and columns"],
+)
+def test_as_few_stages_as_can_be(function, expected):
+    assert families(function, X, W, V) == expected
+
+
+@pytest.mark.parametrize(
+    "function",
+    [tm.argmin, tm.logsumexp, lambda z, axis: tm.square(z - z.mean(axis, True)).sum(axis)],
+    ids=["argmin", "logsumexp", "variance"],
+)
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_product_that_is_only_reduced_is_never_stored(function, axis):
+    a, b = blank(16384, 256), blank(8192, 256)
+    assert plan_of(lambda a, b: function(a @ b.T, axis), (a, b)).workspace_bytes < 0.05 * 16384 * 8192 * 2
+
+
+def test_leading_dimensions_fold_into_m():
+    assert "64x4096x1024" in str(plan_of(lambda x, w: x @ w.T, (blank(64, 1, 1024), W)))
+
+
+@pytest.mark.parametrize("case", [*SUITES["plain"], *SUITES["unaligned"]], ids=lambda case: case.shape)
+def test_workspace_is_bounded_and_odd_pitches_stay_on_the_tensor_cores(case):
+    a, b = blank(case.batch, case.m, case.k), blank(case.n, case.k)
+    plan = plan_of(lambda a, b: a @ b.T, (a, b))
+    assert "wgmma" in families(lambda a, b: a @ b.T, a, b)
+    assert plan.workspace_bytes <= (64 << 20) + 1.02 * (a.nbytes + b.nbytes) * bool(case.k % 8)
+
+
+@pytest.mark.parametrize(("n", "k", "step"), [(4096, 4096, 1), (768, 3072, 7), (14336, 4096, 7), (512, 16384, 7)])
+def test_m_from_1_to_4096_compiles_at_most_12_kernels(n, k, step):
+    x, w, bias = blank(4096, k), blank(n, k), blank(n)
+    plans = (plan_of(lambda x, w, bias: tm.silu(x @ w.T + bias), (x[:m], w, bias)) for m in range(1, 4097, step))
+    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= 12
+
+
+def test_batch_invariance_never_splits_k():
+    args = blank(16, 65536), blank(256, 65536)
+    assert "slices" in str(plan_of(lambda a, b: a @ b.T, args))
+    assert "slices" not in str(plan_of(lambda a, b: a @ b.T, args, batch_invariant=True))
+
+
+def test_explain_names_each_launch_and_why():
+    odd = np.ones((64, 67), np.float16)
+    text = tm.fuse(lambda a: (a @ a.T).sum(0), device="emulator").explain(odd)
+    assert all(
+        part in text for part in ("1. realign", "2. wgmma: 64x64x67, tile", "stages", "why:", "3. finish", "workspace")
+    )

@@ -1,0 +1,72 @@
+"""The project around the code: its layers, its docs, and its packages."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from harness import ROOT
+
+import tilemm as tm
+
+LAYERS = ["errors", "program", "kernels", "plan", "backends", "interop", "calls", "api", "bench", "cli"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_imports_go_downwards_only():
+    for level, layer in enumerate(LAYERS):
+        paths = [*(ROOT / "src/tilemm").glob(f"{layer}.py"), *(ROOT / "src/tilemm" / layer).rglob("*.py")]
+        assert paths
+        for path in paths:
+            modules = [
+                node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
+            ]
+            assert {m.split(".")[1] for m in modules if m.startswith("tilemm.")} <= set(LAYERS[: level + 1]), path
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_every_example_in_the_docs_runs(page):
+    namespace = {}
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(compile(example, page.name, "exec"), namespace)
+
+
+def test_links_lead_somewhere_and_every_public_name_is_in_the_guide():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), f"{page.name}: {link}"
+    assert set(tm.__all__) <= set(re.findall(r"\w+", (ROOT / "docs/guide.md").read_text()))
+
+
+def run(*command, cwd, **settings):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | settings
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_installed_from_a_wheel_and_from_git_it_runs_bench(tmp_path):
+    source, bin_folder = tmp_path / "source", tmp_path / "environment/bin"
+    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    for step in (["init"], ["add", "."], ["commit", "-m", "The package"]):
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *step, cwd=source)
+
+    run(sys.executable, "-m", "venv", "environment", cwd=tmp_path)
+    run(bin_folder / "pip", "wheel", "--no-deps", source, cwd=tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    files = {path.relative_to(source / "src").as_posix() for path in (source / "src").rglob("*") if path.is_file()}
+    assert files <= set(zipfile.ZipFile(wheel).namelist())
+    for requirement in (wheel, f"git+{source.as_uri()}"):
+        run(bin_folder / "pip", "install", requirement, cwd=tmp_path)
+        assert "right" in run(
+            bin_folder / "tilemm", "bench", "--shape", "64x64x64", cwd=tmp_path, CUDA_VISIBLE_DEVICES=""
+        )
+        run(bin_folder / "pip", "uninstall", "-y", "tilemm", cwd=tmp_path)
