@@ -1,6 +1,7 @@
 """Gradients, against finite differences and against torch's own autograd."""
 
 import operator
+import re
 
 import numpy as np
 import pytest
@@ -64,7 +65,8 @@ SHAPES = [(4,), (3, 4), (2, 3, 4), (2, 1, 3, 4)]
 @pytest.mark.parametrize("a_shape", SHAPES, ids=str)
 @pytest.mark.parametrize("b_shape", [(4,), (4, 5), (2, 4, 5), (1, 4, 1)], ids=str)
 def test_every_form_of_product(a_shape, b_shape):
-    check(operator.matmul, leaf(*a_shape), leaf(*b_shape, seed=1))
+    for function in (operator.matmul, lambda a, b: (a @ b).tanh()):
+        check(function, leaf(*a_shape), leaf(*b_shape, seed=1))
 
 
 def mlp(x, w, bias, v):
@@ -126,10 +128,11 @@ def test_a_loss_in_chunks_of_rows(monkeypatch, place, rows):
     check(token_loss, *args, tolerance=1e-2, device=place)
 
 
-def test_batched_products_in_chunks(monkeypatch):
+def test_batched_and_sliced_products_in_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "LARGEST_BYTES", 4 * 6 * 8)
     check(lambda a, b: (a @ b).amax(dim=1), leaf(3, 9, 5), leaf(3, 5, 6))
     check(lambda a, b: (a @ b).sin().sum(), leaf(9, 5), leaf(2, 5, 6))
+    check(lambda a, b: (a @ b).T[1:, 2].mean() + (a @ b)[:-1].logsumexp(dim=1), leaf(9, 5), leaf(5, 6))
 
 
 STEPS = [
@@ -218,6 +221,12 @@ def test_the_backward_pass_is_fused_and_does_only_what_is_needed():
     assert (forward, sorted(backward)) == (["wgmma"] * 2, ["finish", *["wgmma"] * 4])
     assert launches(mlp, x.detach(), w.detach(), bias.detach(), v) == [["wgmma"] * 2, ["wgmma"]]
     assert launches(LAYERS["interleaved"], x, w, bias, v)[0] == ["wgmma"]
+
+
+def test_a_loss_on_shifted_logits_holds_few_of_them():
+    x, w = (torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in ((4, 4096, 256), (32000, 256)))
+    text = tm.fuse(lambda x, w: (x @ w.T)[:, :-1].logsumexp(dim=-1).mean(), device="emulator").explain(x, w)
+    assert max(map(int, re.findall(r"(\d+) bytes of workspace", text))) < 0.15 * 4 * 4096 * 32000 * 2
 
 
 def test_a_saved_input_that_changed_is_noticed():

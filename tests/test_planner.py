@@ -91,6 +91,11 @@ def test_batch_invariance_never_splits_k():
     assert "slices" not in str(plan_of(lambda a, b: a @ b.T, args, batch_invariant=True))
 
 
+def test_a_product_that_is_compared_with_its_own_maximum_is_summed_alike_both_times():
+    args = blank(16, 65536), blank(256, 65536)
+    assert "slices" not in str(plan_of(lambda a, b: ((z := a @ b.T) == z.max(axis=1, keepdims=True)).sum(1), args))
+
+
 def test_explain_names_each_launch_and_why():
     odd = np.ones((64, 67), np.float16)
     text = tm.fuse(lambda a: (a @ a.T).sum(0), device="emulator").explain(odd)

@@ -55,7 +55,7 @@ def fold(chain: Chain, layouts: Sequence[Layout]) -> Iterator[tuple[Problem, int
 def _temporary_layout(buffer: Buffer) -> Layout:
     """An operand's rows are padded to whole chunks, so that the tensor cores take it as it is."""
     shape, unit = buffer.shape, CHUNK_BYTES // buffer.dtype.size
-    padded = (*shape[:-1], ceil_div(shape[-1], unit) * unit) if buffer.is_operand else shape
+    padded = (*shape[:-1], ceil_div(shape[-1], unit) * unit) if buffer.is_operand and shape else shape
     return Layout.contiguous(padded, buffer.dtype)._replace(shape=shape)
 
 

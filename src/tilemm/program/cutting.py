@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from tilemm.program import chunks, views
 from tilemm.program.dtypes import DType
 from tilemm.program.formula import Step
-from tilemm.program.graph import AGAIN, PRODUCT_OPS, STREAMED, VIEW_OPS, Program, pointwise_sources
+from tilemm.program.graph import AGAIN, PRODUCT_OPS, STREAMED, VIEW_OPS, Program, pointwise_sources, without_views
 from tilemm.program.jobs import Home, Job, Jobs
 from tilemm.program.shapes import Shape
 from tilemm.program.stages import Chain, Finish, Product, Stage
@@ -54,7 +54,7 @@ class _Draft:
     shape: Shape
     main: Emitter
     products: list[Summed] = field(default_factory=list)
-    product_nodes: set[int] = field(default_factory=set)
+    origins: Counter[tuple[int, ...]] = field(default_factory=Counter)  # the passes that compute each product
     full_size: set[Term] = field(default_factory=set)
     finishes: dict[tuple[int, ...], tuple[Emitter, list[int]]] = field(default_factory=dict)
     jobs: list[Job] = field(default_factory=list)
@@ -220,7 +220,8 @@ class _Cutter:
             slot = _slot(draft.products, summed)
             assert slot is not None
             given[term] = Step("product", (), summed[1], slot)
-            draft.product_nodes.add(term[0])
+            node = self.nodes[term[0]]
+            draft.origins[tuple(without_views(self.nodes, arg) for arg in node.args)] = 1 + (node.detail == AGAIN)
         draft.full_size |= offer.full_size
         draft.main.add(offer.terms, given)
         job = offer.job
@@ -303,10 +304,10 @@ class _Cutter:
             maths = draft.main.finish(fast)
             stages.append(Stage(draft.shape, tuple(product for product, _ in draft.products), maths, finishes))
             if any(maths.formula.steps[step].op == "product" for step in maths.formula.compared):
-                compared |= draft.product_nodes
-        counts = Counter(position for draft in self.drafts for position in draft.product_nodes)
-        steady = {position for position in compared if counts[position] > 1 or self.nodes[position].detail == AGAIN}
-        return [replace(s, steady=bool(steady & d.product_nodes)) for s, d in zip(stages, self.drafts, strict=True)]
+                compared |= set(draft.origins)
+        counts = sum((draft.origins for draft in self.drafts), Counter[tuple[int, ...]]())
+        steady = {origin for origin in compared if counts[origin] > 1}
+        return [replace(s, steady=not steady.isdisjoint(d.origins)) for s, d in zip(stages, self.drafts, strict=True)]
 
 
 def _slot(products: list[Summed], summed: Summed) -> int | None:

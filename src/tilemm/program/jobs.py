@@ -94,7 +94,7 @@ class Jobs:
         """Transposes and assembled pieces are written through a view of the target, so they cost no pass."""
         homes = [(position, target)]
         node = self.nodes[position]
-        while node.op == "transpose" or (node.op == "astype" and node.dtype is target.dtype):
+        while node.op == "transpose" or (node.op == "astype" and node.dtype is target.dtype and not node.detail):
             if node.op == "transpose":
                 target = target.through(tuple(map(views.Walk, node.detail)))
             position = node.args[0]

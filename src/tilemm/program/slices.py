@@ -1,7 +1,8 @@
-"""Moves column slices from a product's result to its operand, ahead of differentiation.
+"""Moves slices from a product's result to its operands, ahead of differentiation.
 
 `(x @ w)[:, :n]` becomes `x @ w[:, :n]`. So the halves of a gated unit are products of their own, which the forward
-kernel can save and the backward pass can write straight into the halves of the weight's gradient.
+kernel can save and the backward pass can write straight into the halves of the weight's gradient. And a loss on
+`logits[:, :-1]` needs no gradient of the whole logits.
 """
 
 from __future__ import annotations
@@ -12,59 +13,74 @@ from typing import Any
 from tilemm.program.builder import Builder
 from tilemm.program.graph import Node
 from tilemm.program.ops import OPS
+from tilemm.program.shapes import Shape
 
 WHOLE = (None, None, None)
-Columns = tuple[Any, ...]  # (start, stop, step)
+Cut = tuple[Any, ...]  # a (start, stop, step) for each axis
 
 
 def push_slices(builder: Builder, results: Sequence[int]) -> list[int]:
     """Adds the rewritten nodes to the builder, and returns the new results."""
     nodes, shapes = list(builder.nodes), builder.shapes
-    wanted: dict[int, dict[Columns, None]] = {result: {WHOLE: None} for result in results}
 
-    def arguments(position: int, columns: Columns) -> list[tuple[int, Columns]]:
+    def whole(position: int) -> Cut:
+        return (WHOLE,) * nodes[position].ndim
+
+    def passes_on(node: Node) -> bool:
+        return node.op in OPS or node.op in ("astype", "detach", "matmul")
+
+    def needs(position: int, cut: Cut) -> list[tuple[int, Cut] | None]:
+        """What it takes of each argument. None for a number, and for a node that only lends its shape."""
         node = nodes[position]
-        if _takes_columns(node):
-            return [(node.args[0], node.detail[-1])]
-        if node.op == "matmul":
-            return [(node.args[0], WHOLE), (node.args[1], columns)]
-        return [(arg, columns if shapes[arg][-1:] == shapes[position][-1:] else WHOLE) for arg in node.args]
+        if node.op == "index" and passes_on(nodes[node.args[0]]):
+            return [(node.args[0], tuple(_as_slice(entry) for entry in node.detail if entry is not None))]
+        pointwise = passes_on(node) and node.op != "matmul"
+        return [
+            (arg, _broadcast(cut, shapes[position], shapes[arg]) if pointwise else whole(arg))
+            if not nodes[arg].dtype.is_number and (arg in node.reads or node.op == "reduce")
+            else None
+            for arg in node.args
+        ]
 
-    def passes_on(position: int) -> bool:
-        node = nodes[position]
-        pointwise = node.op in OPS or node.op in ("astype", "detach")
-        return WHOLE not in wanted[position] and (pointwise or (node.op == "matmul" and nodes[node.args[1]].ndim > 1))
-
-    def keeps(position: int, arg: int) -> bool:
-        """Numbers, and nodes that only lend their shape, stay as they are."""
-        return nodes[arg].dtype.is_number or (arg not in nodes[position].reads and nodes[position].op != "reduce")
-
+    wanted = {result: {whole(result): None} for result in results}
     for position in reversed(range(len(nodes))):
-        if position in wanted:
-            for columns in wanted[position] if passes_on(position) else [WHOLE]:
-                for arg, arg_columns in arguments(position, columns):
-                    if not keeps(position, arg):
-                        wanted.setdefault(arg, {})[arg_columns] = None
+        for cut in wanted.get(position, ()):
+            for arg, part in filter(None, needs(position, cut)):
+                wanted.setdefault(arg, {})[part] = None
 
-    made: dict[tuple[int, Columns], int] = {}
+    def sliced(position: int, cut: Cut) -> int:
+        node = builder.nodes[position]
+        return position if set(cut) <= {WHOLE} else builder.add("index", (position,), node.dtype, cut, node.name)
 
-    def remade(position: int, columns: Columns) -> int:
-        node = nodes[position]
-        args = tuple(arg if keeps(position, arg) else made[arg, part] for arg, part in arguments(position, columns))
-        return args[0] if _takes_columns(node) else builder.add(node.op, args, node.dtype, node.detail, node.name)
-
+    made: dict[tuple[int, Cut], int] = {}
     for position in sorted(wanted):
         node = nodes[position]
-        for columns in wanted[position]:
-            if columns == WHOLE or passes_on(position):
-                made[position, columns] = remade(position, columns)
-            else:
-                subscripts = (*[WHOLE] * (node.ndim - 1), columns)
-                made[position, columns] = builder.add("index", (remade(position, WHOLE),), node.dtype, subscripts)
-    return [made[result, WHOLE] for result in results]
+        for cut in wanted[position]:
+            args = [made[need] if need else arg for arg, need in zip(node.args, needs(position, cut), strict=True)]
+            if node.op == "index" and passes_on(nodes[node.args[0]]):
+                rest = tuple(WHOLE if isinstance(entry, tuple) else entry and 0 for entry in node.detail)
+                made[position, cut] = sliced(sliced(args[0], rest), cut)
+                continue
+            if node.op == "matmul":
+                args = list(map(sliced, args, _operand_cuts(cut, shapes[position], *(shapes[arg] for arg in args))))
+            remade = builder.add(node.op, tuple(args), node.dtype, node.detail, node.name)
+            made[position, cut] = remade if passes_on(node) else sliced(remade, cut)
+    return [made[result, whole(result)] for result in results]
 
 
-def _takes_columns(node: Node) -> bool:
-    if node.op != "index" or not node.detail:
-        return False
-    return isinstance(node.detail[-1], tuple) and set(node.detail[:-1]) <= {WHOLE}
+def _as_slice(entry: Any) -> Any:
+    return entry if isinstance(entry, tuple) else (entry, entry + 1 or None, None)
+
+
+def _broadcast(cut: Cut, shape: Shape, argument: Shape) -> Cut:
+    skipped = len(shape) - len(argument)
+    axes = zip(cut[skipped:], shape[skipped:], argument, strict=True)
+    return tuple(entry if own == size else WHOLE for entry, size, own in axes)
+
+
+def _operand_cuts(cut: Cut, shape: Shape, a: Shape, b: Shape) -> tuple[Cut, Cut]:
+    batch = list(cut)
+    column = (batch.pop(),) if len(b) > 1 else ()
+    row = (batch.pop(),) if len(a) > 1 else ()
+    a_batch, b_batch = (_broadcast(tuple(batch), shape[: len(batch)], operand[:-2]) for operand in (a, b))
+    return (*a_batch, *row, WHOLE), (*b_batch, WHOLE, *column)
