@@ -48,7 +48,17 @@ def test_nan_and_infinities(backend, axis):
     special[0] = special[:, 0] = -np.inf
     special[1, [99, 130]] = special[[40, 66], 1] = np.nan
     special[2, [5, 135]] = special[[3, 69], 2] = np.inf
+    special[3, :20], special[3, 17], special[4], special[:, 4] = -np.inf, np.nan, np.inf, np.inf
     check_all(backend, lambda a, b, c: a @ b + c, (integers(70, 8), integers(8, 140), special), axis)
+
+
+def test_positions_among_neighbouring_floats_and_signed_zeros(backend):
+    tiny, steps = np.float32(1e-45), integers(40, 70, dtype=np.float32)
+    values = np.concatenate([steps * tiny, np.copysign(0, steps), 1 + steps * 2.0**-23, -1 + steps * 2.0**-23])
+    a, b = np.ones((160, 1), np.float16), np.ones((1, 70), np.float16)
+    largest, smallest = backend.run(lambda a, b, c: ((z := a @ b * c).argmax(axis=1), z.argmin(axis=1)), a, b, values)
+    assert_exact(largest, values.argmax(axis=1))
+    assert_exact(smallest, values.argmin(axis=1))
 
 
 @pytest.mark.parametrize("axis", [0, (0, 1), (1, 3), (0, 1, 2, 3)], ids=str)

@@ -13,6 +13,7 @@ from harness import assert_exact, integers, wide
 import tilemm as tm
 from tilemm.backends import cache
 from tilemm.backends.cuda import driver, launcher
+from tilemm.backends.cuda.memory import DeviceBuffer
 
 pytestmark = pytest.mark.gpu
 torch = pytest.importorskip("torch")
@@ -102,7 +103,9 @@ def test_graph_capture_from_the_first_call(shape, tune):
     a, b = whole(m, k), whole(k, n, seed=1)
     function = tm.fuse(lambda a, b: tm.relu(a @ b) - 3, tune=tune)
     graph = torch.cuda.CUDAGraph()
+    garbage = DeviceBuffer(driver.device(0), 1 << 22)
     with torch.cuda.graph(graph):
+        del garbage
         result = function(a, b)
     a.copy_(whole(m, k, seed=2))
     graph.replay()

@@ -185,7 +185,19 @@ class Epilogue:
                 return _literal(str(step.detail), step.dtype)
             case "convert":
                 return f"widen(convert<{step.dtype.cuda}>({args}))"
-        return f"{self._function(number)[0]}({args})"
+        return self._contracted(step) or f"{self._function(number)[0]}({args})"
+
+    def _contracted(self, step: Step) -> str | None:
+        """`q - 2 * z` as one instruction. Doubling is exact, so the bits are those of two."""
+        steps = self.formula.steps
+        if step.op not in ("add", "subtract") or step.dtype.kind is not Kind.FLOAT:
+            return None
+        signs = "", "-" * (step.op == "subtract")
+        for side, other in ((1, 0), (0, 1)):
+            term = steps[step.args[side]]
+            if term.op == "multiply" and any(steps[arg].detail in ("2.0", "-2.0") for arg in term.args):
+                return f"fma({signs[side]}v{term.args[0]}, v{term.args[1]}, {signs[other]}v{step.args[other]})"
+        return None
 
     def _operand_type(self, step: Step) -> DType:
         return self.formula.steps[step.args[-1]].dtype.compute

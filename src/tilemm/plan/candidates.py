@@ -109,13 +109,13 @@ def _spare_registers(config: WgmmaConfig, traits: Traits) -> int:
     if tiling.sums <= 32:
         return 0
     registers = tiling.sums + _WORKING_REGISTERS
-    registers += max(16, sum({4: 32, 8: 96}.get(output.dtype.size, 16) for output in epilogue.formula.outputs))
+    registers += sum({4: 32, 8: 96}.get(output.dtype.size, 16) for output in epilogue.formula.outputs)
     registers += 2 * tiling.strips * epilogue.registers(Role.ROW)
     registers += 2 * ceil_div(config.tile_n, PANEL_COLUMNS) * epilogue.registers(Role.COLUMN)
     registers += 24 * epilogue.registers(Role.ELEMENT) + 14 * epilogue.registers(Role.FETCHED)
     registers += 96 * epilogue.outlined + epilogue.cost // 4 + 16 * (config.products is Products.INTERLEAVED)
     for reducer in epilogue.reductions:
-        registers += (2 * tiling.strips + 4 if reducer.across else 20) * reducer.state_bytes // 4
+        registers += (2 * tiling.strips + 1 if reducer.across else 20) * reducer.state_bytes // 4
     return tiling.registers - registers
 
 

@@ -40,5 +40,8 @@ class DeviceBuffer:
 
 
 def _free(device: Device, address: int) -> None:
+    """The garbage collector can call this in the middle of a graph capture, which a plain free would spoil."""
     with device.current() as driver:
+        _, mode = driver.cuThreadExchangeStreamCaptureMode(driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         driver.cuMemFree(address)
+        driver.cuThreadExchangeStreamCaptureMode(mode)

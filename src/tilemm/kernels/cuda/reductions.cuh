@@ -70,11 +70,30 @@ struct PlaceOfExtreme {
 
   template <int N, class Position>
   static TM_DEVICE State of(const T (&values)[N], Position position) {
-    State states[N];
+    if constexpr (is_same<T, float> && N >= 8) {
+      const float best = Choose<Highest, Largest<T>, Smallest<T>>::of(values, position).value;
+      return {best, position(first_equal(values, best))};
+    } else {
+      State states[N];
 #pragma unroll
-    for (int i = 0; i < N; ++i) states[i] = {values[i], position(i) - position(0)};
-    const State best = merge_tree<N>(states, [](State a, State b) { return choose(beats(b.value, a.value), a, b); });
-    return {best.value, best.position + position(0)};
+      for (int i = 0; i < N; ++i) states[i] = {values[i], position(i) - position(0)};
+      const State best = merge_tree<N>(states, [](State a, State b) { return choose(beats(b.value, a.value), a, b); });
+      return {best.value, best.position + position(0)};
+    }
+  }
+
+  // A tournament stalls on its few predicate registers. Here each match adds a power of two to a float, the first
+  // the largest, so the exponent names it. One comparison, with the float next to the best, serves NaN too.
+  template <int N>
+  static TM_DEVICE u32 first_equal(const float (&values)[N], float best) {
+    static_assert(N <= 24);
+    const i32 bits = bit_cast<i32>((Highest ? -best : best) + 0.0f);
+    const float limit = best != best ? lowest<float>() : bit_cast<float>(bits + (bits >> 31 | 1));
+    float matches[2] = {};
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      matches[i % 2] = fma(float(!((Highest ? -values[i] : values[i]) >= limit)), 1.0f / (1 << i), matches[i % 2]);
+    return 127 - (bit_cast<u32>(matches[0] + matches[1]) >> 23);
   }
 };
 

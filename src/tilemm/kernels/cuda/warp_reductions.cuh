@@ -109,7 +109,7 @@ class WarpReductions<Epilogue, Layout, Which, true> {
   TM_DEVICE void add_to_rows(const Part& part, const T (&values)[R][C], int down, int across) {
 #pragma unroll
     for (int i = 0; i < R; ++i) {
-      const State run = Kind::of(values[i], [&](int j) { return part.column(across * C + j); });
+      const State run = Kind::of(values[i], [&](u32 j) { return part.column(across * C + j); });
       states_[down * R + i] = across ? Kind::merge(states_[down * R + i], run) : run;
     }
     if (down < Layout::patches_down - 1 || across < Layout::patches_across - 1) return;
@@ -128,7 +128,7 @@ class WarpReductions<Epilogue, Layout, Which, true> {
       T column[R];
 #pragma unroll
       for (int i = 0; i < R; ++i) column[i] = values[i][j];
-      const State run = Kind::of(column, [&](int i) { return part.row(down * R + i); });
+      const State run = Kind::of(column, [&](u32 i) { return part.row(down * R + i); });
       states_[j] = down ? Kind::merge(states_[j], run) : run;
     }
     if (down == Layout::patches_down - 1)
