@@ -35,7 +35,6 @@ class WarpEpilogue {
       if constexpr (Cfg::products == Products::interleaved && panel == 0) separate_columns(sums[strip]);
       typename Fragments::Panel values;
       fragments.compute(values, sums[strip], strip, panel, fetcher_.await(number.value));
-      fetch(fragments, number.value + Cfg::fetch_slots);
       fragments.for_each_result(values, panel, [&](auto which, const auto& results) {
         // A last, narrower panel does not fill the tensor map's box.
         if constexpr (Cfg::panelled_results >> which.value & 1 && Fragments::blocks_in(panel) == kPanelBlocks)
@@ -43,6 +42,8 @@ class WarpEpilogue {
         else
           fragments.store_direct(epilogue_.result(which), results, strip, panel);
       });
+      // Only now, when the results have left their registers, is there room for its addresses.
+      fetch(fragments, number.value + Cfg::fetch_slots);
       fragments.reduce(values, strip, panel);
     });
   }
