@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """One cache for the run and its workers, apart from the user's own."""
+    os.environ.update(JAX_NUM_CPU_DEVICES="2", XLA_PYTHON_CLIENT_PREALLOCATE="false", KERAS_BACKEND="tensorflow")
     if "TILEMM_CACHE_DIR" not in os.environ:
         folder = os.environ["TILEMM_CACHE_DIR"] = tempfile.mkdtemp(prefix="tilemm-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

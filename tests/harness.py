@@ -67,7 +67,7 @@ class Backend:
             self._monkeypatch.setattr(
                 device, "target", replace(device.target, generation=self.generation, shared_bytes=room)
             )
-        for built_in in (api._matmul_with, api._gemm_with):
+        for built_in in api._BUILT_IN.values():
             self._monkeypatch.setattr(built_in, "_variants", {})
 
     def multiplies(self, dtype):

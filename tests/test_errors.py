@@ -56,7 +56,7 @@ def test_in_the_function(function, error, message):
         (lambda: tm.matmul([[1]], [[1]]), tm.TraceError, "None of the arguments is an array"),
         (lambda: tm.matmul(X, object()), tm.TraceError, "builtins.object"),
         (lambda: tm.matmul(np.broadcast_to(X[0], (2**31, 8)), W.T), tm.ShapeError, r"under 2\^31"),
-        (lambda: tm.matmul(*[torch.ones(2, 2, device="meta")] * 2), tm.DeviceError, "on meta"),
+        (lambda: tm.matmul(torch.ones(2, device="meta"), torch.ones(2)), tm.DeviceError, "on cpu and meta"),
         (lambda: tm.fuse(lambda *xs: xs[0])(*[X] * 33), tm.TraceError, "32 arrays"),
         (lambda: tm.fuse(lambda a, out: a), tm.TraceError, "named `out`"),
         (lambda: tm.relu(X), tm.TraceError, "Put @tm.fuse"),

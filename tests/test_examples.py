@@ -2,6 +2,7 @@
 
 import importlib.util
 import runpy
+import socket
 
 import pytest
 from harness import ROOT, python
@@ -17,10 +18,24 @@ def test_example(name, device, capsys):
     assert "matches" in capsys.readouterr().out
 
 
-def test_gpt2s_first_layer():
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tensor_parallel_mlp(device):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    ranks = f"--nproc-per-node={2 if device == 'cpu' else 1}"
+    done = python(*launch, ranks, ROOT / "examples/tensor_parallel_mlp.py", GLOO_SOCKET_IFNAME="lo", **hidden)
+    assert done.returncode == 0, done.stderr
+    assert "matches" in done.stdout
+
+
+@pytest.mark.parametrize("name", ["gpt2_mlp", "gpt2_fused"])
+def test_gpt2_with_its_published_weights(name):
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs transformers")
-    done = python(ROOT / "examples" / "gpt2_mlp.py")
+    done = python(ROOT / "examples" / f"{name}.py")
     if "OSError" in done.stderr and "huggingface.co" in done.stderr:
         pytest.skip("the weights cannot be downloaded")
     assert done.returncode == 0, done.stderr

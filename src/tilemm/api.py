@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
+import sys
 from collections.abc import Callable
-from typing import Any, Protocol, cast, overload
+from typing import Any, Protocol, TypeVar, cast, overload
 
 from tilemm.calls.binding import Binder
 from tilemm.calls.dispatch import Dispatcher
+from tilemm.calls.registry import KEY_ATTRIBUTE, register
 from tilemm.errors import TraceError
+from tilemm.frameworks.staging import with_host_arrays
+from tilemm.interop.base import Diverted
 from tilemm.plan.options import Options
 from tilemm.plan.planner import plan
 from tilemm.plan.target import typical_target
 from tilemm.program import functions
 from tilemm.program.trace import result_type
 from tilemm.program.tracer import multiply_matrices
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Fused(Protocol):
@@ -62,31 +69,67 @@ def _parameters(fn: Callable[..., Any]) -> list[str]:
         return []
 
 
+def _under_dynamo() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and torch.compiler.is_dynamo_compiling()
+
+
+def _kept_from_autograph(function: Function) -> Function:
+    """tf.function would rewrite the source of the function, and of all that it calls."""
+    vars(function)["autograph_info__"] = None
+    return function
+
+
+def _framework(diverted: Diverted) -> Any:
+    return importlib.import_module(f"tilemm.frameworks.{diverted.args[0]}")
+
+
+def _on_plain_arrays(work: Callable[[Any, Any, Any], Any], args: Any, kwargs: Any, out: Any) -> Any:
+    """A framework's arrays that have no memory yet are described as dense host arrays."""
+    try:
+        return work(args, kwargs, out)
+    except Diverted as diverted:
+        module = _framework(diverted)
+    return work(*with_host_arrays((args, kwargs, out), module.describe, module.LIBRARY))
+
+
 def _fused(binder: Binder, options: Options) -> Fused:
     dispatcher = Dispatcher(binder, options)
-    dispatch = dispatcher.call
+    dispatch, key = dispatcher.call, register(dispatcher)
 
     def call(*args: Any, out: Any = None, **kwargs: Any) -> Any:
-        return dispatch(args, kwargs, out)
+        if _under_dynamo():
+            from tilemm.frameworks import dynamo
+
+            return dynamo.call(key, dispatcher.variables, args, kwargs, out)
+        try:
+            return dispatch(args, kwargs, out)
+        except Diverted as diverted:
+            module = _framework(diverted)
+        return module.call(dispatcher, args, kwargs, out)
 
     def explain(*args: Any, out: Any = None, **kwargs: Any) -> str:
-        return dispatcher.explain(args, kwargs, out)
+        return str(_on_plain_arrays(dispatcher.explain, args, kwargs, out))
 
     def source(*args: Any, arch: str = "sm_90a", out: Any = None, **kwargs: Any) -> str:
-        target, bound = typical_target(arch), binder.bind(args, kwargs, out, options.out_dtype)
+        target = typical_target(arch)
+        bound = _on_plain_arrays(functools.partial(binder.bind, dtype=options.out_dtype), args, kwargs, out)
         launches = plan(bound.chain, bound.layouts, target, options).launches
         kernels = dict.fromkeys(launch.kernel for launch in launches)
         return "\n".join(
             f"// ======== {kernel.name}: a translation unit of its own\n{kernel.source()}" for kernel in kernels
         )
 
+    # Dynamo keeps what it compiles on the code object, and stops after 8 variants of one.
+    call.__code__ = call.__code__.replace(co_name=getattr(binder.function, "__name__", "fused"))
     functools.update_wrapper(call, binder.function, updated=())
     vars(call).update(
         with_options=lambda **changes: _fused(binder, options.updated(changes)),
         explain=explain,
         source=source,
     )
-    return cast(Fused, call)
+    setattr(call, KEY_ATTRIBUTE, key)
+    return cast(Fused, _kept_from_autograph(call))
 
 
 def _product(a: Any, b: Any) -> Any:
@@ -116,14 +159,31 @@ class _WithOptions:
             return self._plain.with_options(**options)
 
 
-_matmul_with, _gemm_with = _WithOptions(_product), _WithOptions(_gemm)
+_BUILT_IN = {"matmul": _WithOptions(_product), "gemm": _WithOptions(_gemm)}
 
 
+def _key_of(name: str, **options: Any) -> str:
+    return str(getattr(_BUILT_IN[name](options), KEY_ATTRIBUTE))
+
+
+vars(_key_of)["_dynamo_marked_constant"] = True  # Dynamo calls it, and does not read it
+
+
+def _call_built_in(name: str, args: tuple[Any, ...], out: Any, options: dict[str, Any]) -> Any:
+    if _under_dynamo():
+        from tilemm.frameworks import dynamo
+
+        return dynamo.call(_key_of(name, **options), [], args, {}, out)
+    return _BUILT_IN[name](options)(*args, out=out)
+
+
+@_kept_from_autograph
 def matmul(a: Any, b: Any, *, out: Any = None, **options: Any) -> Any:
     """a @ b, with `numpy.matmul`'s shape rules. Inside a fused function it is `@` with an `out_dtype`."""
-    return _matmul_with(options)(a, b, out=out)
+    return _call_built_in("matmul", (a, b), out, options)
 
 
+@_kept_from_autograph
 def gemm(a: Any, b: Any, c: Any = None, *, alpha: Any = 1, beta: Any = 1, out: Any = None, **options: Any) -> Any:
     """alpha * (a @ b) + beta * c, rounded once. With `beta=0`, c is not read."""
-    return _gemm_with(options)(a, b, c, alpha, beta, out=out)
+    return _call_built_in("gemm", (a, b, c, alpha, beta), out, options)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tilemm.errors import DTypeError, TraceError
@@ -20,13 +20,14 @@ class InsideTrace(Exception):
 class Flattened:
     """`key` holds all that a plan depends on, and none of the addresses or numbers."""
 
-    __slots__ = ("addresses", "arrays", "key", "numbers")
+    __slots__ = ("adapter", "addresses", "arrays", "key", "numbers")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.key: list[Any] = []
         self.arrays: list[Any] = []
         self.addresses: list[int] = []
         self.numbers: list[Any] = []
+        self.adapter: Adapter | None = None
         self.add(args)
         if kwargs:
             self.key.append(("keywords", *kwargs))
@@ -40,6 +41,7 @@ class Flattened:
                 self.arrays.append(array)
                 self.addresses.append(address)
                 self.key.append(key)
+                self.adapter = adapter
             elif kind is float or kind is int:
                 self.numbers.append(value)
                 self.key.append(kind)
@@ -83,11 +85,11 @@ def array_names(name: str, value: Any) -> Iterator[str]:
         yield name
 
 
-def with_specs(value: Any, specs: Iterator[ArraySpec]) -> Any:
-    """The value with each array replaced by the next spec."""
+def substituted(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The same nest, with each leaf changed, in the order of `Flattened`."""
     if isinstance(value, tuple | list | dict):
-        return map_items(value, lambda _, item: with_specs(item, specs))
-    return next(specs) if type(value) in ADAPTERS else value
+        return map_items(value, lambda _, item: substituted(item, change))
+    return change(value)
 
 
 def structure(value: Any) -> Any:

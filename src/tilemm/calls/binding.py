@@ -4,22 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from tilemm.calls.arguments import Flattened, adapter_of, array_names, structure, with_specs
+from tilemm.calls.arguments import Flattened, adapter_of, array_names, structure, substituted
 from tilemm.calls.overlap import overlaps_itself
 from tilemm.calls.placement import common_device
 from tilemm.errors import DTypeError, ShapeError, TraceError
 from tilemm.interop.base import Adapter
-from tilemm.interop.registry import SUPPORTED
+from tilemm.interop.registry import ADAPTERS, SUPPORTED
 from tilemm.plan.tensors import Layout
 from tilemm.program.cutting import lower
 from tilemm.program.dtypes import DType
 from tilemm.program.graph import Program
 from tilemm.program.host_numbers import Numbers
+from tilemm.program.outside import selects_trace
 from tilemm.program.shapes import Shape, infer_shapes
 from tilemm.program.stages import Chain
-from tilemm.program.trace import ArraySpec, ResultTypes, Trace, argument_names, trace
+from tilemm.program.trace import ArraySpec, ResultTypes, Trace, argument_names, leaves, trace
+from tilemm.program.tracer import as_number
 
 MAX_VARIANTS = 64  # traces of one function that differ only in the numbers they were specialised to
 
@@ -46,6 +48,12 @@ def chain_for(program: Program, shapes: list[Shape], arrays: list[Layout]) -> tu
 
 def outs_of(out: Any) -> Sequence[Any]:
     return () if out is None else out if isinstance(out, tuple | list) else (out,)
+
+
+class Specialised(NamedTuple):
+    trace: Trace
+    numbers: Numbers
+    shapes: list[Shape]  # of the program's nodes
 
 
 class Binder:
@@ -75,18 +83,17 @@ class Binder:
             dtype = types[0] if len(types) == 1 else types
 
         specs = iter([ArraySpec(layout.dtype, layout.shape) for layout in layouts])
-        args, kwargs = with_specs((args, kwargs), specs)
-        found, numbers, shapes = self._trace(args, kwargs, dtype, flat, layouts)
+        args, kwargs = substituted((args, kwargs), lambda leaf: next(specs) if type(leaf) in ADAPTERS else leaf)
+        found, numbers, shapes = self.trace(args, kwargs, dtype, adapter.autocast(device))
         chain, all_layouts = chain_for(found.program, shapes, layouts)
         for name, layout, result in zip(names[len(layouts) :], given, chain.results, strict=False):
             _check_out(name, layout, result.shape)
         return Binding(adapter, device, names, layouts + given if given else all_layouts, found, shapes, numbers, chain)
 
-    def _trace(
-        self, args: Any, kwargs: Any, dtype: ResultTypes, flat: Flattened, layouts: list[Layout]
-    ) -> tuple[Trace, Numbers, list[Shape]]:
-        key = structure((args, kwargs)), dtype
-        array_shapes = [layout.shape for layout in layouts]
+    def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, autocast: DType | None = None) -> Specialised:
+        """For arguments whose arrays are ArraySpecs. It traces only if no known trace holds."""
+        key = structure((args, kwargs)), dtype, autocast
+        array_shapes, supplied = shapes_and_numbers((args, kwargs))
         known = self._traces.get(key, [])
         for found in known:
             try:
@@ -94,12 +101,45 @@ class Binder:
             except ShapeError:  # perhaps only on a branch that these sizes do not take: tracing again will tell
                 continue
             numbers, outside = Numbers(found.program, shapes), found.outside_numbers()
-            if numbers.possible and outside is not None and numbers.evaluate(flat.numbers + outside) is not None:
-                return found, numbers, shapes
-        found = trace(self.function, args, kwargs, dtype)
+            if numbers.possible and outside is not None and numbers.evaluate(supplied + outside) is not None:
+                return Specialised(found, numbers, shapes)
+        found = trace(self.function, args, kwargs, dtype, autocast)
         self._traces[key] = [found, *known[: MAX_VARIANTS - 1]]
         shapes = infer_shapes(found.program, array_shapes)
-        return found, Numbers(found.program, shapes), shapes
+        return Specialised(found, Numbers(found.program, shapes), shapes)
+
+
+class ProgramBinder(Binder):
+    """For a Program that was traced earlier. Its arguments are its arrays and then its numbers, and it gives a list."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(lambda *args: None)
+        self._trace = Trace(program, list(range(len(program.results))), (), ())
+
+    def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, autocast: DType | None = None) -> Specialised:
+        program, (array_shapes, supplied) = self._trace.program, shapes_and_numbers(args)
+        arrays = sorted((node for node in program.nodes if node.op == "array"), key=lambda node: node.detail)
+        traced = [(node.dtype, node.ndim) for node in arrays]
+        given = [(spec.dtype, len(spec.shape)) for spec in args if isinstance(spec, ArraySpec)]
+        if given != traced or len(supplied) != sum(node.op == "number" for node in program.nodes):
+            raise TraceError(
+                f"This program was traced for arrays of these types and dimensions: {traced}. "
+                f"It got {given} and {len(supplied)} numbers. Trace or export it again."
+            )
+        shapes = infer_shapes(program, array_shapes)
+        numbers = Numbers(program, shapes)
+        if not numbers.possible or numbers.evaluate(supplied) is None:
+            raise TraceError(
+                "This program holds only for the sizes and numbers that steered its function when it was traced, "
+                f"and not for {array_shapes} and {supplied}. Trace or export it again."
+            )
+        return Specialised(self._trace, numbers, shapes)
+
+
+def shapes_and_numbers(arguments: Any) -> tuple[list[Shape], list[Any]]:
+    found = leaves(arguments)
+    numbers = (as_number(leaf) for leaf in found if not selects_trace(leaf))
+    return [leaf.shape for leaf in found if isinstance(leaf, ArraySpec)], [n for n in numbers if n is not None]
 
 
 def _readable_out(out: Any) -> Any:

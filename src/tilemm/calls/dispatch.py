@@ -13,6 +13,7 @@ from tilemm.calls.placement import backend_for
 from tilemm.calls.runner import Runner
 from tilemm.errors import ShapeError, TraceError
 from tilemm.plan.options import Options
+from tilemm.program.outside import Variable
 from tilemm.program.trace import filled, inline
 
 _MAX_SIGNATURES = 4096
@@ -46,8 +47,10 @@ class Ready:
 class Dispatcher:
     """Calls one function under one set of options."""
 
-    def __init__(self, binder: Binder, options: Options) -> None:
-        self.binder, self.options = binder, options
+    def __init__(self, binder: Binder, options: Options, heeds_modes: bool = True) -> None:
+        """Beneath a framework's own dispatcher, its modes have had their say already."""
+        self.binder, self.options, self._heeds_modes = binder, options, heeds_modes
+        self.variables: list[Variable] = []  # that torch.compile must watch: see frameworks/dynamo.py
         self._ready: dict[tuple[Any, ...], list[Ready]] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
@@ -57,6 +60,8 @@ class Dispatcher:
             if out is not None:
                 raise TraceError("out= cannot be used inside a fused function. Return the value instead.") from None
             return inline(self.binder.function, args, kwargs, self.options.out_dtype)
+        if self._heeds_modes and flat.adapter:
+            flat.key.append(flat.adapter.mode())
         if out is not None:
             outs = outs_of(out)
             targets = [adapter.read(one) if (adapter := adapter_of(one)) else (None, 0, None) for one in outs]
@@ -81,6 +86,18 @@ class Dispatcher:
         if passes := self._passes(binding, Flattened(args, kwargs), out):
             return passes.explain()
         return backend_for(self.options.device, binding.device).explain(binding.chain, binding.layouts, self.options)
+
+    def gradients(self, args: Any, kwargs: Any, wanted: tuple[int, ...], upstream: Sequence[Any]) -> list[Any]:
+        """Both passes at once, for a library that keeps nothing between them. One entry for each array."""
+        flat = Flattened(args, kwargs)
+        flat.key.append(("gradients", wanted))
+        for ready in self._ready.get(tuple(flat.key), ()):
+            if (numbers := ready.scalars(flat.numbers)) is not None:
+                break
+        else:
+            ready, numbers = self._prepare(args, kwargs, None, flat, wanted)
+        assert ready.passes
+        return ready.passes.backward(ready.passes.forward(flat.arrays, flat.addresses, numbers)[1], upstream, numbers)
 
     def _run_into(
         self,
@@ -116,10 +133,10 @@ class Dispatcher:
         return outs
 
     def _prepare(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, flat: Flattened
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, flat: Flattened, wanted: Sequence[int] = ()
     ) -> tuple[Ready, list[Any]]:
         binding = self.binder.bind(args, kwargs, out, self.options.out_dtype)
-        ready = Ready(binding, self.options, self._passes(binding, flat, out), out is not None)
+        ready = Ready(binding, self.options, self._passes(binding, flat, out, wanted), out is not None)
         if (scalars := ready.scalars(flat.numbers)) is None:
             raise _changed_while_traced()
         if len(self._ready) >= _MAX_SIGNATURES:
@@ -128,10 +145,10 @@ class Dispatcher:
         self._ready[key] = [ready, *self._ready.get(key, [])[: MAX_VARIANTS - 1]]
         return ready, scalars
 
-    def _passes(self, binding: Binding, flat: Flattened, out: Any) -> Passes | None:
+    def _passes(self, binding: Binding, flat: Flattened, out: Any, wanted: Sequence[int] = ()) -> Passes | None:
         """None unless an array wants a gradient."""
         named = enumerate(zip([*flat.arrays, *outs_of(out)], binding.names, strict=True))
-        wanted = [number for number, (array, name) in named if binding.adapter.wants_gradient(array, name)]
+        wanted = wanted or [number for number, (array, name) in named if binding.adapter.wants_gradient(array, name)]
         if not wanted:
             return None
         if out is not None:

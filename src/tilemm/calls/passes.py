@@ -34,17 +34,11 @@ class Passes:
     ) -> tuple[list[Any], list[Any]]:
         """The function's results, and the arrays that `backward` needs."""
         results = _run(*self._forward, addresses, numbers)
-        saved = [arrays[number] for number in self._gradient.kept] + [
-            results[number] for number in self._gradient.saved
-        ]
-        return results[: len(self.differentiable)], saved
+        return results[: len(self.differentiable)], self._gradient.residuals(arrays, results)
 
     def backward(self, saved: Sequence[Any], upstream: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
         """A gradient for each of the function's arrays. There and in `upstream`, None means that there is none."""
-        binding, kept = self._binding, self._gradient.kept
-        arrays: list[Any] = [*[None] * binding.chain.arrays, *upstream, *saved[len(kept) :]]
-        for number, array in zip(kept, saved, strict=False):
-            arrays[number] = array
+        binding, arrays = self._binding, self._gradient.backward_arrays(saved, upstream)
         read = [(None, 0, None) if array is None else binding.adapter.read(array) for array in arrays]
         key = tuple(entry[2] for entry in read)
         if (ready := self._backward.get(key)) is None:

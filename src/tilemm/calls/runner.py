@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tilemm.backends.cuda import driver
 from tilemm.calls.placement import backend_for
-from tilemm.interop.base import Adapter
+from tilemm.interop.base import HOST, Adapter
 from tilemm.plan.options import Options
 from tilemm.plan.tensors import Layout
-from tilemm.program.dtypes import UINT8
 from tilemm.program.rounding import convert_number
 from tilemm.program.stages import Chain
 
@@ -21,9 +21,10 @@ class Runner:
         self._executable = backend_for(options.device, device).prepare(chain, layouts, options)
         self.allocators = [adapter.allocator(result.shape, result.dtype, device) for result in chain.results]
         workspace = self._executable.workspace_bytes
-        self._allocate_workspace = adapter.allocator((workspace,), UINT8, device) if workspace else None
+        self._allocate_workspace = adapter.workspace_allocator(workspace, device) if workspace else None
         self._stream = adapter.stream_getter(device)
         self._scalars = chain.scalars
+        self._awaited = driver.device(device) if adapter.waits and device != HOST else None
 
     def scalars(self, values: Mapping[int, Any]) -> list[Any]:
         """From the values of the program's number nodes to what the kernels take."""
@@ -42,4 +43,6 @@ class Runner:
             _workspace, address = self._allocate_workspace()
             addresses.append(address)
         self._executable.run(addresses, scalars, self._stream())
+        if self._awaited:
+            self._awaited.synchronize(self._stream())
         return results

@@ -7,10 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from tilemm.plan.tensors import Layout
-from tilemm.program.dtypes import DType
+from tilemm.program.dtypes import UINT8, DType
 from tilemm.program.shapes import Shape
 
 HOST = -1  # in place of a GPU's index
+
+
+class Diverted(Exception):
+    """The call belongs to a framework's compiler or engine. The argument names the module of `tilemm.frameworks`."""
 
 
 class Description(NamedTuple):
@@ -32,6 +36,7 @@ class Differentiable(Protocol):
 
 class Adapter(ABC):
     library: str
+    waits = False  # its arrays name no stream, so a call on a GPU must end before it returns
 
     @abstractmethod
     def read(self, array: Any) -> tuple[Any, int, tuple[Any, ...]]:
@@ -48,6 +53,19 @@ class Adapter(ABC):
     @abstractmethod
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
         """A function that makes a contiguous array, aligned to 16 bytes, and returns it with its address."""
+
+    def workspace_allocator(self, size: int, device: int) -> Callable[[], tuple[Any, int]]:
+        return self.allocator((size,), UINT8, device)
+
+    def check_type(self, kind: type) -> None:  # noqa: B027
+        """Runs for each new subclass of the library's array. It may divert."""
+
+    def mode(self) -> Any:  # noqa: B027
+        """Runs once in each call, for the key: the library's own state that a call depends on. It may divert."""
+
+    def autocast(self, device: int) -> DType | None:
+        """The type that the library's mode asks of products on this device."""
+        return None
 
     def stream_getter(self, device: int) -> Callable[[], int]:
         """A function that returns the caller's current stream."""

@@ -5,24 +5,44 @@ from __future__ import annotations
 import importlib
 import sys
 
-from tilemm.interop.base import Adapter
+from tilemm.interop.base import Adapter, Diverted
 
-# The library, its array class, and our module and class for it.
-_LIBRARIES = (
+# A library's module and array class, and our module and class for it.
+_ADAPTED = (
     ("numpy", "ndarray", "numpy_arrays", "NumpyAdapter"),
     ("torch", "Tensor", "torch_tensors", "TorchAdapter"),
     ("cupy", "ndarray", "cupy_arrays", "CupyAdapter"),
 )
-SUPPORTED = "NumPy, torch or CuPy"
+# Arrays that can stand for values which do not exist yet, and the module of `tilemm.frameworks` that takes them.
+_DIVERTED = (
+    ("jax", "Array", "jax_calls"),
+    ("jax.core", "Tracer", "jax_calls"),
+    ("tensorflow", "Tensor", "tensorflow_calls"),
+    ("tensorflow", "Variable", "tensorflow_calls"),
+    ("torch.distributed.tensor", "DTensor", "dtensors"),
+)
+SUPPORTED = "NumPy, torch, CuPy, JAX, TensorFlow or DLPack"
 
 ADAPTERS: dict[type, Adapter] = {}  # by exact type, for the hot path
 
 
-def find_adapter(kind: type) -> Adapter | None:
+def _base(kind: type, library: str, name: str) -> type | None:
     """A library that the user has not imported cannot be the source of their array."""
-    for library, array_class, module, adapter in _LIBRARIES:
-        base = getattr(sys.modules.get(library), array_class, None)
-        if base and issubclass(kind, base):
+    base = getattr(sys.modules.get(library), name, None)
+    return base if base and issubclass(kind, base) else None
+
+
+def find_adapter(kind: type) -> Adapter | None:
+    for library, array_class, module in _DIVERTED:
+        if _base(kind, library, array_class):
+            raise Diverted(module)
+    for library, array_class, module, adapter in _ADAPTED:
+        if base := _base(kind, library, array_class):
             made = getattr(importlib.import_module(f"tilemm.interop.{module}"), adapter)()
+            made.check_type(kind)
             return ADAPTERS.setdefault(kind, ADAPTERS.setdefault(base, made))
+    if hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__"):
+        from tilemm.interop.foreign_arrays import ForeignAdapter
+
+        return ADAPTERS.setdefault(kind, ForeignAdapter(kind))
     return None

@@ -10,13 +10,34 @@ import torch
 from torch.autograd import forward_ad
 
 from tilemm.errors import DeviceError, ShapeError, TraceError
-from tilemm.interop.base import HOST, Adapter, Description, Differentiable
+from tilemm.interop.base import HOST, Adapter, Description, Differentiable, Diverted
 from tilemm.kernels.kernel import CHUNK_BYTES
 from tilemm.plan.tensors import Layout
 from tilemm.program.dtypes import DType, resolve
 from tilemm.program.shapes import Shape
 
 _FORWARD_MODE = "forward mode"
+NO_SECOND_DERIVATIVE = (
+    "A fused function has no second derivative, so its backward pass cannot run with create_graph=True. "
+    "Use plain torch operations for the part that is differentiated twice."
+)
+NO_TRANSFORMS = (
+    "A tensor has no dense memory to read: it is sparse, or comes from a transform such as torch.func.grad "
+    "or vmap, which tilemm does not support. Pass an ordinary dense tensor."
+)
+_dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+_any_autocast = torch._C._is_any_autocast_enabled
+
+
+def autocast_type(device_type: str) -> DType | None:
+    enabled = device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type)
+    return resolve(torch.get_autocast_dtype(device_type), "autocast's type") if enabled else None
+
+
+def wants_gradient(tensor: Any, name: str) -> bool:
+    if (mode := _gradient_mode(tensor)) == _FORWARD_MODE:
+        raise TraceError(f"{name} carries a tangent, and tilemm has no forward mode. Use backward() or autograd.grad.")
+    return bool(mode)
 
 
 def _gradient_mode(tensor: Any) -> bool | str:
@@ -40,10 +61,7 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
-            raise TraceError(
-                "A fused function has no second derivative, so its backward pass cannot run with create_graph=True. "
-                "Use plain torch operations for the part that is differentiated twice."
-            )
+            raise TraceError(NO_SECOND_DERIVATIVE)
         return None, *ctx.passes.backward(ctx.saved_tensors, upstream, ctx.numbers)
 
 
@@ -65,28 +83,31 @@ class TorchAdapter(Adapter):
                 _gradient_mode(array),
             )
         except RuntimeError:
-            raise TraceError(
-                "A tensor has no dense memory to read: it is sparse, or comes from a transform such as torch.func.grad "
-                "or vmap, which tilemm does not support yet. Pass an ordinary dense tensor."
-            ) from None
+            raise TraceError(NO_TRANSFORMS) from None
         return array, address, key
 
     def describe(self, array: Any, name: str) -> Description:
-        if type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            raise TraceError(
-                f"{name} is a {type(array).__name__}, which tilemm cannot read yet. Pass an ordinary tensor."
-            )
+        if array.is_meta:
+            raise Diverted("torch_calls")
         if array.device.type not in ("cpu", "cuda"):
             raise DeviceError(f"{name} is on {array.device}. Move it to the CPU or a CUDA device.")
         layout = Layout(tuple(array.shape), array.stride(), resolve(array.dtype, name), array.data_ptr() % CHUNK_BYTES)
         return Description(layout, array.device.index if array.is_cuda else HOST)
 
+    def check_type(self, kind: Any) -> None:
+        if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # such as a fake tensor
+            raise Diverted("torch_calls")
+
+    def mode(self) -> Any:
+        if _dispatch_modes() or _is_tracing():  # they see only what goes through the dispatcher
+            raise Diverted("torch_calls")
+        return _any_autocast() and (autocast_type("cpu"), autocast_type("cuda"))
+
+    def autocast(self, device: int) -> DType | None:
+        return autocast_type("cpu" if device == HOST else "cuda")
+
     def wants_gradient(self, array: Any, name: str) -> bool:
-        if (mode := _gradient_mode(array)) == _FORWARD_MODE:
-            raise TraceError(
-                f"{name} carries a tangent, and tilemm has no forward mode. Use backward() or autograd.grad."
-            )
-        return bool(mode)
+        return wants_gradient(array, name)
 
     def record(
         self, passes: Differentiable, arrays: list[Any], addresses: list[int], numbers: list[Any]

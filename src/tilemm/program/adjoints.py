@@ -11,7 +11,7 @@ from tilemm.program import functions, reducing
 from tilemm.program.builder import Builder
 from tilemm.program.graph import STREAMED, Node
 from tilemm.program.ops import OPS
-from tilemm.program.shapes import Shape, selected
+from tilemm.program.shapes import MAX_DIMENSION
 from tilemm.program.slices import WHOLE
 from tilemm.program.tracer import Traced, apply, wrap
 
@@ -55,7 +55,7 @@ class Adjoints:
         builder, terms = self._builder, self._terms.pop(position)
         groups: list[list[Piece]] = []
         for piece in self._pieces.pop(position, []):
-            apart = (g for g in groups if all(_are_apart(piece[0], other, builder.shapes[position]) for other, _ in g))
+            apart = (g for g in groups if all(_are_apart(piece[0], other) for other, _ in g))
             if (group := next(apart, None)) is None:
                 groups.append([piece])
             else:
@@ -119,9 +119,10 @@ class Adjoints:
         return functions.where(is_best, g / reducing.sum(is_best, axes, True), 0)
 
     def _of_indexed(self, node: Node, g: Traced) -> Traced | None:
-        shapes = self._builder.shapes
-        forwards = all((entry[2] or 1) > 0 for entry in node.detail if isinstance(entry, tuple))
-        if forwards and math.prod(shapes[g.node]) == math.prod(shapes[node.args[0]]) > 0:  # only axes of size 1 change
+        axes = zip(
+            (entry for entry in node.detail if entry is not None), self._builder.shapes[node.args[0]], strict=True
+        )
+        if all(entry == WHOLE if isinstance(entry, tuple) else size == 1 for entry, size in axes):
             undone = (0 if entry is None else WHOLE if isinstance(entry, tuple) else None for entry in node.detail)
             return g.derived("index", tuple(undone), "")
         self._pieces.setdefault(node.args[0], []).append((node.detail, g))
@@ -139,19 +140,17 @@ class Adjoints:
         return term[(0,) * extra] if extra else term
 
 
-def _are_apart(first: tuple[Any, ...], second: tuple[Any, ...], shape: Shape) -> bool:
-    """Whether two subscripts surely select no element in common."""
+def _are_apart(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
+    """Whether two subscripts select no element in common, whatever the sizes are."""
 
-    def taken(subscripts: tuple[Any, ...]) -> list[range]:
-        entries = (entry for entry in subscripts if entry is not None)
-        return [
-            selected(entry, size) if isinstance(entry, tuple) else range(entry % size, entry % size + 1)
-            for entry, size in zip(entries, shape, strict=True)
-        ]
+    def taken(entry: Any) -> range:
+        start, stop, step = entry if isinstance(entry, tuple) else (entry, entry + 1, 1)
+        if (start or 0) < 0 or (step or 1) < 0:
+            return range(MAX_DIMENSION)
+        return range(start or 0, MAX_DIMENSION if stop is None or stop < 0 else stop, step or 1)
 
     def apart(a: range, b: range) -> bool:
-        if not a or not b or (a.start - b.start) % math.gcd(a.step, b.step):
-            return True
-        return max(a[0], a[-1]) < min(b[0], b[-1]) or max(b[0], b[-1]) < min(a[0], a[-1])
+        return bool((a.start - b.start) % math.gcd(a.step, b.step)) or a.stop <= b.start or b.stop <= a.start
 
-    return any(map(apart, taken(first), taken(second)))
+    ranges = ([taken(entry) for entry in subscripts if entry is not None] for subscripts in (first, second))
+    return any(map(apart, *ranges))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tilemm.errors import TraceError
-from tilemm.program.dtypes import INT32, INT64, NUMBER_TYPES, DType, product_type
+from tilemm.program.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, INT64, NUMBER_TYPES, DType, Kind, product_type
 from tilemm.program.graph import LEAF_OPS, MAX_OPERATIONS, VIEW_OPS, Guard, Node, Program, without_views
 from tilemm.program.host_numbers import checked_real, number_function
 from tilemm.program.ops import OPS
@@ -33,7 +33,9 @@ def user_place() -> str:
 class Builder:
     """Nodes are named by their position. Equal nodes are made once."""
 
-    def __init__(self) -> None:
+    def __init__(self, autocast: DType | None = None) -> None:
+        """Under `autocast`, float operands are rounded to that type, and a float32 vector does not widen it."""
+        self._autocast = autocast
         self.nodes: list[Node] = []
         self.shapes: list[Shape] = []
         self.values: dict[int, Any] = {}  # of the number nodes, in the call being traced
@@ -93,6 +95,12 @@ class Builder:
             square = self.pointwise("square", args[0])
             return square if exponent.detail[0] == "2" else self.pointwise("multiply", square, args[0])
         _, dtype = OPS[name].types([(self.nodes[arg].dtype, self.nodes[arg].ndim) for arg in args])
+        if self._autocast and dtype is FLOAT32:
+            types = {self.nodes[arg].dtype for arg in args if not self._is_vector_argument(arg)}
+            if self._autocast in types and not any(
+                t.kind is Kind.FLOAT and not t.is_number for t in types - {self._autocast}
+            ):
+                dtype = self._autocast
         return self.add(name, args, dtype)
 
     def astype(self, value: int, dtype: DType) -> int:
@@ -108,6 +116,7 @@ class Builder:
         Integers are summed in int64 if they are on their way to a `result` of that type.
         """
         (a, a_factors), (b, b_factors) = self._without_factors(a), self._without_factors(b)
+        a, b = self._autocast_operand(a), self._autocast_operand(b)
         left, right = self.nodes[a], self.nodes[b]
         dtype = product_type(left.dtype, right.dtype, left.name, right.name)
         value = self.add("matmul", (a, b), INT64 if (dtype, result) == (INT32, INT64) else dtype)
@@ -143,6 +152,20 @@ class Builder:
             # Whether an int to an int's power is an int depends on the exponent's sign.
             self.specialise(self.pointwise("less", args[1], self.literal(0)))
         return self._add_number(name, args, checked_real(number_function(OPS[name])(*values)))
+
+    def _is_vector_argument(self, value: int) -> bool:
+        source = self.nodes[without_views(self.nodes, value)]
+        return source.op == "array" and source.ndim == 1 and source.dtype is FLOAT32
+
+    def _autocast_operand(self, operand: int) -> int:
+        """The conversion goes beneath any views, where it reads along the array's own rows."""
+        node = self.nodes[operand]
+        if self._autocast in (None, node.dtype) or node.dtype not in (FLOAT16, BFLOAT16, FLOAT32):
+            return operand
+        assert self._autocast
+        if node.op in VIEW_OPS:
+            return self.add(node.op, (self._autocast_operand(node.args[0]),), self._autocast, node.detail, node.name)
+        return self.astype(operand, self._autocast)
 
     def _without_factors(self, operand: int) -> tuple[int, list[tuple[str, tuple[int, ...]]]]:
         """The operand without its scalar factors and negations, and those as (op, other arguments)."""

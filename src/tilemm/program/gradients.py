@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,6 +22,10 @@ class Backward(NamedTuple):
 
     program: Program
     gives: tuple[int, ...]  # the array whose gradient each result is
+
+    def only(self, wanted: Callable[[int], object]) -> Backward:
+        kept = {array: result for array, result in zip(self.gives, self.program.results, strict=True) if wanted(array)}
+        return Backward(replace(self.program, results=tuple(kept.values())), tuple(kept))
 
 
 class Gradient:
@@ -50,12 +54,18 @@ class Gradient:
         returned = [*results, *(position for position in stored if position not in results)]
         self.forward = builder.finish(returned)  # the function's results come first
         self.saved = [returned.index(position) for position in stored]  # among the forward program's results
+        self._backward: dict[tuple[bool, ...], Backward] = {}
         whole = self.backward(self.differentiable).program
         read = [whole.nodes[position] for position in sources(whole.nodes, whole.results)]
         self.kept = sorted(node.detail[0] for node in read if node.op == "array" and node.detail[0] < self._arrays)
 
     def backward(self, given: Sequence[bool]) -> Backward:
         """`given` tells which results have a gradient. Of the function's arrays it reads only the `kept` ones."""
+        if (known := self._backward.get(key := tuple(given))) is None:
+            known = self._backward[key] = self._derive_backward(key)
+        return known
+
+    def _derive_backward(self, given: Sequence[bool]) -> Backward:
         builder, gradients = self._joint(given)
         nodes = builder.nodes
         for position in self._unsaved:
@@ -63,6 +73,15 @@ class Gradient:
         for number, (position, dtype) in enumerate(self._saved.items(), self._arrays + len(given)):
             nodes[position] = Node("array", (), dtype, nodes[position].ndim, (number,), nodes[position].name)
         return Backward(Program(tuple(nodes), tuple(gradients.values())), tuple(gradients))
+
+    def residuals(self, arrays: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        """What to keep for the backward pass, of the forward program's arrays and results."""
+        return [arrays[number] for number in self.kept] + [results[number] for number in self.saved]
+
+    def backward_arrays(self, residuals: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
+        """The backward program's arrays, with None for each that lends only its shape."""
+        kept = dict(zip(self.kept, residuals, strict=False))
+        return [*map(kept.get, range(self._arrays)), *upstream, *residuals[len(kept) :]]
 
     def _joint(self, given: Sequence[bool]) -> tuple[Builder, dict[int, int]]:
         builder = Builder.continuing(*self._start)

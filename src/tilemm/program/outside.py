@@ -13,7 +13,7 @@ from tilemm.program.tracer import as_number
 
 @dataclass(frozen=True)
 class Variable:
-    """A global or closure variable that holds a number, a bool, a string or None."""
+    """A global or closure variable."""
 
     name: str
     home: dict[str, Any] | CellType
@@ -27,7 +27,11 @@ def selects_trace(value: object) -> bool:
 
 
 def named_variables(function: Callable[..., Any]) -> list[Variable]:
-    """Those that the function assigns to are its own state, and are left out."""
+    return [v for v in names_in(function) if selects_trace(value := v.read()) or as_number(value) is not None]
+
+
+def names_in(function: Callable[..., Any]) -> list[Variable]:
+    """Whatever they hold. Those that the function assigns to are its own state, and are left out."""
     plain = _plain_function(function)
     if plain is None:
         return []
@@ -41,7 +45,7 @@ def named_variables(function: Callable[..., Any]) -> list[Variable]:
     found = [Variable(name, plain.__globals__) for name in loaded if name in plain.__globals__]
     cells = zip(plain.__code__.co_freevars, plain.__closure__ or (), strict=True)
     found += [Variable(name, cell) for name, cell in cells if _is_filled(cell)]
-    return [v for v in found if v.name not in assigned and (selects_trace(x := v.read()) or as_number(x) is not None)]
+    return [variable for variable in found if variable.name not in assigned]
 
 
 def call_with(

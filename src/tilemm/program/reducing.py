@@ -150,7 +150,12 @@ def _shifted(what: str, x: Any, axis: Axis) -> tuple[Any, Any]:
     shifted = x - functions.detach(largest)
     if len(axes) > _at_once(x, axes):
         return shifted, sum(functions.exp(shifted), axes, True)
-    return shifted, _node("exp_sum", x, axes, largest)
+    return shifted, exp_sum(x, axes, largest)
+
+
+def exp_sum(x: Traced, axes: tuple[int, ...], largest: Traced) -> Traced:
+    """The sum of exp(x - largest), in the same pass as that maximum, which counts as a constant."""
+    return _node("exp_sum", x, axes, largest)
 
 
 def _in_type_of(value: Traced, x: Traced) -> Traced:

@@ -1,4 +1,7 @@
-"""The shape of each node, given the shapes of a call's arrays."""
+"""The shape of each node, given the shapes of a call's arrays.
+
+Under torch.compile sizes can be symbols. So this code only compares them and computes with them, and never hashes one.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ def shape_of(node: Node, nodes: Sequence[Node], shapes: Sequence[Shape], array_s
     match node.op:
         case "array":
             shape: Shape = array_shapes[node.detail[0]]
-            if max(shape, default=0) > MAX_DIMENSION:
+            if any(type(size) is int and size > MAX_DIMENSION for size in shape):
                 raise ShapeError(f"{node.name} is {shape}, but each dimension must be under 2^31. Split it.")
             return shape
         case "number" | "literal" | "size":
@@ -58,13 +61,22 @@ def selected(subscript: Any, size: int) -> range:
     return range(size)[slice(*subscript)]
 
 
+def _slice_length(subscript: Any, size: int) -> int:
+    start, stop, step = subscript
+    if type(size) is int or (step or 1) < 0:
+        return len(selected(subscript, size))
+    first = 0 if start is None else min(start, size) if start >= 0 else max(start + size, 0)
+    end = size if stop is None else min(stop, size) if stop >= 0 else max(stop + size, 0)
+    return 0 if end <= first else (end - first + (step or 1) - 1) // (step or 1)
+
+
 def _broadcast(shapes: Sequence[Shape]) -> Shape | None:
     common = []
     for axis in range(-max(map(len, shapes)), 0):
-        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
-        if len(sizes) > 1:
+        sizes = [shape[axis] for shape in shapes if len(shape) >= -axis and shape[axis] != 1]
+        if any(size != sizes[0] for size in sizes[1:]):
             return None
-        common.append(sizes.pop() if sizes else 1)
+        common.append(sizes[0] if sizes else 1)
     return tuple(common)
 
 
@@ -104,7 +116,7 @@ def _indexed_shape(node: Node, name: str, shape: Shape) -> Shape:
         if subscript is None:
             result.append(1)
         elif isinstance(subscript, tuple):
-            result.append(len(selected(subscript, next(sizes))))
+            result.append(_slice_length(subscript, next(sizes)))
         elif not -(size := next(sizes)) <= subscript < size:
             raise ShapeError(f"{node.place}: index {subscript} is outside {name}, which is {shape}.")
     return tuple(result)

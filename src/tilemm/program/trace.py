@@ -50,8 +50,8 @@ class Trace:
 
 
 class _Tracing:
-    def __init__(self) -> None:
-        self.builder = Builder()
+    def __init__(self, autocast: DType | None) -> None:
+        self.builder = Builder(autocast)
         self.variables: list[tuple[outside.Variable, type]] = []
         self.selectors: list[tuple[outside.Variable, object]] = []
         self.arrays = 0
@@ -87,9 +87,15 @@ class _Tracing:
 _current: ContextVar[_Tracing | None] = ContextVar("tracing", default=None)
 
 
-def trace(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dtype: ResultTypes) -> Trace:
+def trace(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    dtype: ResultTypes,
+    autocast: DType | None = None,
+) -> Trace:
     """Traces a call whose arrays are given as ArraySpecs. `dtype` overrides the results' types."""
-    tracing = _Tracing()
+    tracing = _Tracing(autocast)
     token = _current.set(tracing)
     try:
         names = argument_names(function, len(args))

@@ -85,6 +85,11 @@ def current_device_index() -> int:
     return 0 if status else int(handle)
 
 
+def device_of(address: int) -> int:
+    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(check(api().cuPointerGetAttribute(attribute, address), "finding an array's device"))
+
+
 class Device:
     """A GPU and its primary context, which is the one that every framework uses."""
 
@@ -110,6 +115,11 @@ class Device:
     def _attribute(self, name: str) -> int:
         attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(check(api().cuDeviceGetAttribute(attribute, self.handle), "reading its limits"))
+
+    def synchronize(self, stream: int | None) -> None:
+        """Waits for one stream, or for all."""
+        with self.current() as driver:
+            check(driver.cuCtxSynchronize() if stream is None else driver.cuStreamSynchronize(stream), "waiting for it")
 
     @contextmanager
     def current(self) -> Iterator[Any]:

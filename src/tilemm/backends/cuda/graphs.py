@@ -43,8 +43,7 @@ class Stream:
                 weakref.finalize(self, driver.cuEventDestroy, event).atexit = False
 
     def synchronize(self) -> None:
-        with self.device.current() as driver:
-            check(driver.cuStreamSynchronize(self.handle), "waiting for a stream")
+        self.device.synchronize(self.handle)
 
     def capture(self, enqueue: Callable[[], object]) -> Callable[[], None]:
         """Records what `enqueue` puts on this stream. Returns a function that puts all of it there again."""

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from tilemm.backends import cache
-from tilemm.backends.cuda.driver import Device, check
+from tilemm.backends.cuda.driver import Device
 from tilemm.backends.cuda.graphs import Stream, is_capturing, take_turns
 from tilemm.backends.cuda.launcher import CudaExecutable, load
 from tilemm.backends.cuda.memory import DeviceBuffer
@@ -114,8 +114,7 @@ class TunedExecutable:
         """On the caller's inputs, but into results of our own: theirs can be inputs too."""
         device = self._device
         load(device, (launch.kernel for trial in trials.values() for launch in trial.launches))
-        with device.current() as driver:
-            check(driver.cuStreamSynchronize(stream), "waiting for the inputs")
+        device.synchronize(stream)
         own, scratch = list(addresses), []
         for number, result in enumerate(self._results, self._inputs):
             start, end = result.span

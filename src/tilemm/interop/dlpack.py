@@ -1,0 +1,80 @@
+"""Reads a DLPack capsule. It is never consumed, so its producer stays the owner of the memory."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, NamedTuple
+
+from tilemm.errors import DeviceError, DTypeError
+from tilemm.interop.base import HOST
+from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.plan.tensors import Layout
+from tilemm.program.dtypes import resolve
+
+_HOST_DEVICES, _GPU_DEVICES = (1, 3), (2, 13)  # plain and pinned; plain and managed
+_TYPE_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}
+_TYPE_NAMES |= {10: "float8_e4m3fn", 12: "float8_e5m2"}
+_READ_ONLY, _COPIED = 1, 2
+LEGACY_STREAM = 1
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        *(("data", ctypes.c_uint64), ("device_type", ctypes.c_int32), ("device", ctypes.c_int32)),
+        *(("ndim", ctypes.c_int32), ("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16)),
+        *(("shape", ctypes.POINTER(ctypes.c_int64)), ("strides", ctypes.POINTER(ctypes.c_int64))),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("owner", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+# Prototypes of our own, since other libraries set the argument types of the shared ones.
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Memory(NamedTuple):
+    address: int
+    layout: Layout
+    device: int
+    writable: bool
+
+
+def export(array: Any) -> Any:
+    """The array's capsule. On a GPU, its producer makes the legacy default stream wait for the values."""
+    stream = {"stream": LEGACY_STREAM} if array.__dlpack_device__()[0] in _GPU_DEVICES else {}
+    try:
+        try:
+            return array.__dlpack__(**stream, max_version=(1, 0), copy=False)
+        except TypeError:  # a producer from before DLPack 1.0
+            return array.__dlpack__(**stream)
+    except BufferError as error:
+        raise DTypeError(f"A {type(array).__name__} refused to share its memory ({error}). Copy it first.") from None
+
+
+def read(capsule: Any) -> Memory:
+    name, flags = _name_of(capsule), 0
+    if name == b"dltensor_versioned":
+        managed = _Versioned.from_address(_pointer_of(capsule, name))
+        tensor, flags = managed.tensor, managed.flags
+    else:
+        tensor = _Tensor.from_address(_pointer_of(capsule, name))
+    if tensor.device_type not in (*_HOST_DEVICES, *_GPU_DEVICES):
+        raise DeviceError(f"An array is on DLPack's device type {tensor.device_type}. Move it to the CPU or to CUDA.")
+    if flags & _COPIED or tensor.lanes != 1:
+        raise DTypeError("An array's memory is not its plain elements. Convert it to a NumPy or CuPy array.")
+    dtype = resolve(_TYPE_NAMES.get(tensor.code, f"DLPack's type {tensor.code}").format(tensor.bits), "An array")
+    address, shape = tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else Layout.contiguous(shape, dtype).strides
+    device = HOST if tensor.device_type in _HOST_DEVICES else tensor.device
+    return Memory(address, Layout(shape, strides, dtype, address % CHUNK_BYTES), device, not flags & _READ_ONLY)

@@ -1,0 +1,108 @@
+"""One rank of test_dtensors.py. It compares each function and its gradients with torch on whole tensors."""
+
+import itertools
+import random
+import sys
+from datetime import timedelta
+
+import pytest
+import torch
+from torch import distributed
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.nn import functional as F
+
+import tilemm as tm
+
+
+def dense(x, w, bias):
+    return F.gelu(F.linear(x, w, bias))
+
+
+def mlp(x, w, bias):
+    return (F.gelu(F.linear(x, w, bias)) @ w + x) / x.shape[0]
+
+
+def loss(x, w, bias):
+    z = x @ w.T
+    return z.logsumexp(dim=-1) - (z * bias).mean(), z.argmax(dim=-1), z.amin(dim=0), z.max(dim=1).values
+
+
+def views(x, w, bias):
+    z = torch.softmax(x @ w.T, dim=-1)
+    return z[1:, ::2].T * bias[::2, None] + (x @ x.T)[0, 1:] + x.square().sum() * bias[2], w[0] @ x.T
+
+
+def causal(x, w, bias):
+    z = x @ w.T
+    return z.tril() if isinstance(z, torch.Tensor) else tm.where(tm.col_index(z) <= tm.row_index(z), z, 0)
+
+
+def as_tuple(value):
+    return value if isinstance(value, tuple) else (value,)
+
+
+def check(function, mesh, whole, placements):
+    parts = [
+        distribute_tensor(t.detach(), mesh, p, src_data_rank=None).requires_grad_()
+        for t, p in zip(whole, placements, strict=True)
+    ]
+    found, expected = [r.full_tensor() for r in as_tuple(tm.fuse(function)(*parts))], as_tuple(function(*whole))
+    ours, theirs = (
+        torch.autograd.grad(sum(r.sin().sum() for r in results if r.requires_grad), leaves, allow_unused=True)
+        for results, leaves in ((found, parts), (expected, whole))
+    )
+    ours = [None if gradient is None else gradient.full_tensor() for gradient in ours]
+    torch.testing.assert_close(
+        (*found, *ours), (*expected, *theirs), msg=lambda text: f"{function.__name__} {placements}: {text}"
+    )
+
+
+def collectives(function, *parts):
+    with CommDebugMode() as mode:
+        result = tm.fuse(function)(*parts)
+    return result.placements, mode.get_total_counts()
+
+
+def main(store, rank, *shape):
+    shape = tuple(map(int, shape))
+    world = torch.Size(shape).numel()
+    distributed.init_process_group("gloo", f"file://{store}", timedelta(seconds=60), world, int(rank))
+    mesh = init_device_mesh("cpu", shape)
+    torch.manual_seed(0)
+    whole = [torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((7, 4), (9, 4), (9,))]
+    each = [list(itertools.product([Replicate(), *map(Shard, range(t.ndim))], repeat=len(shape))) for t in whole]
+    combinations = list(itertools.product(*each))
+    for function in (dense, mlp, loss, views, causal):
+        for placements in random.Random(0).sample(combinations, 18):
+            check(function, mesh, whole, placements)
+    if len(shape) == 1:
+        check_two_ranks(mesh, whole)
+    distributed.destroy_process_group()
+
+
+def check_two_ranks(mesh, whole):
+    def parts(*placements, tensors=whole):
+        return [distribute_tensor(t.detach(), mesh, [p]) for t, p in zip(tensors, placements, strict=True)]
+
+    assert collectives(dense, *parts(Shard(0), Replicate(), Replicate())) == ((Shard(0),), 0)
+    assert collectives(dense, *parts(Replicate(), Shard(0), Shard(0))) == ((Shard(1),), 0)
+    assert collectives(dense, *parts(Shard(1), Shard(1), Replicate())) == ((Replicate(),), 1)
+    assert collectives(mlp, *parts(Replicate(), Shard(0), Shard(0))) == ((Replicate(),), 1)
+
+    # Each rank's partial sum is beyond float16, and the two cancel.
+    x, w = torch.full((2, 512), 16.0).half(), torch.full((2, 512), 16.0).half()
+    w[:, 256:] = -16
+    assert not tm.fuse(lambda x, w: x @ w.T)(*parts(Shard(1), Shard(1), tensors=(x, w))).full_tensor().any()
+
+    halves = DTensor.from_local(whole[0].detach() / 2, mesh, [Partial()])
+    split = parts(Shard(1), Shard(1), Replicate())
+    compiled = torch.compile(tm.fuse(dense), fullgraph=True, backend="aot_eager")
+    for got in (tm.fuse(dense)(halves, *split[1:]), compiled(*split)):
+        torch.testing.assert_close(got.full_tensor(), dense(*whole))
+    with pytest.raises(tm.DTypeError, match="DTensors and plain tensors"):
+        tm.matmul(split[0], whole[1].T)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
