@@ -45,4 +45,4 @@ def test_no_framework_and_no_driver_is_imported_unasked():
     script = "import sys, numpy, tilemm; tilemm.matmul(numpy.ones(2), numpy.ones(2)); print(*sys.modules)"
     modules = set(python("-c", script).stdout.split())
     assert "tilemm" in modules
-    assert not modules & {"torch", "cupy", "jax", "tensorflow", "cuda.bindings", "typer"}
+    assert not modules & {"torch", "cupy", "jax", "tensorflow", "cuda.bindings", "typer", "ml_dtypes"}

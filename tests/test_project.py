@@ -32,6 +32,8 @@ def test_imports_go_downwards_only():
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_every_example_in_the_docs_runs(page):
+    for module in set(re.findall(r"^import (\w+)", page.read_text(), re.MULTILINE)) - {"tilemm"}:
+        pytest.importorskip(module)
     namespace = {}
     for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(example, page.name, "exec"), namespace)

@@ -1,5 +1,9 @@
 """Fused matrix multiplication on NVIDIA GPUs: write the maths, get one kernel."""
 
+from typing import Any as _Any
+
+import numpy as _np
+
 from tilemm.api import Fused, fuse, gemm, matmul
 from tilemm.errors import DeviceError, DTypeError, Error, OptionError, ShapeError, TraceError
 from tilemm.plan.options import Config
@@ -38,16 +42,24 @@ from tilemm.program.reducing import argmax, argmin, log_softmax, logsumexp, max,
 __version__ = "0.1.0"
 
 float16 = _dtypes.FLOAT16.numpy
-bfloat16 = _dtypes.BFLOAT16.numpy
 float32 = _dtypes.FLOAT32.numpy
 float64 = _dtypes.FLOAT64.numpy
-float8_e4m3fn = _dtypes.E4M3.numpy
-float8_e5m2 = _dtypes.E5M2.numpy
 int8 = _dtypes.INT8.numpy
 int16 = _dtypes.INT16.numpy
 int32 = _dtypes.INT32.numpy
 int64 = _dtypes.INT64.numpy
 uint8 = _dtypes.UINT8.numpy
+# These come from ml_dtypes, which is slow to import, so `__getattr__` makes them when they are asked for.
+bfloat16: _np.dtype[_Any]
+float8_e4m3fn: _np.dtype[_Any]
+float8_e5m2: _np.dtype[_Any]
+
+
+def __getattr__(name: str) -> _np.dtype[_Any]:
+    if name not in __all__:
+        raise AttributeError(f"module 'tilemm' has no attribute {name!r}")
+    return globals().setdefault(name, _dtypes.ARRAY_TYPES[name].numpy)  # type: ignore[no-any-return]
+
 
 __all__ = [
     "Config",

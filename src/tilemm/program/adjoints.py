@@ -81,7 +81,7 @@ class Adjoints:
                 return self._of_indexed(node, g)
             case "astype" | "like":
                 source = builder.nodes[node.args[0]].dtype.compute
-                return g.astype(source.numpy) if source.size > node.dtype.compute.size else g
+                return g.astype(source.name) if source.size > node.dtype.compute.size else g
         rules = OPS[node.op].gradients
         return rule(_Ops(), g, out, *args) if rules and (rule := rules[number]) else None
 
@@ -91,7 +91,7 @@ class Adjoints:
         if position in self._unsaved and g.ndim > 1:
             g = Traced(builder, builder.add("astype", (g.node,), node.dtype, STREAMED))
         else:
-            g = g.astype(node.dtype.numpy)
+            g = g.astype(node.dtype.name)
 
         def product(op: str, left: Traced, right: Traced) -> Traced:
             return Traced(builder, builder.add(op, (left.node, right.node), node.dtype))

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilemm.errors import DTypeError
@@ -26,13 +25,21 @@ class DType:
 
     name: str
     kind: Kind
-    numpy: np.dtype[Any]
     cuda: str
     size: int
     is_number: bool = False  # a Python number: it adapts to the array that it meets
 
     def __repr__(self) -> str:
         return self.name
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if hasattr(np, self.name):
+            return np.dtype(self.name)
+        import ml_dtypes  # only now, since that alone takes longer than importing tilemm may
+
+        scalar: type[np.generic] = getattr(ml_dtypes, self.name)
+        return np.dtype(scalar)
 
     @property
     def is_short_float(self) -> bool:
@@ -44,33 +51,28 @@ class DType:
         return FLOAT32 if self.is_short_float else self
 
 
-def _define(scalar: type, kind: Kind, cuda: str) -> DType:
-    numpy = np.dtype(scalar)
-    return DType(numpy.name, kind, numpy, cuda, numpy.itemsize)
-
-
-BOOL = _define(np.bool_, Kind.BOOL, "bool")
-INT8 = _define(np.int8, Kind.INTEGER, "i8")
-INT16 = _define(np.int16, Kind.INTEGER, "i16")
-INT32 = _define(np.int32, Kind.INTEGER, "i32")
-INT64 = _define(np.int64, Kind.INTEGER, "i64")
-UINT8 = _define(np.uint8, Kind.INTEGER, "u8")
-UINT16 = _define(np.uint16, Kind.INTEGER, "u16")
-UINT32 = _define(np.uint32, Kind.INTEGER, "u32")
-UINT64 = _define(np.uint64, Kind.INTEGER, "u64")
-E4M3 = _define(ml_dtypes.float8_e4m3fn, Kind.FLOAT, "e4m3")
-E5M2 = _define(ml_dtypes.float8_e5m2, Kind.FLOAT, "e5m2")
-FLOAT16 = _define(np.float16, Kind.FLOAT, "f16")
-BFLOAT16 = _define(ml_dtypes.bfloat16, Kind.FLOAT, "bf16")
-FLOAT32 = _define(np.float32, Kind.FLOAT, "float")
-FLOAT64 = _define(np.float64, Kind.FLOAT, "double")
+BOOL = DType("bool", Kind.BOOL, "bool", 1)
+INT8 = DType("int8", Kind.INTEGER, "i8", 1)
+INT16 = DType("int16", Kind.INTEGER, "i16", 2)
+INT32 = DType("int32", Kind.INTEGER, "i32", 4)
+INT64 = DType("int64", Kind.INTEGER, "i64", 8)
+UINT8 = DType("uint8", Kind.INTEGER, "u8", 1)
+UINT16 = DType("uint16", Kind.INTEGER, "u16", 2)
+UINT32 = DType("uint32", Kind.INTEGER, "u32", 4)
+UINT64 = DType("uint64", Kind.INTEGER, "u64", 8)
+E4M3 = DType("float8_e4m3fn", Kind.FLOAT, "e4m3", 1)
+E5M2 = DType("float8_e5m2", Kind.FLOAT, "e5m2", 1)
+FLOAT16 = DType("float16", Kind.FLOAT, "f16", 2)
+BFLOAT16 = DType("bfloat16", Kind.FLOAT, "bf16", 2)
+FLOAT32 = DType("float32", Kind.FLOAT, "float", 4)
+FLOAT64 = DType("float64", Kind.FLOAT, "double", 8)
 
 _INTEGERS = (INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
 ARRAY_TYPES = {t.name: t for t in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, E4M3, E5M2, *_INTEGERS, BOOL)}
 NUMBER_TYPES: dict[type, DType] = {
-    bool: DType("Python bool", Kind.BOOL, BOOL.numpy, "", 1, is_number=True),
-    int: DType("Python int", Kind.INTEGER, INT64.numpy, "", 8, is_number=True),
-    float: DType("Python float", Kind.FLOAT, FLOAT64.numpy, "", 8, is_number=True),
+    bool: DType("Python bool", Kind.BOOL, "", 1, is_number=True),
+    int: DType("Python int", Kind.INTEGER, "", 8, is_number=True),
+    float: DType("Python float", Kind.FLOAT, "", 8, is_number=True),
 }
 _DEFAULTS = {Kind.BOOL: BOOL, Kind.INTEGER: INT64, Kind.FLOAT: FLOAT32}
 

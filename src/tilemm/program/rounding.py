@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 from tilemm.errors import DTypeError
-from tilemm.program.dtypes import DType, Kind
+from tilemm.program.dtypes import E4M3, DType, Kind
 
 
 def convert(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
@@ -20,7 +19,7 @@ def convert(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
         if dtype.is_short_float:
             values = _to_float32_odd(values)
             if dtype.size == 1:
-                largest = np.float32(ml_dtypes.finfo(dtype.numpy).max)
+                largest = np.float32(448 if dtype is E4M3 else 57344)
                 values = np.clip(values, -largest, largest)
         elif dtype.kind is Kind.INTEGER and values.dtype.kind not in "biu":
             return _truncate(values.astype(np.float64), dtype)
