@@ -63,6 +63,7 @@ def compilers() -> None:
 
 
 def race(title: str, plain: torch.nn.Module, fused: torch.nn.Module, forward: Callable[..., torch.Tensor]) -> None:
+    torch.compiler.reset()
     models = {"eager": plain, "tilemm": fused}
     calls = {name: (partial(forward, model), model) for name, model in models.items()}
     calls |= {f"{name}, compiled": (torch.compile(call), model) for name, (call, model) in calls.items()}
