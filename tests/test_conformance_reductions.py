@@ -155,6 +155,17 @@ def test_the_same_bits_on_every_run_and_for_any_m(backend):
         assert function(x[-m:], w).tobytes() == whole[-m:].tobytes()
 
 
+@pytest.mark.parametrize("dtype", [tm.float16, tm.float32, tm.float64], ids=str)
+def test_a_product_that_is_computed_twice_finds_its_own_maximum(backend, dtype):
+    backend.needs(dtype)
+
+    def function(a, b):
+        largest = (a @ b.T).max(axis=1)
+        return (largest[3:] == (a @ b.T)[3:].T).sum(axis=0)
+
+    assert_exact(backend.run(function, normal(45, 333, dtype=dtype), normal(77, 333, dtype=dtype)), np.ones(42))
+
+
 def test_the_cpu_never_holds_the_product():
     a, b = normal(8192, 8, dtype=np.float32), normal(8, 8192, dtype=np.float32)
     tracemalloc.start()

@@ -92,6 +92,11 @@ def test_a_config_that_cannot_run_is_refused_with_its_limit(config, arch, dtype,
         tm.fuse(lambda a: a @ a.T, kernel=config).source(a, arch=arch)
 
 
+def test_a_reduction_needs_whole_warps():
+    with pytest.raises(tm.OptionError, match="whole warps"):
+        tm.fuse(lambda a: (a @ a.T).sum(), kernel=tm.Config("naive", (3, 5, 1))).source(X)
+
+
 def test_a_missing_driver():
     if driver.device_count():
         pytest.skip("there is one")

@@ -131,6 +131,7 @@ def test_a_loss_in_chunks_of_rows(monkeypatch, place, rows):
 def test_batched_and_sliced_products_in_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "LARGEST_BYTES", 4 * 6 * 8)
     check(lambda a, b: (a @ b).amax(dim=1), leaf(3, 9, 5), leaf(3, 5, 6))
+    check(lambda a, b: ((a @ b).mT - 2 * (b @ a)).amax(dim=0), leaf(3, 24, 24), leaf(3, 24, 24, seed=1))
     check(lambda a, b: (a @ b).sin().sum(), leaf(9, 5), leaf(2, 5, 6))
     check(lambda a, b: (a @ b).T[1:, 2].mean() + (a @ b)[:-1].logsumexp(dim=1), leaf(9, 5), leaf(5, 6))
 
@@ -163,6 +164,25 @@ def test_random_programs(steps, wanted):
     check(
         function, *(arg.requires_grad_(bool(wanted >> number & 1)) for number, arg in enumerate(args)), tolerance=1e-8
     )
+
+
+def test_long_and_deep_functions():
+    def long(x, w):
+        z = x @ w
+        for _ in range(100):
+            z = z.tanh() * 0.9 + x
+        return z.sum()
+
+    def recurrent(x, w):
+        for _ in range(140):
+            x = x + (x @ w).tanh() * 0.01
+        return x
+
+    def many_reductions(x, w):
+        return sum((x @ w * number).sin().sum(dim=0) for number in range(70)) * x
+
+    for function in (long, recurrent, many_reductions):
+        check(function, leaf(4, 4), leaf(4, 4, seed=1), tolerance=1e-8)
 
 
 def test_ties():

@@ -45,11 +45,12 @@ def test_one_kernel_and_no_memory(function):
     [
         (lambda x, w, v: tm.gelu(x @ w.T + v) @ w + x, ["wgmma", "wgmma"]),
         (lambda x, w, v: tm.softmax(x @ w.T), ["wgmma", "finish", "pointwise"]),
+        (lambda x, w, v: sum(x[:, i : i + 128] @ w[:, i : i + 128].T for i in range(0, 768, 128)), ["wgmma"] * 3),
         (lambda x, w, v: (x * v[:, None]) @ w.T, ["pointwise", "wgmma"]),
         (lambda x, w, v: (z := x @ w.T).logsumexp(-1) - z.mean(-1) * v, ["wgmma", "finish"]),
         (lambda x, w, v: ((z := x @ w.T), z.max(axis=0), z.sum(1)), ["wgmma", "finish", "finish"]),
     ],
-    ids=["mlp", "softmax", "scaled operand", "maths after reductions", "rows and columns"],
+    ids=["mlp", "softmax", "six products", "scaled operand", "maths after reductions", "rows and columns"],
 )
 def test_as_few_stages_as_can_be(function, expected):
     assert families(function, X, W, V) == expected

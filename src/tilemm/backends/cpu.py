@@ -68,10 +68,10 @@ class CpuExecutable:
             (_view(a, (*problem.batch, problem.m, k), addresses), _view(b, (*problem.batch, problem.n, k), addresses))
             for a, b, k in problem.products
         ]
-        invariant = self._batch_invariant or problem.steady
+        invariance = self._batch_invariant, problem.steady
         for block in _blocks(_whole(problem.sizes), _block_of(problem)):
             sums = [
-                multiply(a[block[:3]], b[(*block[:2], block[3])], problem.formula.sum_types[0], invariant)
+                multiply(a[block[:3]], b[(*block[:2], block[3])], problem.formula.sum_types[0], *invariance)
                 for a, b in operands
             ]
             for part in _parts(block):

@@ -11,32 +11,40 @@ from tilemm.program.dtypes import DType, Kind
 
 _DEPTH = 4096  # bounds the converted operands, and keeps sums of 16-bit limbs exact in float64
 _LIMB_BITS = 16
-_INVARIANT_ROWS = 8  # in taller blocks, OpenBLAS sums a row differently by its position
+_FIXED = 8  # in larger blocks, OpenBLAS sums an element differently by its position
 
 
-def multiply(a: NDArray[Any], b: NDArray[Any], sum_type: DType, batch_invariant: bool) -> NDArray[Any]:
+def multiply(a: NDArray[Any], b: NDArray[Any], sum_type: DType, any_m: bool, any_shape: bool) -> NDArray[Any]:
     """a @ b.mT for arrays of four axes.
 
-    BLAS picks its kernel, and so its order of summing, by shape and layout. With `batch_invariant`, both operands
-    are copied and A is cut into blocks of one height, so that it sees the same problem whatever the call's M.
+    BLAS picks its kernel, and so its order of summing, by shape and layout. For the same bits with `any_m`, A is
+    copied into blocks of one height. With `any_shape` B is too, so that slices and transposes agree as well.
     """
     shape = (*a.shape[:3], b.shape[2])
     a, b = (x[tuple(slice(None if stride else 1) for stride in x.strides[:2])] for x in (a, b))
     total = None
     for start in range(0, a.shape[3], _DEPTH):
         left, right = a[..., start : start + _DEPTH], b[..., start : start + _DEPTH]
-        if batch_invariant:
-            padded = np.zeros((*left.shape[:2], shape[2] + -shape[2] % _INVARIANT_ROWS, left.shape[3]), left.dtype)
-            padded[:, :, : shape[2]] = left
-            left = padded.reshape(*left.shape[:2], -1, _INVARIANT_ROWS, left.shape[3])
-            right = np.ascontiguousarray(right)[:, :, None]
+        if any_m or any_shape:
+            left, right = _in_blocks(left, _FIXED), _in_blocks(right, _FIXED if any_shape else shape[3])
+        else:
+            left, right = left[:, :, None], right[:, :, None]
+        left, right = left[:, :, :, None], right[:, :, None]
         if sum_type.kind is Kind.FLOAT:
             part = _for_blas(left, sum_type.numpy) @ _for_blas(right, sum_type.numpy).mT
         else:
             part = _integer_product(left, right, sum_type)
         total = part if total is None else np.add(total, part, out=total)
     assert total is not None
-    return np.broadcast_to(total.reshape(*total.shape[:2], -1, shape[3])[:, :, : shape[2]], shape)
+    outer, inner, down, across, rows, columns = total.shape
+    whole = total.swapaxes(3, 4).reshape(outer, inner, down * rows, across * columns)
+    return np.broadcast_to(whole[:, :, : shape[2], : shape[3]], shape)
+
+
+def _in_blocks(x: NDArray[Any], rows: int) -> NDArray[Any]:
+    padded = np.zeros((*x.shape[:2], x.shape[2] + -x.shape[2] % rows, x.shape[3]), x.dtype)
+    padded[:, :, : x.shape[2]] = x
+    return padded.reshape(*x.shape[:2], -1, rows, x.shape[3])
 
 
 def _for_blas(x: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

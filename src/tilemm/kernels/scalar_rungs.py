@@ -45,6 +45,8 @@ class NaiveConfig(KernelConfig):
     def broken_limit(self) -> str | None:
         if self.threads > MAX_THREADS:
             return f"it needs {self.threads} threads a block, and the limit is {MAX_THREADS}"
+        if self.shared_bytes and self.threads % WARP_SIZE:
+            return "its tile must be whole warps of 32 threads, since they share memory"
         return None
 
     def constants(self) -> dict[str, Constant]:
@@ -65,11 +67,6 @@ class SharedConfig(NaiveConfig):
     def shared_bytes(self) -> int:
         m, n, k = self.tile
         return max((m + n) * (k + 1) * self.sum_type.size, super().shared_bytes)
-
-    def broken_limit(self) -> str | None:
-        return super().broken_limit() or (
-            "its tile must be whole warps of 32 threads" if self.threads % WARP_SIZE else None
-        )
 
 
 @dataclass(frozen=True)

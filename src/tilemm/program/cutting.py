@@ -17,11 +17,20 @@ from dataclasses import dataclass, field, replace
 from tilemm.program import chunks, views
 from tilemm.program.dtypes import DType
 from tilemm.program.formula import Step
-from tilemm.program.graph import AGAIN, PRODUCT_OPS, STREAMED, VIEW_OPS, Program, pointwise_sources, without_views
+from tilemm.program.graph import (
+    AGAIN,
+    PRODUCT_OPS,
+    STREAMED,
+    SUMMING_OPS,
+    VIEW_OPS,
+    Program,
+    pointwise_sources,
+    without_views,
+)
 from tilemm.program.jobs import Home, Job, Jobs
 from tilemm.program.shapes import Shape
 from tilemm.program.stages import Chain, Finish, Product, Stage
-from tilemm.program.terms import MAX_INPUTS, Emitter, Term, expand
+from tilemm.program.terms import MAX_INPUTS, Emitter, Term, arguments_of, expand
 from tilemm.program.views import Access, View, Walk
 
 _MAX_OUTPUTS, _MAX_REDUCTIONS = 4, 8  # of one kernel: more would crowd the sums out of the registers
@@ -117,7 +126,7 @@ class _Cutter:
         offers = [offer for job in ready if (offer := self._offer(job, views.whole_view(job.shape)))]
         # A product first, since a job with none can often ride along with one.
         seed = min(offers, key=lambda offer: (not offer.products, offer.job.node or 0))
-        if misfits := self._misfits(seed):
+        if misfits := self._first_part(seed) or self._misfits(seed):
             for position in misfits:
                 self.jobs.require(position)
             return
@@ -146,9 +155,14 @@ class _Cutter:
         def in_memory(position: int) -> bool:
             if position in required:
                 return not required[position].jobs & job.bit
-            return position in self.homes or position in self.in_registers
+            worth_storing = not sums_only or self.nodes[position].op in SUMMING_OPS
+            return position in self.homes or (position in self.in_registers and worth_storing)
 
-        offer.terms = expand(self.nodes, self.shapes, (job.node, view), in_memory)
+        # Where it would take many values from earlier registers, it takes their sums and does the maths again.
+        for sums_only in (False, True):  # noqa: B007
+            offer.terms = expand(self.nodes, self.shapes, (job.node, view), in_memory)
+            if sum(p in self.in_registers and p not in self.homes for p, _ in offer.terms) <= _MAX_OUTPUTS:
+                break
         for term in offer.terms:
             position, op = term[0], self.nodes[term[0]].op
             if in_memory(position):
@@ -184,6 +198,28 @@ class _Cutter:
         return Product(
             a, b, depth, row[0].axis if row else None, column[0].axis if column else None
         ), node.dtype.compute
+
+    def _first_part(self, offer: _Offer) -> set[int]:
+        """Of a job with too many products or inputs for one kernel, such as a long sum, a part to store first."""
+        if len(offer.products) <= 2 and offer.inputs <= MAX_INPUTS:
+            return set()
+        stored, best = set(offer.stored), set[int]()
+        products: dict[Term, frozenset[Summed]] = {}
+        inputs: dict[Term, frozenset[Term]] = {}
+        for term in offer.terms[:-1]:
+            position, view = term
+            below = [] if term in stored else arguments_of(self.nodes, self.shapes, *term)
+            own = [offer.products[term]] if term in offer.products else []
+            products[term] = frozenset(own).union(*(products.get(arg, ()) for arg in below))
+            inputs[term] = frozenset(() if below or own else [term]).union(*(inputs.get(arg, ()) for arg in below))
+            if len(products[term]) > 2:
+                break
+            if below and self.nodes[position].op not in VIEW_OPS:
+                if len(inputs[term]) > MAX_INPUTS // 3:
+                    return {position}
+                if len(products[term]) == 2 and views.axes_of(view) == views.axes_of(offer.view):
+                    best = {position}
+        return best
 
     def _misfits(self, offer: _Offer) -> set[int]:
         """The products that one kernel cannot compute for this job. They get stages of their own."""

@@ -21,7 +21,7 @@ Term = tuple[int, View]
 MAX_INPUTS = 2 * MAX_ARRAYS
 
 
-def _arguments(nodes: Sequence[Node], shapes: Sequence[Shape], position: int, view: View) -> list[Term]:
+def arguments_of(nodes: Sequence[Node], shapes: Sequence[Shape], position: int, view: View) -> list[Term]:
     node = nodes[position]
     if node.op in SUMMING_OPS:
         return []
@@ -38,7 +38,7 @@ def expand(nodes: Sequence[Node], shapes: Sequence[Shape], root: Term, in_memory
         position = -heapq.heappop(waiting)
         for view in wanted.pop(position):
             terms.append((position, view))
-            for arg, arg_view in () if in_memory(position) else _arguments(nodes, shapes, position, view):
+            for arg, arg_view in () if in_memory(position) else arguments_of(nodes, shapes, position, view):
                 if not nodes[arg].dtype.is_number:
                     if arg not in wanted:
                         heapq.heappush(waiting, -arg)
@@ -104,7 +104,7 @@ class Emitter:
 
     def _compute(self, position: int, view: View) -> int:
         node = self._nodes[position]
-        args = _arguments(self._nodes, self._shapes, position, view)
+        args = arguments_of(self._nodes, self._shapes, position, view)
         match node.op:
             case "array":
                 return self._input(Access(node.detail[0], node.dtype, view))
