@@ -1,6 +1,7 @@
 """What a trace fixes and what it leaves to each call, and the Program as data."""
 
 import json
+import math
 from collections import namedtuple
 
 import numpy as np
@@ -50,6 +51,12 @@ def test_a_number_that_steers_the_function_is_checked_at_each_call():
     calls = [(2, 4.0), (3, 4.0), (2, 8.0), (2, 0.0)]
     assert [function(ONES, *call)[0].tolist() for call in calls] == [[4, 4], [4, 4, 4], [2, 2], [112, 112]]
     assert len(traces) == 3
+
+
+@pytest.mark.parametrize("rounded", [math.floor, math.ceil])
+def test_rounding_a_large_int_is_exact(rounded):
+    function = tm.fuse(lambda a, n: a @ a.T + (rounded(n) - 2**53))
+    assert function(ONES, 2**53 + 1)[0, 0] == 17
 
 
 def test_nested_arguments_and_results():

@@ -178,11 +178,11 @@ class TracedNumber(Tracer):
     def __round__(self, digits: int | None = None) -> Any:
         return round(self._value(), digits)
 
-    def __floor__(self) -> int:
-        return math.floor(float(self))
+    def __floor__(self) -> Any:
+        return math.floor(self._value())
 
-    def __ceil__(self) -> int:
-        return math.ceil(float(self))
+    def __ceil__(self) -> Any:
+        return math.ceil(self._value())
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
