@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tilemm.errors import DTypeError, TraceError
 from tilemm.interop.base import Adapter
 from tilemm.interop.registry import ADAPTERS, SUPPORTED, find_adapter
 from tilemm.program.outside import selects_trace
-from tilemm.program.trace import ArraySpec, map_items
+from tilemm.program.trace import ArraySpec
 from tilemm.program.tracer import Tracer, as_number
 
 
@@ -83,13 +83,6 @@ def array_names(name: str, value: Any) -> Iterator[str]:
             yield from array_names(f"{name}[{key!r}]", item)
     elif type(value) in ADAPTERS:
         yield name
-
-
-def substituted(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The same nest, with each leaf changed, in the order of `Flattened`."""
-    if isinstance(value, tuple | list | dict):
-        return map_items(value, lambda _, item: substituted(item, change))
-    return change(value)
 
 
 def structure(value: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilemm.calls.arguments import Flattened, adapter_of, array_names, structure, substituted
+from tilemm.calls.arguments import Flattened, adapter_of, array_names, structure
 from tilemm.calls.overlap import overlaps_itself
 from tilemm.calls.placement import common_device
 from tilemm.errors import DTypeError, ShapeError, TraceError
@@ -20,7 +20,7 @@ from tilemm.program.host_numbers import Numbers
 from tilemm.program.outside import selects_trace
 from tilemm.program.shapes import Shape, infer_shapes
 from tilemm.program.stages import Chain
-from tilemm.program.trace import ArraySpec, ResultTypes, Trace, argument_names, leaves, trace
+from tilemm.program.trace import ArraySpec, ResultTypes, Trace, argument_names, leaves, substituted, trace
 from tilemm.program.tracer import as_number
 
 MAX_VARIANTS = 64  # traces of one function that differ only in the numbers they were specialised to
@@ -118,10 +118,9 @@ class ProgramBinder(Binder):
 
     def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, autocast: DType | None = None) -> Specialised:
         program, (array_shapes, supplied) = self._trace.program, shapes_and_numbers(args)
-        arrays = sorted((node for node in program.nodes if node.op == "array"), key=lambda node: node.detail)
-        traced = [(node.dtype, node.ndim) for node in arrays]
+        traced = [(node.dtype, node.ndim) for node in program.inputs("array")]
         given = [(spec.dtype, len(spec.shape)) for spec in args if isinstance(spec, ArraySpec)]
-        if given != traced or len(supplied) != sum(node.op == "number" for node in program.nodes):
+        if given != traced or len(supplied) != len(program.inputs("number")):
             raise TraceError(
                 f"This program was traced for arrays of these types and dimensions: {traced}. "
                 f"It got {given} and {len(supplied)} numbers. Trace or export it again."

@@ -72,8 +72,9 @@ class Passes:
         return chain_for(program, infer_shapes(program, [layout.shape for layout in arrays]), arrays)
 
     def _prepare(self, program: Program, arrays: list[Layout]) -> tuple[Runner, Numbers]:
-        runner = Runner(self._binding.adapter, self._binding.device, *self._lower(program, arrays), self._options)
-        return runner, Numbers(program, infer_shapes(program, [layout.shape for layout in arrays]))
+        binding, shapes = self._binding, infer_shapes(program, [layout.shape for layout in arrays])
+        runner = Runner(binding.adapter, binding.device, *chain_for(program, shapes, arrays), self._options)
+        return runner, Numbers(program, shapes)
 
 
 def _run(runner: Runner, number_nodes: Numbers, addresses: list[int], numbers: Sequence[Any]) -> list[Any]:

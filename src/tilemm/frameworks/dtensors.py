@@ -13,7 +13,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from tilemm.errors import DeviceError, DTypeError
-from tilemm.frameworks import torch_calls, torch_op
+from tilemm.frameworks import torch_op
 from tilemm.frameworks.sharding import SUMMED, Split, axis_maps, local_box, mapped, propagate, settled
 from tilemm.plan.options import Options
 from tilemm.plan.tensors import Layout
@@ -24,8 +24,6 @@ from tilemm.program.graph import VIEW_OPS, Program, literal_value
 from tilemm.program.host_numbers import Numbers
 from tilemm.program.shapes import infer_shapes
 from tilemm.program.tracer import Traced
-
-LIBRARY, describe, call = torch_calls.LIBRARY, torch_calls.describe, torch_calls.call
 
 
 def run(program: Program, options: Options, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:

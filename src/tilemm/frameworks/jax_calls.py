@@ -126,7 +126,7 @@ def _differentiable(launch: _Launch) -> Callable[..., Any]:
         arrays = gradient.backward_arrays(
             residuals[1], [one if has else None for one, has in zip(upstream, given, strict=True)]
         )
-        types = [node.dtype for node in sorted((n for n in program.nodes if n.op == "array"), key=lambda n: n.detail)]
+        types = [node.dtype for node in program.inputs("array")]
         stored = infer_shapes(gradient.forward, shapes)
         results = [stored[result] for result in gradient.forward.results]
         specs = map(ArraySpec, types, (*shapes, *results[: len(upstream)], *(results[i] for i in gradient.saved)))

@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilemm.calls.arguments import substituted
 from tilemm.calls.binding import Binder, shapes_and_numbers
 from tilemm.errors import DTypeError, TraceError
+from tilemm.plan.tensors import Layout
 from tilemm.program.dtypes import DType
 from tilemm.program.gradients import Gradient
 from tilemm.program.graph import Program
 from tilemm.program.host_numbers import Numbers
 from tilemm.program.outside import selects_trace
 from tilemm.program.shapes import Shape, infer_shapes
-from tilemm.program.trace import ArraySpec, ResultTypes, Trace, filled
+from tilemm.program.trace import ArraySpec, ResultTypes, Trace, filled, substituted
 from tilemm.program.tracer import as_number
 
 Describe = Callable[[Any], ArraySpec | None]  # None for what is not one of the framework's arrays
@@ -78,7 +78,7 @@ def with_host_arrays(arguments: Any, describe: Describe, library: str) -> Any:
     def blank(leaf: Any) -> Any:
         if not isinstance(leaf, ArraySpec):
             return leaf
-        strides = [int(np.prod(leaf.shape[axis + 1 :])) * leaf.dtype.size for axis in range(len(leaf.shape))]
+        strides = [stride * leaf.dtype.size for stride in Layout.contiguous(leaf.shape, leaf.dtype).strides]
         return np.lib.stride_tricks.as_strided(np.empty(16, leaf.dtype.numpy), leaf.shape, strides)
 
     return substituted(split(arguments, describe, library)[1], blank)

@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from tilemm.calls.arguments import substituted
 from tilemm.calls.dispatch import Dispatcher
 from tilemm.errors import DeviceError, DTypeError, ShapeError, TraceError
 from tilemm.frameworks.staging import Staged, refuse_out, stage
@@ -21,7 +20,7 @@ from tilemm.interop.foreign_arrays import ForeignAdapter
 from tilemm.interop.registry import ADAPTERS
 from tilemm.program.dtypes import BOOL, DType, resolve
 from tilemm.program.shapes import Shape
-from tilemm.program.trace import ArraySpec, leaves
+from tilemm.program.trace import ArraySpec, leaves, substituted
 
 LIBRARY = "TensorFlow"
 _SAMPLE_SIZES = (5040, 7560)  # stand in for sizes that a graph does not know yet

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from tilemm.calls.arguments import substituted
 from tilemm.calls.binding import outs_of, shapes_and_numbers
 from tilemm.calls.dispatch import Dispatcher
 from tilemm.errors import ShapeError, TraceError
@@ -21,7 +20,7 @@ from tilemm.program.host_numbers import number_function
 from tilemm.program.ops import OPS
 from tilemm.program.outside import Variable
 from tilemm.program.shapes import infer_shapes
-from tilemm.program.trace import ArraySpec, leaves
+from tilemm.program.trace import ArraySpec, leaves, substituted
 
 LIBRARY = "torch"
 _SYMBOLS = (torch.SymInt, torch.SymFloat)

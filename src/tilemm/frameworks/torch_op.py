@@ -74,8 +74,7 @@ def _loaded(text: str) -> tuple[Program, Dispatcher]:
 
 def _numbers(program: Program, ints: Sequence[Any], floats: Sequence[float]) -> list[Any]:
     sources = {Kind.INTEGER: iter(ints), Kind.FLOAT: iter(floats)}
-    nodes = sorted((node for node in program.nodes if node.op == "number"), key=lambda node: node.detail)
-    return [next(sources[node.dtype.kind], None) for node in nodes]
+    return [next(sources[node.dtype.kind], None) for node in program.inputs("number")]
 
 
 def _real(arrays: list[Any], ints: list[int], floats: list[float], text: str) -> Any:

@@ -17,6 +17,7 @@ from tilemm.errors import DTypeError, ShapeError, TraceError
 from tilemm.interop import dlpack
 from tilemm.interop.base import HOST, Adapter, Description
 from tilemm.interop.dlpack import Memory
+from tilemm.interop.numpy_arrays import NumpyAdapter
 from tilemm.kernels.kernel import CHUNK_BYTES
 from tilemm.plan.tensors import Layout
 from tilemm.program.dtypes import DType, resolve
@@ -84,12 +85,12 @@ class ForeignAdapter(Adapter):
         return allocate
 
     def workspace_allocator(self, size: int, device: int) -> Callable[[], tuple[Any, int]]:
+        if device == HOST:
+            return NumpyAdapter().workspace_allocator(size, device)
+
         def allocate() -> tuple[Any, int]:
-            if device != HOST:
-                buffer = DeviceBuffer(driver.device(device), size)
-                return buffer, buffer.address
-            memory = np.empty(size + CHUNK_BYTES, np.uint8)
-            return memory, memory.ctypes.data + -memory.ctypes.data % CHUNK_BYTES
+            buffer = DeviceBuffer(driver.device(device), size)
+            return buffer, buffer.address
 
         return allocate
 

@@ -19,7 +19,7 @@ _DIVERTED = (
     ("jax.core", "Tracer", "jax_calls"),
     ("tensorflow", "Tensor", "tensorflow_calls"),
     ("tensorflow", "Variable", "tensorflow_calls"),
-    ("torch.distributed.tensor", "DTensor", "dtensors"),
+    ("torch.distributed.tensor", "DTensor", "torch_calls"),
 )
 SUPPORTED = "NumPy, torch, CuPy, JAX, TensorFlow or DLPack"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 
@@ -24,7 +23,7 @@ Binary = tuple[Tiling, bool, bool]
 
 def ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> list[Choice]:
     """The fastest first, by the cost model. The first is from the menu, if one applies."""
-    return list(_ranked(_with_tensors(problem, _anywhere), target, pinned, batch_invariant))
+    return list(_ranked(_placeless(problem), target, pinned, batch_invariant))
 
 
 @lru_cache(maxsize=256)
@@ -61,13 +60,13 @@ def _menu(problem: Problem, target: Target, pinned: Config, batch_invariant: boo
     return {binaries[i] for i in kept}
 
 
-def _with_tensors(problem: Problem, change: Callable[[Tensor], Tensor]) -> Problem:
+def _placeless(problem: Problem) -> Problem:
     """For ranking only: it leaves out the tensors of the finishing launches."""
-    products = tuple(Operands(change(a), change(b), k) for a, b, k in problem.products)
+    products = tuple(Operands(_anywhere(a), _anywhere(b), k) for a, b, k in problem.products)
     if not problem.shares_a:  # they must still differ
         products = (products[0], products[1]._replace(a=replace(products[1].a, buffer=-1)))
     mergings = tuple(replace(merging, inputs=(), results=(), scalars=()) for merging in problem.mergings)
-    return replace(problem.with_tensors(change), products=products, mergings=mergings, scalars=())
+    return replace(problem.with_tensors(_anywhere), products=products, mergings=mergings, scalars=())
 
 
 def _anywhere(tensor: Tensor) -> Tensor:

@@ -79,6 +79,10 @@ class Program:
     results: tuple[int, ...]
     guards: tuple[Guard, ...] = ()
 
+    def inputs(self, op: str) -> list[Node]:
+        """The "array" or the "number" nodes, in the order in which a call supplies them."""
+        return sorted((node for node in self.nodes if node.op == op), key=lambda node: node.detail)
+
     def to_json(self) -> str:
         nodes = [[n.op, n.args, n.dtype.name, n.ndim, n.detail] for n in self.nodes]
         guards = [[guard.node, guard.value] for guard in self.guards]

@@ -11,6 +11,7 @@ from tilemm.program import functions
 from tilemm.program.builder import user_place
 from tilemm.program.dtypes import Kind
 from tilemm.program.reductions import REDUCTIONS
+from tilemm.program.slices import WHOLE
 from tilemm.program.tracer import Traced, array_argument
 
 Axis = int | tuple[int, ...] | None
@@ -118,7 +119,7 @@ def _reduce(kind: str, x: Any, axis: Axis, keepdims: bool) -> Traced:
 def _dropped(x: Traced, axes: tuple[int, ...], keepdims: bool) -> Traced:
     if keepdims or not axes:
         return x
-    subscripts = tuple(0 if axis in axes else (None, None, None) for axis in range(x.ndim))
+    subscripts = tuple(0 if axis in axes else WHOLE for axis in range(x.ndim))
     return x.derived("index", subscripts, "")
 
 

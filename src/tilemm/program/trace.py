@@ -129,11 +129,16 @@ def leaves(value: Any) -> list[Any]:
     return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
 
 
+def substituted(value: Any, change: Callable[[Any], Any]) -> Any:
+    """The same nest, with each leaf changed, in the order of `leaves`."""
+    if isinstance(value, tuple | list | dict):
+        return map_items(value, lambda _, item: substituted(item, change))
+    return change(value)
+
+
 def filled(form: Any, values: Iterator[Any]) -> Any:
     """The same nest, with the next value in place of each leaf."""
-    if isinstance(form, tuple | list | dict):
-        return map_items(form, lambda _, item: filled(item, values))
-    return next(values)
+    return substituted(form, lambda _: next(values))
 
 
 def _typed_results(function: Callable[..., Any], result: Any, dtype: ResultTypes) -> list[Traced]:
