@@ -3,7 +3,7 @@ import shutil
 import tempfile
 
 import pytest
-from harness import BACKENDS, Backend
+from harness import BACKENDS, LATER_BACKENDS, Backend
 from hypothesis import HealthCheck, settings
 
 from tilemm.backends.cuda import driver
@@ -32,6 +32,7 @@ def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         mark = metafunc.definition.get_closest_marker("on")
         names = [name for name in BACKENDS if not mark or any(word in name for word in mark.args)]
+        names += [name for name in LATER_BACKENDS if mark and name.partition("-")[2] in mark.args]
         params = [pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in names]
         metafunc.parametrize("backend", params, indirect=True)
 

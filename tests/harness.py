@@ -15,12 +15,15 @@ from tilemm import api
 from tilemm.backends.cuda import driver
 from tilemm.backends.cuda.graphs import Stream
 from tilemm.backends.cuda.memory import DeviceBuffer
+from tilemm.backends.emulator import backend as emulator
 from tilemm.bench import accuracy, device_arrays
 from tilemm.calls.binding import Binder
 from tilemm.interop.numpy_arrays import layout_from_bytes
+from tilemm.kernels.methods import Method, method_for
 from tilemm.plan import planner, ranking
 from tilemm.plan.options import Options
 from tilemm.plan.target import TYPICAL
+from tilemm.program.dtypes import PRODUCT_TYPES, resolve
 from tilemm.program.trace import filled, leaves
 
 # Name: kernel, and the generation whose instructions it is held to.
@@ -32,7 +35,10 @@ _RUNGS = {
     "mma80": ("mma", 80),
     "wgmma": ("wgmma", None),
 }
+# These differ from mma80 in float8 and in float64 only, and so serve only the tests that name them.
+_LATER_MMA = {"mma89": ("mma", 89), "mma90": ("mma", 90)}
 BACKENDS = ["cpu", *(f"{place}-{rung}" for place in ("emulator", "gpu") for rung in _RUNGS)]
+LATER_BACKENDS = [f"{place}-{rung}" for place in ("emulator", "gpu") for rung in _LATER_MMA]
 GUARD = 0xA5
 ROOT = Path(__file__).parents[1]
 
@@ -48,10 +54,14 @@ class Backend:
     def __init__(self, name, monkeypatch):
         self.name, self._monkeypatch = name, monkeypatch
         self.place, _, rung = name.partition("-")
-        self.kernel, self.generation = _RUNGS.get(rung, ("auto", None))
+        self.kernel, self.generation = (_RUNGS | _LATER_MMA).get(rung, ("auto", None))
         self.options = {"kernel": self.kernel}
         if self.place == "emulator":
-            self.options["device"] = f"emulator:sm_{self.generation}" if self.generation else "emulator"
+            self.options["device"] = f"emulator:sm_{self.generation}" if self.generation in (75, 80) else "emulator"
+        if self.name == "emulator-mma89":
+            ada = emulator.emulated_target(89)
+            monkeypatch.setattr(emulator, "emulated_target", lambda generation: ada)
+            self._forget_plans()
         if self.place == "gpu":
             self._hold_gpu_to_generation()
 
@@ -67,16 +77,21 @@ class Backend:
             self._monkeypatch.setattr(
                 device, "target", replace(device.target, generation=self.generation, shared_bytes=room)
             )
+        self._forget_plans()
+
+    def _forget_plans(self):
         for built_in in api._BUILT_IN.values():
             self._monkeypatch.setattr(built_in, "_variants", {})
 
-    def multiplies(self, dtype):
+    def multiplies(self, dtype, precision="ieee"):
         if self.kernel not in ("mma", "wgmma"):
             return True
-        return dtype == tm.float16 or (dtype == tm.bfloat16 and self.generation != 75)
+        dtype = resolve(dtype, "")
+        found = method_for(self.kernel, self.generation or 90, dtype, dtype, PRODUCT_TYPES[dtype].compute, precision)
+        return isinstance(found, Method)
 
-    def needs(self, dtype):
-        if not self.multiplies(dtype):
+    def needs(self, dtype, precision="ieee"):
+        if not self.multiplies(dtype, precision):
             pytest.skip(f"{self.kernel} does not multiply {dtype}")
 
     def force(self, choice):
@@ -220,6 +235,6 @@ def python(*arguments, timeout=300, cwd=None, **environment):
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, cwd=cwd, env=environment)
 
 
-def assert_right(got, a, b, epilogue=lambda z: z):
-    found = accuracy.check(got, a, b, epilogue)
+def assert_right(got, a, b, epilogue=lambda z: z, precision=None):
+    found = accuracy.check(got, a, b, epilogue, precision=precision)
     assert found.right, found

@@ -6,8 +6,6 @@ from harness import assert_exact, assert_right, integers, normal, wide
 
 import tilemm as tm
 
-SCALAR_RUNGS = ("cpu", "naive", "shared", "register")
-
 
 def product(a, b):
     return a @ b
@@ -38,61 +36,13 @@ def test_result_types(backend, result):
     assert_exact(got, np.clip(exact, -128, 127) if result == tm.int8 else exact)
 
 
-@pytest.mark.on(*SCALAR_RUNGS)
-@pytest.mark.parametrize("dtype", [tm.int32, tm.int64], ids=str)
-def test_integers_wrap_as_in_numpy(backend, dtype):
-    limits, random = np.iinfo(dtype), np.random.default_rng(0)
-    a, b = (random.integers(limits.min, limits.max, shape, dtype, endpoint=True) for shape in ((70, 133), (133, 68)))
-    assert_exact(backend.run(product, a, b), a @ b)
-
-
-@pytest.mark.on(*SCALAR_RUNGS)
-def test_integers_never_pass_through_floats(backend):
-    assert_exact(
-        backend.matmul(np.full((4, 3), 2**24 + 1, np.int32), np.ones((3, 2), np.int32)), np.full((4, 2), 50331651)
-    )
-    assert_exact(
-        backend.matmul(np.full((16, 2049), 127, np.int8), np.full((2049, 16), 127, np.int8)),
-        np.full((16, 16), 33048321),
-    )
-    assert_exact(backend.matmul(np.array([[2**53 + 1]]), np.array([[1]])), np.array([[2**53 + 1]]))
-
-
-@pytest.mark.on(*SCALAR_RUNGS)
-def test_int32_can_sum_in_int64(backend):
-    a, b = (np.random.default_rng(seed).integers(0, 2**27, (40, 40), np.int32) for seed in (0, 1))
-    exact = a.astype(np.int64) @ b.astype(np.int64)
-    assert_exact(backend.matmul(a, b, out_dtype=tm.int64), exact)
-    assert_exact(
-        backend.run(lambda a, b, p: tm.matmul(a, b, out_dtype=tm.int64) % p, a, b, 1_000_003), exact % 1_000_003
-    )
-
-
-@pytest.mark.on(*SCALAR_RUNGS)
-def test_mixed_operands_of_one_byte(backend):
-    a, b = integers(40, 36, dtype=tm.int8) * 30, integers(36, 44, dtype=tm.int8).view(np.uint8)
-    got = backend.matmul(a, b)
-    assert got.dtype == tm.int32
-    assert_exact(got, a.astype(int) @ b.astype(int))
-    a, b = normal(40, 36, dtype=tm.float8_e4m3fn), normal(36, 44, dtype=tm.float8_e5m2)
-    got = backend.matmul(a, b)
-    assert got.dtype == tm.bfloat16
-    assert_right(got, a, b)
-
-
-@pytest.mark.on("cpu", "gpu-register")
-def test_long_float8_sums(backend):
-    ones = np.ones((128, 65536), tm.float8_e4m3fn)
-    assert_exact(backend.matmul(ones, ones.T, out_dtype=tm.float32), np.full((128, 128), 65536))
-
-
 @pytest.mark.on("cpu", "gpu")
 def test_the_bound_holds_for_long_sums_of_one_sign(backend):
     a, b = (np.random.default_rng(seed).random((32, 65536), np.float32).astype(np.float16) for seed in (0, 1))
     assert_right(backend.matmul(a, b.T, out_dtype=tm.float32, batch_invariant=True), a, b.T)
 
 
-@pytest.mark.on(*SCALAR_RUNGS)
+@pytest.mark.on("cpu", "naive", "shared", "register")
 def test_float32_is_not_tf32(backend):
     a = np.full((64, 64), 1 + 2.0**-12, np.float32)
     assert_exact(backend.matmul(a, np.eye(64, dtype=np.float32)), a)

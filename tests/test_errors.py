@@ -80,9 +80,9 @@ def test_in_the_call(call, error, message):
         (tm.Config("register", (128, 128, 4)), "sm_80", tm.float32, "8 or 16"),
         (tm.Config("mma", (128, 128, 64), 8), "sm_86", tm.float16, "shared memory"),
         (tm.Config("mma"), "sm_75", tm.bfloat16, "from sm_80"),
-        (tm.Config("mma"), "sm_80", tm.float32, "these operands are float32"),
+        (tm.Config("mma"), "sm_80", tm.float32, "precision=.split."),
         (tm.Config("wgmma"), "sm_80", tm.float16, "only Hopper"),
-        (tm.Config("wgmma", (256, 256, 64)), "sm_90", tm.float16, "256 sums"),
+        (tm.Config("wgmma", (256, 256, 64)), "sm_90", tm.float16, "256 registers"),
         (tm.Config("wgmma", (128, 256, 64), 9), "sm_90", tm.float16, "shared memory"),
     ],
 )

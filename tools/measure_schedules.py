@@ -12,7 +12,7 @@ import multiprocessing
 import random
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,7 @@ from tilemm.bench.cases import Case
 from tilemm.bench.timing import set_count
 from tilemm.calls.binding import Binder, Binding
 from tilemm.kernels.kernel import Kernel
+from tilemm.kernels.methods import Method
 from tilemm.plan import cost
 from tilemm.plan.candidates import Candidate, candidates
 from tilemm.plan.folding import fold
@@ -35,7 +36,7 @@ from tilemm.plan.options import Config
 from tilemm.plan.problem import Problem
 from tilemm.plan.schedules import Choice
 from tilemm.plan.target import TYPICAL
-from tilemm.program.dtypes import BFLOAT16, FLOAT16
+from tilemm.program.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 H100 = TYPICAL[90]
 FUNCTIONS = {f.name: f for f in (cases.PLAIN, cases.RELU, cases.TANH_GELU, cases.ERF_GELU, cases.RESIDUAL, cases.RBF)}
@@ -85,7 +86,8 @@ def bind(case: Case) -> tuple[Binding, Problem]:
     )
     epilogue = case.function.epilogue
     binding = Binder(lambda a, b, *inputs: epilogue(a @ b, *inputs)).bind(arrays, {}, None, None)
-    return binding, next(fold(binding.chain, binding.layouts))[0]
+    problem = next(fold(binding.chain, binding.layouts))[0]
+    return binding, replace(problem, staged_for=Method(case.dtype, case.dtype, FLOAT32))
 
 
 def listed(case: Case) -> list[Candidate]:

@@ -20,7 +20,7 @@ from tilemm.program.dtypes import BOOL
 from tilemm.program.formula import Formula
 from tilemm.program.ops import OPS
 from tilemm.program.reductions import REDUCTIONS, State
-from tilemm.program.rounding import convert
+from tilemm.program.rounding import convert, round_to_tf32
 from tilemm.program.stages import Chain
 
 _BLOCK = 1024  # rows and columns: enough for BLAS to reach its speed, and to pay for converting the operands
@@ -35,7 +35,7 @@ class CpuBackend:
                 f"kernel={options.kernel.kernel!r} chooses a GPU kernel, but this call runs on the CPU. "
                 "Add device='cuda' or device='emulator', or leave kernel out."
             )
-        return CpuExecutable(list(fold(chain, layouts)), options.batch_invariant)
+        return CpuExecutable(list(fold(chain, layouts)), options)
 
     def explain(self, chain: Chain, layouts: Sequence[Layout], options: Options) -> str:
         lines = ["On the CPU, since that is where the arrays are or what was asked for"]
@@ -47,10 +47,10 @@ class CpuBackend:
 
 
 class CpuExecutable:
-    def __init__(self, folded: list[tuple[Problem, int]], batch_invariant: bool) -> None:
-        self.problems = [p if batch_invariant or p.steady else p.row_major() for p, _ in folded]
+    def __init__(self, folded: list[tuple[Problem, int]], options: Options) -> None:
+        self.problems = [p if options.batch_invariant or p.steady else p.row_major() for p, _ in folded]
         self.workspace_bytes = max((temporaries for _, temporaries in folded), default=0)
-        self._batch_invariant = batch_invariant
+        self._options = options
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
         with np.errstate(all="ignore"):
@@ -68,7 +68,9 @@ class CpuExecutable:
             (_view(a, (*problem.batch, problem.m, k), addresses), _view(b, (*problem.batch, problem.n, k), addresses))
             for a, b, k in problem.products
         ]
-        invariance = self._batch_invariant, problem.steady
+        if problem.products and problem.precision_under(self._options.precision) == "tf32":
+            operands = [(_rounded(a), _rounded(b)) for a, b in operands]
+        invariance = self._options.batch_invariant, problem.steady
         for block in _blocks(_whole(problem.sizes), _block_of(problem)):
             sums = [
                 multiply(a[block[:3]], b[(*block[:2], block[3])], problem.formula.sum_types[0], *invariance)
@@ -181,6 +183,11 @@ def _view(tensor: Tensor, shape: tuple[int, ...], addresses: Sequence[int]) -> N
         return np.broadcast_to(np.int64(0), shape)
     start = addresses[tensor.buffer] + tensor.offset * tensor.dtype.size
     return host_view(start, Layout(shape, tensor.strides, tensor.dtype))
+
+
+def _rounded(operand: NDArray[Any]) -> NDArray[Any]:
+    distinct = operand[tuple(slice(None if stride else 1) for stride in operand.strides)]
+    return np.broadcast_to(round_to_tf32(distinct), operand.shape)
 
 
 def _read(tensor: Tensor, view: NDArray[Any], part: Block) -> NDArray[Any]:

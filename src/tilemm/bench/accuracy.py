@@ -12,9 +12,10 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-# The constant c of the bound, by the operands' size. Tensor cores truncate their sums, which biases them.
-_SLACK = {1: 12.0, 2: 12.0, 4: 2.0, 8: 2.0}
 _SAMPLED = 192
+_PROMOTED_EVERY, _FLOAT8_EPS = 128, 2.0**-13  # Hopper's tensor cores add float8 products with that precision
+_TF32_ROUNDING = 2.0**-10  # of two operands
+_SPLIT_FLOOR = 2.0**-38  # of a row's peak
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,29 @@ def ulp(values: NDArray[Any], dtype: Any) -> NDArray[Any]:
     return np.asarray(np.ldexp(float(info.eps), np.frexp(size)[1] - 1))
 
 
-def product_and_slack(a: NDArray[Any], b: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """a @ b in float64, and how far a kernel's sum may be from it: c sqrt(K) eps (|a| @ |b|)."""
+def slack(a: NDArray[Any], b: NDArray[Any], dtype: Any, precision: str | None = None) -> Any:
+    """How far a kernel's sum may be from a @ b, for float64 copies of operands of this type: see docs/numerics.md."""
+    size, depth, a, b = np.dtype(dtype).itemsize, a.shape[-1], np.abs(a), np.abs(b)
+    precision = precision or "ieee" if size == 4 else None
+    c = 2 if size == 8 or precision == "ieee" else 6 if precision == "split" else 12  # tensor cores truncate
+    share = c * math.sqrt(depth) * float(np.finfo(np.float64 if size == 8 else np.float32).eps)
+    share += _TF32_ROUNDING * (precision == "tf32") + 4 * math.sqrt(min(depth, _PROMOTED_EVERY)) * _FLOAT8_EPS * (
+        size == 1
+    )
+    allowed = share * (a @ b)
+    if precision == "split" and depth:
+        row_peaks = np.broadcast_to(a.max(-1, keepdims=True), a.shape)
+        column_peaks = np.broadcast_to(b.max(-min(2, b.ndim), keepdims=True), b.shape)
+        allowed += _SPLIT_FLOOR * (row_peaks @ b + a @ column_peaks)
+    return allowed
+
+
+def product_and_slack(
+    a: NDArray[Any], b: NDArray[Any], precision: str | None = None
+) -> tuple[NDArray[Any], NDArray[Any]]:
     wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
-    eps = np.finfo(np.float64 if a.itemsize == 8 else np.float32).eps
     with np.errstate(all="ignore"):
-        return wide_a @ wide_b, _SLACK[a.itemsize] * math.sqrt(a.shape[-1]) * eps * (np.abs(wide_a) @ np.abs(wide_b))
+        return wide_a @ wide_b, slack(wide_a, wide_b, a.dtype, precision)
 
 
 def check(
@@ -48,22 +66,27 @@ def check(
     b: NDArray[Any],
     epilogue: Callable[..., NDArray[Any]] = lambda z: z,
     second_b: NDArray[Any] | None = None,
+    precision: str | None = None,
 ) -> Accuracy:
     """Compares `got` with `epilogue(a @ b)`, or with `epilogue(a @ b, a @ second_b)`, in float64.
 
     The epilogue carries the slack of the products through.
     """
-    products = [product_and_slack(a, right) for right in (b, second_b) if right is not None]
+    products = [product_and_slack(a, right, precision) for right in (b, second_b) if right is not None]
     with np.errstate(all="ignore"):
         exact = np.asarray(epilogue(*(product for product, _ in products)))
-        corners = itertools.product(*((product - slack, product + slack) for product, slack in products))
+        corners = itertools.product(*((product - off, product + off) for product, off in products))
         carried = np.fmax.reduce([np.abs(epilogue(*corner) - exact) for corner in corners])
     return compare(got, exact, np.nan_to_num(carried))
 
 
 def compare(got: NDArray[Any], exact: NDArray[Any], allowed: Any) -> Accuracy:
-    """Element by element. Each may be off by what is allowed, and by an ulp of its own type."""
+    """Element by element. Each may be off by what is allowed, and by an ulp of its own type, if it is a float."""
     found = got.astype(np.float64)
+    if got.dtype.kind in "biu":
+        error = np.where(got == exact, 0, np.maximum(1, np.abs(found - exact)))
+        share = np.where(error <= allowed, 0, np.inf).max(initial=0)
+        return Accuracy(float(share), float(np.linalg.norm(error) / (np.linalg.norm(exact) or 1)))
     with np.errstate(all="ignore"):
         error = np.abs(found - exact)
         same = (found == exact.astype(got.dtype).astype(np.float64)) | (np.isnan(found) & np.isnan(exact))

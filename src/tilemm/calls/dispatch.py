@@ -59,7 +59,7 @@ class Dispatcher:
         except InsideTrace:
             if out is not None:
                 raise TraceError("out= cannot be used inside a fused function. Return the value instead.") from None
-            return inline(self.binder.function, args, kwargs, self.options.out_dtype)
+            return inline(self.binder.function, args, kwargs, self.options.out_dtype, self.options.precision)
         if self._heeds_modes and flat.adapter:
             flat.key.append(flat.adapter.mode())
         if out is not None:

@@ -106,6 +106,10 @@ class Epilogue:
         formula, steps = self.formula, self.formula.steps
         used = dict.fromkeys(self._function(number) for number, step in enumerate(steps) if step.op in OPS)
         counts = {"products": self.products, "results": len(formula.outputs), "reductions": len(self.reductions)}
+        traits = {
+            "reduces_down": any(reducer.down and not reducer.across for reducer in self.reductions),
+            "has_columns": bool(self._numbers(Role.COLUMN)),
+        }
         results = [
             f"Result<{output.dtype.cuda}, {width}>"
             for output, width in zip(formula.outputs, self.store_widths, strict=True)
@@ -120,7 +124,7 @@ class Epilogue:
             "  using Sums = Vector<Sum, 2>;",
             f"  static constexpr int {', '.join(f'{name} = {count}' for name, count in counts.items())};",
             f"  static constexpr int fetched_bytes = {self.fetched_bytes};",
-            f"  static constexpr bool has_columns = {str(bool(self._numbers(Role.COLUMN))).lower()};",
+            *(f"  static constexpr bool {name} = {str(value).lower()};" for name, value in traits.items()),
             "",
             *_numbered("result", results),
             *(f"  {self._field_type(number)} input{number};" for number in range(len(self.inputs))),
@@ -173,7 +177,7 @@ class Epilogue:
         args = ", ".join(f"v{arg}" for arg in step.args)
         match step.op:
             case "product":
-                return f"products.at[{step.detail}]"
+                return f"unscale(products.at[{step.detail}], {args})" if args else f"products.at[{step.detail}]"
             case "reduced":
                 return f"element.partials{step.detail}"
             case "input":
@@ -220,7 +224,7 @@ class Epilogue:
     def _cost_of(self, number: int) -> int:
         step = self.formula.steps[number]
         if step.op not in OPS:
-            return {"input": 1, "convert": 4}.get(step.op, 0)
+            return {"input": 1, "convert": 4, "product": 3 * len(step.args)}.get(step.op, 0)
         if self._uses_fast(number):
             return OPS[step.op].fast_cost
         return OPS[step.op].cost * (3 if self._operand_type(step).size == 8 and OPS[step.op].cost > 1 else 1)

@@ -15,8 +15,6 @@ from tilemm.program.dtypes import DType
 
 WARP_SIZE = 32
 CHUNK_BYTES = 16  # the widest access, and the alignment that TMA and cp.async need
-# Tensor cores truncate as they add. A sum that is longer than this is made in spans: see cuda/long_sums.cuh.
-_LONGEST_PLAIN_SUM, _SPAN = 36864, 8192
 KERNEL_HEADERS = Path(__file__).parent / "cuda"
 GPU_WRAPPERS = Path(__file__).parent / "ptx"
 
@@ -106,10 +104,6 @@ def _member(item: tuple[str, Constant]) -> str:
     if isinstance(value, Enum):
         return f"  static constexpr auto {name} = {type(value).__name__}::{value.name.lower()};\n"
     return f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};\n"
-
-
-def span_for(depth: int) -> int:
-    return _SPAN if depth > _LONGEST_PLAIN_SUM else 0
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -4,8 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig, Part
-from tilemm.program.dtypes import DType
+from tilemm.kernels.kernel import CHUNK_BYTES, WARP_SIZE, Constant, KernelConfig, Part
+from tilemm.kernels.methods import LINE_BYTES, Method
+
+
+def largest_warp_tile(method: Method) -> tuple[int, int]:
+    """A thread has 128 registers for its sums."""
+    registers = method.sum_type.size // 4 + method.promotes
+    return 32 if registers > 2 else 64, 32 if registers > 1 else 64
+
+
+def depths(method: Method) -> list[int]:
+    """The K that a tile can have."""
+    whole_lines = method.promotes or method.size == 8
+    return [size // method.size for size in (LINE_BYTES // 2, LINE_BYTES)[whole_lines:]]
 
 
 @dataclass(frozen=True)
@@ -15,7 +27,7 @@ class MmaConfig(KernelConfig):
 
     tile: tuple[int, int, int]
     stages: int
-    dtype: DType
+    method: Method
     a_k_major: bool
     b_k_major: bool
     interleaved: bool = False  # two products are the even and the odd columns of the tile
@@ -25,7 +37,8 @@ class MmaConfig(KernelConfig):
     def warp_tile(self) -> tuple[int, int]:
         """64x64 reads the least shared memory for each multiplication, but a block wants at least 4 warps."""
         m, n, _ = self.tile
-        return min(64, m // 2), min(64, n // 2)
+        most_m, most_n = largest_warp_tile(self.method)
+        return min(most_m, m // 2), min(most_n, n // 2)
 
     @property
     def part(self) -> Part:
@@ -40,7 +53,7 @@ class MmaConfig(KernelConfig):
     @property
     def stage_bytes(self) -> int:
         m, n, k = self.tile
-        return (m + n) * k * self.dtype.size
+        return (m + n) * k * self.method.size
 
     @property
     def shared_bytes(self) -> int:
@@ -50,11 +63,11 @@ class MmaConfig(KernelConfig):
         m, n, k = self.tile
         if m not in (32, 64, 128, 256) or n not in (32, 64, 128, 256):
             return "its tile's M and N must each be 32, 64, 128 or 256"
-        if k not in (32, 64):
-            return "its tile's K must be 32 or 64"
+        if k not in depths(self.method):
+            return f"its tile's K must be {' or '.join(map(str, depths(self.method)))} for this type"
         if self.threads > 256:
-            return f"it needs {self.threads} threads a block, and an SM has registers for 256 with 64x64 sums a warp"
-        if min(m, n) * k < 8 * self.threads:
+            return f"it needs {self.threads} threads a block, and an SM has registers for the sums of 256"
+        if min(m, n) * k * self.method.size < CHUNK_BYTES * self.threads:
             return f"each of its {self.threads} threads must have a whole chunk of each operand to load"
         if self.stages < 2:
             return "it needs at least 2 stages"
@@ -64,7 +77,8 @@ class MmaConfig(KernelConfig):
         return {
             **dict(zip(("block_m", "block_n", "block_k"), self.tile, strict=True)),
             **dict(zip(("warp_m", "warp_n"), self.warp_tile, strict=True)),
-            **{"A": self.dtype, "a_k_major": self.a_k_major, "B": self.dtype, "b_k_major": self.b_k_major},
+            **self.method.constants(),
+            **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
             **{"stages": self.stages, "shared_bytes": self.shared_bytes},
             **{"interleaved": self.interleaved, "span": self.span},
         }

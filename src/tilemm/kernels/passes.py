@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from tilemm.kernels.kernel import CHUNK_BYTES, WARP_SIZE, Constant, KernelConfig, Part
+from tilemm.kernels.methods import Form
 from tilemm.program.dtypes import DType
 
 
@@ -62,3 +64,51 @@ class RealignConfig(KernelConfig):
 
     def constants(self) -> dict[str, Constant]:
         return {"Element": self.dtype, "block_m": self.tile[0], "block_n": self.tile[1]}
+
+
+class Along(Enum):
+    """The axis along which an operand is in whole, aligned vectors."""
+
+    K = auto()
+    ROWS = auto()
+    NEITHER = auto()
+
+
+@dataclass(frozen=True)
+class RepackConfig(KernelConfig):
+    family = "repack"
+    struct = "Repack"
+
+    source: DType
+    copy: DType
+    form: Form
+    k_major: bool  # the source
+    aligned: bool = False
+
+    @property
+    def patch(self) -> tuple[int, int]:
+        return min(4, CHUNK_BYTES // self.source.size), CHUNK_BYTES // self.copy.size
+
+    @property
+    def vector_bytes(self) -> int:
+        """The alignment that its wide loads need."""
+        return min(CHUNK_BYTES, self.patch[self.k_major] * self.source.size)
+
+    @property
+    def threads_along_k(self) -> int:
+        return 8 if self.k_major else 4
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.threads // self.threads_along_k * self.patch[0], self.threads_along_k * self.patch[1]
+
+    @property
+    def threads(self) -> int:
+        return 128
+
+    def constants(self) -> dict[str, Constant]:
+        along = Along.NEITHER if not self.aligned else Along.K if self.k_major else Along.ROWS
+        return {
+            **{"From": self.source, "To": self.copy, "form": self.form, "along": along},
+            **{"patch_rows": self.patch[0], "threads_along_k": self.threads_along_k},
+        }

@@ -7,14 +7,14 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig, Part, ceil_div
-from tilemm.program.dtypes import DType
+from tilemm.kernels.methods import LINE_BYTES, Method, Summing
+from tilemm.program.dtypes import DType, Kind
 
-BLOCK_K = 64  # one swizzled line of 128 bytes
 MAX_STAGES = 32  # their barriers must fit _BARRIER_BYTES
 GROUP_ROWS = 64  # of one wgmma
 GROUP_WARPS = 4
 PANEL_ROWS, PANEL_COLUMNS = 16, 64
-MAX_SUMS = 208  # a thread, of its 240 registers
+MAX_SUM_REGISTERS = 208  # of a thread's 240
 _PRODUCER_WARPS = 2
 _BARRIER_BYTES = 1024
 
@@ -75,20 +75,13 @@ class Tiling(NamedTuple):
         return self.consumers * GROUP_WARPS
 
     @property
-    def registers(self) -> int:
-        """The most that a consumer thread can have."""
-        if self.consumers == 1:
-            return 255
-        return 168 if self.sums <= 64 else 232 if self.sums <= 160 else 240
-
-    @property
     def sums_in_cluster(self) -> bool:
         """Whether the kernel has the code to add slices of K within a cluster. Large tiles never need it."""
         return not self.ping_pong and self.sums <= 64
 
     def __str__(self) -> str:
         style = "ping-pong" if self.ping_pong else "cooperative" if self.consumers == 2 else "one consumer"
-        return f"{self.m}x{self.n}x{BLOCK_K} {style}"
+        return f"{self.m}x{self.n} {style}"
 
 
 def slab_length(length: int, dtype: DType) -> int:
@@ -102,7 +95,7 @@ class WgmmaConfig(KernelConfig):
     struct = "WgmmaGemm"
 
     tiling: Tiling
-    dtype: DType
+    method: Method
     a_k_major: bool
     b_k_major: bool
     products: Products
@@ -129,8 +122,28 @@ class WgmmaConfig(KernelConfig):
         return Part(self.tiling.strips * GROUP_ROWS, self.tile_n, GROUP_WARPS)
 
     @property
+    def sum_registers(self) -> int:
+        """That a thread's finished sums take."""
+        return self.tiling.sums * self.method.sum_type.size // 4
+
+    @property
+    def loop_registers(self) -> int:
+        """And with the partial sums of the main loop."""
+        strips = self.tiling.strips if self.method.summing is Summing.BYTES else self.method.promotes
+        return self.sum_registers + strips * self.loop_n // 2
+
+    @property
+    def registers(self) -> int:
+        """The most that a consumer thread can have."""
+        if self.tiling.consumers == 1:
+            return 255
+        # What is left is the producers', and those of byte planes need more than the least.
+        most = 232 if self.method.summing is Summing.BYTES or self.loop_registers <= 160 else 240
+        return 168 if self.loop_registers <= 64 else most
+
+    @property
     def moves_registers(self) -> bool:
-        return self.tiling.consumers == 2 and self.tiling.registers > 168
+        return self.tiling.consumers == 2 and self.registers > 168
 
     @property
     def threads(self) -> int:
@@ -139,7 +152,7 @@ class WgmmaConfig(KernelConfig):
 
     @property
     def stage_bytes(self) -> int:
-        return (self.tiling.m + self.loop_n) * BLOCK_K * self.dtype.size
+        return (self.tiling.m + self.loop_n) * LINE_BYTES
 
     @property
     def fixed_bytes(self) -> int:
@@ -152,13 +165,14 @@ class WgmmaConfig(KernelConfig):
 
     def constants(self) -> dict[str, Constant]:
         tiling = self.tiling
-        registers = tiling.registers if self.moves_registers else 0
+        registers = self.registers if self.moves_registers else 0
         return {
-            **{"block_m": tiling.m, "block_n": tiling.n, "block_k": BLOCK_K, "strips": tiling.strips},
+            **{"block_m": tiling.m, "block_n": tiling.n, "block_k": self.method.line, "strips": tiling.strips},
             **{"consumers": tiling.consumers, "ping_pong": tiling.ping_pong, "sums_in_cluster": tiling.sums_in_cluster},
             # A block of 384 threads starts with 168 registers each.
             **{"consumer_registers": registers, "producer_registers": 3 * 168 - 2 * registers if registers else 0},
-            **{"Operand": self.dtype, "a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
+            **self.method.constants(),
+            **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
             **{"store": self.store, "store_slots": self.store_slots, "fetch_slots": self.fetch_slots},
             **{"products": self.products, "a_arrays": self.products.loops, "b_arrays": self.products.b_arrays},
             **{"tile_n": self.tile_n, "span": self.span},
@@ -170,11 +184,13 @@ class WgmmaConfig(KernelConfig):
         """The wgmma instruction for this N, which must name each accumulator."""
         count = self.loop_n // 2
         a, b, accumulate, a_transposed, b_transposed = (f"%{count + i}" for i in range(5))
-        name = f"wgmma.mma_async.sync.aligned.m64n{self.loop_n}k16.f32.{self.dtype.cuda}.{self.dtype.cuda}"
         registers = ", ".join(f"%{i}" for i in range(count))
-        operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+        # Floats have a sign for each operand, and those of 16 bits its layout too.
+        flags = ", 1, 1" * (self.method.a.kind is Kind.FLOAT) + f", {a_transposed}, {b_transposed}" * (
+            self.method.size == 2
+        )
         return (
-            f'#define TM_WGMMA_TEXT "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; {name} " \\\n'
-            f'  "{{{registers}}}, {a}, {b}, p, 1, 1, {a_transposed}, {b_transposed}; }}"\n'
-            f"#define TM_WGMMA_ACCUMULATORS(d) {operands}\n"
+            f'#define TM_WGMMA_TEXT(types) "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; " \\\n'
+            f'  "wgmma.mma_async.sync.aligned.m64n{self.loop_n}" types " {{{registers}}}, {a}, {b}, p{flags}; }}"\n'
+            f"#define TM_WGMMA_SUMS(kept, d) {', '.join(f'kept(d[{i}])' for i in range(count))}\n"
         )

@@ -30,6 +30,7 @@ class TensorMap:
     sizes: tuple[int, int, int, int]
     strides: tuple[int, int, int]
     box: tuple[int, int]
+    rounds_to_tf32: bool = False  # as it loads
 
     @staticmethod
     def of(tensor: Tensor, batch: tuple[int, int], rows: int, columns: int, box: tuple[int, int]) -> TensorMap:

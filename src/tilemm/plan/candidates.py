@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilemm.kernels.epilogue import Role
 from tilemm.kernels.kernel import ceil_div
-from tilemm.kernels.wgmma import BLOCK_K, GROUP_ROWS, MAX_STAGES, MAX_SUMS, PANEL_COLUMNS, Products, Tiling, WgmmaConfig
+from tilemm.kernels.wgmma import GROUP_ROWS, MAX_STAGES, MAX_SUM_REGISTERS, PANEL_COLUMNS, Products, Tiling, WgmmaConfig
 from tilemm.plan.hopper import inbox_bytes, partials_problem, partials_strides
 from tilemm.plan.launch import refusal, shared_memory_limit
 from tilemm.plan.options import Config
@@ -15,7 +15,7 @@ from tilemm.plan.problem import Problem
 from tilemm.plan.schedules import Choice, Cluster, Traits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
-from tilemm.program.dtypes import FLOAT32
+from tilemm.program.dtypes import Kind
 
 TILINGS = (
     *(Tiling(128, n, 2) for n in (256, 224, 192, 160, 128, 96, 64)),
@@ -42,7 +42,7 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
     """Never empty: a pinned tile that cannot run is refused."""
     # A batch-invariant reduction must cut a row into the same parts whatever M is.
     fixed_parts = batch_invariant and bool(problem.mergings)
-    tilings = _tilings_of(pinned, target) if pinned.tile else TILINGS
+    tilings = _tilings_of(pinned, target, problem.method.line) if pinned.tile else TILINGS
     if fixed_parts and not pinned.tile:
         tilings = [tiling for tiling in tilings if tiling.n == _INVARIANT_COLUMNS]
     may_split = not batch_invariant and not problem.steady
@@ -61,7 +61,7 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
             elif pinned.tile or not _is_wasteful(config, seen, swap, fixed_parts):
                 for cluster, slices in _clusters(seen, config, target, through_workspace, may_split):
                     choice = Choice(tiling, swap, cluster, slices, pinned.stages)
-                    if config.fixed_bytes + inbox_bytes(choice) <= target.shared_bytes:
+                    if config.fixed_bytes + inbox_bytes(choice, config) <= target.shared_bytes:
                         found.append(Candidate(choice, seen, traits, config))
     if not found:
         raise refusal(pinned, "wgmma", target, limit or "no tile suits it")
@@ -74,25 +74,30 @@ def _forms(problem: Problem, may_swap: bool, may_split: bool) -> Iterator[tuple[
     """Each problem that the main kernel could run, with whether it is swapped, and whether it writes partial sums."""
     forms = [(problem, False)]
     if may_split and problem.batch[0] == 1 and len(problem.formula.sum_types) == 1:
-        forms.append((partials_problem(problem, 1, Tensor(0, FLOAT32, 0, partials_strides(problem))), True))
+        partials = Tensor(0, problem.method.sum_type, 0, partials_strides(problem))
+        forms.append((partials_problem(problem, 1, partials), True))
     yield from ((seen, False, through_workspace) for seen, through_workspace in forms)
     if may_swap:
         yield from ((seen.transposed(), True, through_workspace) for seen, through_workspace in forms)
 
 
-def _tilings_of(pinned: Config, target: Target) -> Sequence[Tiling]:
+def _tilings_of(pinned: Config, target: Target, line: int) -> Sequence[Tiling]:
     assert pinned.tile
     m, n, k = pinned.tile
-    if m not in (64, 128, 192, 256) or n % 8 or n > 256 or k != BLOCK_K:
-        limit = f"its tile's M must be 64, 128, 192 or 256, its N a multiple of 8 up to 256, and its K {BLOCK_K}"
+    if m not in (64, 128, 192, 256) or n % 8 or n > 256 or k != line:
+        limit = f"its tile's M must be 64, 128, 192 or 256, its N a multiple of 8 up to 256, and its K {line} here"
         raise refusal(pinned, "wgmma", target, limit)
     return [Tiling(m, n, 1 if m % (2 * GROUP_ROWS) else 2), Tiling(m, n, 2, ping_pong=True)]
 
 
 def _broken_limit(config: WgmmaConfig, target: Target, pinned: Config) -> str | None:
     tiling = config.tiling
-    if tiling.sums > MAX_SUMS:
-        return f"a thread would hold {tiling.sums} sums, and it has registers for {MAX_SUMS}"
+    if config.loop_registers > MAX_SUM_REGISTERS:
+        return f"a thread's sums would take {config.loop_registers} registers, and it has {MAX_SUM_REGISTERS} for them"
+    if tiling.ping_pong and config.method.promotes:
+        return "these types need both consumers at each tile"
+    if config.method.a.kind is Kind.INTEGER and config.loop_n > 32 and config.loop_n % 16:
+        return f"its tile's N must be a multiple of {16 * config.products.loops} for integers"
     if config.tile_n % 8:
         return "its tile's N must be a multiple of 16 where two products share it"
     if not config.b_k_major and config.loop_n % 32:
@@ -105,18 +110,18 @@ def _broken_limit(config: WgmmaConfig, target: Target, pinned: Config) -> str | 
 
 def _spare_registers(config: WgmmaConfig, traits: Traits) -> int:
     """An estimate, on the safe side. Below zero the epilogue would spill."""
-    tiling, epilogue = config.tiling, traits.epilogue
-    if tiling.sums <= 32:
+    tiling, epilogue, panels = config.tiling, traits.epilogue, ceil_div(config.tile_n, PANEL_COLUMNS)
+    if config.sum_registers <= 32:
         return 0
-    registers = tiling.sums + _WORKING_REGISTERS
+    registers = config.sum_registers + _WORKING_REGISTERS
     registers += sum({4: 32, 8: 96}.get(output.dtype.size, 16) for output in epilogue.formula.outputs)
-    registers += 2 * tiling.strips * epilogue.registers(Role.ROW)
-    registers += 2 * ceil_div(config.tile_n, PANEL_COLUMNS) * epilogue.registers(Role.COLUMN)
     registers += 24 * epilogue.registers(Role.ELEMENT) + 14 * epilogue.registers(Role.FETCHED)
     registers += 96 * epilogue.outlined + epilogue.cost // 4 + 16 * (config.products is Products.INTERLEAVED)
     for reducer in epilogue.reductions:
         registers += (2 * tiling.strips + 1 if reducer.across else 20) * reducer.state_bytes // 4
-    return tiling.registers - registers
+    held = 2 * tiling.strips * epilogue.registers(Role.ROW) + 2 * panels * epilogue.registers(Role.COLUMN)
+    in_main_loop = config.loop_registers + 2 * _WORKING_REGISTERS + held if config.method.promotes else 0
+    return config.registers - max(registers + held, in_main_loop)
 
 
 def _is_wasteful(config: WgmmaConfig, problem: Problem, swap: bool, fixed_n: bool) -> bool:
@@ -134,11 +139,12 @@ def _clusters(
     down, across = ceil_div(problem.m, tiling.m), ceil_div(problem.n, config.tile_n)
     pairings = [Cluster.NONE]
     pairings += [Cluster.SHARE_B] * (down > 1) + [Cluster.SHARE_A] * (across > 1)
-    k_blocks = ceil_div(problem.k, BLOCK_K)
+    k_blocks = ceil_div(problem.k, config.method.line)
     room = target.sms / (problem.batches * down * across)  # how many slices would run at once
 
     if through_workspace:
-        slices = min(int(room), k_blocks // 4, MAX_PARTIALS_BYTES // (problem.results[0].strides[0] * FLOAT32.size))
+        slice_bytes = problem.results[0].strides[0] * config.method.sum_type.size
+        slices = min(int(room), k_blocks // 4, MAX_PARTIALS_BYTES // slice_bytes)
         if slices > 1 and not tiling.ping_pong:
             yield from ((cluster, slices) for cluster in pairings)
         return

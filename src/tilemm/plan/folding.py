@@ -127,7 +127,8 @@ def _problem(stage: Stage, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -> 
         after = fields(finish.maths, *(1 if axis.reduced[number] else axis.size for axis in axes))
         reduced = tuple(axis.reduced[number] for axis in axes)
         mergings.append(Merging(**after, reduced=reduced, reductions=finish.reductions))
-    return Problem(**main, products=products, mergings=tuple(mergings), steady=stage.steady)
+    precision = stage.products[0].precision if products else None
+    return Problem(**main, products=products, mergings=tuple(mergings), steady=stage.steady, precision=precision)
 
 
 def _choose_axes(stage: Stage, tensors: Sequence[Tensor]) -> list[_Axis]:

@@ -6,8 +6,9 @@ import math
 from dataclasses import replace
 from functools import lru_cache
 
-from tilemm.kernels.kernel import Kernel, ceil_div, span_for
-from tilemm.kernels.wgmma import BLOCK_K, PANEL_COLUMNS, PANEL_ROWS, Products, Store, WgmmaConfig, slab_length
+from tilemm.kernels.kernel import WARP_SIZE, Kernel, ceil_div
+from tilemm.kernels.methods import LINE_BYTES
+from tilemm.kernels.wgmma import PANEL_COLUMNS, PANEL_ROWS, Products, Store, WgmmaConfig, slab_length
 from tilemm.plan.arguments import Packer, TensorMap, TileOrder, divisor
 from tilemm.plan.epilogues import add_finishes, add_pointwise, reserve_partials
 from tilemm.plan.launch import Draft, Launch
@@ -24,8 +25,8 @@ ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest til
 
 def partials_problem(problem: Problem, slices: int, partials: Tensor) -> Problem:
     """The first half of a split: plain sums, with the slices of K as the outer batch axis."""
-    formula = Formula.product_alone(FLOAT32)
-    return Problem((slices, problem.batch[1]), problem.m, problem.n, (), (partials,), formula, (), problem.products)
+    formula, sizes = Formula.product_alone(partials.dtype), ((slices, problem.batch[1]), problem.m, problem.n)
+    return Problem(*sizes, (), (partials,), formula, (), problem.products, staged_for=problem.method)
 
 
 def partials_strides(problem: Problem) -> tuple[int, int, int, int]:
@@ -34,19 +35,20 @@ def partials_strides(problem: Problem) -> tuple[int, int, int, int]:
     return problem.batch[1] * problem.m * pitch, problem.m * pitch, pitch, 1
 
 
-def inbox_bytes(choice: Choice) -> int:
+def inbox_bytes(choice: Choice, config: WgmmaConfig) -> int:
     """The ring must hold the partial sums that a block receives: see cuda/wgmma_partials.cuh."""
     tiling = choice.tiling
     warps = ceil_div(tiling.warps, choice.slices) * choice.slices
-    return warps * 32 * tiling.sums * FLOAT32.size if choice.cluster is Cluster.SUM else 0
+    return warps * WARP_SIZE * config.sum_registers * 4 if choice.cluster is Cluster.SUM else 0
 
 
 def add_wgmma(draft: Draft, problem: Problem, choice: Choice, why: str) -> None:
-    """The operands must be aligned already."""
+    """The operands must be staged already."""
     main = problem
     if choice.through_workspace:
         strides = partials_strides(problem)
-        main = partials_problem(problem, choice.slices, draft.reserve(FLOAT32, choice.slices * strides[0], strides))
+        partials = draft.reserve(problem.method.sum_type, choice.slices * strides[0], strides)
+        main = partials_problem(problem, choice.slices, partials)
     _add_main(draft, main.transposed() if choice.swap else main, choice, why)
     if choice.through_workspace:
         why = f"adds the {choice.slices} slices in order, then runs the epilogue"
@@ -55,16 +57,16 @@ def add_wgmma(draft: Draft, problem: Problem, choice: Choice, why: str) -> None:
 
 def _add_main(draft: Draft, problem: Problem, choice: Choice, why: str) -> None:
     target, traits = draft.target, Traits.of(problem)
-    span = span_for(max(product.k for product in problem.products) // choice.slices)
+    span = problem.method.span(max(product.k for product in problem.products) // choice.slices)
     config = replace(traits.config(choice.tiling, target, choice.stages), span=span)
     resident, tile = max(1, target.sms // choice.cluster_size), choice.cluster_tile(config)
     order = TileOrder.covering(problem.batch, problem.m, problem.n, tile, _band(problem, tile, resident))
     clusters = order.count if choice.cluster is Cluster.SUM else min(order.count, resident)
 
-    tile_blocks = ceil_div(sum(loop_blocks(problem, config)), choice.slices)
+    tile_blocks = ceil_div(sum(loop_blocks(problem, config)), choice.slices) * config.method.terms
     useful_stages = max(2, tile_blocks * ceil_div(order.count, clusters))
     stages = choice.stages or min(config.stages_within(target.shared_bytes), useful_stages, ENOUGH_STAGES)
-    shared_bytes = config.fixed_bytes + max(stages * config.stage_bytes, inbox_bytes(choice))
+    shared_bytes = config.fixed_bytes + max(stages * config.stage_bytes, inbox_bytes(choice, config))
 
     partials = reserve_partials(draft, problem, config.part)
     packer = Packer()
@@ -84,11 +86,11 @@ def _add_main(draft: Draft, problem: Problem, choice: Choice, why: str) -> None:
 
 
 def _pack_maps(packer: Packer, problem: Problem, choice: Choice, config: WgmmaConfig) -> None:
-    a_box, b_box = boxes(problem, choice, config)
+    (a_box, b_box), planes = boxes(problem, choice, config), config.method.planes
     for a, _, k in problem.products[: config.products.loops]:
-        packer.tensor_map(_operand_map(a, problem.batch, problem.m, k, a_box, config.a_k_major))
+        packer.tensor_map(_operand_map(a, problem.batch, problem.m, k * planes, a_box, config.a_k_major))
     for _, b, k in problem.products:
-        packer.tensor_map(_operand_map(b, problem.batch, problem.b_rows, k, b_box, config.b_k_major))
+        packer.tensor_map(_operand_map(b, problem.batch, problem.b_rows, k * planes, b_box, config.b_k_major))
     for number in range(max(1, len(problem.results))):
         by_tma = config.store is Store.TMA and config.panelled_results >> number & 1
         packer.tensor_map(_result_map(problem, problem.results[number]) if by_tma else None)
@@ -112,13 +114,13 @@ def _pack_schedule(
 
 def loop_blocks(problem: Problem, config: WgmmaConfig) -> list[int]:
     """The k-blocks of each of a tile's main loops."""
-    return [ceil_div(product.k, BLOCK_K) for product in problem.products[: config.products.loops]]
+    return [ceil_div(product.k, config.method.line) for product in problem.products[: config.products.loops]]
 
 
 def operand_bytes(problem: Problem) -> tuple[int, int]:
     def size(operand: Tensor, rows: int, depth: int) -> int:
         batches = math.prod(count for count, stride in zip(problem.batch, operand.strides, strict=False) if stride)
-        return batches * rows * depth * operand.dtype.size
+        return batches * rows * depth * problem.method.planes * operand.dtype.size
 
     return (
         sum(size(a, problem.m, k) for a, _, k in problem.products[: 1 if problem.shares_a else 2]),
@@ -128,7 +130,7 @@ def operand_bytes(problem: Problem) -> tuple[int, int]:
 
 def _band(problem: Problem, tile: tuple[int, int], resident: int) -> int:
     """The height, in tiles, of a band of the tile order."""
-    size = problem.a.dtype.size
+    size = problem.method.size * problem.method.planes
     b_line = sum(product.k for product in problem.products) * (1 + problem.interleaved) * size
     a_line = problem.k * size if problem.shares_a else b_line
     # At this height the tiles that run together cover a square, and so need the least of the operands.
@@ -145,7 +147,7 @@ def b_array_rows(config: WgmmaConfig) -> int:
 
 def boxes(problem: Problem, choice: Choice, config: WgmmaConfig) -> tuple[int, int]:
     """The rows of a TMA box of A, and of B."""
-    a, b = slab_length(choice.tiling.m, config.dtype), slab_length(config.loop_n, config.dtype)
+    a, b = slab_length(choice.tiling.m, config.method.a), slab_length(config.loop_n, config.method.b)
     if config.a_k_major:
         a = _box_rows(problem.m, choice.tiling.m, choice.cluster is Cluster.SHARE_A)
     if config.b_k_major:
@@ -175,9 +177,10 @@ def _box_rows(rows: int, tile_rows: int, shared: bool) -> int:
 
 
 def _operand_map(operand: Tensor, batch: tuple[int, int], rows: int, depth: int, box: int, k_major: bool) -> TensorMap:
+    line = LINE_BYTES // operand.dtype.size
     if k_major:
-        return TensorMap.of(operand, batch, rows, depth, (BLOCK_K, box))
-    return TensorMap.of(operand.transposed(), batch, depth, rows, (box, BLOCK_K))
+        return replace(TensorMap.of(operand, batch, rows, depth, (line, box)), rounds_to_tf32=operand.dtype is FLOAT32)
+    return TensorMap.of(operand.transposed(), batch, depth, rows, (box, line))
 
 
 def _result_map(problem: Problem, result: Tensor) -> TensorMap:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilemm.kernels.epilogue import Epilogue, Role
-from tilemm.kernels.kernel import CHUNK_BYTES, Kernel, ceil_div, span_for
-from tilemm.kernels.mma import MmaConfig
+from tilemm.kernels.kernel import CHUNK_BYTES, Kernel, ceil_div
+from tilemm.kernels.mma import MmaConfig, depths, largest_warp_tile
 from tilemm.kernels.scalar_rungs import NaiveConfig, Operand, RegisterConfig, SharedConfig
 from tilemm.plan.arguments import Packer, TileOrder
 from tilemm.plan.epilogues import add_finishes, epilogue_for, reserve_partials
 from tilemm.plan.launch import Draft, Launch, refusal, shared_memory_limit
-from tilemm.plan.operands import majors, with_aligned_operands
+from tilemm.plan.operands import majors
 from tilemm.plan.options import Config
 from tilemm.plan.problem import Problem
 from tilemm.plan.target import Target
@@ -42,21 +42,23 @@ def add_register(draft: Draft, problem: Problem, pinned: Config, why: str) -> No
 
 
 def add_mma(draft: Draft, problem: Problem, pinned: Config, why: str) -> None:
-    target = draft.target
-    problem = with_aligned_operands(draft, problem, whole_chunks=True)
-    epilogue = epilogue_for(problem, width=2)
-    span = span_for(max(product.k for product in problem.products))
-    tiles = [(128, 128, 32), (64, 128, 32), (64, 64, 32), (32, 64, 32)]
+    """The operands must be staged already."""
+    target, method, epilogue = draft.target, problem.method, epilogue_for(problem, width=2)
+    span = method.span(max(product.k for product in problem.products))
+    sizes = [(128, 128), (64, 128), (64, 64), (32, 64)]
+    wide_sums = largest_warp_tile(method) != (64, 64)
+    if largest_warp_tile(method)[0] < 64:
+        sizes = sizes[1:]
     if epilogue.outlined or epilogue.registers(*Role) > 6:
-        tiles = tiles[2:]
+        sizes = sizes[-2:]
     elif len(problem.products) > 1 or len(epilogue.reductions) > 1 or span:
-        tiles = tiles[1:]
-    elif target.shared_bytes > 128 << 10:
-        tiles.insert(0, (128, 256, 32))
+        sizes = sizes[-2:] if wide_sums else sizes[1:]
+    elif target.shared_bytes > 128 << 10 and not wide_sums:
+        sizes.insert(0, (128, 256))
     if draft.batch_invariant and epilogue.reductions:  # a row must be cut into the same parts whatever M is
-        tiles = [tile for tile in tiles if min(tile[1], 128) == min(tiles[0][1], 128)]
-    tile = pinned.tile or _largest_that_fills(problem, target, tiles)
-    config = MmaConfig(tile, 2, problem.a.dtype, *majors(problem), problem.interleaved, span)
+        sizes = [size for size in sizes if min(size[1], 128) == min(sizes[0][1], 128)]
+    tile = pinned.tile or _largest_that_fills(problem, target, [(*size, depths(method)[0]) for size in sizes])
+    config = MmaConfig(tile, 2, method, *majors(problem), problem.interleaved, span)
     if target.generation >= 80:
         # Half of the shared memory leaves room for a second block, whose main loop hides this one's epilogue.
         most = target.shared_bytes // config.stage_bytes

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tilemm.errors import OptionError
@@ -69,6 +71,13 @@ class Draft:
     def release_workspace(self, keep: int) -> None:
         """Later launches run after the earlier ones have ended, so they can reuse all but the first `keep` bytes."""
         self._reserved, self._peak = keep, max(self._peak, keep)
+
+    @contextmanager
+    def briefly(self) -> Iterator[None]:
+        """What is reserved inside is needed only by the launches that are added inside."""
+        before = self._reserved
+        yield
+        self.release_workspace(before)
 
     def finish(self) -> Plan:
         return Plan(self.target, tuple(self.launches), self._peak)

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-from tilemm.kernels.kernel import CHUNK_BYTES, Kernel, ceil_div
-from tilemm.kernels.passes import RealignConfig
-from tilemm.plan.arguments import Packer, TileOrder
-from tilemm.plan.launch import Draft, Launch
+from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.methods import Form, Method
+from tilemm.plan.launch import Draft
 from tilemm.plan.problem import Operands, Problem
+from tilemm.plan.staging import Lines, add_realign, add_repack, plane_length
 from tilemm.plan.tensors import Tensor
-
-_LINE_BYTES = 128  # of the caches
+from tilemm.program.dtypes import FLOAT32, DType
 
 
 def majors(problem: Problem) -> tuple[bool, bool]:
@@ -29,28 +28,50 @@ def _is_k_major(operands: Sequence[tuple[Tensor, int]], rows: int) -> bool:
         return True
     if all(operand.transposed().suits_tma(depth, rows) for operand, depth in operands):
         return False
-    first = operands[0][0]
-    return first.row_stride == 0 or 0 < abs(first.column_stride) <= abs(first.row_stride)
+    return Lines(operands[0][0], (1, 1), rows, operands[0][1]).run_along
 
 
-def with_aligned_operands(draft: Draft, problem: Problem, whole_chunks: bool = False) -> Problem:
-    """The problem on operands with dense, aligned lines, which end on a chunk if that is asked. Others are copied."""
-    problem = _with_interleaved_columns(problem)
+def staged(draft: Draft, problem: Problem, method: Method, by_tma: bool = True) -> Problem:
+    """The problem on operands that the method can read. Without TMA their lines must also end on a chunk."""
+    if method.size == problem.a.dtype.size == 2:
+        problem = _with_interleaved_columns(problem)
+    form = Form.SAME if by_tma and method.form is Form.TF32 else method.form  # TMA rounds as it loads
+    peaks: dict[Tensor, Tensor] = {}
 
     @cache
-    def aligned(operand: Tensor, rows: int, depth: int, k_major: bool) -> Tensor:
-        source, lines, length = (operand, rows, depth) if k_major else (operand.transposed(), depth, rows)
-        if source.suits_tma(lines, length) and not (whole_chunks and length * operand.dtype.size % CHUNK_BYTES):
-            return operand
-        copy = _add_copy(draft, source, problem.batch, lines, length)
-        return copy if k_major else copy.transposed()
+    def readable(operand: Tensor, rows: int, depth: int, k_major: bool, dtype: DType) -> Tensor:
+        source, count, length = (operand, rows, depth) if k_major else (operand.transposed(), depth, rows)
+        lines = Lines.of(source, problem.batch, count, length)
+        if form is Form.SAME and dtype is operand.dtype:
+            if source.suits_tma(count, length) and (by_tma or length * dtype.size % CHUNK_BYTES == 0):
+                return operand
+            if lines.run_along or not method.needs_k_major:
+                copy = add_realign(draft, lines)
+                return copy if k_major else copy.transposed()
+        copy, peaks[copy] = add_repack(draft, lines, form, dtype)
+        return copy
 
-    a_k_major, b_k_major = majors(problem)
-    products = (
-        Operands(aligned(a, problem.m, k, a_k_major), aligned(b, problem.b_rows, k, b_k_major), k)
+    rewritten = method.needs_k_major or method.size != problem.a.dtype.size
+    a_k_major, b_k_major = (True, True) if rewritten else majors(problem)
+    products = tuple(
+        Operands(
+            readable(a, problem.m, k, a_k_major, method.a),
+            readable(b, problem.b_rows, k, b_k_major, method.b),
+            plane_length(k, form),
+        )
         for a, b, k in problem.products
     )
-    return replace(problem, products=tuple(products))
+    problem = replace(problem, products=products, staged_for=method)
+    if form is not Form.HALVES:
+        return problem
+    scales = [scale for a, b, _ in products for scale in (peaks[a], peaks[b].transposed())]
+    formula = problem.formula.with_scaled_products(len(problem.inputs))
+    return replace(problem, inputs=(*problem.inputs, *scales), formula=formula)
+
+
+def rounded_to_tf32(draft: Draft, problem: Problem) -> Problem:
+    """For the rungs with no tensor cores, so that the precision means the same in every kernel."""
+    return staged(draft, problem, Method(FLOAT32, FLOAT32, FLOAT32, form=Form.TF32), by_tma=False)
 
 
 def _with_interleaved_columns(problem: Problem) -> Problem:
@@ -63,19 +84,3 @@ def _with_interleaved_columns(problem: Problem) -> Problem:
     both = replace(even, strides=(*even.strides[:2], 1, even.column_stride))
     formula = problem.formula if problem.b == even else problem.formula.with_products_exchanged()
     return replace(problem, products=(Operands(problem.a, both, problem.k),), formula=formula, interleaved=True)
-
-
-def _add_copy(draft: Draft, source: Tensor, batch: tuple[int, int], lines: int, length: int) -> Tensor:
-    size = source.dtype.size
-    unit = (_LINE_BYTES if length * size >= 8 * _LINE_BYTES else CHUNK_BYTES) // size
-    pitch = ceil_div(length, unit) * unit
-    outer, inner = (count if stride else 1 for count, stride in zip(batch, source.strides[:2], strict=True))
-    strides = (inner * lines * pitch * (outer > 1), lines * pitch * (inner > 1), pitch * (lines > 1), 1)
-    copy = draft.reserve(source.dtype, outer * inner * lines * pitch, strides)
-
-    config = RealignConfig(source.dtype)
-    order = TileOrder.covering((outer, inner), lines, length, config.tile, band=1)
-    arguments = Packer().matrix(source).matrix(copy).words(lines, length).tile_order(order).finish()
-    why = f"copies a {lines}x{length} operand to a pitch of {pitch}, since its lines are not dense and on 16 bytes"
-    draft.launches.append(Launch(Kernel(config, None, draft.target.generation), order.count, arguments, why))
-    return copy

@@ -9,6 +9,7 @@ from typing import Any
 
 from tilemm.errors import OptionError
 from tilemm.program.dtypes import resolve
+from tilemm.program.graph import PRECISIONS
 from tilemm.program.trace import ResultTypes
 
 FAMILIES = ("naive", "shared", "register", "mma", "wgmma")  # the ladder, from rung 1
@@ -45,7 +46,7 @@ class Options:
     out_dtype: ResultTypes = None
     device: str | None = None
     kernel: Config = Config()
-    precision: str = "ieee"
+    precision: str | None = None  # "ieee", unless it is inlined into a function that has another
     batch_invariant: bool = False
     tune: bool = False
 
@@ -69,10 +70,8 @@ def _checked(name: str, value: Any) -> Any:
         case "kernel":
             return value if isinstance(value, Config) else Config(value)
         case "precision":
-            if value in ("split", "tf32"):
-                raise OptionError(f"precision={value!r} has no kernel yet. Use 'ieee', which is at least as accurate.")
-            if value != "ieee":
-                raise OptionError(f"precision is {value!r}. Use 'ieee'.")
+            if value is not None and (not isinstance(value, str) or value not in PRECISIONS):
+                raise OptionError(f"precision is {value!r}. Use one of {', '.join(map(repr, PRECISIONS))}.")
             return value
         case "batch_invariant" | "tune":
             if not isinstance(value, bool):

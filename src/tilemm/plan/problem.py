@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
+from tilemm.kernels.methods import Method, Summing
 from tilemm.plan.tensors import Tensor
+from tilemm.program.dtypes import FLOAT32
 from tilemm.program.formula import Formula
 
 Problemlike = TypeVar("Problemlike", bound="Elementwise")
@@ -58,6 +60,13 @@ class Problem(Elementwise):
     mergings: tuple[Merging, ...] = ()
     steady: bool = False  # its sums must have the same bits in any tile, so K is never split
     interleaved: bool = False  # `products` has one entry, with 2 n columns: two products, column by column in turn
+    precision: str | None = None  # its own, which overrides the option
+    staged_for: Method | None = None  # once its operands are as the tensor cores read them
+
+    @property
+    def method(self) -> Method:
+        assert self.staged_for
+        return self.staged_for
 
     @property
     def a(self) -> Tensor:
@@ -79,12 +88,16 @@ class Problem(Elementwise):
     def shares_a(self) -> bool:
         return len({(product.a, product.k) for product in self.products}) == 1
 
+    def precision_under(self, option: str | None) -> str:
+        return (self.precision or option or "ieee") if self.a.dtype is FLOAT32 else "ieee"
+
     def transposed(self) -> Problem:
         """The same work, written as the transposed result of the swapped operands."""
         assert not self.interleaved
         products = tuple(Operands(b, a, k) for a, b, k in self.products)
         mergings = tuple(merging.transposed() for merging in self.mergings)
-        return replace(self.with_tensors(Tensor.transposed), m=self.n, n=self.m, products=products, mergings=mergings)
+        turned = replace(self.with_tensors(Tensor.transposed), m=self.n, n=self.m, products=products, mergings=mergings)
+        return replace(turned, staged_for=self.staged_for and self.staged_for.swapped())
 
     def row_major(self) -> Problem:
         """Kernels store, load and reduce best along rows, so a problem that runs down columns is transposed."""
@@ -96,5 +109,8 @@ class Problem(Elementwise):
         return self.transposed() if down else self
 
     def __str__(self) -> str:
-        shapes = [f"{self.m}x{self.n}x{product.k}" for product in self.products] * (1 + self.interleaved)
-        return f"{self.batches} of " * (self.batches > 1) + (" and ".join(shapes) or f"{self.m}x{self.n}")
+        method = self.staged_for
+        halves = 1 + bool(method and method.summing is Summing.HALVES)
+        shapes = [f"{self.m}x{self.n}x{product.k // halves}" for product in self.products] * (1 + self.interleaved)
+        sizes = f"{self.batches} of " * (self.batches > 1) + (" and ".join(shapes) or f"{self.m}x{self.n}")
+        return f"{sizes} {method}" if method else sizes

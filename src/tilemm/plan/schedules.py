@@ -8,13 +8,13 @@ from functools import lru_cache
 
 from tilemm.kernels.epilogue import Epilogue
 from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.methods import Method
 from tilemm.kernels.wgmma import PANEL_COLUMNS, Products, Store, Tiling, WgmmaConfig, slab_length
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.operands import majors
 from tilemm.plan.problem import Problem
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
-from tilemm.program.dtypes import DType
 
 
 class Cluster(Enum):
@@ -52,7 +52,7 @@ class Choice:
 class Traits:
     """What the kernel's code depends on in a problem."""
 
-    dtype: DType
+    method: Method
     a_k_major: bool
     b_k_major: bool
     products: Products
@@ -65,7 +65,7 @@ class Traits:
         if len(problem.products) > 1:
             products = Products.STACKED if problem.shares_a else Products.IN_TURN
         stores = tuple(_best_store(problem, result) for result in problem.results)
-        return Traits(problem.a.dtype, *majors(problem), products, stores, epilogue_for(problem, width=2, fetch=True))
+        return Traits(problem.method, *majors(problem), products, stores, epilogue_for(problem, width=2, fetch=True))
 
     def config(self, tiling: Tiling, target: Target, stages: int | None = None) -> WgmmaConfig:
         return _config(self, tiling, target.shared_bytes, stages)
@@ -81,7 +81,7 @@ def _best_store(problem: Problem, result: Tensor) -> Store:
 def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | None) -> WgmmaConfig:
     """Gives the epilogue as many panels as leave the ring its stages."""
     epilogue, products = traits.epilogue, traits.products
-    if products is Products.STACKED and not traits.b_k_major and tiling.n // 2 % slab_length(tiling.n, traits.dtype):
+    if products is Products.STACKED and not traits.b_k_major and tiling.n // 2 % slab_length(tiling.n, traits.method.a):
         products = Products.IN_TURN  # the two would have to share a swizzled slab
     has_panels = tiling.n // products.count >= PANEL_COLUMNS
     store = next((way for way in (Store.TMA, Store.ROWS) if has_panels and way in traits.stores), Store.DIRECT)
@@ -94,7 +94,7 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
     fetch_slots = range(panels, 0, -1) if epilogue.fetched_bytes else [0]
     configs = [
         WgmmaConfig(
-            tiling, traits.dtype, traits.a_k_major, traits.b_k_major, products,
+            tiling, traits.method, traits.a_k_major, traits.b_k_major, products,
             store, sum(1 << number for number in panelled), stores, fetches, result_bytes, epilogue.fetched_bytes,
         )
         for fetches in fetch_slots

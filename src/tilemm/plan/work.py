@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from tilemm.kernels.kernel import ceil_div
+from tilemm.kernels.methods import LINE_BYTES
 from tilemm.kernels.wgmma import GROUP_ROWS, PANEL_COLUMNS, Store
 from tilemm.plan.candidates import Candidate
 from tilemm.plan.epilogues import partial_bytes
@@ -14,7 +15,7 @@ from tilemm.plan.schedules import Cluster
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
-_LINE_BYTES, _SECTOR_BYTES = 128, 32
+_SECTOR_BYTES = 32
 _STORE_INSTRUCTIONS = 3
 
 
@@ -89,7 +90,7 @@ def count_work(candidate: Candidate, target: Target) -> Work:
         waves=waves,
         last_wave=(units - (waves - 1) * resident) * size / target.sms,
         busy=units * size / waves / target.sms,
-        k_blocks=ceil_div(sum(loop_blocks(problem, config)), choice.slices),
+        k_blocks=ceil_div(sum(loop_blocks(problem, config)), choice.slices) * config.method.terms,
         a_k_major=traits.a_k_major,
         b_k_major=traits.b_k_major,
         shared_lines=tiling.m // GROUP_ROWS * (GROUP_ROWS + config.loop_n),
@@ -130,7 +131,7 @@ class _Loads(NamedTuple):
 def _loads(operand: Tensor, rows: int, tile_rows: int, box_rows: int, shared: bool) -> _Loads:
     count = ceil_div(min(rows, tile_rows), box_rows)
     average = rows / ceil_div(rows, tile_rows) / (1 + shared)
-    splits = _split_share(operand, _LINE_BYTES), _split_share(operand, _SECTOR_BYTES)
+    splits = _split_share(operand, LINE_BYTES), _split_share(operand, _SECTOR_BYTES)
     return _Loads(count * box_rows, average, ceil_div(count, 1 + shared), *splits)
 
 

@@ -94,7 +94,7 @@ class Adjoints:
             g = g.astype(node.dtype.name)
 
         def product(op: str, left: Traced, right: Traced) -> Traced:
-            return Traced(builder, builder.add(op, (left.node, right.node), node.dtype))
+            return Traced(builder, builder.add(op, (left.node, right.node), node.dtype, node.detail))
 
         is_vector = (a, b)[number].ndim == 1
         if b.ndim == 1:

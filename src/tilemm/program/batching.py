@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilemm.program.stages import Buffer, Chain, Maths, Product, Stage
+from tilemm.program.stages import Buffer, Chain, Maths, Stage
 from tilemm.program.views import Access, Walk
 
 
@@ -25,7 +25,7 @@ def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
 
     def stage(old: Stage) -> Stage:
         products = tuple(
-            Product(access(p.a), access(p.b), p.depth, shifted(p.row_axis), shifted(p.column_axis))
+            p._replace(a=access(p.a), b=access(p.b), row_axis=shifted(p.row_axis), column_axis=shifted(p.column_axis))
             for p in old.products
         )
         finishes = tuple(

@@ -40,6 +40,7 @@ class Builder:
         self.shapes: list[Shape] = []
         self.values: dict[int, Any] = {}  # of the number nodes, in the call being traced
         self.open = True
+        self.precision: str | None = None  # of the fused function that is being inlined
         self._array_shapes: list[Shape] = []
         self._numbers = 0
         self._operations = 0
@@ -119,7 +120,8 @@ class Builder:
         a, b = self._autocast_operand(a), self._autocast_operand(b)
         left, right = self.nodes[a], self.nodes[b]
         dtype = product_type(left.dtype, right.dtype, left.name, right.name)
-        value = self.add("matmul", (a, b), INT64 if (dtype, result) == (INT32, INT64) else dtype)
+        marks = (self.precision,) if self.precision and dtype is FLOAT32 else ()
+        value = self.add("matmul", (a, b), INT64 if (dtype, result) == (INT32, INT64) else dtype, marks)
         for name, factor in (*a_factors, *b_factors):
             value = self.pointwise(name, value, *factor)
         return value

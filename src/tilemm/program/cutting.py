@@ -15,7 +15,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilemm.program import chunks, views
-from tilemm.program.dtypes import DType
+from tilemm.program.dtypes import FLOAT32, DType
 from tilemm.program.formula import Step
 from tilemm.program.graph import (
     AGAIN,
@@ -195,9 +195,8 @@ class _Cutter:
             a_view = (*views.broadcast(tuple(batch), a_shape[:-2]), *row, *summed)
             b_view = (*views.broadcast(tuple(batch), b_shape[:-2]), *summed, *column)
         a, b = self.jobs.operand(position, 0, a_view), self.jobs.operand(position, 1, b_view)
-        return Product(
-            a, b, depth, row[0].axis if row else None, column[0].axis if column else None
-        ), node.dtype.compute
+        axes = row[0].axis if row else None, column[0].axis if column else None
+        return Product(a, b, depth, *axes, node.precision), node.dtype.compute
 
     def _first_part(self, offer: _Offer) -> set[int]:
         """Of a job with too many products or inputs for one kernel, such as a long sum, a part to store first."""
@@ -257,7 +256,7 @@ class _Cutter:
             assert slot is not None
             given[term] = Step("product", (), summed[1], slot)
             node = self.nodes[term[0]]
-            draft.origins[tuple(without_views(self.nodes, arg) for arg in node.args)] = 1 + (node.detail == AGAIN)
+            draft.origins[tuple(without_views(self.nodes, arg) for arg in node.args)] = 1 + (node.detail[-1:] == AGAIN)
         draft.full_size |= offer.full_size
         draft.main.add(offer.terms, given)
         job = offer.job
@@ -351,9 +350,10 @@ def _slot(products: list[Summed], summed: Summed) -> int | None:
     product, sum_type = summed
 
     def form(product: Product) -> tuple[object, ...]:
-        return product.row_axis, product.column_axis, product.a.dtype, product.b.dtype
+        return product.row_axis, product.column_axis, product.a.dtype, product.b.dtype, product.precision
 
-    if products and form(product) != form(products[0][0]):
+    # A split float32 product adds its two small parts in the order of its operands, so that must stay.
+    if products and form(product) != form(products[0][0]) and product.a.dtype is not FLOAT32:
         product = product.swapped()
     if (product, sum_type) not in products:
         if len(products) > 1 or any((form(product), sum_type) != (form(other), dtype) for other, dtype in products):

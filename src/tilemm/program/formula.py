@@ -17,7 +17,7 @@ from tilemm.program.ops import OPS, Rule
 class Step(NamedTuple):
     """`op` is an entry of the op table, or one of:
 
-    product   the finished sum of product number `detail`
+    product   the finished sum of product number `detail`. Arguments are the peaks by which its operands were scaled.
     reduced   the finished value of reduction number `detail`, after its partials are merged
     input     input number `detail`, widened to its compute type
     scalar    run-time scalar number `detail`
@@ -75,6 +75,19 @@ class Formula:
         """The steps on which a comparison or an extreme rests. No rounding would hide an error in them."""
         comparisons = [number for number, step in enumerate(self.steps) if is_comparison(step)]
         return steps_behind(self.steps, [*comparisons, *(r.step for r in self.reductions if r.kind != "sum")])
+
+    def with_scaled_products(self, first_input: int) -> Formula:
+        """Each product gets two new inputs, numbered from `first_input`: the peak of its row, and of its column."""
+        count = 2 * len(self.sum_types)
+        steps = [Step("input", (), self.sum_types[0], first_input + number) for number in range(count)]
+        for step in self.steps:
+            args = tuple(arg + count for arg in step.args)
+            if step.op == "product":
+                args = 2 * int(step.detail), 2 * int(step.detail) + 1
+            steps.append(step._replace(args=args))
+        outputs = tuple(output._replace(step=output.step + count) for output in self.outputs)
+        reductions = tuple(reduction._replace(step=reduction.step + count) for reduction in self.reductions)
+        return Formula(tuple(steps), outputs, reductions, self.fast)
 
     def with_products_exchanged(self) -> Formula:
         steps = (step._replace(detail=1 - int(step.detail)) if step.op == "product" else step for step in self.steps)

@@ -69,7 +69,7 @@ class Gradient:
         builder, gradients = self._joint(given)
         nodes = builder.nodes
         for position in self._unsaved:
-            nodes[position] = replace(nodes[position], detail=AGAIN)
+            nodes[position] = replace(nodes[position], detail=nodes[position].detail + AGAIN)
         for number, (position, dtype) in enumerate(self._saved.items(), self._arrays + len(given)):
             nodes[position] = Node("array", (), dtype, nodes[position].ndim, (number,), nodes[position].name)
         return Backward(Program(tuple(nodes), tuple(gradients.values())), tuple(gradients))

@@ -21,8 +21,8 @@ STRUCTURAL_OPS: dict[str, Container[int]] = {
     "number": (0,),  # (position among the numbers that each call supplies,)
     "literal": (0,),  # (repr of the value,): text, so that 0.0, -0.0 and NaN compare as they should
     "size": (1,),  # (axis,)
-    "matmul": (2,),  # () or AGAIN
-    "gram": (2,),  # a.T @ b, with all the leading axes of each taken as its rows
+    "matmul": (2,),  # its own precision, if it has one, and then AGAIN, if it is
+    "gram": (2,),  # as for matmul: a.T @ b, with all the leading axes of each taken as its rows
     "transpose": (1,),  # (the argument's axis for each of the result's, ...)
     "index": (1,),  # one entry for each subscript: None, an int, or (start, stop, step)
     "position": (1,),  # (axis,): each element's index along it. The argument lends only its shape.
@@ -38,6 +38,7 @@ LEAF_OPS = ("array", "number", "literal")
 VIEW_OPS = ("transpose", "index")
 PRODUCT_OPS = ("matmul", "gram")
 SUMMING_OPS = (*PRODUCT_OPS, "reduce")
+PRECISIONS = ("ieee", "split", "tf32")
 
 # Marks in a gradient's program.
 AGAIN = ("again",)  # a product that the forward pass computed too, and did not save
@@ -54,6 +55,11 @@ class Node:
     # For messages only: what the user would call this value, and the line that made it.
     name: str = field(default="a value", compare=False)
     place: str = field(default="", compare=False)
+
+    @property
+    def precision(self) -> str | None:
+        """A product's own, which overrides the option of the call."""
+        return next((mark for mark in self.detail if mark in PRECISIONS), None)
 
     @property
     def reads(self) -> tuple[int, ...]:

@@ -40,6 +40,13 @@ def convert_number(value: float, dtype: DType) -> Any:
         ) from None
 
 
+def round_to_tf32(values: NDArray[Any]) -> NDArray[Any]:
+    """float32 with 10 bits of its mantissa, to nearest even."""
+    bits = values.view(np.uint32)
+    rounded = (bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000
+    return np.where(np.isnan(values), values, rounded.view(np.float32))
+
+
 def _to_float32_odd(values: NDArray[Any]) -> NDArray[Any]:
     """Rounds to odd, after which rounding to a shorter float is as good as rounding once."""
     if values.dtype.itemsize < 4 or values.dtype == np.float32:

@@ -19,9 +19,10 @@ class Product(NamedTuple):
     depth: Shape
     row_axis: int | None
     column_axis: int | None
+    precision: str | None  # its own, which overrides the option
 
     def swapped(self) -> Product:
-        return Product(self.b, self.a, self.depth, self.column_axis, self.row_axis)
+        return self._replace(a=self.b, b=self.a, row_axis=self.column_axis, column_axis=self.row_axis)
 
 
 class Maths(NamedTuple):

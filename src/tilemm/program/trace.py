@@ -11,7 +11,7 @@ from typing import Any
 from tilemm.errors import OptionError, TraceError
 from tilemm.program import outside
 from tilemm.program.builder import Builder
-from tilemm.program.dtypes import DType
+from tilemm.program.dtypes import INT32, DType
 from tilemm.program.graph import MAX_ARRAYS, Program
 from tilemm.program.shapes import Shape
 from tilemm.program.tracer import Traced, TracedNumber, as_number, nodes_of
@@ -109,10 +109,19 @@ def trace(
     return Trace(program, filled(result, iter(range(len(results)))), tuple(tracing.variables), tuple(tracing.selectors))
 
 
-def inline(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: ResultTypes) -> Any:
-    """Calls one fused function inside the trace of another."""
-    tracing = _current.get()
-    result = tracing.call(function, args, kwargs, dtype) if tracing else function(*args, **kwargs)
+def inline(
+    function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: ResultTypes, precision: str | None
+) -> Any:
+    """Calls one fused function inside the trace of another. With no precision of its own, it has the other's."""
+    if tracing := _current.get():
+        enclosing = tracing.builder.precision
+        tracing.builder.precision = precision or enclosing
+        try:
+            result = tracing.call(function, args, kwargs, dtype)
+        finally:
+            tracing.builder.precision = enclosing
+    else:
+        result = function(*args, **kwargs)
     return result if dtype is None else filled(result, iter(_typed_results(function, result, dtype)))
 
 
@@ -162,7 +171,7 @@ def _typed(result: Traced, dtype: DType | None) -> Traced:
     builder, (node,) = nodes_of("return", result)
     if dtype is None:
         return result
-    if builder.nodes[node].op == "matmul" and builder.nodes[node].dtype is not dtype:
+    if (builder.nodes[node].op, builder.nodes[node].dtype) == ("matmul", INT32):
         a, b = builder.nodes[node].args
         node = builder.matmul(a, b, dtype)  # a function that is just `a @ b` means the same as tm.matmul
     return Traced(builder, builder.astype(node, dtype))

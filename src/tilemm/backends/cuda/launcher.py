@@ -17,6 +17,7 @@ from tilemm.plan.arguments import TENSOR_MAP_BYTES, TensorMap
 from tilemm.plan.launch import Launch, Plan
 
 _put_address = struct.Struct("Q").pack_into
+_UNSIGNED, _TFLOAT32 = {1: 0, 2: 1, 4: 2, 8: 4}, 11  # a tensor map's types. It only moves the first.
 
 # Never unloaded, since a CUDA graph can hold a kernel for as long as the process lives.
 _functions: dict[tuple[int, Kernel], Any] = {}
@@ -79,9 +80,7 @@ class _ReadyMap:
     def encode(self, address: int) -> tuple[Any]:
         driver, spec = api(), self.spec
         status, encoded = driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType(
-                {1: 0, 2: 1, 4: 2, 8: 4}[spec.element_bytes]
-            ),  # unsigned integers: TMA only moves them
+            driver.CUtensorMapDataType(_TFLOAT32 if spec.rounds_to_tf32 else _UNSIGNED[spec.element_bytes]),
             4,
             address,
             [driver.cuuint64_t(size) for size in spec.sizes],

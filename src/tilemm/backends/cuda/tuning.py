@@ -40,7 +40,7 @@ def _key(device: Device, problem: Problem, options: Options) -> str:
         [
             [device.target.name, device.target.sms],
             [bucket(size) for size in (problem.batches, problem.m, problem.n, problem.k)],
-            [traits.dtype.name, traits.a_k_major, traits.b_k_major, traits.products.name],
+            [str(traits.method), traits.a_k_major, traits.b_k_major, traits.products.name],
             [[store.name for store in traits.stores], [result.dtype.name for result in problem.results]],
             [[reducer.kind, reducer.down, reducer.across] for reducer in epilogue.reductions],
             [[step.op for step in epilogue.formula.steps], [[i.dtype.name, i.role.value] for i in epilogue.inputs]],

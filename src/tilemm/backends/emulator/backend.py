@@ -98,5 +98,5 @@ def _parameter_block(launch: Launch, addresses: Sequence[int], scalars: Sequence
         struct.pack_into(f"{dtype.size}s", block, place, scalars[number].tobytes())
     for place, spec in arguments.maps:  # as host/tma.cpp reads it
         fields = (addresses[spec.buffer] + spec.offset, spec.element_bytes, *spec.sizes, *spec.strides, *spec.box)
-        struct.pack_into("11Q", block, place, *fields)
+        struct.pack_into("12Q", block, place, *fields, spec.rounds_to_tf32)
     return block

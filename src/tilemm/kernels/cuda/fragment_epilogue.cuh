@@ -15,17 +15,17 @@ template <class T> using PanelResults = Pair<T>[kPanelBlocks][2];
 
 // Turns one product's sums into those of two: its even columns, and then its odd ones. A lane has column l % 4 of
 // either half from each block, and needs two neighbours from the same block, so a quad's lanes trade in two rounds.
-template <int Count>
-TM_DEVICE void separate_columns(float (&sums)[Count]) {
+template <class Sum, int Count>
+TM_DEVICE void separate_columns(Sum (&sums)[Count]) {
   const u32 lane = ptx::lane_index(), source = lane / 4 * 4 + lane % 2 * 2;
   const bool odd = lane & 1, later = lane & 2;
-  float separate[Count];
+  Sum separate[Count];
 #pragma unroll
   for (int i = 0; i < Count / 2; ++i) {
     const int block = i / 4, half = i / 2 % 2, product = i % 2;
-    const float first = sums[8 * block + i % 4], second = sums[8 * block + 4 + i % 4];
-    const float x = shuffle_words(odd ? second : first, source + later),
-                y = shuffle_words(odd ? first : second, source + !later);
+    const Sum first = sums[8 * block + i % 4], second = sums[8 * block + 4 + i % 4];
+    const Sum x = shuffle_words(odd ? second : first, source + later),
+              y = shuffle_words(odd ? first : second, source + !later);
     separate[product * Count / 2 + 4 * block + 2 * half] = later ? y : x;
     separate[product * Count / 2 + 4 * block + 2 * half + 1] = later ? x : y;
   }
@@ -126,7 +126,7 @@ class FragmentEpilogue {
     }
   }
 
-  // Panels must come strip by strip, and then from left to right.
+  // Panels must come from the top down, and from left to right: see warp_reductions.cuh.
   TM_DEVICE void reduce(const Panel& values, int strip, int panel) {
     reductions_.add(epilogue_, sizes_, origin_, values, strip, panel);
   }

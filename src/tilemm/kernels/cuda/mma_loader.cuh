@@ -8,9 +8,8 @@ namespace tilemm {
 
 // The operand's lines are contiguous and aligned, and filled up to whole chunks with zeros.
 // Whatever lies outside it becomes zero.
-template <class Cfg, int Rows, bool KMajor>
+template <class Cfg, class T, int Rows, bool KMajor>
 class MmaLoader {
-  using T = typename Cfg::A;
   static constexpr int kChunkLength = sizeof(Chunk) / sizeof(T);
   static constexpr int kLines = KMajor ? Rows : Cfg::block_k, kLength = KMajor ? Cfg::block_k : Rows;
   static constexpr int kChunksPerLine = kLength / kChunkLength;

@@ -46,6 +46,23 @@ TM_DEVICE float to_float_odd(T value) {
 template <int Dropped>
 TM_DEVICE u32 round_off_bits(u32 bits) { return (bits + (1u << (Dropped - 1)) - 1 + (bits >> Dropped & 1)) >> Dropped; }
 
+TM_DEVICE float round_to_tf32(float value) {
+  return bit_cast<float>(value != value ? 0x7fffe000 : round_off_bits<13>(bit_cast<u32>(value)) << 13);
+}
+
+// A row that is split into halves is first divided by 2 to this power, which brings its peak into [2^14, 2^15).
+TM_DEVICE int split_exponent(float peak) { return int(bit_cast<u32>(peak) >> 23) - 127 - 14; }
+
+// In two factors, since the power can be out of range where the result is not.
+TM_DEVICE float times_power_of_2(float value, int exponent) {
+  const int half = larger(exponent, -252) >> 1, rest = larger(exponent, -252) - half;
+  return value * bit_cast<float>((half + 127) << 23) * bit_cast<float>((rest + 127) << 23);
+}
+
+TM_DEVICE float unscale(float sum, float row_peak, float column_peak) {
+  return times_power_of_2(sum, split_exponent(row_peak) + split_exponent(column_peak));
+}
+
 template <int MantissaBits, int Bias>
 TM_DEVICE u8 round_to_float8(float value, float largest) {
   const u32 sign = bit_cast<u32>(value) >> 31 << 7;
@@ -70,6 +87,7 @@ TM_DEVICE T lowest() {
 
 template <class To, class From>
 TM_DEVICE To truncate_saturating(From value) {
+  if constexpr (is_same<From, float> && sizeof(To) == 1) return ptx::truncate_to_byte<To>(value);
   if (value != value) return 0;
   return value >= From(highest<To>()) ? highest<To>() : value <= From(lowest<To>()) ? lowest<To>() : To(value);
 }
@@ -92,8 +110,15 @@ TM_DEVICE To convert(From value) {
 
 template <class To, class From>
 TM_DEVICE Pair<To> convert_pair(From first, From second) {
-  if constexpr (is_float16<To> && TM_ARCH >= 80) return ptx::round_pair<To>(to_float_odd(first), to_float_odd(second));
+  if constexpr ((is_float16<To> && TM_ARCH >= 80) || (is_float8<To> && TM_ARCH >= 89))
+    return ptx::round_pair<To>(to_float_odd(first), to_float_odd(second));
   else return {{convert<To>(first), convert<To>(second)}};
+}
+
+template <class T>
+TM_DEVICE T add_wrapping(T a, T b) {
+  if constexpr (is_float<T>) return a + b;
+  else return T(Unsigned<T>(a) + Unsigned<T>(b));
 }
 
 // Kernels are compiled without contraction, so that a result does not depend on the kernel that made it.

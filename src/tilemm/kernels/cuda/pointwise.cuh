@@ -30,7 +30,7 @@ struct Pointwise {
   };
 
   static TM_DEVICE Run add_slices(const Params& p, Batch batch, u32 row, u32 column) {
-    constexpr u32 kGroup = 16;  // all of a group's loads are under way before the first addition has to wait
+    constexpr u32 kGroup = 64 / sizeof(Sum);  // a group's loads are all under way before an addition has to wait
     const Sum* next = p.partials.at({0, batch.inner}, row, column);
     Run sums{};
 #pragma unroll 1
@@ -42,7 +42,7 @@ struct Pointwise {
 #pragma unroll
       for (const Run& partial : group)
 #pragma unroll
-        for (int j = 0; j < 4; ++j) sums.at[j] += partial.at[j];
+        for (int j = 0; j < 4; ++j) sums.at[j] = add_wrapping(sums.at[j], partial.at[j]);
     }
     return sums;
   }

@@ -32,10 +32,7 @@ struct Folding {
 template <class T>
 struct Total : Folding<T, Total<T>> {
   static TM_DEVICE T padding() { return 0; }
-  static TM_DEVICE T combine(T a, T b) {
-    if constexpr (is_float<T>) return a + b;
-    else return T(Unsigned<T>(a) + Unsigned<T>(b));
-  }
+  static TM_DEVICE T combine(T a, T b) { return add_wrapping(a, b); }
 };
 
 template <class T>

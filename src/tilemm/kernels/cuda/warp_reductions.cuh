@@ -1,7 +1,8 @@
 // Reduces the values that one warp holds in registers, and stores one partial for each row, each column, or all.
 // Warps never wait for each other here: the finishing kernel merges their partials.
 //
-// A thread's values come in patches, first down and then across. A `Layout` tells where they lie:
+// A thread's values come in patches: first down and then across, or, with no reduction down columns, in either order.
+// A `Layout` tells where they lie:
 //
 //   patch_rows, patch_columns         of one thread's patch
 //   patches_down, patches_across

@@ -79,7 +79,7 @@ struct WgmmaGemm {
     for (; !list.done(); list.advance(), work = list.current()) {
       const u32 first_row = IsA ? work.tile.row : spread * work.tile.column;
 #pragma unroll
-      for (int loop = 0; loop < Loop::loops; ++loop, work.k_blocks = p.schedule.second_blocks) {
+      for (int loop = 0; loop < Loop::loops; ++loop, work.k_blocks = work.plane_blocks = p.schedule.second_blocks) {
         if (plan.shared) Operand::template load<true>(ring, maps, plan, loop, work, first_row, rows, k_step);
         else Operand::template load<false>(ring, maps, plan, loop, work, first_row, rows, k_step);
       }

@@ -29,9 +29,9 @@ class WarpEpilogue {
     return fragments;
   }
 
-  TM_DEVICE void finish(Fragments& fragments, float (&sums)[Cfg::strips][Cfg::block_n / 2]) {
+  TM_DEVICE void finish(Fragments& fragments, typename Cfg::Sum (&sums)[Cfg::strips][Cfg::block_n / 2]) {
     for_each_index<kPanels>([&](auto number) {
-      constexpr int strip = number.value % Cfg::strips, panel = number.value / Cfg::strips;
+      constexpr int strip = strip_of(number.value), panel = panel_of(number.value);
       if constexpr (Cfg::products == Products::interleaved && panel == 0) separate_columns(sums[strip]);
       typename Fragments::Panel values;
       fragments.compute(values, sums[strip], strip, panel, fetcher_.await(number.value));
@@ -51,9 +51,13 @@ class WarpEpilogue {
   TM_DEVICE void drain() const { writer_.drain(); }
 
  private:
+  // From left to right, so that neighbouring stores follow each other. A reduction down columns needs the other order.
+  static constexpr int strip_of(int i) { return Epilogue::reduces_down ? i % Cfg::strips : i / Fragments::panels; }
+  static constexpr int panel_of(int i) { return Epilogue::reduces_down ? i / Cfg::strips : i % Fragments::panels; }
+
   TM_DEVICE void fetch(const Fragments& fragments, int i) {
-    const int panel = i / Cfg::strips;
-    fetcher_.start(i, fragments.corner(i % Cfg::strips, panel), i < kPanels ? 8 * Fragments::blocks_in(panel) : 0);
+    const int panel = panel_of(i);
+    fetcher_.start(i, fragments.corner(strip_of(i), panel), i < kPanels ? 8 * Fragments::blocks_in(panel) : 0);
   }
 
   const Epilogue& epilogue_;

@@ -1,79 +1,20 @@
-// The two ends of the ring: TMA puts k-blocks in, and wgmma multiplies them where they lie.
+// The consumers' main loop: wgmma multiplies the k-blocks where they lie in the ring.
 #pragma once
-#include "long_sums.cuh"
-#include "swizzle.cuh"
-#include "wgmma_ring.cuh"
+#include "wgmma_operand.cuh"
 
 namespace tilemm {
-
-// One operand's part of a stage, from byte `Offset` on. It holds `Arrays` arrays, one below the other, and
-// arrives in boxes of whole rows.
-template <class Cfg, int Rows, bool KMajor, int Offset, int Arrays = 1>
-struct StagedOperand {
-  using Layout = OperandTile<typename Cfg::Operand, Rows, Cfg::block_k, KMajor>;
-  static constexpr u32 kRowBytes = Layout::bytes / Rows, kArrayRows = Rows / Arrays;
-
-  // TMA fills rows outside the matrix three times more slowly than it loads them. So boxes that are wholly
-  // outside are left out, and those rows keep stale values, whose sums are never stored.
-  static TM_DEVICE u32 rows_to_load(const Divisor& box_rows, u32 first_row, u32 rows) {
-    u32 covered = (first_row < rows ? smaller<u32>(rows - first_row, kArrayRows) : 0) + box_rows.value - 1;
-    return box_rows.take_quotient(covered) * box_rows.value;
-  }
-
-  // Brings all the k-blocks of one tile. A pair that shares the operand takes its boxes in turn, and each box
-  // goes to both blocks. With small tiles this loop's own latency sets the pace, so all else is done before it.
-  template <bool Shared>
-  static TM_DEVICE void load(Ring<Cfg>& ring, const TensorMap* maps, const OperandPlan& plan, int product,
-                             const Work& work, u32 first_row, u32 rows, u32 k_step) {
-    const u64 policy = plan.streams ? ptx::kEvictFirst : ptx::kEvictNormally;
-    const u32 loaded = rows_to_load(plan.box_rows, first_row, rows), box = plan.box_rows.value;
-    Batch batches[Arrays];
-#pragma unroll
-    for (int i = 0; i < Arrays; ++i)
-      batches[i] = {work.tile.batch.outer * plan.moves[product + i].outer,
-                    work.tile.batch.inner * plan.moves[product + i].inner};
-    u32 k = work.slice * Cfg::block_k;
-#pragma unroll 1
-    for (u32 left = work.k_blocks; left > 0; --left, k += k_step, ring.advance()) {
-      Mbarrier* filled = ring.claim(Arrays * loaded * kRowBytes);
-#pragma unroll
-      for (u32 i = 0; i < Arrays; ++i)
-#pragma unroll 1
-        for (u32 row = Shared ? (ring.rank() ^ i) * box : 0; row < loaded; row += Shared ? 2 * box : box) {
-          u8* to = ring.stage() + Offset + (i * kArrayRows + row) * kRowBytes;
-          const ptx::Coordinates at{
-              {KMajor ? k : first_row + row, KMajor ? first_row + row : k, batches[i].inner, batches[i].outer}};
-          if constexpr (Shared) ptx::tma_load_multicast(to, &maps[product + i], at, filled, 0b11, policy);
-          else ptx::tma_load(to, &maps[product + i], at, filled, policy);
-        }
-    }
-  }
-
-  // What wgmma needs to find the tile from `row` on. Its fields count chunks. The mask drops the block's
-  // rank, which is in the address too.
-  static TM_DEVICE u32 descriptor_start(const u8* stage, u32 row) {
-    return ((ptx::shared_address(stage) & 0x3ffff) + Offset +
-            (KMajor ? Layout::offset(row, 0) : Layout::offset(0, row))) /
-           16;
-  }
-
-  static TM_DEVICE u64 descriptor(u32 start, int row, int k) {
-    constexpr u64 swizzle = Layout::line_bytes == 128 ? 1 : 2;
-    constexpr u64 next_8_lines = 8 * Layout::line_bytes / 16;
-    constexpr u32 next_slab = KMajor ? 1 : Layout::slab_bytes / 16;  // a K-major instruction stays in one slab
-    const u32 offset = (KMajor ? Layout::offset(row, k) : Layout::offset(k, row)) / 16;
-    return swizzle << 62 | next_8_lines << 32 | (start + (next_slab << 16 | offset));
-  }
-};
 
 template <class Cfg>
 struct Mainloop {
   static constexpr int loops = Cfg::products == Products::in_turn ? 2 : 1;
-  static constexpr int kColumns = Cfg::block_n / loops, kLoopSums = kColumns / 2, kStepDepth = 16;
+  static constexpr int kColumns = Cfg::block_n / loops, kLoopSums = kColumns / 2;
   using A = StagedOperand<Cfg, Cfg::block_m, Cfg::a_k_major, 0>;
   using B = StagedOperand<Cfg, kColumns, Cfg::b_k_major, A::Layout::bytes, Cfg::products == Products::stacked ? 2 : 1>;
-  using Sums = float[Cfg::strips][loops * kLoopSums];
+  using Sums = typename Cfg::Sum[Cfg::strips][loops * kLoopSums];
+  using OwnTypes = Types<typename Cfg::A, typename Cfg::B>;
+  using Step = Steps<Cfg>;
   static constexpr int stage_bytes = A::Layout::bytes + B::Layout::bytes;
+  static_assert(Cfg::summing == Summing::whole || !Cfg::ping_pong);
 
   // Computes this warpgroup's rows of the tile. `all_issued` runs when the tensor cores have their last work.
   template <class Callback>
@@ -82,23 +23,36 @@ struct Mainloop {
     for_each_index<loops>([&](auto loop) {
       constexpr int first_sum = loop.value * kLoopSums;
       const u32 depth = k_blocks[loop.value];
-      sum_in_spans<Cfg::span / Cfg::block_k, first_sum, kLoopSums>(sums, depth, [&](u32 first, u32 count) {
-        multiply_span<first_sum>(sums, ring, count, first_row, [&] {
-          if (loop.value == loops - 1 && first + count == depth) all_issued();
+      if constexpr (Step::promoted) {
+        multiply_and_promote<first_sum>(sums, ring, depth, first_row);
+      } else if constexpr (Cfg::summing == Summing::bytes) {
+        sum_byte_products<Cfg, first_sum, kLoopSums>(sums, depth, [&](auto& partial, Term term, auto types) {
+          multiply_span<0, decltype(types)>(partial, ring, term.count, first_row, [] {});
         });
-      });
+      } else {
+        sum_in_spans<Cfg::span / Cfg::block_k, first_sum, kLoopSums>(sums, depth, [&](u32 first, u32 count) {
+          multiply_span<first_sum, OwnTypes>(sums, ring, count, first_row, [&] {
+            if (loop.value == loops - 1 && first + count == depth) all_issued();
+          });
+        });
+      }
     });
   }
 
-  template <int First, class Callback>
-  static TM_DEVICE void multiply_span(Sums& sums, Ring<Cfg>& ring, u32 k_blocks, u32 first_row, Callback all_issued) {
-    // One k-block stays in flight while the next is issued, so each stage is released one turn late.
-    u32 in_flight = ring.index();
-    issue<First>(sums, ring, first_row, false);
+  // One k-block stays in flight while the next is issued, so each stage is released one turn late.
+  template <int First, class Operands, class Held, class Callback>
+  static TM_DEVICE void multiply_span(Held& sums, Ring<Cfg>& ring, u32 k_blocks, u32 first_row, Callback all_issued) {
+    const auto next_block = [&](bool accumulate) {
+      const u32 stage = ring.index();
+      const Starts starts = await_block(ring, first_row);
+      issue<Operands, First, Cfg::strips>(sums, starts, 0, accumulate);
+      ring.advance();
+      return stage;
+    };
+    u32 in_flight = next_block(false);
 #pragma unroll 1
     for (u32 block = 1; block < k_blocks; ++block) {
-      const u32 issued = ring.index();
-      issue<First>(sums, ring, first_row, true);
+      const u32 issued = next_block(true);
       ptx::wgmma_wait<1>();
       ring.release(in_flight);
       in_flight = issued;
@@ -106,25 +60,55 @@ struct Mainloop {
     all_issued();
     ptx::wgmma_wait<0>();
     ring.release(in_flight);
-    // The compiler does not know that the wait defines them.
-#pragma unroll
-    for (int i = 0; i < Cfg::strips * kLoopSums; ++i) ptx::pin_register(sums[i / kLoopSums][First + i % kLoopSums]);
+    pin<First>(sums);
   }
 
+  // The strips take turns at one set of partial sums. While this warpgroup adds them, the other has the tensor cores.
   template <int First>
-  static TM_DEVICE void issue(Sums& sums, Ring<Cfg>& ring, u32 first_row, bool accumulate) {
-    const u32 a = A::descriptor_start(ring.stage(), first_row);
-    const u32 b = B::descriptor_start(ring.stage(), 0);
+  static TM_DEVICE void multiply_and_promote(Sums& sums, Ring<Cfg>& ring, u32 k_blocks, u32 first_row) {
+    clear_sums<First, kLoopSums>(sums);
+    float partial[1][kLoopSums];
+#pragma unroll 1
+    for (u32 block = 0; block < k_blocks; ++block, ring.advance()) {
+      const Starts starts = await_block(ring, first_row);
+#pragma unroll
+      for (int strip = 0; strip < Cfg::strips; ++strip) {
+        issue<OwnTypes, 0, 1>(partial, starts, strip, false);
+        ptx::wgmma_wait<0>();
+        if (strip == Cfg::strips - 1) ring.release(ring.index());
+        pin<0>(partial);
+#pragma unroll
+        for (int i = 0; i < kLoopSums; ++i) sums[strip][First + i] += partial[0][i];
+      }
+    }
+  }
+
+  struct Starts { u32 a, b; };
+
+  static TM_DEVICE Starts await_block(const Ring<Cfg>& ring, u32 first_row) {
+    const Starts starts{A::descriptor_start(ring.stage(), first_row), B::descriptor_start(ring.stage(), 0)};
     ring.wait_filled();
+    return starts;
+  }
+
+  template <class Operands, int First, int Strips, class Held>
+  static TM_DEVICE void issue(Held& sums, Starts starts, int first_strip, bool accumulate) {
     ptx::wgmma_fence();
 #pragma unroll
-    for (int k = 0; k < Cfg::block_k; k += kStepDepth)
+    for (int step = 0; step < Step::count; ++step)
 #pragma unroll
-      for (int strip = 0; strip < Cfg::strips; ++strip)
-        ptx::wgmma<typename Cfg::Operand, kColumns, Cfg::a_k_major, Cfg::b_k_major>(
-            &sums[strip][First], A::descriptor(a, 64 * strip, k), B::descriptor(b, 0, k), accumulate || k > 0);
+      for (int strip = 0; strip < Strips; ++strip)
+        ptx::wgmma<typename Operands::A, typename Operands::B, kColumns, Cfg::a_k_major, Cfg::b_k_major>(
+            &sums[strip][First], A::descriptor(starts.a, 64 * (first_strip + strip), Step::a_k(step)),
+            B::descriptor(starts.b, 0, Step::b_k(step)), accumulate || step > 0);
     ptx::wgmma_commit();
-    ring.advance();
+  }
+
+  // The compiler does not know that a wait defines the sums.
+  template <int First, class Sum, int Strips, int All>
+  static TM_DEVICE void pin(Sum (&sums)[Strips][All]) {
+#pragma unroll
+    for (int i = 0; i < Strips * kLoopSums; ++i) ptx::pin_register(sums[i / kLoopSums][First + i % kLoopSums]);
   }
 };
 

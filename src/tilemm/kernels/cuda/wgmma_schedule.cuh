@@ -36,6 +36,7 @@ struct alignas(8) Schedule {
 struct Work {
   Tile tile;
   u32 slice, k_blocks;
+  u32 plane_blocks;  // the k-blocks of all slices: where a row has several planes, the length of one
 };
 
 // Producers and consumers each walk this list for themselves, so the ring is all that they share. Both blocks
@@ -55,7 +56,8 @@ class WorkList {
     tile.row += schedule_.b.shared * rank * Cfg::block_m;
     tile.column += schedule_.a.shared * rank * Cfg::tile_n;
     const u32 slice = schedule_.slices == 1 ? 0 : schedule_.cluster_slices.value > 1 ? rank : tile.batch.outer;
-    return {tile, slice, schedule_.slice_blocks + (slice < schedule_.longer_slices)};
+    const u32 blocks = schedule_.slice_blocks, longer = schedule_.longer_slices;
+    return {tile, slice, blocks + (slice < longer), blocks * schedule_.slices + longer};
   }
 
  private:

@@ -129,13 +129,17 @@ TM_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" 
 template <int Pending>
 TM_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
 
-// Starts d[64 x N] = a[64 x 16] b[16 x N] + (accumulate ? d : 0), given descriptors of shared memory.
-// The instruction names each register, so wgmma.py spells it for the one N that a kernel uses.
+// Starts d[64 x N] = a b + (accumulate ? d : 0) over 32 bytes of k, given descriptors of shared memory. Only 16-bit
+// operands can be other than K-major. The instruction names each register, so wgmma.py spells it for the kernel's N.
 #ifdef TM_WGMMA_TEXT
-template <class T, int N, bool AIsKMajor, bool BIsKMajor>
-TM_DEVICE void wgmma(float* d, u64 a, u64 b, bool accumulate) {
-  asm volatile(TM_WGMMA_TEXT : TM_WGMMA_ACCUMULATORS(d)
-               : "l"(a), "l"(b), "r"(u32(accumulate)), "n"(int(!AIsKMajor)), "n"(int(!BIsKMajor)));
+template <class A, class B, int N, bool AIsKMajor, bool BIsKMajor, class Sum>
+TM_DEVICE void wgmma(Sum* d, u64 a, u64 b, bool accumulate) {
+#define TM_WGMMA(First, Second, k, names, sums, kept)                                                      \
+  if constexpr (is_same<A, First> && is_same<B, Second>)                                                   \
+    asm volatile(TM_WGMMA_TEXT(k sums names) : TM_WGMMA_SUMS(kept, d)                                      \
+                 : "l"(a), "l"(b), "r"(u32(accumulate)), "n"(int(!AIsKMajor)), "n"(int(!BIsKMajor)));
+  TM_FOR_EACH_PAIR(TM_WGMMA)
+#undef TM_WGMMA
 }
 #endif
 

@@ -5,6 +5,7 @@ namespace tilemm::ptx {
 
 // Makes the compiler have the value at this point: what computes it stays above, and what uses it below.
 TM_DEVICE void pin_register(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+TM_DEVICE void pin_register(i32& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 TM_DEVICE float f16_to_float(f16 value) {
   float wide;
@@ -18,13 +19,27 @@ TM_DEVICE f16 float_to_f16(float value) {
   return narrow;
 }
 
-// Rounds two floats to f16 or bf16 in one instruction. From sm_80.
+// Rounds two floats in one instruction: to 16 bits from sm_80, and to 8 bits, saturating, from sm_89.
 template <class T>
 TM_DEVICE Pair<T> round_pair(float low, float high) {
-  u32 packed;
-  if constexpr (is_same<T, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+  Choose<sizeof(T) == 2, u32, u16> packed;
+#define TM_ROUND(Type, name, constraint) \
+  if constexpr (is_same<T, Type>) asm("cvt.rn." name ".f32 %0, %1, %2;" : constraint(packed) : "f"(high), "f"(low));
+  TM_ROUND(f16, "f16x2", "=r")
+  TM_ROUND(bf16, "bf16x2", "=r")
+  TM_ROUND(e4m3, "satfinite.e4m3x2", "=h")
+  TM_ROUND(e5m2, "satfinite.e5m2x2", "=h")
+#undef TM_ROUND
   return bit_cast<Pair<T>>(packed);
+}
+
+// Toward zero, and saturating. NaN gives 0.
+template <class T>
+TM_DEVICE T truncate_to_byte(float value) {
+  i32 whole;
+  if constexpr (is_same<T, i8>) asm("cvt.rzi.s8.f32 %0, %1;" : "=r"(whole) : "f"(value));
+  else asm("cvt.rzi.u8.f32 %0, %1;" : "=r"(whole) : "f"(value));
+  return T(whole);
 }
 
 // Unlike fmaxf and fminf, these give NaN if either argument is. From sm_80.

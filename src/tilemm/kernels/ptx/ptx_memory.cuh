@@ -26,7 +26,7 @@ TM_DEVICE To bit_cast(From from) {
 template <class T>
 using Words = Choose<alignof(T) == sizeof(T) && sizeof(T) == 4, u32,
               Choose<alignof(T) == sizeof(T) && sizeof(T) == 8, uint2,
-              Choose<alignof(T) == sizeof(T) && sizeof(T) == 16, uint4, T>>>;
+              Choose<alignof(T) == 16, Vector<uint4, (sizeof(T) + 15) / 16>, T>>>;
 
 template <class T>
 TM_DEVICE T load_shared(const T* from) { return bit_cast<T>(*reinterpret_cast<const Words<T>*>(from)); }

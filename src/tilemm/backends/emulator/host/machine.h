@@ -61,23 +61,28 @@ void fence_for_tma();
 void tma_load(void* to, const TensorMap* map, Vector<u32, 4> at, Mbarrier* bar, u32 ranks, Site site);
 void tma_store(const TensorMap* map, Vector<u32, 4> at, const void* from, Site site);
 
+// numbers.cpp
+enum class Type { f16, bf16, tf32, e4m3, e5m2, i8, u8, f64 };
+double decode(u64 bits, Type type);
+u32 encode(float value, Type type);  // to nearest even. float8 saturates.
+
 // tensor_cores.cpp
-struct MmaFragments {
-  float* d;
-  u32 a[4], b[2];
+struct Mma {
+  void* d;
+  u64 a[4], b[2];  // a register each
+  Type a_type, b_type;
+  int rows, bytes;  // of A
 };
 struct Wgmma {
-  float* d;
+  void* d;
   u64 a, b;
+  Type a_type, b_type;
   int n;
-  bool a_k_major, b_k_major, is_bf16, accumulate;
+  bool a_k_major, b_k_major, accumulate;
 };
-float f16_to_float(f16 value);
-f16 float_to_f16(float value);
-bf16 float_to_bf16(float value);
 void load_matrices(u32* registers, const void* row, bool transpose, Site site);
 void store_matrices(void* row, const u32* registers, Site site);
-void mma(MmaFragments fragments, int depth, bool is_bf16, Site site);
+void mma(Mma instruction, Site site);
 void wgmma_fence(Site site);
 void wgmma(Wgmma instruction, Site site);
 void wgmma_wait(u32 pending, Site site);

@@ -76,12 +76,26 @@ inline void commit_copies() { emu::commit(emu::Queue::copies); }
 template <int Pending> void wait_copies() { emu::wait_groups(emu::Queue::copies, Pending); }
 
 template <class T> void pin_register(T&) {}
-inline float f16_to_float(f16 value) { return emu::f16_to_float(value); }
-inline f16 float_to_f16(float value) { return emu::float_to_f16(value); }
+template <class T>
+constexpr emu::Type kType = is_same<T, f16>     ? emu::Type::f16
+                            : is_same<T, bf16>  ? emu::Type::bf16
+                            : is_same<T, float> ? emu::Type::tf32
+                            : is_same<T, e4m3>  ? emu::Type::e4m3
+                            : is_same<T, e5m2>  ? emu::Type::e5m2
+                            : is_same<T, i8>    ? emu::Type::i8
+                            : is_same<T, u8>    ? emu::Type::u8
+                                                : emu::Type::f64;
+inline float f16_to_float(f16 value) { return emu::decode(value.bits, kType<f16>); }
+inline f16 float_to_f16(float value) { return {u16(emu::encode(value, kType<f16>))}; }
 template <class T>
 Pair<T> round_pair(float low, float high) {
-  if constexpr (is_same<T, f16>) return {{float_to_f16(low), float_to_f16(high)}};
-  else return {{emu::float_to_bf16(low), emu::float_to_bf16(high)}};
+  using Bits = decltype(T::bits);
+  return {{{Bits(emu::encode(low, kType<T>))}, {Bits(emu::encode(high, kType<T>))}}};
+}
+template <class T>
+T truncate_to_byte(float value) {
+  const float lowest = is_same<T, i8> ? -128 : 0;
+  return value == value ? T(smaller(larger(value, lowest), lowest + 255)) : 0;
 }
 inline float max_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_nan(float a, float b) { return a < b || a != a ? a : b; }
@@ -93,10 +107,20 @@ inline float sqrt_approx(float x) { return sqrt(x); }
 template <bool Transpose>
 void load_matrices(u32 (&r)[4], const void* row, TM_HERE) { emu::load_matrices(r, row, Transpose, site); }
 inline void store_matrices(void* row, const u32 (&r)[4], TM_HERE) { emu::store_matrices(row, r, site); }
-inline void mma_k8(float* d, u32 a0, u32 a1, u32 b, TM_HERE) { emu::mma({d, {a0, a1}, {b}}, 8, false, site); }
-template <class T>
-void mma_k16(float* d, const u32 (&a)[4], u32 b0, u32 b1, TM_HERE) {
-  emu::mma({d, {a[0], a[1], a[2], a[3]}, {b0, b1}}, 16, is_same<T, bf16>, site);
+template <class A, class B, class Sum>
+void mma(Sum* d, const u32 (&a)[4], u32 b0, u32 b1, TM_HERE) {
+  emu::mma({d, {a[0], a[1], a[2], a[3]}, {b0, b1}, kType<A>, kType<B>, 16, 32}, site);
+}
+inline void mma_turing(float* d, u32 a0, u32 a1, u32 b, TM_HERE) {
+  emu::mma({d, {a0, a1}, {b}, kType<f16>, kType<f16>, 16, 16}, site);
+}
+template <class A, class B>
+void mma_turing(i32* d, u32 a, u32 b, TM_HERE) { emu::mma({d, {a}, {b}, kType<A>, kType<B>, 8, 16}, site); }
+inline void mma_f64(double* d, double a, double b, TM_HERE) {
+  emu::mma({d, {bit_cast<u64>(a)}, {bit_cast<u64>(b)}, kType<double>, kType<double>, 8, 32}, site);
+}
+inline void mma_f64(double* d, double a0, double a1, double b, TM_HERE) {
+  emu::mma({d, {bit_cast<u64>(a0), bit_cast<u64>(a1)}, {bit_cast<u64>(b)}, kType<double>, kType<double>, 16, 32}, site);
 }
 
 #if TM_ARCH == 90
@@ -136,9 +160,9 @@ template <int Pending> void wait_tma_stores_read() { emu::wait_groups(emu::Queue
 inline void wgmma_fence(TM_HERE) { emu::wgmma_fence(site); }
 inline void wgmma_commit() { emu::commit(emu::Queue::wgmma); }
 template <int Pending> void wgmma_wait(TM_HERE) { emu::wgmma_wait(Pending, site); }
-template <class T, int N, bool AIsKMajor, bool BIsKMajor>
-void wgmma(float* d, u64 a, u64 b, bool accumulate, TM_HERE) {
-  emu::wgmma({d, a, b, N, AIsKMajor, BIsKMajor, is_same<T, bf16>, accumulate}, site);
+template <class A, class B, int N, bool AIsKMajor, bool BIsKMajor, class Sum>
+void wgmma(Sum* d, u64 a, u64 b, bool accumulate, TM_HERE) {
+  emu::wgmma({d, a, b, kType<A>, kType<B>, N, AIsKMajor, BIsKMajor, accumulate}, site);
 }
 #endif
 

@@ -1,41 +1,10 @@
-// The 16-bit floats, ldmatrix and stmatrix, mma and wgmma.
+// ldmatrix and stmatrix, mma and wgmma.
 //
-// Sums are plain float additions. The hardware rounds them differently, so the two agree bit for bit only
-// where the sums are exact.
+// float8 sums lose their low bits as on Hopper. Other float sums are rounded properly, which the hardware does not do,
+// so the two agree bit for bit only where the sums are exact.
 #include "state.h"
 
 namespace tilemm::emu {
-
-template <class To, class From>
-static To bits_as(From from) {
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
-
-float f16_to_float(f16 value) {
-  const u32 sign = u32(value.bits >> 15) << 31, magnitude = value.bits & 0x7fff;
-  if (magnitude >= 0x7c00) return bits_as<float>(sign | 0x7f800000 | magnitude << 13);
-  if (magnitude < 0x400) return bits_as<float>(sign | bits_as<u32>(magnitude * 0x1p-24f));
-  return bits_as<float>(sign | (magnitude << 13) + (112 << 23));
-}
-
-static u32 round_to_even(u32 bits, int dropped) {
-  return (bits + (1u << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
-}
-
-f16 float_to_f16(float value) {
-  const u32 sign = bits_as<u32>(value) >> 31 << 15;
-  const float size = std::fabs(value);
-  if (value != value) return {0x7fff};
-  if (size >= 65520.0f) return {u16(sign | 0x7c00)};
-  if (size < 0x1p-14f) return {u16(sign | u32(std::rint(size * 0x1p24f)))};
-  return {u16(sign | round_to_even(bits_as<u32>(size), 13) - (112 << 10))};
-}
-
-bf16 float_to_bf16(float value) { return {u16(value != value ? 0x7fff : round_to_even(bits_as<u32>(value), 16))}; }
-
-static float decode(u16 bits, bool is_bf16) { return is_bf16 ? bits_as<float>(u32(bits) << 16) : f16_to_float({bits}); }
 
 void load_matrices(u32* registers, const void* row, bool transpose, Site site) {
   check_shared(row, sizeof(Chunk), sizeof(Chunk), site);
@@ -62,44 +31,68 @@ void store_matrices(void* row, const u32* registers, Site site) {
   store_shared(row, &offer.row, sizeof(Chunk), sizeof(Chunk), site);
 }
 
-// Adds a[16][depth] b[n][depth] to a lane's accumulators, whose layout mma and wgmma share.
-static void accumulate(float* d, int lane, int n, const float (*a)[16], const float (*b)[16], int depth) {
-  for (int i = 0; i < n / 2; ++i) {
-    const int row = lane / 4 + 8 * (i >> 1 & 1), column = 8 * (i >> 2) + lane % 4 * 2 + (i & 1);
-    float sum = 0;
-    for (int k = 0; k < depth; ++k) sum += a[row][k] * b[column][k];
-    d[i] += sum;
+using Row = double[32];  // one step's k
+
+static float add_float8_products(float sum, const Row& a, const Row& b, int depth) {
+  double largest = std::fabs(sum), exact = sum;
+  for (int k = 0; k < depth; ++k) largest = std::max(largest, std::fabs(a[k] * b[k])), exact += a[k] * b[k];
+  if (!largest || !std::isfinite(exact)) return exact;
+  const double scale = power_of_2(13 - std::ilogb(largest));
+  i64 units = sum * scale;
+  for (int k = 0; k < depth; ++k) units += i64(a[k] * b[k] * scale);
+  return units / scale;
+}
+
+// Adds a b to `count` of a lane's sums, whose layout mma and wgmma share.
+static void accumulate(void* d, Type type, int lane, int count, const Row* a, const Row* b, int depth) {
+  for (int i = 0; i < count; ++i) {
+    const Row &row = a[lane / 4 + 8 * (i >> 1 & 1)], &column = b[8 * (i >> 2) + lane % 4 * 2 + (i & 1)];
+    if (float* sum = static_cast<float*>(d) + i; type == Type::e4m3 || type == Type::e5m2) {
+      *sum = add_float8_products(*sum, row, column, depth);
+      continue;
+    }
+    double sum = 0;
+    for (int k = 0; k < depth; ++k) sum += row[k] * column[k];
+    if (type == Type::f64) static_cast<double*>(d)[i] += sum;
+    else if (type == Type::i8 || type == Type::u8) static_cast<u32*>(d)[i] += u32(i32(sum));
+    else static_cast<float*>(d)[i] += sum;
   }
 }
 
-void mma(MmaFragments fragments, int depth, bool is_bf16, Site site) {
-  as_warp(fragments, site, [&](auto of) {
-    float a[16][16], b[8][16];
+void mma(Mma instruction, Site site) {
+  as_warp(instruction, site, [&](auto of) {
+    const int size = size_of(instruction.a_type), depth = instruction.bytes / size, halves = instruction.rows / 8;
+    const int held = std::max(1, 4 / size);  // elements of a register
+    Row a[16], b[8];
     for (int lane = 0; lane < kWarpSize; ++lane)
-      for (int k = lane % 4 * 2; k < depth; k += 8)
-        for (int e = 0; e < 2; ++e) {
-          for (int half = 0; half < 2; ++half)
-            a[lane / 4 + 8 * half][k + e] = decode(of(lane).a[k / 8 * 2 + half] >> 16 * e, is_bf16);
-          b[lane / 4][k + e] = decode(of(lane).b[k / 8] >> 16 * e, is_bf16);
+      for (int part = 0; part < depth / (4 * held); ++part)
+        for (int e = 0; e < held; ++e) {
+          const int k = (4 * part + lane % 4) * held + e, shift = 8 * size * e;
+          for (int half = 0; half < halves; ++half)
+            a[lane / 4 + 8 * half][k] = decode(of(lane).a[part * halves + half] >> shift, instruction.a_type);
+          b[lane / 4][k] = decode(of(lane).b[part] >> shift, instruction.b_type);
         }
-    for (int lane = 0; lane < kWarpSize; ++lane) accumulate(of(lane).d, lane, 8, a, b, depth);
+    for (int lane = 0; lane < kWarpSize; ++lane)
+      accumulate(of(lane).d, instruction.a_type, lane, 2 * halves, a, b, depth);
   });
 }
 
-// Reads `count` rows of 16 k as the hardware does: through the fields of the descriptor alone.
-static void read_operand(float (*to)[16], u64 descriptor, bool k_major, int first, int count, bool is_bf16, Site site) {
+// Reads one step of `count` rows as the hardware does: through the fields of the descriptor alone.
+static void read_operand(Row* to, u64 descriptor, bool k_major, int first, int count, Type type, Site site) {
   const auto field = [&](int bit) { return u32(descriptor >> bit & 0x3fff) * 16; };
   const u32 start = field(0) - kSharedBase, leading = field(16), stride = field(32), mode = descriptor >> 62;
   if (!mode || descriptor & 0x3fffc000c000c000)
     fault(site, "a wgmma descriptor has no swizzle, or has reserved bits set");
-  const u32 width = 256 >> mode, run = width / 2;
+  const u32 size = size_of(type), width = 256 >> mode, run = width / size;
+  if (!k_major && size != 2) fault(site, "only 16-bit operands of wgmma can be transposed");
   for (int row = first; row < first + count; ++row)
-    for (int k = 0; k < 16; ++k) {
-      const u32 offset = k_major ? row / 8 * stride + row % 8 * width + 2 * k
-                                 : row / run * leading + row % run * 2 + k / 8 * stride + k % 8 * width;
+    for (int k = 0; k < 32 / size; ++k) {
+      const u32 offset = k_major ? row / 8 * stride + row % 8 * width + size * k
+                                 : row / run * leading + row % run * size + k / 8 * stride + k % 8 * width;
       const u32 place = swizzled(start + offset, width);
-      if (place >= running.shared_bytes) check_shared(me().shared + place, 2, 2, site);
-      to[row - first][k] = decode(*reinterpret_cast<const u16*>(me().shared + place), is_bf16);
+      if (place >= running.shared_bytes) check_shared(me().shared + place, size, size, site);
+      const u32 word = *reinterpret_cast<const u32*>(me().shared + place / 4 * 4);
+      to[row - first][k] = decode(word >> place % 4 * 8, type);
     }
 }
 
@@ -112,7 +105,7 @@ void wgmma_fence(Site site) {
 void wgmma(Wgmma instruction, Site site) {
   if (!me().wgmma_fenced) fault(site, "a wgmma comes with no wgmma_fence before it");
   as_warp(instruction, site, [&](auto of) {
-    std::vector<float*> sums;
+    std::vector<void*> sums;
     for (int lane = 0; lane < kWarpSize; ++lane) {
       if (of(lane).a != instruction.a || of(lane).b != instruction.b)
         fault(site, "its warp's lanes have different descriptors");
@@ -120,12 +113,12 @@ void wgmma(Wgmma instruction, Site site) {
     }
     Thread& first_lane = *(&me() - me().thread % kWarpSize);
     first_lane.queues[int(Queue::wgmma)].open.push_back([=, w = instruction] {
-      float a[16][16], b[256][16];
-      read_operand(a, w.a, w.a_k_major, me().thread / kWarpSize % kGroupWarps * 16, 16, w.is_bf16, site);
-      read_operand(b, w.b, w.b_k_major, 0, w.n, w.is_bf16, site);
+      static Row a[16], b[256];
+      read_operand(a, w.a, w.a_k_major, me().thread / kWarpSize % kGroupWarps * 16, 16, w.a_type, site);
+      read_operand(b, w.b, w.b_k_major, 0, w.n, w.b_type, site);
       for (int lane = 0; lane < kWarpSize; ++lane) {
-        if (!w.accumulate) std::fill_n(sums[lane], w.n / 2, 0.0f);
-        accumulate(sums[lane], lane, w.n, a, b, 16);
+        if (!w.accumulate) memset(sums[lane], 0, w.n / 2 * sizeof(u32));
+        accumulate(sums[lane], w.a_type, lane, w.n / 2, a, b, 32 / size_of(w.a_type));
       }
     });
   });

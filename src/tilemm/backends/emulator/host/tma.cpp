@@ -42,7 +42,7 @@ void fence_for_tma() { ++me().fences; }
 
 // One copy: the fields that backend.py packs, and the box's corner.
 struct Box {
-  u64 base, element, sizes[4], strides[3], length, lines;
+  u64 base, element, sizes[4], strides[3], length, lines, rounds_to_tf32;
   i32 at[4];
 
   Box(const TensorMap* map, Vector<u32, 4> corner, const void* shared, Site site) {
@@ -91,6 +91,8 @@ void tma_load(void* to, const TensorMap* map, Vector<u32, 4> at, Mbarrier* bar, 
       box.for_each_chunk([&](u32 offset, const u8* from, u32 bytes) {
         if (bytes) check_in_an_array(from, bytes, false, site), memcpy(target + offset, from, bytes);
       });
+      for (u32 offset = 0; box.rounds_to_tf32 && offset < box.bytes(); offset += sizeof(float))
+        *reinterpret_cast<u32*>(target + offset) = encode(*reinterpret_cast<float*>(target + offset), Type::tf32);
       --block.loads_in_flight;
       state.bytes -= box.bytes();
       end_phase_if_complete(state);
