@@ -141,10 +141,7 @@ class Backend:
             buffer.download(root)
         if kwargs.get("out") is not None:
             return filled(result, iter(leaves(kwargs["out"])))
-        copies = [np.empty(array.layout.shape, array.layout.dtype.numpy) for array in leaves(result)]
-        for array, copy in zip(leaves(result), copies, strict=True):
-            array.buffer.download(copy)
-        return filled(result, iter(copies))
+        return filled(result, (array.on_host() for array in leaves(result)))
 
 
 class Guarded:

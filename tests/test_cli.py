@@ -10,7 +10,9 @@ from typer.testing import CliRunner
 from tilemm.backends import cpu
 from tilemm.backends.cuda import driver
 from tilemm.bench import accuracy
+from tilemm.bench.device_arrays import DeviceArray
 from tilemm.cli.main import app
+from tilemm.interop.registry import ADAPTERS
 
 
 def tilemm(*arguments, **environment):
@@ -29,10 +31,17 @@ def test_bench_on_the_cpu_says_so_and_writes_json(tmp_path):
 
 
 @pytest.mark.gpu
-def test_bench_on_the_gpu():
-    done = tilemm("bench")
-    assert done.returncode == 0, done.stderr
-    assert "4096x4096x4096" in done.stdout
+def test_bench_on_the_gpu(monkeypatch):
+    monkeypatch.setitem(ADAPTERS, DeviceArray, ADAPTERS.get(DeviceArray))  # the command brings its own stream
+    for arguments, expected in {
+        "": "4096x4096x4096",
+        "relu(a@b+v) --shape 512x768x256 --kernel 0 --kernel 4 --layout TN": "cuBLASLt",
+        "silu(a@b*v) --shape 512x768x256 --kernel 0 --kernel auto --layout NTT --input v=m": "product alone",
+        "a@b --shape 512x768x256 --kernel 0 --kernel 3 --dtype float32 --layout TNT --tile 128x128x16": "128x128x16",
+        "logsumexp(a@b,axis=0) --shape 511x767x255 --dtype float8_e4m3fn": "right",
+    }.items():
+        result = CliRunner().invoke(app, ["bench", *arguments.split()])
+        assert (result.exit_code, expected in result.output) == (0, True), (result.output, result.exception)
 
 
 def test_a_wrong_result_fails_the_command(monkeypatch):

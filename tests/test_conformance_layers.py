@@ -5,7 +5,7 @@ import pytest
 from harness import Guarded, assert_close, assert_exact, integers, normal, wide
 
 import tilemm as tm
-from tilemm.kernels import kernel
+from tilemm.kernels import methods
 from tilemm.kernels.wgmma import Tiling
 from tilemm.plan.schedules import Choice, Cluster
 
@@ -127,8 +127,8 @@ def test_attention(backend):
 
 @pytest.mark.on("mma", "wgmma")
 def test_long_sums_in_spans(backend, monkeypatch):
-    monkeypatch.setattr(kernel, "_LONGEST_PLAIN_SUM", 128)
-    monkeypatch.setattr(kernel, "_SPAN", 128)
+    monkeypatch.setattr(methods, "_LONGEST_PLAIN_SUM", 128)
+    monkeypatch.setattr(methods, "_SPAN", 128)
     x, w, v = integers(200, 328), integers(136, 328), integers(136, 328, seed=1)
     out = Guarded((200, 136), tm.float32)
     backend.fuse(lambda x, w, v: x @ w.T - x[:, :200] @ v[:, :200].T, batch_invariant=True)(x, w, v, out=out.array)

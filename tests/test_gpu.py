@@ -57,6 +57,36 @@ def test_offsets_past_2_to_the_31(kernel):
     assert out.min() == out.max() == 16
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_large_integer_products_equal_cupys(dtype):
+    cupy = pytest.importorskip("cupy")
+    limits = np.iinfo(dtype)
+    a, b = cupy.asarray(np.random.default_rng(0).integers(limits.min, limits.max, (2, 4096, 4096), dtype))
+    assert cupy.array_equal(tm.matmul(a, b), a @ b)
+
+
+@pytest.mark.parametrize("data", ["normal", "uniform", "log-normal"])
+@pytest.mark.parametrize("depth", [4096, 32768])
+def test_split_is_no_worse_than_sgemm(data, depth):
+    torch.manual_seed(0)
+    values = (torch.rand if data == "uniform" else torch.randn)(2, 2048, depth, device="cuda")
+    a, b = values.exp() if data == "log-normal" else values
+    ours, sgemm = ((got - exact(a, b.T)).norm() for got in (tm.matmul(a, b.T, precision="split"), a @ b.T))
+    assert ours <= sgemm
+
+
+def test_the_next_call_works_after_the_device_runs_out_of_memory():
+    a, host = whole(64, 64), integers(64, 64)
+    tall = torch.ones(1, 8, dtype=torch.float16, device="cuda").expand(1 << 20, 8)
+    with pytest.raises(torch.OutOfMemoryError):
+        tm.matmul(tall, tall.T)
+    assert torch.equal(tm.matmul(a, a), exact(a, a).half())
+    tall = np.ones((1 << 20, 8), np.float16)
+    with pytest.raises(tm.DeviceError, match="ran out of memory"):
+        tm.fuse(lambda x: (x @ x.T) @ x, device="cuda")(tall)  # its workspace would be 2 TB
+    assert_exact(tm.matmul(host, host, device="cuda"), wide(host) @ wide(host))
+
+
 def test_a_call_allocates_only_its_result():
     function = tm.fuse(lambda x, w, bias, r: tm.gelu(x @ w.T + bias) + r)
     args = whole(2048, 768), whole(3072, 768), whole(3072), whole(2048, 3072)

@@ -5,7 +5,7 @@ import pytest
 from harness import blank, families, plan_of
 
 import tilemm as tm
-from tilemm.bench.cases import SUITES
+from tilemm.bench.suites import SUITES
 
 X, W, V = blank(4096, 1024), blank(4096, 1024), blank(4096)
 
@@ -102,5 +102,6 @@ def test_explain_names_each_launch_and_why():
     odd = np.ones((64, 67), np.float16)
     text = tm.fuse(lambda a: (a @ a.T).sum(0), device="emulator").explain(odd)
     assert all(
-        part in text for part in ("1. realign", "2. wgmma: 64x64x67 in float16, tile", "stages", "why:", "3. finish", "workspace")
+        part in text
+        for part in ("1. realign", "2. wgmma: 64x64x67 in float16, tile", "stages", "why:", "3. finish", "workspace")
     )

@@ -13,7 +13,20 @@ from harness import ROOT
 
 import tilemm as tm
 
-LAYERS = ["errors", "program", "kernels", "plan", "backends", "interop", "calls", "frameworks", "api", "bench", "cli"]
+LAYERS = [
+    "errors",
+    "program",
+    "kernels",
+    "plan",
+    "backends",
+    "interop",
+    "calls",
+    "frameworks",
+    "api",
+    "expression",
+    "bench",
+    "cli",
+]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -1,19 +1,23 @@
 """Measures what a call costs on the host: warm, and at its first use. Needs a GPU and torch.
 
-python tools/measure_host.py
+python tools/measure_host.py docs/results/host.json
 """
 
 from __future__ import annotations
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 
 import tilemm as tm
+from tilemm.backends.cuda import driver
+from tilemm.bench.machine import describe_machine
 from tilemm.bench.timing import host_microseconds
 
 FIRST_CALLS = {
@@ -26,12 +30,12 @@ def arrays(m: int, n: int, k: int) -> list[torch.Tensor]:
     return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((m, k), (n, k), (n,))]
 
 
-def warm_call() -> None:
+def warm_call() -> dict[str, float]:
     a, b, bias = arrays(64, 64, 64)
     fused = tm.fuse(lambda a, b, bias: tm.relu(a @ b + bias))
     calls = (lambda: fused(a, b, bias)), (lambda: torch.relu(torch.addmm(bias, a, b)))
     ours, eager = (host_microseconds(call, 2000, 9, torch.cuda.synchronize) for call in calls)
-    print(f"warm relu(a @ b + bias): {ours:.1f} us, eager torch {eager:.1f} us, ratio {eager / ours:.2f}")
+    return {"tilemm": ours, "eager torch": eager}
 
 
 def first_call(name: str) -> None:
@@ -41,20 +45,24 @@ def first_call(name: str) -> None:
     start = time.perf_counter()
     tm.fuse(function)(*args)
     torch.cuda.synchronize()
-    print(f"{time.perf_counter() - start:.2f} s")
+    print(time.perf_counter() - start)
 
 
-def main() -> None:
-    warm_call()
-    for name in FIRST_CALLS:
-        with tempfile.TemporaryDirectory() as folder:
-            environment = os.environ | {"TILEMM_CACHE_DIR": folder}
-            empty, full = (
-                subprocess.check_output([sys.executable, __file__, name], env=environment, text=True).strip()
-                for _ in range(2)
-            )
-        print(f"first {name}: {empty} with an empty cache, {full} with a full one")
+def in_new_processes(name: str) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"TILEMM_CACHE_DIR": folder}
+        command = [sys.executable, __file__, name]
+        return {cache: float(subprocess.check_output(command, env=environment)) for cache in ("empty", "full")}
+
+
+def main(output: Path) -> None:
+    found = {
+        "machine": describe_machine(driver.device(0)),
+        "warm_microseconds": warm_call(),
+        "first_seconds": {name: in_new_processes(name) for name in FIRST_CALLS},
+    }
+    output.write_text(json.dumps(found, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    first_call(sys.argv[1]) if sys.argv[1:] else main()
+    first_call(sys.argv[1]) if sys.argv[1] in FIRST_CALLS else main(Path(sys.argv[1]))

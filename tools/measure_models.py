@@ -1,109 +1,126 @@
-"""Times fused functions inside frameworks' compilers, and inside real models. Needs a GPU, torch and transformers.
+"""Times fused functions inside frameworks' compilers, and inside real models. Needs a GPU, torch, JAX and transformers.
 
-python tools/measure_models.py [compilers] [gpt2] [llama]
+python tools/measure_models.py docs/results/models.json
 """
 
 from __future__ import annotations
 
 import copy
+import json
 import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional as F
 
 import tilemm as tm
+from tilemm.backends.cuda import driver
 from tilemm.backends.cuda.graphs import take_turns
+from tilemm.bench.machine import describe_machine
 from tilemm.bench.timing import host_microseconds
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 WHERE = {"device": "cuda", "dtype": torch.bfloat16}
-BATCH, TOKENS = 8, 1024
+BATCH, TOKENS, LAYERS = 8, 1024, 8
 
 
-def report(
-    title: str, calls: Mapping[str, Callable[[], object]], repeats: int, wait: Callable[[object], object]
-) -> None:
-    """Wall time with no CUDA graph, so the host's share counts where it is the limit."""
+class Race(NamedTuple):
+    calls: Mapping[str, Callable[[], object]]
+    repeats: int
+    units: int = 1  # in one call
+    wait: Callable[[object], object] = lambda _: torch.cuda.synchronize()
 
-    def run(call: Callable[[], object]) -> None:
-        for _ in range(repeats - 1):
-            call()
-        wait(call())
+    def run(self) -> dict[str, float]:
+        """Microseconds of wall time with no CUDA graph, so the host's share counts where it is the limit."""
 
-    timers = {name: partial(host_microseconds, partial(run, call), 1, 1) for name, call in calls.items()}
-    times = take_turns(timers, rounds=5, rest=0.02)
-    print(f"{title}: " + ", ".join(f"{name} {time / repeats:.1f} us" for name, time in times.items()), flush=True)
+        def repeat(call: Callable[[], object]) -> None:
+            for _ in range(self.repeats - 1):
+                call()
+            self.wait(call())
 
-
-def wait_for_torch(_: object) -> None:
-    torch.cuda.synchronize()
+        timers = {name: partial(host_microseconds, partial(repeat, call), 1, 1) for name, call in self.calls.items()}
+        return {name: time / self.repeats / self.units for name, time in take_turns(timers, 9, 0.05).items()}
 
 
-def compilers() -> None:
-    """Bias and GELU at 8192x3072x768, for eight sets of weights in one compiled function."""
+def layer_in_compilers() -> Race:
+    """Bias and GELU at 8192x3072x768, for several sets of weights in one compiled function."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    dense = tm.fuse(lambda x, w, bias: tm.gelu(x @ w.T + bias))
-
-    def eight(layer: Callable[..., object]) -> Callable[..., object]:
+    def several(layer: Callable[..., object]) -> Callable[..., object]:
         return lambda x, weights, bias: [layer(x, w, bias) for w in weights]
 
-    weights = [torch.randn(3072, 768, **WHERE) / 28 for _ in range(8)]
+    dense = several(tm.fuse(lambda x, w, bias: tm.gelu(x @ w.T + bias)))
+    own = several(lambda x, w, bias: jax.nn.gelu(x @ w.T + bias, approximate=False))
+    weights = [torch.randn(3072, 768, **WHERE) / 28 for _ in range(LAYERS)]
     args = torch.randn(BATCH * TOKENS, 768, **WHERE), weights, torch.randn(3072, **WHERE)
-    in_torch = {"directly": eight(dense), "in torch.compile": torch.compile(eight(dense), fullgraph=True)}
-    report("8 layers", {name: partial(f, *args) for name, f in in_torch.items()}, 12, wait_for_torch)
-    own = eight(lambda x, w, bias: jax.nn.gelu(x @ w.T + bias, approximate=False))
-    in_jax, args = {"in jax.jit": eight(dense), "XLA's own": own}, jax.tree.map(jax.dlpack.from_dlpack, args)
-    report("8 layers", {name: partial(jax.jit(f), *args) for name, f in in_jax.items()}, 12, jax.block_until_ready)
+    in_jax = jax.tree.map(jax.dlpack.from_dlpack, args)
+    calls = {
+        "directly": partial(dense, *args),
+        "in torch.compile": partial(torch.compile(dense, fullgraph=True), *args),
+        "in jax.jit": partial(jax.jit(dense), *in_jax),
+        "XLA's own": partial(jax.jit(own), *in_jax),
+    }
+    return Race(calls, 24, LAYERS, lambda results: (jax.block_until_ready(results), torch.cuda.synchronize()))
 
 
-def race(title: str, plain: torch.nn.Module, fused: torch.nn.Module, forward: Callable[..., torch.Tensor]) -> None:
-    torch.compiler.reset()
-    models = {"eager": plain, "tilemm": fused}
-    calls = {name: (partial(forward, model), model) for name, model in models.items()}
-    calls |= {f"{name}, compiled": (torch.compile(call), model) for name, (call, model) in calls.items()}
-
+def model_race(plain: torch.nn.Module, fused: torch.nn.Module, forward: Callable[..., object], trains: bool) -> Race:
     def step(call: Callable[[], torch.Tensor], model: torch.nn.Module) -> None:
-        model.zero_grad()
-        (result := call()).backward(result.detach())
+        with torch.set_grad_enabled(trains):
+            result = call()
+        if trains:
+            result.backward(result.detach())
+            model.zero_grad()
 
-    with torch.no_grad():
-        report(f"{title}, inference", {name: call for name, (call, _) in calls.items()}, 3, wait_for_torch)
-    report(f"{title}, forward and backward", {n: partial(step, *pair) for n, pair in calls.items()}, 2, wait_for_torch)
+    torch.compiler.reset()
+    calls = {}
+    for name, model in (("eager", plain), ("tilemm", fused)):
+        calls[name] = partial(step, partial(forward, model), model)
+        calls[f"{name}, compiled"] = partial(step, torch.compile(partial(forward, model)), model)
+    return Race(calls, 2 if trains else 4)
 
 
-def gpt2() -> None:
+def gpt2(whole: bool, trains: bool) -> Race:
     from gpt2_fused import fuse_model
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(activation_function="gelu_pytorch_tanh", attn_implementation="sdpa")
-    plain = GPT2LMHeadModel(config).to(**WHERE).eval()
+    with torch.device(WHERE["device"]):
+        plain = GPT2LMHeadModel(config).to(**WHERE).eval()
     fuse_model(fused := copy.deepcopy(plain))
     tokens = torch.randint(config.vocab_size, (BATCH, TOKENS), device=WHERE["device"])
-    race("GPT-2's blocks", plain, fused, lambda model: model.transformer(tokens, use_cache=False).last_hidden_state)
-    race("GPT-2", plain, fused, lambda model: model(tokens, use_cache=False).logits)
+    return model_race(
+        plain, fused, lambda model: (model if whole else model.transformer)(tokens, use_cache=False)[0], trains
+    )
 
 
-def llama() -> None:
+def llama(trains: bool) -> Race:
     from llama_mlp import gated_mlp
     from transformers import LlamaConfig, LlamaModel
 
     config = LlamaConfig(num_hidden_layers=1, intermediate_size=14336, num_key_value_heads=8, vocab_size=256)
-    plain = LlamaModel(config).to(**WHERE).eval()
+    with torch.device(WHERE["device"]):
+        plain = LlamaModel(config).to(**WHERE).eval()
     block, linear = (fused := copy.deepcopy(plain)).layers[0], tm.fuse(lambda x, w: F.linear(x, w))
     block.mlp.forward = lambda x: gated_mlp(x, *block.mlp.parameters())
     for layer in block.self_attn.children():
         layer.forward = lambda x, layer=layer: linear(x, layer.weight)
     tokens = torch.randint(config.vocab_size, (BATCH, TOKENS), device=WHERE["device"])
-    race("A Llama block", plain, fused, lambda model: model(tokens, use_cache=False).last_hidden_state)
+    return model_race(plain, fused, lambda model: model(tokens, use_cache=False).last_hidden_state, trains)
 
+
+MODELS = {"GPT-2's blocks": partial(gpt2, False), "GPT-2": partial(gpt2, True), "a Llama block": llama}
+PARTS = {"one layer": layer_in_compilers} | {
+    f"{name}, {'training' if trains else 'inference'}": partial(make, trains)
+    for name, make in MODELS.items()
+    for trains in (False, True)
+}
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (compilers, gpt2, llama)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    found = {name: make().run() for name, make in PARTS.items()}
+    text = json.dumps({"machine": describe_machine(driver.device(0)), "microseconds": found}, indent=1)
+    Path(sys.argv[1]).write_text(f"{text}\n")

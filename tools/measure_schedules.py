@@ -17,11 +17,12 @@ from pathlib import Path
 
 import numpy as np
 
+from tilemm.backends.base import blank_view
 from tilemm.backends.cuda import driver, nvrtc
 from tilemm.backends.cuda.graphs import Stream, take_turns
 from tilemm.backends.cuda.launcher import CudaExecutable
 from tilemm.backends.cuda.memory import DeviceBuffer
-from tilemm.bench import cases
+from tilemm.bench import cases, suites
 from tilemm.bench.cases import Case
 from tilemm.bench.timing import set_count
 from tilemm.calls.binding import Binder, Binding
@@ -39,7 +40,9 @@ from tilemm.plan.target import TYPICAL
 from tilemm.program.dtypes import BFLOAT16, FLOAT16, FLOAT32
 
 H100 = TYPICAL[90]
-FUNCTIONS = {f.name: f for f in (cases.PLAIN, cases.RELU, cases.TANH_GELU, cases.ERF_GELU, cases.RESIDUAL, cases.RBF)}
+FUNCTIONS = {
+    f.name: f for f in (cases.PLAIN, suites.RELU, suites.TANH_GELU, suites.ERF_GELU, suites.RESIDUAL, suites.RBF)
+}
 _POOL_BYTES = 1 << 30
 
 
@@ -72,20 +75,7 @@ SETS: dict[str, Callable[[], list[Case]]] = {
 
 
 def bind(case: Case) -> tuple[Binding, Problem]:
-    def blank(rows: int, columns: int, order: str, batch: int) -> np.ndarray:
-        lead = (batch,) * (batch > 1)
-        return (
-            np.empty((*lead, rows, columns), case.dtype.numpy) if order == "N" else blank(columns, rows, "N", batch).mT
-        )
-
-    shapes = {"m": (case.m,), "n": (case.n,), "mn": (case.m, case.n)}
-    arrays = (
-        blank(case.m, case.k, case.layout[0], case.batch),
-        blank(case.k, case.n, case.layout[1], case.batch if case.batched_b else 1),
-        *(np.empty(shapes[axes], case.dtype.numpy) for axes in case.function.inputs),
-    )
-    epilogue = case.function.epilogue
-    binding = Binder(lambda a, b, *inputs: epilogue(a @ b, *inputs)).bind(arrays, {}, None, None)
+    binding = Binder(case.function.python).bind(tuple(map(blank_view, case.layouts())), {}, None, None)
     problem = next(fold(binding.chain, binding.layouts))[0]
     return binding, replace(problem, staged_for=Method(case.dtype, case.dtype, FLOAT32))
 

@@ -114,11 +114,7 @@ def _fused(binder: Binder, options: Options) -> Fused:
     def source(*args: Any, arch: str = "sm_90a", out: Any = None, **kwargs: Any) -> str:
         target = typical_target(arch)
         bound = _on_plain_arrays(functools.partial(binder.bind, dtype=options.out_dtype), args, kwargs, out)
-        launches = plan(bound.chain, bound.layouts, target, options).launches
-        kernels = dict.fromkeys(launch.kernel for launch in launches)
-        return "\n".join(
-            f"// ======== {kernel.name}: a translation unit of its own\n{kernel.source()}" for kernel in kernels
-        )
+        return plan(bound.chain, bound.layouts, target, options).source()
 
     # Dynamo keeps what it compiles on the code object, and stops after 8 variants of one.
     call.__code__ = call.__code__.replace(co_name=getattr(binder.function, "__name__", "fused"))
@@ -179,7 +175,7 @@ def _call_built_in(name: str, args: tuple[Any, ...], out: Any, options: dict[str
 
 @_kept_from_autograph
 def matmul(a: Any, b: Any, *, out: Any = None, **options: Any) -> Any:
-    """a @ b, with `numpy.matmul`'s shape rules. Inside a fused function it is `@` with an `out_dtype`."""
+    """a @ b, with `numpy.matmul`'s shape rules. In a fused function it is `@` with `out_dtype` or `precision`."""
     return _call_built_in("matmul", (a, b), out, options)
 
 

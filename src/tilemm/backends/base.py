@@ -31,6 +31,12 @@ class Backend(Protocol):
     def explain(self, chain: Chain, layouts: Sequence[Layout], options: Options) -> str: ...
 
 
+def blank_view(layout: Layout) -> NDArray[Any]:
+    """For planning only: a NumPy array with this layout, and no memory behind it."""
+    strides = [stride * layout.dtype.size for stride in layout.strides]
+    return np.lib.stride_tricks.as_strided(np.empty(16, layout.dtype.numpy), layout.shape, strides)
+
+
 def host_view(address: int, layout: Layout) -> NDArray[Any]:
     """A NumPy array over memory that someone else keeps alive."""
     start, end = layout.span

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-_SAMPLED = 192
 _PROMOTED_EVERY, _FLOAT8_EPS = 128, 2.0**-13  # Hopper's tensor cores add float8 products with that precision
 _TF32_ROUNDING = 2.0**-10  # of two operands
 _SPLIT_FLOOR = 2.0**-38  # of a row's peak
@@ -22,6 +21,8 @@ _SPLIT_FLOOR = 2.0**-38  # of a row's peak
 class Accuracy:
     share_of_bound: float  # the largest over the elements; infinite where NaN or infinity is misplaced
     relative_error: float  # in the Frobenius norm
+    largest_relative_error: float = 0.0  # of one element. These two mean little where terms cancel.
+    mean_relative_error: float = 0.0
 
     @property
     def right(self) -> bool:
@@ -83,19 +84,24 @@ def check(
 def compare(got: NDArray[Any], exact: NDArray[Any], allowed: Any) -> Accuracy:
     """Element by element. Each may be off by what is allowed, and by an ulp of its own type, if it is a float."""
     found = got.astype(np.float64)
-    if got.dtype.kind in "biu":
-        error = np.where(got == exact, 0, np.maximum(1, np.abs(found - exact)))
-        share = np.where(error <= allowed, 0, np.inf).max(initial=0)
-        return Accuracy(float(share), float(np.linalg.norm(error) / (np.linalg.norm(exact) or 1)))
     with np.errstate(all="ignore"):
-        error = np.abs(found - exact)
-        same = (found == exact.astype(got.dtype).astype(np.float64)) | (np.isnan(found) & np.isnan(exact))
-        share = np.where(same, 0, error / (ulp(exact, got.dtype) + allowed))
-        finite = np.isfinite(exact)
-        relative = np.linalg.norm(error[finite]) / (np.linalg.norm(exact[finite]) or 1)
-    return Accuracy(float(np.nan_to_num(share, nan=np.inf, posinf=np.inf).max(initial=0)), float(relative))
+        if got.dtype.kind in "biu":
+            error = np.where(got == exact, 0, np.maximum(1, np.abs(found - exact)))
+            share = np.where(error <= allowed, 0, np.inf)
+        else:
+            same = (found == exact.astype(got.dtype).astype(np.float64)) | (np.isnan(found) & np.isnan(exact))
+            error = np.abs(found - exact)
+            share = np.where(same, 0, error / (ulp(exact, got.dtype) + allowed))
+        finite = np.isfinite(exact) & np.isfinite(found)
+        error, sizes = error[finite], np.abs(np.asarray(exact, np.float64)[finite])
+        each = error[sizes > 0] / sizes[sizes > 0]
+        return Accuracy(
+            float(np.nan_to_num(share, nan=np.inf, posinf=np.inf).max(initial=0)),
+            float(np.linalg.norm(error) / (np.linalg.norm(sizes) or 1)),
+            float(each.max(initial=0)),
+            float(each.sum() / max(1, each.size)),
+        )
 
 
-def sample(size: int) -> NDArray[Any]:
-    """The rows or columns to check of a large result. They include both ends, where tiles are ragged."""
-    return np.unique(np.linspace(0, size - 1, _SAMPLED).round().astype(int))
+def worst(found: Sequence[Accuracy]) -> Accuracy:
+    return Accuracy(*map(max, zip(*map(astuple, found), strict=True)))

@@ -1,62 +1,61 @@
-"""The problems that are timed, and their data."""
+"""A problem that can be timed or explained, and its data."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemm.plan.options import FAMILIES, Config
-from tilemm.program import functions as tm
-from tilemm.program.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType
+from tilemm.api import Fused, fuse
+from tilemm.expression import Expression
+from tilemm.plan.options import Config
+from tilemm.plan.tensors import Layout
+from tilemm.program.dtypes import BFLOAT16, PRODUCT_TYPES, DType, Kind
+from tilemm.program.shapes import Shape
 
-_RBF_GAMMA = 0.01
+VENDOR = None  # kernel 0
+Kernel = Config | None
+INPUT_AXES = ("m", "n", "mn")
 
 
 @dataclass(frozen=True)
 class Function:
-    """What follows the product. `inputs` has an "m", "n" or "mn" for each argument after it: the axes it varies on."""
+    """An expression of `a`, `b` and its inputs. An input is a number, or the axes of the result that it varies on."""
 
-    name: str
-    epilogue: Callable[..., Any]
-    in_torch: Callable[..., Any]  # takes the torch module first
-    inputs: tuple[str, ...] = ()
-    cublaslt: tuple[str, ...] | None = None  # the features with which cuBLASLt does all of it
+    text: str
+    inputs: tuple[tuple[str, str | float], ...] = ()
+    title: str = ""
+    in_torch: Callable[..., Any] | None = None  # takes the torch module, and then the arrays
+
+    @property
+    def name(self) -> str:
+        return self.title or self.expression.text
+
+    @cached_property
+    def expression(self) -> Expression:
+        return Expression(self.text)
+
+    @property
+    def array_axes(self) -> dict[str, str]:
+        """One entry for each row is a column, unless the expression makes it one itself."""
+        return {
+            name: "m1" if axes == "m" and name not in self.expression.subscripted else axes
+            for name, axes in self.inputs
+            if isinstance(axes, str)
+        }
+
+    @cached_property
+    def python(self) -> Callable[..., Any]:
+        numbers = {name: value for name, value in self.inputs if not isinstance(value, str)}
+        return self.expression.function(["a", "b", *self.array_axes], numbers)
 
 
-PLAIN = Function("a @ b", lambda z: z, lambda torch, a, b: a @ b, cublaslt=())
-RELU = Function("relu", tm.relu, lambda torch, a, b: torch.relu(a @ b), cublaslt=("relu",))
-TANH_GELU = Function(
-    "bias, tanh GELU",
-    lambda z, bias: tm.gelu(z + bias, approximate="tanh"),
-    lambda torch, a, b, bias: torch.nn.functional.gelu(torch.addmm(bias, a, b), approximate="tanh"),
-    ("n",),
-    ("bias", "gelu"),
-)
-ERF_GELU = Function(
-    "bias, erf GELU",
-    lambda z, bias: tm.gelu(z + bias),
-    lambda torch, a, b, bias: torch.nn.functional.gelu(torch.addmm(bias, a, b)),
-    ("n",),
-)
-RESIDUAL = Function(
-    "bias, residual",
-    lambda z, bias, residual: z + bias + residual,
-    lambda torch, a, b, bias, residual: torch.addmm(bias, a, b) + residual,
-    ("n", "mn"),
-    ("bias", "residual"),
-)
-RBF = Function(
-    "RBF kernel",
-    lambda z, p, q: tm.exp(-_RBF_GAMMA * tm.maximum(p[:, None] + q - 2 * z, 0)),
-    lambda torch, a, b, p, q: torch.exp(-_RBF_GAMMA * torch.clamp_min(p[:, None] + q - 2 * (a @ b), 0)),
-    ("m", "n"),
-)
+PLAIN = Function("a @ b", in_torch=lambda torch, a, b: a @ b)
 
 
 @dataclass(frozen=True)
@@ -65,13 +64,13 @@ class Case:
     n: int
     k: int
     dtype: DType = BFLOAT16
-    layout: str = "NT"  # of A and B: N is row-major and T column-major
+    layout: str = "NT"  # of A, B and perhaps the result: N is row-major and T column-major
     function: Function = PLAIN
     batch: int = 1
     batched_b: bool = True  # otherwise one B serves the whole batch
-    kernels: tuple[Config, ...] = (Config(),)
-    torch_peers: tuple[str, ...] = ("eager torch",)
-    products: int = 1  # of this size, in one call
+    precision: str = "ieee"
+    kernels: tuple[Kernel, ...] = (Config(),)
+    peers: tuple[str, ...] = ("eager torch",)  # beside the vendor's library
 
     @property
     def shape(self) -> str:
@@ -80,68 +79,65 @@ class Case:
 
     @property
     def flops(self) -> int:
-        return 2 * self.products * self.batch * self.m * self.n * self.k
+        return 2 * self.batch * self.m * self.n * self.k
 
-    def arrays(self) -> list[NDArray[Any]]:
-        """A, B and the epilogue's inputs: normal values, with B scaled so that the product's are too."""
-        lead = (self.batch,) * (self.batch > 1)
-        a = normal_values((*lead, self.m, self.k), self.layout[0], self.dtype, 1, 0)
-        b = normal_values(
-            (*lead * self.batched_b, self.k, self.n), self.layout[1], self.dtype, 1 / math.sqrt(self.k), 1
-        )
-        shapes = {"m": (self.m,), "n": (self.n,), "mn": (self.m, self.n)}
+    @property
+    def axes(self) -> list[str]:
+        """A letter for each axis of A, B and the inputs."""
+        lead = "b" * (self.batch > 1)
+        return [f"{lead}mk", f"{lead * self.batched_b}kn", *self.function.array_axes.values()]
+
+    def fused(self, kernel: Config, device: str | None = None) -> Fused:
+        return fuse(self.function.python, kernel=kernel, precision=self.precision, device=device)
+
+    def layouts(self) -> list[Layout]:
+        """Of A, B and the inputs, which have the product's type."""
+        sizes = {"b": self.batch, "m": self.m, "n": self.n, "k": self.k, "1": 1}
         return [
-            a,
-            b,
-            *(normal_values(shapes[axes], "N", self.dtype, 1, 2 + i) for i, axes in enumerate(self.function.inputs)),
+            ordered(tuple(sizes[axis] for axis in axes), self.dtype, self.layout[number])
+            if number < 2
+            else Layout.contiguous(tuple(sizes[axis] for axis in axes), PRODUCT_TYPES[self.dtype])
+            for number, axes in enumerate(self.axes)
         ]
+
+    def result_layout(self, shape: Shape, dtype: DType) -> Layout:
+        return ordered(shape, dtype, self.layout[2:] or "N")
+
+    def arrays(self, non_negative: bool = False) -> list[NDArray[Any]]:
+        """B is scaled so that the product's values are as large as A's, unless it is too short a float for that."""
+        scale = 1 / math.sqrt(self.k) if self.dtype.size > 1 else 1
+        return [
+            random_array(layout, scale if seed == 1 else 1, seed, non_negative)
+            for seed, layout in enumerate(self.layouts())
+        ]
+
+
+def ordered(shape: Shape, dtype: DType, order: str) -> Layout:
+    if order == "N" or len(shape) < 2:
+        return Layout.contiguous(shape, dtype)
+    *batch, column, row = Layout.contiguous((*shape[:-2], shape[-1], shape[-2]), dtype).strides
+    return Layout(shape, (*batch, row, column), dtype)
+
+
+def with_layout(memory: NDArray[Any], layout: Layout) -> NDArray[Any]:
+    strides = [stride * layout.dtype.size for stride in layout.strides]
+    return np.ndarray(layout.shape, layout.dtype.numpy, memory.view(np.uint8).data, 0, strides)
 
 
 @cache
 def _pool(seed: int) -> NDArray[Any]:
     """Repeating a pool is far quicker than drawing every value. Its length is prime, so rows still differ."""
-    return np.random.default_rng(seed).standard_normal(1_000_003, np.float32)
+    return np.random.default_rng(seed).standard_normal(1_000_003)
 
 
-def normal_values(shape: tuple[int, ...], order: str, dtype: DType, scale: float, seed: int) -> NDArray[Any]:
-    values = (_pool(seed)[: math.prod(shape)] * scale).astype(dtype.numpy)
-    return np.resize(values, shape) if order == "N" else np.resize(values, (*shape[:-2], shape[-1], shape[-2])).mT
-
-
-ALL_TORCH_PEERS = ("eager torch", "torch.compile", "max-autotune")
-_RUNGS = tuple(map(Config, FAMILIES))
-
-DEFAULT = Case(4096, 4096, 4096, FLOAT16, function=RELU, torch_peers=())
-DEFAULT_ON_CPU = Case(512, 512, 512, FLOAT16, function=RELU)
-
-SUITES = {
-    "plain": [
-        *(Case(size, size, size, FLOAT16) for size in (128, 256, 512, 1024, 2048, 4096, 8192)),
-        *(Case(4096, n, k) for n, k in ((8192, 4096), (6144, 4096), (14336, 4096), (4096, 14336))),
-        Case(1, 4096, 4096, batch=64, batched_b=False),
-        Case(8192, 3072, 768),
-        Case(8192, 768, 3072),
-        Case(1, 4096, 4096),
-        Case(16, 14336, 4096),
-        Case(64, 4096, 14336),
-        Case(256, 6144, 4096),
-        Case(256, 256, 65536),
-        *(Case(4096, 4096, 4096, layout=layout) for layout in ("NN", "TN", "TT")),
-        Case(1024, 1024, 128, batch=64),
-    ],
-    "unaligned": [
-        Case(8192, 50257, 768, torch_peers=ALL_TORCH_PEERS[:2]),
-        Case(4095, 4097, 4093, torch_peers=ALL_TORCH_PEERS[:2]),
-    ],
-    "fused": [
-        Case(4096, 4096, 4096, FLOAT16, function=RELU, torch_peers=ALL_TORCH_PEERS),
-        Case(8192, 3072, 768, function=TANH_GELU, torch_peers=ALL_TORCH_PEERS),
-        Case(8192, 3072, 768, function=ERF_GELU, torch_peers=ALL_TORCH_PEERS),
-        Case(8192, 768, 3072, function=RESIDUAL, torch_peers=ALL_TORCH_PEERS),
-        Case(16384, 16384, 128, function=RBF, torch_peers=ALL_TORCH_PEERS),
-    ],
-    "ladder": [
-        Case(4096, 4096, 4096, FLOAT16, kernels=_RUNGS, torch_peers=()),
-        Case(4096, 8192, 4096, FLOAT32, kernels=_RUNGS[:3], torch_peers=()),
-    ],
-}
+def random_array(layout: Layout, scale: float, seed: int, non_negative: bool = False) -> NDArray[Any]:
+    """Normal floats, or integers over their whole range."""
+    dtype, size = layout.dtype, math.prod(layout.shape)
+    pool = _pool(seed)[:size]
+    if dtype.kind is Kind.FLOAT:
+        values = ((np.abs(pool) if non_negative else pool) * scale).astype(dtype.numpy)
+    else:
+        limits = np.iinfo(dtype.numpy)
+        lowest = 0 if non_negative else limits.min
+        values = np.random.default_rng(seed).integers(lowest, limits.max, len(pool), dtype.numpy, endpoint=True)
+    return with_layout(np.resize(values, size), layout)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tilemm.backends.cuda.graphs import Stream
 from tilemm.backends.cuda.memory import DeviceBuffer
+from tilemm.bench.cases import with_layout
 from tilemm.interop.base import Adapter, Description
 from tilemm.interop.numpy_arrays import layout_from_bytes
 from tilemm.interop.registry import ADAPTERS
@@ -27,8 +28,7 @@ class DeviceArray:
     layout: Layout
 
     @staticmethod
-    def empty(stream: Stream, shape: Shape, dtype: DType) -> DeviceArray:
-        layout = Layout.contiguous(shape, dtype)
+    def empty(stream: Stream, layout: Layout) -> DeviceArray:
         return DeviceArray(DeviceBuffer(stream.device, layout.span[1]), 0, layout)
 
     @staticmethod
@@ -42,15 +42,11 @@ class DeviceArray:
     def address(self) -> int:
         return self.buffer.address + self.offset
 
-    def fill_with_nan(self) -> None:
-        self.buffer.fill(0xFF)
-
-    def rows(self, numbers: NDArray[Any]) -> NDArray[Any]:
-        """These rows of a contiguous array, counted through all its batches."""
-        rows = np.empty((len(numbers), self.layout.shape[-1]), self.layout.dtype.numpy)
-        for row, number in zip(rows, numbers, strict=True):
-            self.buffer.download(row, self.offset + int(number) * row.nbytes)
-        return rows
+    def on_host(self) -> NDArray[Any]:
+        """The array must be dense."""
+        memory = np.empty(self.layout.span[1], np.uint8)
+        self.buffer.download(memory, self.offset)
+        return with_layout(memory, self.layout)
 
 
 class DeviceArrayAdapter(Adapter):
@@ -72,7 +68,7 @@ class DeviceArrayAdapter(Adapter):
 
         def allocate() -> tuple[Any, int]:
             if not made:
-                made.append(DeviceArray.empty(self.stream, shape, dtype))
+                made.append(DeviceArray.empty(self.stream, Layout.contiguous(shape, dtype)))
             return made[0], made[0].address
 
         return allocate

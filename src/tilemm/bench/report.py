@@ -1,69 +1,63 @@
-"""Results as a table, and as versioned JSON."""
+"""Results as text."""
 
 from __future__ import annotations
 
-import json
-import os
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
 
-from rich import box
 from rich.table import Table
 
-from tilemm.bench.run import Row
+from tilemm.bench.results import Row
 
-FORMAT_VERSION = 1
+_LEFT = ("function", "M x N x K", "type", "kernel", "peer")
+_LONGEST_NAME = 40
+
+
+def duration(microseconds: float) -> str:
+    return f"{microseconds:.1f} us" if microseconds < 10_000 else f"{microseconds / 1000:.1f} ms"
+
+
+def rate(teraflops: float) -> str:
+    return f"{teraflops:.1f} TFLOP/s" if teraflops >= 10 else f"{1000 * teraflops:.1f} GFLOP/s"
+
+
+def _cells(row: Row) -> dict[str, str | None]:
+    peer, errors = row.fastest_peer, {"max error": row.largest_relative_error, "mean error": row.mean_relative_error}
+    return {
+        "function": row.function if len(row.function) <= _LONGEST_NAME else f"{row.function[: _LONGEST_NAME - 3]}...",
+        "M x N x K": row.shape,
+        "type": row.types,
+        "kernel": row.kernel,
+        "time": duration(row.microseconds) if row.microseconds else None,
+        "speed": rate(row.teraflops) if row.teraflops else None,
+        "peer": peer,
+        "its time": duration(row.peer_microseconds[peer]) if peer else None,
+        "ratio": f"{row.ratio:.3f}" if row.ratio else None,
+        **{title: None if error is None else f"{error:.1e}" for title, error in errors.items()},
+        "check": "right" if row.right else "WRONG",
+    }
 
 
 def table(rows: Sequence[Row]) -> Table:
-    made = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in ("function", "M x N x K", "type", "kernel"):
-        made.add_column(title, no_wrap=True)
-    for title in ("time, us", "TFLOP/s", "fastest peer", "its time", "ratio", "rel. error", "check"):
-        made.add_column(title, justify="right", no_wrap=True)
-    for row in rows:
-        case, time, peer = row.case, row.microseconds, row.fastest_peer
-        made.add_row(
-            case.function.name, case.shape, f"{case.dtype} {case.layout}", row.kernel.kernel,
-            f"{time:.1f}" if time else "-", f"{case.flops / time / 1e6:.3g}" if time else "-",
-            peer or "none", f"{row.peers[peer]:.1f}" if peer else "-", f"{row.ratio:.3f}" if row.ratio else "-",
-            f"{row.accuracy.relative_error:.1e}", "right" if row.accuracy.right else "WRONG",
-        )  # fmt: skip
+    """A column in which no row has anything is left out."""
+    cells = list(map(_cells, rows))
+    titles = [title for title in cells[0] if any(row[title] for row in cells)]
+    made = Table(box=None, pad_edge=False)
+    for title in titles:
+        made.add_column(title, justify="left" if title in _LEFT else "right", no_wrap=True)
+    for row, shown in zip(rows, cells, strict=True):
+        made.add_row(*(shown[title] or "-" for title in titles), style=None if row.right else "bold red")
     return made
 
 
 def summary(rows: Sequence[Row]) -> str:
-    ratios = [row.ratio for row in rows if row.ratio]
-    meaning = "ratio = the peer's time / ours."
-    if len(ratios) > 1:
-        meaning += f" Geometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}."
-    memory = [
-        f"{row.case.function.name} takes {row.extra_bytes / 1e6:.1f} MB beside its results, or "
-        f"{row.extra_bytes / (row.case.m * row.case.n * row.case.dtype.size):.1%} of one product."
-        for row in rows
-        if row.extra_bytes is not None
-    ]
-    return "\n".join([meaning, *memory])
-
-
-def write_json(path: Path, rows: Sequence[Row], machine: dict[str, Any]) -> None:
-    entries = [
-        {
-            "function": row.case.function.name, "batch": row.case.batch, "batched_b": row.case.batched_b,
-            "m": row.case.m, "n": row.case.n, "k": row.case.k, "dtype": row.case.dtype.name, "layout": row.case.layout,
-            "kernel": row.kernel.kernel, "microseconds": row.microseconds, "peer_microseconds": row.peers,
-            "products": row.case.products, "extra_bytes": row.extra_bytes,
-            "right": row.accuracy.right, "relative_error": row.accuracy.relative_error if row.accuracy.right else None,
-        }
-        for row in rows
-    ]  # fmt: skip
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(
-            json.dumps({"version": FORMAT_VERSION, "machine": machine, "rows": entries}, indent=1) + "\n"
-        )
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    lines = []
+    if ratios := [row.ratio for row in rows if row.ratio]:
+        lines.append("ratio = the fastest peer's time / the row's.")
+        if len(ratios) > 1 and len({row.kernel for row in rows}) == 1:
+            lines[0] += f" Geometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}."
+    if any(row.mean_relative_error is not None for row in rows):
+        lines.append("Errors are relative to float64, on non-negative data.")
+    return "\n".join(
+        lines + [f"{r.function} takes {r.extra_bytes / 1e6:.1f} MB beside its results." for r in rows if r.extra_bytes]
+    )

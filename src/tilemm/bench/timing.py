@@ -12,12 +12,13 @@ from tilemm.backends.cuda.graphs import Stream, take_turns
 
 ROTATED_BYTES = 160_000_000  # well past L2, so that no operand waits there
 MAX_SETS = 32
+_SLOW_MICROSECONDS = 200_000  # such a call is long enough to be its own average
 Key = TypeVar("Key")
 
 
 class Contender(NamedTuple):
     call: Callable[[int], object]  # on the input set of this number
-    capture: Callable[[Callable[[], object]], Callable[[], None]]
+    capture: Callable[[Callable[[], object]], Callable[[], object]]
 
 
 def set_count(input_bytes: int) -> int:
@@ -34,18 +35,21 @@ def race(
 ) -> dict[Key, float]:
     """Each contender's median microseconds a call, from replays of a CUDA graph."""
 
-    def graph(contender: Contender, calls: int) -> Callable[[], None]:
+    def graph(contender: Contender, calls: int) -> Callable[[], object]:
         def enqueue() -> None:
             for number in range(calls):
                 contender.call(number % sets)
 
         return contender.capture(enqueue)
 
-    timers = {}
+    timers, slow = {}, {}
     for name, contender in contenders.items():
         contender.call(0)
         stream.synchronize()
         estimate = stream.time(partial(contender.call, 0))
+        if estimate > _SLOW_MICROSECONDS:
+            slow[name] = estimate
+            continue
         if estimate < replay_microseconds:  # a short call's time is hidden by the host's, unless it is in a graph
             probe = graph(contender, 4)
             estimate = min(stream.time(probe) for _ in range(2)) / 4
@@ -54,7 +58,20 @@ def race(
         replay()  # the first replay uploads the graph
         timers[name] = partial(lambda replay, calls: stream.time(replay) / calls, replay, calls)
     stream.synchronize()
-    return take_turns(timers, rounds, rest)
+    return slow | take_turns(timers, rounds, rest)
+
+
+def race_on_host(calls: Mapping[Key, Callable[[], object]]) -> dict[Key, float]:
+    """Each call's median microseconds. A slow one is timed once."""
+
+    def once(call: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        call()
+        return (time.perf_counter() - start) * 1e6
+
+    first = {name: once(call) for name, call in calls.items()}
+    quick = {name: partial(once, call) for name, call in calls.items() if first[name] < _SLOW_MICROSECONDS}
+    return first | take_turns(quick, 9, 0)
 
 
 def host_microseconds(

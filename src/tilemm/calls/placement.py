@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tilemm.backends.base import Backend
 from tilemm.backends.cpu import CpuBackend
+from tilemm.backends.cuda import driver
 from tilemm.errors import DeviceError
 from tilemm.interop.base import HOST
 
@@ -37,9 +38,16 @@ def backend_for(asked: str | None, home: int) -> Backend:
     if kind == "emulator":
         from tilemm.backends.emulator.backend import EmulatorBackend
 
-        return EmulatorBackend(int(detail.removeprefix("sm_") or 90))
-    from tilemm.backends.cuda import backend, driver
+        return EmulatorBackend(emulated_generation(detail))
+    from tilemm.backends.cuda import backend
 
-    if home == HOST:
-        return backend.CopyingBackend(driver.device(int(detail) if detail else driver.current_device_index()))
-    return backend.CudaBackend(driver.device(home))
+    return backend.CopyingBackend(cuda_device(detail)) if home == HOST else backend.CudaBackend(driver.device(home))
+
+
+def cuda_device(number: str) -> driver.Device:
+    """From what follows "cuda:" in a device's name."""
+    return driver.device(int(number) if number else driver.current_device_index())
+
+
+def emulated_generation(detail: str) -> int:
+    return int(detail.removeprefix("sm_") or 90)

@@ -1,122 +1,137 @@
 """`tilemm bench`."""
 
-import platform
-import re
-from collections.abc import Sequence
-from dataclasses import replace
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple, replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, BinaryIO
 
 import typer
 from rich.console import Console
 from rich.progress import track
 
-from tilemm import __version__
-from tilemm.backends.cuda import driver, nvrtc
 from tilemm.backends.cuda.graphs import Stream
-from tilemm.bench import cases, cublaslt, device_arrays, programs, report, run
-from tilemm.cli.info import NO_CUBLASLT, package_version
+from tilemm.bench import cublaslt, device_arrays, plots, programs, report, suites
+from tilemm.bench.cases import VENDOR, Case
+from tilemm.bench.machine import describe_machine
+from tilemm.bench.on_gpu import run_on_gpu
+from tilemm.bench.on_host import run_on_host
+from tilemm.bench.results import Results, Row
+from tilemm.calls.placement import cuda_device
+from tilemm.cli import files, problem
+from tilemm.cli.info import NO_CUBLASLT
 from tilemm.errors import OptionError
-from tilemm.plan.options import FAMILIES, Config
-from tilemm.program.dtypes import resolve
+from tilemm.program.dtypes import FLOAT16
 
-Task = cases.Case | programs.Layer
-_FLOATS = ("float16", "bfloat16", "float32", "float64")
-_SUITES: dict[str, Sequence[Task]] = {**cases.SUITES, "programs": programs.LAYERS}
+Task = Case | programs.Layer
+_SUITES = (*suites.SUITES, "programs")
+_DEFAULT_SIZES = {"cuda": 4096, "cpu": 512, "emulator": 256}  # the last two are also the largest in a suite
+_WIDE_ENOUGH = 200  # a wrapped table is harder to read than a long line
 
 
 def bench(
-    suite: Annotated[str | None, typer.Option(help=f"Run a suite: {', '.join(_SUITES)}. It needs a GPU.")] = None,
-    shape: Annotated[
-        list[str] | None, typer.Option(metavar="MxNxK", help="The problem's sizes. It can repeat.")
+    expression: Annotated[
+        str | None, typer.Argument(metavar="[EXPR]", help="Of a and b. By default 'relu(a @ b)'.", show_default=False)
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help=f"One of {', '.join(_FLOATS)}.", show_default="float16")] = None,
-    layout: Annotated[
-        str | None, typer.Option(help="A's and B's: N is row-major, T column-major.", show_default="NT")
-    ] = None,
-    kernel: Annotated[
-        list[str] | None, typer.Option(help="A rung's name, or its number from 1 to 5. It can repeat.")
-    ] = None,
-    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Also write the results to this file.")] = None,
+    shape: problem.Shapes = None,
+    dtype: problem.DTypeName = None,
+    layout: problem.LayoutName = None,
+    inputs: problem.Inputs = None,
+    kernel: problem.KernelNames = None,
+    tile: problem.Tile = None,
+    precision: problem.Precision = None,
+    device: problem.DeviceName = None,
+    suite: Annotated[str | None, typer.Option(metavar="NAME", help=f"Run a suite: {', '.join(_SUITES)}.")] = None,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results to this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw them, as .png, .svg or .pdf.")] = None,
 ) -> None:
-    """Checks relu(a @ b), or a suite, against float64, and races it against the peers at hand."""
-    on_gpu = driver.device_count() > 0
-    chosen = (
-        _suite(suite, on_gpu, bool(shape or dtype or layout))
-        if suite
-        else _problems(shape or [], dtype, layout, on_gpu)
-    )
-    if kernel:
-        if not on_gpu:
-            raise OptionError("--kernel chooses a GPU kernel, and no GPU was found. `tilemm info` tells why.")
+    """Checks an expression or a suite against float64, and races it against the peers at hand."""
+    place = problem.device_of(device)
+    kind, _, number = place.partition(":")
+    asked = problem.Problem(expression, shape, dtype, layout, inputs, precision)
+    tasks = _tasks(asked, suite, kind)
+    if kernel or tile is not None:
         if suite == "programs":
-            raise OptionError("The suite `programs` runs the planner's own choices. Leave out --kernel.")
-        numbered = {str(number): name for number, name in enumerate(FAMILIES, start=1)}
-        kernels = tuple(Config(numbered.get(name, name)) for name in kernel)
-        chosen = [replace(case, kernels=kernels) for case in chosen if isinstance(case, cases.Case)]
-    if json and not json.parent.is_dir():
-        raise OptionError(f"--json names a file in {json.parent}, and there is no such folder.")
+            raise OptionError("The suite `programs` runs the planner's own choices. Leave out --kernel and --tile.")
+        tasks = [replace(task, kernels=problem.kernels_of(kernel, tile)) for task in tasks if isinstance(task, Case)]
+    cases = [task for task in tasks if isinstance(task, Case)]
+    for case in cases:
+        problem.check_kernels_can_run(case.kernels, place)
+        if kind == "emulator" and kernel and VENDOR in case.kernels:
+            raise OptionError("Kernel 0 is the vendor's library, which the emulator cannot run. Leave it out.")
+    _check_outputs(json, plot, kind)
 
-    console, progress = Console(markup=False, highlight=False, soft_wrap=True), Console(stderr=True)
-    machine: dict[str, Any] = {
-        "tilemm": __version__,
-        "numpy": package_version("numpy"),
-        "torch": package_version("torch"),
-    }
-    steps = track(chosen, "Checking and timing", console=progress, transient=True, disable=not progress.is_terminal)
-    if on_gpu:
-        device = driver.device(driver.current_device_index())
-        machine |= {
-            "device": device.target.name,
-            "cuda": driver.version(),
-            "nvrtc": nvrtc.version(),
-            "cublaslt": cublaslt.version(),
-        }
-        console.print(f"On {device.target.name}." + f" {NO_CUBLASLT}" * (not cublaslt.library()))
-        with device.current():
-            stream = Stream(device)
-            device_arrays.use_stream(stream)
-            rows = [row for task in steps for row in _run_on_gpu(stream, task)]
+    console = Console(markup=False, highlight=False, width=max(shutil.get_terminal_size().columns, _WIDE_ENOUGH))
+    if kind == "cuda":
+        gpu = cuda_device(number)
+        machine = describe_machine(gpu)
+        console.print(f"On {gpu.target.name}." + f" {NO_CUBLASLT}" * (not cublaslt.library()))
+        with gpu.current():
+            device_arrays.use_stream(stream := Stream(gpu))
+            rows = [row for task in _with_progress(tasks) for row in _run_on_gpu(stream, task)]
     else:
-        machine["device"] = f"CPU ({platform.machine()})"
-        console.print("No GPU was found, so this runs on the CPU. `tilemm info` tells why.")
-        rows = [row for case in steps if isinstance(case, cases.Case) for row in run.run_on_cpu(case)]
+        machine = describe_machine(None) | ({"device": place} if kind == "emulator" else {})
+        if kind == "emulator":
+            console.print("On the emulator, which checks the kernels and tells nothing of their speed.")
+        else:
+            console.print(
+                "On the CPU." if device else "No GPU was found, so this runs on the CPU. `tilemm info` tells why."
+            )
+        rows = [row for case in _with_progress(cases) for row in run_on_host(case, place)]
 
-    Console(width=max(console.width, 160), markup=False).print(report.table(rows))
+    console.print(report.table(rows))
     console.print(report.summary(rows))
-    if json:
-        report.write_json(json, rows, machine)
-    if not all(row.accuracy.right for row in rows):
+    _write(Results(suite, machine, rows), json, plot)
+    if not all(row.right for row in rows):
         raise typer.Exit(1)
 
 
-def _run_on_gpu(stream: Stream, task: Task) -> list[run.Row]:
-    return programs.run_layer(stream, task) if isinstance(task, programs.Layer) else run.run_on_gpu(stream, task)
+def _tasks(asked: problem.Problem, suite: str | None, kind: str) -> Sequence[Task]:
+    size = _DEFAULT_SIZES[kind]
+    if suite is None:
+        return asked.cases(Case(size, size, size, FLOAT16, function=suites.RELU, peers=()))
+    if suite not in _SUITES:
+        raise OptionError(f"There is no suite {suite!r}. The suites are {', '.join(_SUITES)}.")
+    if any(value not in (None, []) for value in astuple(asked)):
+        raise OptionError("A suite has its own functions, shapes, types and layouts. Leave out --suite, or those.")
+    if kind == "cuda":
+        return programs.LAYERS if suite == "programs" else suites.SUITES[suite]
+    if suite == "programs":
+        raise OptionError("The suite `programs` races torch on a GPU, and this has no GPU. See `tilemm info`.")
+    if (suite, kind) == ("ladder", "cpu"):
+        raise OptionError("The suite `ladder` races GPU kernels. With no GPU, add --device emulator to check them.")
+    if (suite, kind) == ("types", "cpu"):
+        return suites.TYPES_ON_THE_CPU
+    return suites.cut_down(suites.SUITES[suite], size)
 
 
-def _suite(name: str, on_gpu: bool, has_problem: bool) -> Sequence[Task]:
-    if name not in _SUITES:
-        raise OptionError(f"There is no suite {name!r}. The suites are {', '.join(_SUITES)}.")
-    if has_problem:
-        raise OptionError("A suite has its own shapes, types and layouts. Leave out --suite, or those options.")
-    if not on_gpu:
-        raise OptionError("The suites race GPU kernels, and no GPU was found. `tilemm info` tells why.")
-    return _SUITES[name]
+def _check_outputs(json: Path | None, plot: Path | None, kind: str) -> None:
+    if json:
+        files.check_writable("--json", json)
+    if plot:
+        if kind == "emulator":
+            raise OptionError("--plot draws speeds, and the emulator has none. Leave it out.")
+        if plot.suffix[1:].lower() not in plots.FORMATS:
+            raise OptionError(f"--plot names {plot}. End the name in .{', .'.join(plots.FORMATS)}.")
+        plots.require_matplotlib()
+        files.check_writable("--plot", plot)
 
 
-def _problems(shapes: list[str], dtype: str | None, layout: str | None, on_gpu: bool) -> list[cases.Case]:
-    case = cases.DEFAULT if on_gpu else cases.DEFAULT_ON_CPU
-    if dtype:
-        if dtype not in _FLOATS:
-            raise OptionError(f"--dtype is {dtype!r}. Use one of {', '.join(_FLOATS)}.")
-        case = replace(case, dtype=resolve(dtype, "--dtype"))
-    if layout:
-        if not re.fullmatch("[NT]{2}", layout.upper()):
-            raise OptionError(f"--layout is {layout!r}. Use NN, NT, TN or TT.")
-        case = replace(case, layout=layout.upper())
-    found = []
-    for shape in shapes:
-        if not (sizes := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)x([1-9]\d*)", shape.lower())):
-            raise OptionError(f"--shape is {shape!r}. Give three positive sizes, as in 4096x1024x768.")
-        found.append(replace(case, m=int(sizes[1]), n=int(sizes[2]), k=int(sizes[3])))
-    return found or [case]
+def _with_progress(tasks: Sequence[Any]) -> Iterable[Any]:
+    console = Console(stderr=True)
+    return track(tasks, "Checking", console=console, transient=True, disable=not console.is_terminal)
+
+
+def _run_on_gpu(stream: Stream, task: Task) -> list[Row]:
+    return programs.run_layer(stream, task) if isinstance(task, programs.Layer) else run_on_gpu(stream, task)
+
+
+def _write(results: Results, json: Path | None, plot: Path | None) -> None:
+    contents = {json: results.to_json().encode()} if json else {}
+    if plot:
+        contents[plot] = plots.picture(results, plot.suffix[1:].lower())
+    writers: dict[Path, Callable[[BinaryIO], object]] = {
+        path: partial(lambda data, file: file.write(data), data) for path, data in contents.items()
+    }
+    files.write_all(writers)

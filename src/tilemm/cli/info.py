@@ -4,26 +4,16 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Callable
-from importlib import metadata
 
 from tilemm import __version__
 from tilemm.backends import cache
 from tilemm.backends.cuda import driver, nvrtc
 from tilemm.backends.emulator import build
 from tilemm.bench import cublaslt
+from tilemm.bench.machine import package_version
 from tilemm.errors import DeviceError
 
 NO_CUBLASLT = "cuBLASLt was not found. It is only a peer for `tilemm bench`: `pip install nvidia-cublas` brings it."
-
-
-def package_version(module: str) -> str | None:
-    """Without importing it. CuPy's distribution is named after its CUDA version."""
-    for name in (module, *(f"{module}-cuda{major}x" for major in (13, 12))):
-        try:
-            return metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return None
 
 
 def _gpus() -> str:
@@ -38,7 +28,7 @@ def _gpus() -> str:
 
 def _cache() -> str:
     entries, size = cache.usage()
-    return f"{cache.directory()} ({entries} entries, {size / 1e6:.1f} MB)"
+    return f"{cache.directory()} ({entries} entries, {size / 1e6:.1f} MB). `tilemm cache clear` empties it."
 
 
 def info() -> None:
@@ -52,7 +42,8 @@ def info() -> None:
         ),
         "emulator": lambda: build.compiler()[1],
         "frameworks": lambda: ", ".join(
-            f"{name} {package_version(name) or 'not installed'}" for name in ("numpy", "torch", "cupy")
+            f"{name} {package_version(name) or 'not installed'}"
+            for name in ("numpy", "torch", "jax", "cupy", "tensorflow")
         ),
         "cache": _cache,
     }

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import sys
 
 import typer
 
 from tilemm.backends import cache as disk_cache
 from tilemm.cli.bench import bench
+from tilemm.cli.explain import explain
 from tilemm.cli.info import info
+from tilemm.cli.run import run
 from tilemm.errors import Error
 
 app = typer.Typer(
@@ -16,8 +19,11 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(bench)
+for command in (bench, run, explain):
+    app.command()(command)
 app.command()(info)
 cache = typer.Typer(help="The disk cache of compiled kernels and tuned choices.", no_args_is_help=True)
 app.add_typer(cache, name="cache")
@@ -35,4 +41,7 @@ def main() -> None:
     try:
         app(prog_name="tilemm")
     except (Error, OSError) as error:
-        sys.exit(f"tilemm: {error}")
+        # An error of tracing starts with the caller's line, and here that is one of our own.
+        sys.exit("tilemm: " + re.sub(r"^\S+:\d+: ", "", " ".join(str(error).splitlines())))
+    except MemoryError:
+        sys.exit("tilemm: The problem does not fit this machine's memory. Make it smaller.")

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from tilemm.backends.base import blank_view
 from tilemm.calls.binding import Binder, shapes_and_numbers
 from tilemm.errors import DTypeError, TraceError
 from tilemm.plan.tensors import Layout
@@ -76,10 +75,7 @@ def with_host_arrays(arguments: Any, describe: Describe, library: str) -> Any:
     """For `explain` and `source`: NumPy arrays of the same shapes and types, whose memory is never touched."""
 
     def blank(leaf: Any) -> Any:
-        if not isinstance(leaf, ArraySpec):
-            return leaf
-        strides = [stride * leaf.dtype.size for stride in Layout.contiguous(leaf.shape, leaf.dtype).strides]
-        return np.lib.stride_tricks.as_strided(np.empty(16, leaf.dtype.numpy), leaf.shape, strides)
+        return blank_view(Layout.contiguous(leaf.shape, leaf.dtype)) if isinstance(leaf, ArraySpec) else leaf
 
     return substituted(split(arguments, describe, library)[1], blank)
 

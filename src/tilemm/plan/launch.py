@@ -40,6 +40,10 @@ class Plan:
     launches: tuple[Launch, ...]
     workspace_bytes: int
 
+    def source(self) -> str:
+        kernels = dict.fromkeys(launch.kernel for launch in self.launches)
+        return "\n".join(f"// ======== {k.name}: a translation unit of its own\n{k.source()}" for k in kernels)
+
     def __str__(self) -> str:
         count = len(self.launches)
         return "\n".join(

@@ -18,7 +18,8 @@ def take_turns(timers: Mapping[Key, Callable[[], float]], rounds: int, rest: flo
     names = list(timers)
     times: dict[Key, list[float]] = {name: [] for name in names}
     for number in range(rounds):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
+        for place in range(len(names)):
+            name = names[(place + number) % len(names)]
             time.sleep(rest)
             times[name].append(timers[name]())
     return {name: statistics.median(found) for name, found in times.items()}

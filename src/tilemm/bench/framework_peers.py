@@ -1,4 +1,4 @@
-"""torch as a peer: eager, compiled, and compiled with max-autotune. It works on the benchmark's own memory."""
+"""torch and CuPy as peers, where they are installed. They work on the benchmark's own memory and stream."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tilemm.backends.cuda.graphs import Stream
+from tilemm.bench.cases import Case
 from tilemm.bench.device_arrays import DeviceArray
 from tilemm.bench.timing import Contender
 
@@ -22,6 +23,39 @@ def cuda_torch() -> Any:
     import torch
 
     return torch if torch.cuda.is_available() else None
+
+
+def contenders(stream: Stream, case: Case, sets: Sequence[Sequence[DeviceArray]]) -> dict[str, Contender]:
+    if case.peers == ("CuPy",):
+        return {"CuPy": _cupy_contender(stream, sets)} if importlib.util.find_spec("cupy") else {}
+    if not (case.peers and case.function.in_torch and (torch := cuda_torch())):
+        return {}
+    function = partial(case.function.in_torch, torch)
+    if case.peers == ("torch._int_mm",):
+        function = torch._int_mm
+    elif case.peers == ("torch._scaled_mm",):
+        one = torch.ones((), device=f"cuda:{stream.device.index}")
+        function = partial(torch._scaled_mm, scale_a=one, scale_b=one, out_dtype=torch.bfloat16, use_fast_accum=False)
+    tensors = [[as_tensor(array) for array in arrays] for arrays in sets]
+    return {name: contender(stream, variant, tensors) for name, variant in variants(function, case.peers).items()}
+
+
+def _cupy_contender(stream: Stream, sets: Sequence[Sequence[DeviceArray]]) -> Contender:
+    """Its matmul cannot be captured in a graph."""
+    import cupy
+
+    def as_cupy(array: DeviceArray) -> Any:
+        shape, strides, dtype, _ = array.layout
+        memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(array.address, array.buffer.size, array), 0)
+        return cupy.ndarray(shape, dtype.numpy, memory, [stride * dtype.size for stride in strides])
+
+    arrays = [list(map(as_cupy, one)) for one in sets]
+
+    def call(number: int) -> None:
+        with cupy.cuda.ExternalStream(stream.handle):
+            cupy.matmul(*arrays[number])
+
+    return Contender(call, lambda enqueue: enqueue)
 
 
 def variants(function: Callable[..., Any], names: Sequence[str]) -> dict[str, Callable[..., Any]]:

@@ -1,0 +1,87 @@
+"""The suites of `tilemm bench`, but for `programs`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilemm.bench.cases import VENDOR, Case, Function, Kernel
+from tilemm.plan.options import FAMILIES, Config
+from tilemm.program.dtypes import E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64
+
+RELU = Function("relu(a @ b)", (), "relu", lambda torch, a, b: torch.relu(a @ b))
+TANH_GELU = Function(
+    "gelu(a @ b + bias, approximate='tanh')",
+    (("bias", "n"),),
+    "bias, tanh GELU",
+    lambda torch, a, b, bias: torch.nn.functional.gelu(torch.addmm(bias, a, b), approximate="tanh"),
+)
+ERF_GELU = Function(
+    "gelu(a @ b + bias)",
+    (("bias", "n"),),
+    "bias, erf GELU",
+    lambda torch, a, b, bias: torch.nn.functional.gelu(torch.addmm(bias, a, b)),
+)
+RESIDUAL = Function(
+    "a @ b + bias + residual",
+    (("bias", "n"), ("residual", "mn")),
+    "bias, residual",
+    lambda torch, a, b, bias, residual: torch.addmm(bias, a, b) + residual,
+)
+RBF = Function(
+    "exp(-0.01 * maximum(p[:, None] + q - 2 * (a @ b), 0))",
+    (("p", "m"), ("q", "n")),
+    "RBF kernel",
+    lambda torch, a, b, p, q: torch.exp(-0.01 * torch.clamp_min(p[:, None] + q - 2 * (a @ b), 0)),
+)
+
+TORCH_PEERS = ("eager torch", "torch.compile", "max-autotune")
+_RUNGS: tuple[Kernel, ...] = (VENDOR, *map(Config, FAMILIES))
+_CUBES = 128, 256, 512, 1024, 2048, 4096, 8192
+_WIDE = 4096, 8192, 4096
+
+SUITES = {
+    "plain": [
+        *(Case(size, size, size, FLOAT16) for size in _CUBES),
+        *(Case(4096, n, k) for n, k in ((8192, 4096), (6144, 4096), (14336, 4096), (4096, 14336))),
+        Case(1, 4096, 4096, batch=64, batched_b=False),
+        Case(8192, 3072, 768),
+        Case(8192, 768, 3072),
+        Case(1, 4096, 4096),
+        Case(16, 14336, 4096),
+        Case(64, 4096, 14336),
+        Case(256, 6144, 4096),
+        Case(256, 256, 65536),
+        *(Case(4096, 4096, 4096, layout=layout) for layout in ("NN", "TN", "TT")),
+        Case(1024, 1024, 128, batch=64),
+    ],
+    "unaligned": [Case(8192, 50257, 768, peers=TORCH_PEERS[:2]), Case(4095, 4097, 4093, peers=TORCH_PEERS[:2])],
+    "fused": [
+        Case(4096, 4096, 4096, FLOAT16, function=RELU, peers=TORCH_PEERS),
+        Case(8192, 3072, 768, function=TANH_GELU, peers=TORCH_PEERS),
+        Case(8192, 3072, 768, function=ERF_GELU, peers=TORCH_PEERS),
+        Case(8192, 768, 3072, function=RESIDUAL, peers=TORCH_PEERS),
+        Case(16384, 16384, 128, function=RBF, peers=TORCH_PEERS),
+    ],
+    "types": [
+        *(Case(*_WIDE, FLOAT32, precision=precision, peers=()) for precision in ("ieee", "split", "tf32")),
+        Case(*_WIDE, FLOAT64, peers=()),
+        Case(*_WIDE, INT8, peers=("torch._int_mm",)),
+        Case(*_WIDE, E4M3, peers=("torch._scaled_mm",)),
+        *(Case(4096, 4096, 4096, dtype, "NN", peers=("CuPy",)) for dtype in (INT32, INT64)),
+    ],
+    "ladder": [
+        *(Case(size, size, size, FLOAT16, kernels=_RUNGS, peers=()) for size in _CUBES),
+        Case(*_WIDE, FLOAT32, kernels=_RUNGS[:4], peers=()),
+    ],
+}
+TYPES_ON_THE_CPU = [Case(1024, 1024, 1024, dtype, "NN") for dtype in (FLOAT16, INT32, FLOAT32)]
+
+
+def cut_down(cases: list[Case], limit: int) -> list[Case]:
+    """The same problems, small enough for a slow device. Odd sizes stay odd."""
+
+    def cut(size: int) -> int:
+        return min(size, limit - -size % 16)
+
+    smaller = (replace(case, m=cut(case.m), n=cut(case.n), k=cut(case.k), batch=min(case.batch, 2)) for case in cases)
+    return list(dict.fromkeys(smaller))

@@ -1,0 +1,67 @@
+"""`tilemm explain`."""
+
+from typing import Annotated
+
+import typer
+
+from tilemm.backends.base import blank_view
+from tilemm.backends.cuda import driver
+from tilemm.backends.emulator.backend import emulated_target
+from tilemm.bench.cases import Case
+from tilemm.calls.binding import Binder
+from tilemm.calls.placement import backend_for, cuda_device, emulated_generation
+from tilemm.cli import problem
+from tilemm.errors import OptionError
+from tilemm.interop.base import HOST
+from tilemm.plan.options import Options
+from tilemm.plan.planner import plan
+from tilemm.plan.target import TYPICAL, Target, typical_target
+from tilemm.program.dtypes import FLOAT16
+
+_DEFAULT = Case(4096, 4096, 4096, FLOAT16)
+_ARCHES = ", ".join(target.arch for target in TYPICAL.values())
+
+
+def explain(
+    expression: Annotated[str, typer.Argument(metavar="EXPR", help="Such as 'relu(a @ b + bias)'.")],
+    shape: problem.Shapes = None,
+    dtype: problem.DTypeName = None,
+    layout: problem.LayoutName = None,
+    inputs: problem.Inputs = None,
+    kernel: problem.KernelNames = None,
+    tile: problem.Tile = None,
+    precision: problem.Precision = None,
+    device: problem.DeviceName = None,
+    arch: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Plan for a typical card of {_ARCHES}. It needs no GPU.")
+    ] = None,
+    source: Annotated[bool, typer.Option("--source", help="Print the CUDA source, with the plan as comments.")] = False,
+) -> None:
+    """Shows each launch that an expression would make, and why: on this GPU, or on an H100 if there is none."""
+    cases = problem.Problem(expression, shape, dtype, layout, inputs, precision).cases(_DEFAULT)
+    kernels = problem.our_kernels(problem.kernels_of(kernel, tile))
+    target = _target(arch, device)
+    if source and not target:
+        raise OptionError("The CPU runs no CUDA source. Leave out --source, or --device.")
+    for case in cases:
+        bound = Binder(case.function.python).bind(tuple(map(blank_view, case.layouts())), {}, None, None)
+        layouts = [*case.layouts(), *(case.result_layout(*result[:2]) for result in bound.chain.results)]
+        for config in kernels:
+            options = Options(kernel=config, precision=case.precision)
+            planned = target and plan(bound.chain, layouts, target, options)
+            launches = planned or backend_for("cpu", HOST).explain(bound.chain, layouts, options)
+            text = f"{case.function.name} at {case.shape}, {case.dtype} {case.layout}\n{launches}"
+            print("".join(f"{'// ' * source}{line}\n" for line in text.splitlines()))
+            if source and planned:
+                print(planned.source())
+
+
+def _target(arch: str | None, device: str | None) -> Target | None:
+    if arch is not None and device is not None:
+        raise OptionError("--arch and --device both choose what to plan for. Give one of them.")
+    if arch is not None or (device is None and not driver.device_count()):
+        return typical_target("sm_90a" if arch is None else arch)
+    kind, _, detail = problem.device_of(device).partition(":")
+    if kind == "emulator":
+        return emulated_target(emulated_generation(detail))
+    return cuda_device(detail).target if kind == "cuda" else None

@@ -1,0 +1,65 @@
+"""`tilemm run`."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+from numpy.typing import NDArray
+from rich.console import Console
+
+from tilemm.api import fuse
+from tilemm.cli import files, problem
+from tilemm.errors import OptionError
+from tilemm.expression import Expression
+from tilemm.program.trace import leaves
+
+
+def run(
+    expression: Annotated[str, typer.Argument(metavar="EXPR", help="Such as 'relu(a @ b + bias)'.")],
+    values: Annotated[
+        list[str], typer.Argument(metavar="NAME=FILE|NUMBER...", help="Each name's .npy file, or its number.")
+    ],
+    output: Annotated[
+        list[Path], typer.Option("--output", "-o", metavar="FILE", help="The result's .npy file: one for each result.")
+    ],
+    kernel: Annotated[str | None, typer.Option(metavar="NAME|NUMBER", help="auto, or a rung from 1 to 5.")] = None,
+    tile: problem.Tile = None,
+    precision: problem.Precision = None,
+    device: problem.DeviceName = None,
+) -> None:
+    """Evaluates an expression on .npy files."""
+    parsed = Expression(expression)
+    given = problem.named_values(values, parsed, "a=A.npy")
+    if missing := [name for name in parsed.names if name not in given]:
+        raise OptionError(f"{missing[0]} has no value. Add {missing[0]}=FILE.npy, or {missing[0]}=NUMBER.")
+    numbers = {name: number for name, value in given.items() if (number := problem.number_of(value)) is not None}
+    paths = {name: Path(value).expanduser() for name, value in given.items() if name not in numbers}
+    if not paths:
+        raise OptionError("Every name is a number. Give at least one a .npy file, as in a=A.npy.")
+    for path in output:
+        files.check_writable("-o", path)
+    if len({path.resolve() for path in output}) < len(output):
+        raise OptionError("Two results would go to the same file. Give each -o its own.")
+    (config,) = problem.our_kernels(problem.kernels_of([kernel or "auto"], tile))
+    place = problem.device_of(device)
+    problem.check_kernels_can_run([config], place)
+
+    function = fuse(parsed.function(list(paths), numbers), kernel=config, precision=precision, device=place)
+    with Console(stderr=True).status("Working"):
+        results = list(map(_storable, leaves(function(*map(files.read_array, paths.values())))))
+    if len(results) != len(output):
+        raise OptionError(
+            f"The expression has {len(results)} results and -o names {len(output)}. Give one -o for each."
+        )
+    files.write_all({path: partial(np.save, arr=result) for path, result in zip(output, results, strict=True)})
+    where = place if device or place != "cpu" else "the CPU, since no GPU was found"
+    for path, result in zip(output, results, strict=True):
+        print(f"Wrote {path}: {result.dtype} {result.shape}, computed on {where}.", file=sys.stderr)
+
+
+def _storable(result: NDArray[Any]) -> NDArray[Any]:
+    """A .npy file has no name for bfloat16 or float8, and float32 holds them exactly."""
+    return result if hasattr(np, result.dtype.name) else result.astype(np.float32)
