@@ -25,9 +25,10 @@ def mlp(x, up, up_bias, down, down_bias):
 
 def fuse_blocks(blocks):
     for block in blocks:
-        block.mlp.forward = lambda x, m=block.mlp: m.dropout(mlp(x, *m.c_fc.parameters(), *m.c_proj.parameters()))
+        weights, dropout = [*block.mlp.c_fc.parameters(), *block.mlp.c_proj.parameters()], block.mlp.dropout
+        block.mlp.forward = lambda x, weights=weights, dropout=dropout: dropout(mlp(x, *weights))
         for layer in (block.attn.c_attn, block.attn.c_proj):
-            layer.forward = lambda x, layer=layer: linear(x, layer.weight, layer.bias)
+            layer.forward = lambda x, weight=layer.weight, bias=layer.bias: linear(x, weight, bias)
 
 
 def fuse_model(model):

@@ -60,3 +60,39 @@ def test_it_is_bounded_and_clearing_spares_other_files(folder, monkeypatch):
     (folder / "kernels" / "notes.txt").touch()
     cache.clear()
     assert [path.name for path in (folder / "kernels").iterdir()] == ["notes.txt"]
+
+
+def test_entries_are_their_users_alone(folder):
+    cache.write("kernels", "key", b"code")
+    assert not any(path.stat().st_mode & 0o077 for path in folder.rglob("*"))
+
+
+def test_a_changed_bit_or_an_entry_under_another_name_is_a_miss(folder):
+    cache.write("kernels", "first", b"one")
+    (first,) = (folder / "kernels").iterdir()
+    cache.write("kernels", "second", b"two")
+    (second,) = set((folder / "kernels").iterdir()) - {first}
+    second.write_bytes(first.read_bytes())
+    first.write_bytes(first.read_bytes()[:-1] + b"d")
+    assert cache.read("kernels", "first") is cache.read("kernels", "second") is None
+
+
+@pytest.mark.parametrize("fate", ["SIG_DFL", "SIG_IGN"], ids=["killed", "disk full"])
+def test_a_write_that_stops_halfway(folder, monkeypatch, fate):
+    """At the limit of a file's size, the system kills the process, or fails the write if that is ignored."""
+    cache.write("kernels", "key", b"old")
+    script = f"""if True:
+        import resource, signal
+        from tilemm.backends import cache
+        signal.signal(signal.SIGXFSZ, signal.{fate})
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        cache.write("kernels", "key", bytes(9999))
+        print(len(cache.built("other", lambda: bytes(9999))))
+    """
+    done = python("-c", script)
+    assert (done.stdout, cache.usage()[0]) == (("9999\n", 1) if fate == "SIG_IGN" else ("", 2))
+    assert (cache.read("kernels", "key"), cache.read("kernels", "other")) == (b"old", None)
+    monkeypatch.setattr(cache, "_ABANDONED_SECONDS", -1)
+    cache.write("kernels", "key", b"new")
+    assert (cache.read("kernels", "key"), cache.usage()[0]) == (b"new", 1)

@@ -7,6 +7,7 @@ from harness import assert_exact, assert_right, blank, cut_from_nan, families, i
 import tilemm as tm
 from tilemm.kernels.wgmma import Tiling
 from tilemm.plan.schedules import Choice, Cluster
+from tilemm.plan.target import TYPICAL
 
 E4M3, E5M2 = tm.float8_e4m3fn, tm.float8_e5m2
 KINDS = {
@@ -169,6 +170,24 @@ def test_the_error_of_float8_sums_does_not_grow_with_k(backend):
         assert_right(got, a[:, :k], b[:, :k].T)
         errors.append(np.abs(got / (wide(a[:, :k]) @ wide(b[:, :k]).T) - 1).max())
     assert errors[1] <= max(errors[0], 2e-5)
+
+
+@pytest.mark.on("gpu", "emulator-wgmma")
+def test_the_float8_bound_holds_where_one_term_hides_the_rest(backend):
+    a = np.repeat(np.arange(1, 120, dtype=np.uint8).view(E4M3)[:, None], 256, axis=1)
+    a[:, ::128] = 256
+    assert_right(backend.matmul(a, a.T, out_dtype=tm.float32), a, a.T)
+
+
+@pytest.mark.on("mma80", "gpu-mma75", "gpu-wgmma")
+@pytest.mark.parametrize("kind", ["float32", "float16", "int32", "split", "float64"])
+def test_the_planner_splits_a_deep_k_on_the_lower_rungs_too(backend, kind):
+    dtype, precision = KINDS.get(kind) or (np.dtype(kind), "ieee")
+    for m, k, orders in ((70, 2100, "CF"), (3, 1003, "FC"))[: 1 if backend.place == "emulator" else 2]:
+        a, b = integers(m, k, dtype=dtype, order=orders[0]), integers(k, 40, dtype=dtype, order=orders[1])
+        options = {"kernel": "auto", "precision": precision}
+        assert "K in slices" in str(plan_of(product, (a, b), TYPICAL[80], **options))
+        assert_exact(backend.run(lambda a, b: tm.relu(a @ b), a, b, **options), np.maximum(wide(a) @ wide(b), 0))
 
 
 @pytest.mark.on(*ONE_OF_EACH)

@@ -7,6 +7,8 @@ import socket
 import pytest
 from harness import ROOT, python
 
+from tilemm.backends.cuda import driver
+
 NEEDS = {"llama_mlp": "transformers", "token_loss": "torch", "kmeans_digits": "sklearn", "rbf_kernel": "sklearn"}
 
 
@@ -16,6 +18,18 @@ def test_example(name, device, capsys):
     pytest.importorskip(NEEDS[name])
     runpy.run_path(ROOT / "examples" / f"{name}.py")["main"](device)
     assert "matches" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("examples/classic_*.py"))])
+@pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_classic(name, device, capsys, monkeypatch):
+    if device == "emulator" and driver.device_count():
+        pytest.skip("it takes the GPU where there is one")
+    pytest.importorskip("tensorflow" if "tensorflow" in name else "torch")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    assert "matches" in capsys.readouterr().out
+    assert f"examples/{name}.py" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -113,7 +113,7 @@ class Layer(torch.nn.Module):
         self.weights = torch.nn.ParameterList(weights)
 
     def forward(self, x):
-        return mlp(x, *self.weights)
+        return mlp(x, self.weights[0], self.weights[1], self.weights[2])  # torch 2.11 cannot unpack the list
 
 
 def test_exported_models_run_and_train_in_a_new_process(device, tmp_path):

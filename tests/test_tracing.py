@@ -11,7 +11,7 @@ from harness import blank, plan_of
 
 import tilemm as tm
 from tilemm.calls.binding import Binder
-from tilemm.program.graph import Program
+from tilemm.program.stored import from_json, to_json
 
 ONES = np.ones((4, 16), np.float32)
 SCALE, MODE = 2, "relu"
@@ -97,7 +97,7 @@ def program():
 
 
 def test_a_program_is_plain_data():
-    copy = Program.from_json(program().to_json())
+    copy = from_json(to_json(program()))
     assert copy == program()
     assert hash(copy) == hash(program())
 
@@ -112,7 +112,7 @@ def test_a_program_is_plain_data():
 )
 def test_a_damaged_program_is_refused(damage, message):
     with pytest.raises(tm.TraceError, match=message):
-        Program.from_json(json.dumps(json.loads(program().to_json()) | damage))
+        from_json(json.dumps(json.loads(to_json(program())) | damage))
 
 
 def test_a_long_function_stays_one_stage_and_a_deep_one_has_a_stage_for_each_product():

@@ -93,9 +93,27 @@ def gpt2(whole: bool, trains: bool) -> Race:
         plain = GPT2LMHeadModel(config).to(**WHERE).eval()
     fuse_model(fused := copy.deepcopy(plain))
     tokens = torch.randint(config.vocab_size, (BATCH, TOKENS), device=WHERE["device"])
-    return model_race(
-        plain, fused, lambda model: (model if whole else model.transformer)(tokens, use_cache=False)[0], trains
-    )
+    if whole:
+        return model_race(plain, fused, lambda model: model(tokens, use_cache=False).logits, trains)
+    embedded = plain.transformer.wte(tokens).detach()
+
+    def blocks(model: torch.nn.Module) -> torch.Tensor:
+        hidden = embedded
+        for block in model.transformer.h:
+            hidden = block(hidden)
+        return hidden
+
+    return model_race(plain, fused, blocks, trains)
+
+
+def in_graphs(race: Race) -> Race:
+    """With the host's time taken out."""
+    graphs = {name: torch.cuda.CUDAGraph() for name in race.calls}
+    for name, call in race.calls.items():
+        call()
+        with torch.cuda.graph(graphs[name]):
+            call()
+    return race._replace(calls={name: graph.replay for name, graph in graphs.items()})
 
 
 def llama(trains: bool) -> Race:
@@ -114,7 +132,10 @@ def llama(trains: bool) -> Race:
 
 
 MODELS = {"GPT-2's blocks": partial(gpt2, False), "GPT-2": partial(gpt2, True), "a Llama block": llama}
-PARTS = {"one layer": layer_in_compilers} | {
+PARTS = {
+    "one layer": layer_in_compilers,
+    "GPT-2's blocks, inference in a CUDA graph": lambda: in_graphs(gpt2(False, False)),
+} | {
     f"{name}, {'training' if trains else 'inference'}": partial(make, trains)
     for name, make in MODELS.items()
     for trains in (False, True)

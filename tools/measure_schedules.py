@@ -68,7 +68,7 @@ def random_cases(seed: int, count: int, layouts: list[str], functions: list[case
 
 SETS: dict[str, Callable[[], list[Case]]] = {
     "fitting": lambda: random_cases(
-        1, 640, ["NT"] * 5 + ["NN", "TN", "TT"], [cases.PLAIN] * 12 + list(FUNCTIONS.values())[2:]
+        1, 1500, ["NT"] * 3 + ["NN", "TN", "TT"], [cases.PLAIN] * 16 + list(FUNCTIONS.values())[2:]
     ),
     "held-out": lambda: random_cases(2, 30, ["NT", "NN", "TN", "TT"], [cases.PLAIN]),
 }

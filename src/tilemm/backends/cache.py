@@ -9,11 +9,13 @@ from __future__ import annotations
 import hashlib
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 MAX_BYTES = 1 << 30
+_ABANDONED_SECONDS = 3600  # a half-written file this old is from a process that was killed
 _CHECKSUM_BYTES = 32
 _SECTIONS = ("kernels", "tuned")
 
@@ -100,7 +102,7 @@ def _entries(section: str) -> list[tuple[float, int, Path]]:
 
 def _trim(section: str) -> None:
     total = 0
-    for _, size, path in sorted(_entries(section), reverse=True):
+    for written, size, path in sorted(_entries(section), reverse=True):
         total += size
-        if total > MAX_BYTES:
+        if total > MAX_BYTES or (path.suffix == ".partial" and time.time() - written > _ABANDONED_SECONDS):
             path.unlink(missing_ok=True)

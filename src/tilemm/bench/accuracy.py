@@ -42,9 +42,8 @@ def slack(a: NDArray[Any], b: NDArray[Any], dtype: Any, precision: str | None = 
     precision = precision or "ieee" if size == 4 else None
     c = 2 if size == 8 or precision == "ieee" else 6 if precision == "split" else 12  # tensor cores truncate
     share = c * math.sqrt(depth) * float(np.finfo(np.float64 if size == 8 else np.float32).eps)
-    share += _TF32_ROUNDING * (precision == "tf32") + 4 * math.sqrt(min(depth, _PROMOTED_EVERY)) * _FLOAT8_EPS * (
-        size == 1
-    )
+    share += _TF32_ROUNDING * (precision == "tf32")
+    share += _FLOAT8_EPS * (min(depth, _PROMOTED_EVERY) + 4) * (size == 1)
     allowed = share * (a @ b)
     if precision == "split" and depth:
         row_peaks = np.broadcast_to(a.max(-1, keepdims=True), a.shape)

@@ -20,6 +20,7 @@ from tilemm.errors import DeviceError
 from tilemm.frameworks.staging import gradient_of, refuse_out, stage
 from tilemm.interop import dlpack
 from tilemm.interop.base import HOST
+from tilemm.kernels.kernel import CHUNK_BYTES
 from tilemm.plan.options import Options
 from tilemm.plan.tensors import Layout
 from tilemm.program.batching import with_batch
@@ -169,20 +170,20 @@ def _custom_call(launch: _Launch) -> Callable[..., Any]:
         return backend_for(launch.options.device, device).prepare(chain, layouts, launch.options)
 
     workspace_bytes = executable(launch.device).workspace_bytes
+    not_empty = [number for number, layout in enumerate(layouts) if 0 not in layout.shape]
 
     def run(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-        memories = [dlpack.read(buffer.__dlpack__()) for buffer in (*inputs, *outputs)]
-        device = memories[-1].device
+        places = [dlpack.locate(buffer.__dlpack__()) for buffer in (*inputs, *outputs)]
+        addresses, device = [address for address, _ in places], places[-1][1]
         if (device == HOST) != (launch.device == HOST) or executable(device).workspace_bytes > workspace_bytes:
             raise DeviceError(
                 f"This call was traced for {device_name(launch.device)}, and XLA runs it on {device_name(device)}. "
                 "Trace it under jax.default_device."
             )
-        if any(memory.layout.misalignment and 0 not in memory.layout.shape for memory in memories):
-            raise DeviceError("XLA passed a buffer that is not on 16 bytes. Copy the array inside JAX first.")
-        addresses = [memory.address for memory in memories]
         for number in launch.absent:
             addresses.insert(number, 0)
+        if any(addresses[number] % CHUNK_BYTES for number in not_empty):
+            raise DeviceError("XLA passed a buffer that is not on 16 bytes. Copy the array inside JAX first.")
         executable(device).run(addresses, scalars, 0 if device == HOST else context.stream)
 
     # A saved position is an int64 even where JAX has none, so it travels as two halves.

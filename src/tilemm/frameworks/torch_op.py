@@ -20,10 +20,12 @@ from tilemm.program.dtypes import Kind
 from tilemm.program.gradients import Gradient
 from tilemm.program.graph import Program
 from tilemm.program.shapes import Shape, infer_shapes
+from tilemm.program.stored import from_json, to_json
 
 FORMAT_VERSION = 1
 _STORED_OPTIONS = ("device", "precision", "batch_invariant", "tune")
 
+_plain_keys: dict[int, bool] = {}
 _library = torch.library.Library("tilemm", "DEF")
 _library.define(
     "fused(Tensor[] arrays, SymInt[] ints, float[] floats, str text) -> Tensor[]",
@@ -52,7 +54,7 @@ def example(value: Any) -> Any:
 @lru_cache(maxsize=1024)
 def text_of(program: Program, options: Options) -> str:
     stored = {name: getattr(options, name) for name in _STORED_OPTIONS} | {"kernel": asdict(options.kernel)}
-    return json.dumps({"version": FORMAT_VERSION, "options": stored, "program": json.loads(program.to_json())})
+    return json.dumps({"version": FORMAT_VERSION, "options": stored, "program": json.loads(to_json(program))})
 
 
 @lru_cache(maxsize=1024)
@@ -68,11 +70,13 @@ def _loaded(text: str) -> tuple[Program, Dispatcher]:
         raise TraceError(
             f"This model has format version {version}, and this tilemm reads {FORMAT_VERSION}. Upgrade it."
         )
-    loaded = Program.from_json(program)
+    loaded = from_json(program)
     return loaded, Dispatcher(ProgramBinder(loaded), options, heeds_modes=False)
 
 
 def _numbers(program: Program, ints: Sequence[Any], floats: Sequence[float]) -> list[Any]:
+    if not ints and not floats:
+        return []
     sources = {Kind.INTEGER: iter(ints), Kind.FLOAT: iter(floats)}
     return [next(sources[node.dtype.kind], None) for node in program.inputs("number")]
 
@@ -91,16 +95,27 @@ def _fake(arrays: list[Any], ints: list[Any], floats: list[float], text: str) ->
     return [arrays[0].new_empty(shapes[r], dtype=getattr(torch, program.nodes[r].dtype.name)) for r in program.results]
 
 
-def _differentiable(arrays: list[Any], ints: list[Any], floats: list[float], text: str) -> list[Any]:
+def _leads_to_a_device(keys: Any) -> bool:
+    """Whether nothing below autograd, such as a mode or a fake tensor, has a say in a call with these dispatch keys."""
+    if (known := _plain_keys.get(bits := keys.raw_repr())) is None:
+        below = (keys & torch._C._after_ADInplaceOrView_keyset).highestPriorityTypeId()
+        known = _plain_keys[bits] = below in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+    return known
+
+
+def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[float], text: str) -> Any:
     """Our own autograd kernel: the one that torch would generate answers forward mode with zeros."""
     if torch._C._are_functorch_transforms_active():
         raise TraceError(NO_TRANSFORMS)
-    wanted = tuple(number for number, array in enumerate(arrays) if wants_gradient(array, f"array {number}"))
+    program, dispatcher = _loaded(text)
+    numbers = _numbers(program, ints, floats)
+    wanted = tuple(number for number, array in enumerate(arrays) if wants_gradient(array, "An array"))
     if not wanted:
+        if _leads_to_a_device(keys):  # a second way through the dispatcher would cost more than the call
+            return dispatcher.call((*arrays, *numbers), {}, None)
         with torch._C._AutoDispatchBelowAutograd():
             return list(torch.ops.tilemm.fused(arrays, ints, floats, text))
-    program, dispatcher = _loaded(text)
-    numbers, shapes = _numbers(program, ints, floats), [tuple(array.shape) for array in arrays]
+    shapes = [tuple(array.shape) for array in arrays]
     if any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
         for shape in infer_shapes(program, shapes):
             for size in shape:  # the derivative depends on this, and asking makes torch check it
@@ -143,5 +158,5 @@ def shape_only(model: Any, shape: Shape, dtype: Any) -> Any:
 
 
 _library.impl("fused", _real, "CompositeExplicitAutograd")
-_library.impl("fused", _differentiable, "Autograd")
+_library.impl("fused", _differentiable, "Autograd", with_keyset=True)
 torch.library.register_fake("tilemm::fused", _fake, lib=_library)

@@ -62,19 +62,28 @@ def export(array: Any) -> Any:
         raise DTypeError(f"A {type(array).__name__} refused to share its memory ({error}). Copy it first.") from None
 
 
+def _open(capsule: Any) -> tuple[_Tensor, int]:
+    """Its tensor and flags, which live as long as it does."""
+    name = _name_of(capsule)
+    if name != b"dltensor_versioned":
+        return _Tensor.from_address(_pointer_of(capsule, name)), 0
+    managed = _Versioned.from_address(_pointer_of(capsule, name))
+    return managed.tensor, managed.flags
+
+
+def locate(capsule: Any) -> tuple[int, int]:
+    """The address and the device, for a caller that knows the rest."""
+    tensor, _ = _open(capsule)
+    return tensor.data + tensor.byte_offset, HOST if tensor.device_type in _HOST_DEVICES else tensor.device
+
+
 def read(capsule: Any) -> Memory:
-    name, flags = _name_of(capsule), 0
-    if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(_pointer_of(capsule, name))
-        tensor, flags = managed.tensor, managed.flags
-    else:
-        tensor = _Tensor.from_address(_pointer_of(capsule, name))
+    tensor, flags = _open(capsule)
     if tensor.device_type not in (*_HOST_DEVICES, *_GPU_DEVICES):
         raise DeviceError(f"An array is on DLPack's device type {tensor.device_type}. Move it to the CPU or to CUDA.")
     if flags & _COPIED or tensor.lanes != 1:
         raise DTypeError("An array's memory is not its plain elements. Convert it to a NumPy or CuPy array.")
     dtype = resolve(_TYPE_NAMES.get(tensor.code, f"DLPack's type {tensor.code}").format(tensor.bits), "An array")
-    address, shape = tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim])
+    (address, device), shape = locate(capsule), tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else Layout.contiguous(shape, dtype).strides
-    device = HOST if tensor.device_type in _HOST_DEVICES else tensor.device
     return Memory(address, Layout(shape, strides, dtype, address % CHUNK_BYTES), device, not flags & _READ_ONLY)

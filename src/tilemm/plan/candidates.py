@@ -8,13 +8,13 @@ from typing import NamedTuple
 from tilemm.kernels.epilogue import Role
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.wgmma import GROUP_ROWS, MAX_STAGES, MAX_SUM_REGISTERS, PANEL_COLUMNS, Products, Tiling, WgmmaConfig
-from tilemm.plan.hopper import inbox_bytes, partials_problem, partials_strides
+from tilemm.plan.hopper import inbox_bytes
 from tilemm.plan.launch import refusal, shared_memory_limit
 from tilemm.plan.options import Config
 from tilemm.plan.problem import Problem
 from tilemm.plan.schedules import Choice, Cluster, Traits
+from tilemm.plan.split_k import most_slices, partials_problem
 from tilemm.plan.target import Target
-from tilemm.plan.tensors import Tensor
 from tilemm.program.dtypes import Kind
 
 TILINGS = (
@@ -24,7 +24,6 @@ TILINGS = (
     *(Tiling(64, n, 2, ping_pong=True) for n in (256, 128)),
     *(Tiling(64, n, 1) for n in (128, 64, 32, 16)),
 )
-MAX_PARTIALS_BYTES = 48 << 20
 _SWAP_UP_TO = 96  # rows
 _LARGE_CLUSTER_SHARE = 0.91  # of the SMs: a cluster must fit one GPC, and their sizes differ
 _INVARIANT_COLUMNS = 128
@@ -59,7 +58,9 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
             if broken := _broken_limit(config, target, pinned):
                 limit = limit or broken
             elif pinned.tile or not _is_wasteful(config, seen, swap, fixed_parts):
-                for cluster, slices in _clusters(seen, config, target, through_workspace, may_split):
+                for cluster, slices in _clusters(
+                    seen, config, target, through_workspace and most_slices(problem), may_split
+                ):
                     choice = Choice(tiling, swap, cluster, slices, pinned.stages)
                     if config.fixed_bytes + inbox_bytes(choice, config) <= target.shared_bytes:
                         found.append(Candidate(choice, seen, traits, config))
@@ -73,9 +74,8 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
 def _forms(problem: Problem, may_swap: bool, may_split: bool) -> Iterator[tuple[Problem, bool, bool]]:
     """Each problem that the main kernel could run, with whether it is swapped, and whether it writes partial sums."""
     forms = [(problem, False)]
-    if may_split and problem.batch[0] == 1 and len(problem.formula.sum_types) == 1:
-        partials = Tensor(0, problem.method.sum_type, 0, partials_strides(problem))
-        forms.append((partials_problem(problem, 1, partials), True))
+    if may_split and most_slices(problem) > 1:
+        forms.append((partials_problem(problem, 1), True))
     yield from ((seen, False, through_workspace) for seen, through_workspace in forms)
     if may_swap:
         yield from ((seen.transposed(), True, through_workspace) for seen, through_workspace in forms)
@@ -114,7 +114,8 @@ def _spare_registers(config: WgmmaConfig, traits: Traits) -> int:
     if config.sum_registers <= 32:
         return 0
     registers = config.sum_registers + _WORKING_REGISTERS
-    registers += sum({4: 32, 8: 96}.get(output.dtype.size, 16) for output in epilogue.formula.outputs)
+    widened = 96 if config.method.sum_type.size < 8 else 32
+    registers += sum({4: 32, 8: widened}.get(output.dtype.size, 16) for output in epilogue.formula.outputs)
     registers += 24 * epilogue.registers(Role.ELEMENT) + 14 * epilogue.registers(Role.FETCHED)
     registers += 96 * epilogue.outlined + epilogue.cost // 4 + 16 * (config.products is Products.INTERLEAVED)
     for reducer in epilogue.reductions:
@@ -133,8 +134,9 @@ def _is_wasteful(config: WgmmaConfig, problem: Problem, swap: bool, fixed_n: boo
 
 
 def _clusters(
-    problem: Problem, config: WgmmaConfig, target: Target, through_workspace: bool, may_split: bool
+    problem: Problem, config: WgmmaConfig, target: Target, workspace_slices: int, may_split: bool
 ) -> Iterator[tuple[Cluster, int]]:
+    """`workspace_slices` is the most that fit, or 0 if the problem does not go through the workspace."""
     tiling = config.tiling
     down, across = ceil_div(problem.m, tiling.m), ceil_div(problem.n, config.tile_n)
     pairings = [Cluster.NONE]
@@ -142,9 +144,11 @@ def _clusters(
     k_blocks = ceil_div(problem.k, config.method.line)
     room = target.sms / (problem.batches * down * across)  # how many slices would run at once
 
-    if through_workspace:
-        slice_bytes = problem.results[0].strides[0] * config.method.sum_type.size
-        slices = min(int(room), k_blocks // 4, MAX_PARTIALS_BYTES // slice_bytes)
+    if config.method.planes > 1 and room < 2 and len(pairings) > 1:
+        pairings.remove(Cluster.NONE)  # L2 is the limit for planes of bytes, and the cost model was not fitted to them
+
+    if workspace_slices:
+        slices = min(int(room), k_blocks // 4, workspace_slices)
         if slices > 1 and not tiling.ping_pong:
             yield from ((cluster, slices) for cluster in pairings)
         return

@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.methods import LINE_BYTES, Form, Lack, Method, method_for
-from tilemm.plan.ladder import tile_count
+from tilemm.plan.ladder import slice_length, tile_count
 from tilemm.plan.launch import refusal
-from tilemm.plan.options import Options
+from tilemm.plan.options import Config, Options
 from tilemm.plan.problem import Problem
 from tilemm.plan.target import Target
 from tilemm.program.dtypes import FLOAT32, INT32, INT64, Kind
 
 _TENSOR_RUNGS = ("wgmma", "mma")
 
-# Microseconds on an H100, for telling whether splitting pays.
-_LAUNCH = 1.6
-_BYTE = 0.4e-6  # read or written
-_SCALAR_STEP = {FLOAT32: 0.025, INT32: 0.045, INT64: 0.15}  # of an SM, for one k of a 64x64 tile
-_TENSOR_BLOCK = 0.12  # and for one line of one term
+# Microseconds on an H100, for telling whether splitting the operands pays.
+_PASSES = {Form.BYTES: 2.3, Form.HALVES: 5.5}  # their launches
+_BYTE = 0.4e-6  # that they read or write
+_TERM_LINE = 0.15  # of an SM's tensor cores, for one line of one term of a 64x64 tile
+_SCALAR_STEP = {FLOAT32: 0.024, INT32: 0.04, INT64: 0.185}  # and of its other units, for one k
+_LONE_STEP = 0.06  # the same, where a block has its SM to itself
 
 
 class Family(NamedTuple):
@@ -47,24 +48,36 @@ def choose_family(problem: Problem, target: Target, options: Options, precision:
             # Floats would get other bits, and so would a reduction of floats after an integer product.
             same_bits = dtype.kind is Kind.INTEGER and not problem.mergings
             may_choose = unpinned and (same_bits or not (options.batch_invariant or problem.steady))
-            if not may_choose or _splitting_pays(problem, method, target):
+            if not may_choose or _splitting_pays(problem, method, target, options):
                 return Family(family, method, why)
             why = "too small for splitting its operands to pay"
             break
     # Both of these add along k in the same order, so choosing by size keeps a row's bits. They reduce differently.
     is_free = unpinned and not (options.batch_invariant and problem.mergings)
-    if is_free and 2 * tile_count(problem, (64, 64, 0)) < target.sms:
+    if is_free and 4 * tile_count(problem, (64, 64, 0)) < target.sms and not _scalar_slice(problem, target, options):
         return Family("shared", None, "too few tiles to fill the device with the register kernel's")
     return Family("register", None, why)
 
 
-def _splitting_pays(problem: Problem, method: Method, target: Target) -> bool:
-    if method.form not in (Form.HALVES, Form.BYTES):
+def may_slice(problem: Problem, options: Options) -> bool:
+    """Whether a lower rung may split K. One that is asked for by name runs as one plain kernel."""
+    return options.kernel == Config() and not (options.batch_invariant or problem.steady)
+
+
+def _scalar_slice(problem: Problem, target: Target, options: Options) -> int:
+    return slice_length(problem, "register", target) if may_slice(problem, options) else 0
+
+
+def _splitting_pays(problem: Problem, method: Method, target: Target, options: Options) -> bool:
+    if method.form not in _PASSES:
         return True
-    halves, size = method.form is Form.HALVES, problem.a.dtype.size
-    tiles, depth = tile_count(problem, (64, 64, 0)), sum(product.k for product in problem.products)
-    scalar = ceil_div(tiles, target.sms) * depth * _SCALAR_STEP[method.sum_type]
+    size, depth = problem.a.dtype.size, sum(product.k for product in problem.products)
+    waves, step = tile_count(problem, (64, 64, 0)) / target.sms, _SCALAR_STEP[method.sum_type]
+    length = _scalar_slice(problem, target, options)
+    alone = _PASSES[Form.BYTES] + 3 * step * length if length else _LONE_STEP * depth
+    scalar = max(waves * depth * step / (1 + (problem.m <= 32)), alone)
+
     lines = ceil_div(depth * size // method.planes, LINE_BYTES)
-    staged_bytes = problem.batches * (problem.m + problem.n) * (depth * size + lines * LINE_BYTES * method.planes)
-    passes = (6 if halves else 2) * _LAUNCH + (1 + halves / 2) * staged_bytes * _BYTE
-    return passes + tiles / target.sms * lines * method.terms * _TENSOR_BLOCK < scalar
+    row_bytes = depth * size * (1 + (method.form is Form.HALVES)) + lines * LINE_BYTES * method.planes
+    passes = _PASSES[method.form] + problem.batches * (problem.m + problem.n) * row_bytes * _BYTE
+    return passes + max(1, waves * lines) * method.terms * _TERM_LINE < scalar

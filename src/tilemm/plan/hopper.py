@@ -10,29 +10,17 @@ from tilemm.kernels.kernel import WARP_SIZE, Kernel, ceil_div
 from tilemm.kernels.methods import LINE_BYTES
 from tilemm.kernels.wgmma import PANEL_COLUMNS, PANEL_ROWS, Products, Store, WgmmaConfig, slab_length
 from tilemm.plan.arguments import Packer, TensorMap, TileOrder, divisor
-from tilemm.plan.epilogues import add_finishes, add_pointwise, reserve_partials
+from tilemm.plan.epilogues import add_finishes, reserve_partials
 from tilemm.plan.launch import Draft, Launch
 from tilemm.plan.problem import Problem
 from tilemm.plan.schedules import Choice, Cluster, Traits
+from tilemm.plan.split_k import add_in_slices
 from tilemm.plan.tensors import Tensor
 from tilemm.program.dtypes import FLOAT32
-from tilemm.program.formula import Formula
 
 _STAYS_IN_L2 = 12 << 20  # bytes: a line is held in both halves of L2, and other data streams past it
 _BOX_CLOCKS, _ROW_CLOCKS, _OUTSIDE_ROW_CLOCKS = 60, 2, 6.5  # of the copy engine, roughly
 ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest tiles
-
-
-def partials_problem(problem: Problem, slices: int, partials: Tensor) -> Problem:
-    """The first half of a split: plain sums, with the slices of K as the outer batch axis."""
-    formula, sizes = Formula.product_alone(partials.dtype), ((slices, problem.batch[1]), problem.m, problem.n)
-    return Problem(*sizes, (), (partials,), formula, (), problem.products, staged_for=problem.method)
-
-
-def partials_strides(problem: Problem) -> tuple[int, int, int, int]:
-    """Row-major for the problem as the user gave it, so that the launch which adds them reads along lines."""
-    pitch = ceil_div(problem.n, 4) * 4
-    return problem.batch[1] * problem.m * pitch, problem.m * pitch, pitch, 1
 
 
 def inbox_bytes(choice: Choice, config: WgmmaConfig) -> int:
@@ -44,15 +32,14 @@ def inbox_bytes(choice: Choice, config: WgmmaConfig) -> int:
 
 def add_wgmma(draft: Draft, problem: Problem, choice: Choice, why: str) -> None:
     """The operands must be staged already."""
-    main = problem
+
+    def add_main(main: Problem) -> None:
+        _add_main(draft, main.transposed() if choice.swap else main, choice, why)
+
     if choice.through_workspace:
-        strides = partials_strides(problem)
-        partials = draft.reserve(problem.method.sum_type, choice.slices * strides[0], strides)
-        main = partials_problem(problem, choice.slices, partials)
-    _add_main(draft, main.transposed() if choice.swap else main, choice, why)
-    if choice.through_workspace:
-        why = f"adds the {choice.slices} slices in order, then runs the epilogue"
-        add_pointwise(draft, problem, why, main.results[0], choice.slices)
+        add_in_slices(draft, problem, choice.slices, add_main)
+    else:
+        add_main(problem)
 
 
 def _add_main(draft: Draft, problem: Problem, choice: Choice, why: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from tilemm.kernels.epilogue import Epilogue, Role
@@ -13,7 +14,8 @@ from tilemm.plan.epilogues import add_finishes, epilogue_for, reserve_partials
 from tilemm.plan.launch import Draft, Launch, refusal, shared_memory_limit
 from tilemm.plan.operands import majors
 from tilemm.plan.options import Config
-from tilemm.plan.problem import Problem
+from tilemm.plan.problem import Operands, Problem
+from tilemm.plan.split_k import add_in_slices, most_slices
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
@@ -32,11 +34,28 @@ def add_shared(draft: Draft, problem: Problem, pinned: Config, why: str) -> None
     _add(draft, problem, config, epilogue, pinned, 1, why)
 
 
+def slice_length(problem: Problem, family: str, target: Target) -> int:
+    """For `register` and `mma`: the K of each slice, where the tiles alone would leave the device idle. Otherwise 0."""
+    # The blocks that keep an SM busy, and the least k that is worth one.
+    blocks, unit = (4, 32) if family == "register" else (2, 2 * problem.method.line)
+    slices = min(blocks * target.sms // tile_count(problem, (64, 64, 0)), problem.k // unit, most_slices(problem))
+    return ceil_div(problem.k, slices * unit) * unit if slices > 1 and problem.k >= 4 * unit else 0
+
+
+def add_sliced(draft: Draft, problem: Problem, length: int, add: Callable[..., None], pinned: Config, why: str) -> None:
+    def add_main(partial: Problem) -> None:
+        a, b = (replace(x, strides=(length * x.column_stride, *x.strides[1:])) for x in (partial.a, partial.b))
+        add(draft, replace(partial, products=(Operands(a, b, partial.k),), slice_k=length), pinned, why)
+
+    add_in_slices(draft, problem, ceil_div(problem.k, length), add_main)
+
+
 def add_register(draft: Draft, problem: Problem, pinned: Config, why: str) -> None:
     epilogue = epilogue_for(problem, width=4)
     plain = epilogue.products == 1 and not epilogue.reductions and not epilogue.outlined
     light = plain and epilogue.registers(*Role) <= 4
-    tile = pinned.tile or _largest_that_fills(problem, draft.target, [(128, 128, 8), (64, 128, 8), (64, 64, 8)])
+    tiles = [(128, 128, 8), (64, 128, 8), (64, 64, 8)] if problem.m > 32 else [(32, 64, 8)]
+    tile = pinned.tile or _largest_that_fills(problem, draft.target, tiles)
     config = RegisterConfig(tile, *_operands(problem), problem.formula.sum_types[0], light_epilogue=light)
     _add(draft, problem, config, epilogue, pinned, 2, why)
 
@@ -44,7 +63,7 @@ def add_register(draft: Draft, problem: Problem, pinned: Config, why: str) -> No
 def add_mma(draft: Draft, problem: Problem, pinned: Config, why: str) -> None:
     """The operands must be staged already."""
     target, method, epilogue = draft.target, problem.method, epilogue_for(problem, width=2)
-    span = method.span(max(product.k for product in problem.products))
+    span = method.span(problem.slice_k or max(product.k for product in problem.products))
     sizes = [(128, 128), (64, 128), (64, 64), (32, 64)]
     wide_sums = largest_warp_tile(method) != (64, 64)
     if largest_warp_tile(method)[0] < 64:
@@ -111,9 +130,10 @@ def _add(
     partials = reserve_partials(draft, problem, config.part)
     packer = Packer()
     for a, b, k in problem.products:
-        packer.matrix(a).matrix(b).words(k)
+        packer.matrix(a).matrix(b).words(k, problem.slice_k)
     arguments = packer.words(problem.m, problem.n).tile_order(order).epilogue(epilogue, problem, partials).finish()
-    description = f"{problem}, tile {'x'.join(map(str, config.tile))}, {counted}\n   why: {why}"
+    sliced = f", K in slices of {problem.slice_k}" * bool(problem.slice_k)
+    description = f"{problem}, tile {'x'.join(map(str, config.tile))}, {counted}{sliced}\n   why: {why}"
     kernel = Kernel(config, epilogue, draft.target.generation)
     draft.launches.append(Launch(kernel, order.count, arguments, description, config.shared_bytes))
     add_finishes(draft, problem, config.part, partials)

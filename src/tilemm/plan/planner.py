@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tilemm.plan import ladder, ranking
 from tilemm.plan.epilogues import add_pointwise
-from tilemm.plan.families import choose_family
+from tilemm.plan.families import choose_family, may_slice
 from tilemm.plan.folding import fold
 from tilemm.plan.hopper import add_wgmma
 from tilemm.plan.launch import Draft, Plan
@@ -21,7 +21,12 @@ from tilemm.program.stages import Chain
 # Given the problem and the Hopper schedules that suit it, the most promising first: the one to use, and why.
 Chooser = Callable[[Problem, list[Choice]], tuple[Choice, str]]
 
-_SCALAR_RUNGS = {"naive": ladder.add_naive, "shared": ladder.add_shared, "register": ladder.add_register}
+_LOWER_RUNGS = {
+    "naive": ladder.add_naive,
+    "shared": ladder.add_shared,
+    "register": ladder.add_register,
+    "mma": ladder.add_mma,
+}
 
 
 def trust_the_model(problem: Problem, ranked: list[Choice]) -> tuple[Choice, str]:
@@ -42,14 +47,19 @@ def plan(
             continue
         precision = problem.precision_under(options.precision)
         family, method, why = choose_family(problem, target, options, precision)
-        if method is None:
-            if precision == "tf32":
-                problem = rounded_to_tf32(draft, problem)
-            _SCALAR_RUNGS[family](draft, problem, options.kernel, why)
-        elif family == "mma":
-            ladder.add_mma(draft, staged(draft, problem, method, by_tma=False), options.kernel, why)
-        else:
-            problem = staged(draft, problem, method)
+        if method:
+            problem = staged(draft, problem, method, by_tma=family == "wgmma")
+        elif precision == "tf32":
+            problem = rounded_to_tf32(draft, problem)
+        if family == "wgmma":
             choice, reason = choose(problem, ranking.ranked(problem, target, options.kernel, options.batch_invariant))
             add_wgmma(draft, problem, choice, f"{why}; {reason}")
+        elif (
+            family != "shared"
+            and may_slice(problem, options)
+            and (length := ladder.slice_length(problem, family, target))
+        ):
+            ladder.add_sliced(draft, problem, length, _LOWER_RUNGS[family], options.kernel, why)
+        else:
+            _LOWER_RUNGS[family](draft, problem, options.kernel, why)
     return draft.finish()

@@ -9,12 +9,15 @@ is on its way to memory anyway, the earlier stage stores it unrounded. If it is 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from tilemm.program import chunks, views
+from tilemm.program.agenda import Agenda
 from tilemm.program.dtypes import FLOAT32, DType
 from tilemm.program.formula import Step
 from tilemm.program.graph import (
@@ -35,7 +38,9 @@ from tilemm.program.views import Access, View, Walk
 
 _MAX_OUTPUTS, _MAX_REDUCTIONS = 4, 8  # of one kernel: more would crowd the sums out of the registers
 _MAX_REDUCED_BATCH_AXES = 2  # a kernel has no more
+_MAX_OFFERS = 32  # for one stage, so that cutting stays linear where very many jobs are ready
 Summed = tuple[Product, DType]
+Key = TypeVar("Key")
 
 
 def lower(program: Program, shapes: Sequence[Shape], scattered: Collection[int] = ()) -> Chain:
@@ -73,6 +78,10 @@ class _Cutter:
     def __init__(self, jobs: Jobs, results: int) -> None:
         self.jobs, self.nodes, self.shapes, self.results = jobs, jobs.nodes, jobs.shapes, results
         self.done = 0
+        self.ready: list[Job] = []  # the earliest in the program first
+        self.waiting = Agenda[Job]()
+        self.rounded_due = Agenda[tuple[tuple[int, DType], Home]]()
+        self.required_due = Agenda[tuple[int, Home]]()
         self.drafts: list[_Draft] = []
         self.scalars: dict[tuple[int, DType], int] = {}
         self.homes: dict[int, Home] = {}  # the nodes that are in memory unrounded
@@ -84,8 +93,10 @@ class _Cutter:
         self.written = pointwise_sources(self.nodes, (job.node for job in writes if job.node is not None))
 
     def chain(self) -> Chain:
-        while pending := self._pending():
-            self._next_stage(pending)
+        self._advance(0)
+        while self.ready:
+            self._next_stage()
+        assert self.done.bit_count() == len(self.jobs.all)
         stages, buffers = self._stages(), list(self.jobs.buffers)
         for stream in self.streams.values():
             number = stream.buffer - self.jobs.arrays
@@ -115,20 +126,43 @@ class _Cutter:
                     maker.after |= jobs.needs(job) & ~maker.bit
                 self.streams[maker] = chunks.Stream(home.access.buffer, self.shapes[operand], chunk)
 
-    def _pending(self) -> list[Job]:
-        for job in self.jobs.all:
-            if 0 in job.shape:
-                self.done |= job.bit
-        return [job for job in self.jobs.all if not job.bit & self.done]
+    def _advance(self, finished: int) -> None:
+        """Takes note of these finished jobs and of any new ones: what is ready now, and what is in memory."""
+        jobs = self.jobs
+        new = jobs.all[self.waiting.added :]
+        finished |= sum(job.bit for job in new if 0 in job.shape)
+        self.done |= finished
+        for job in new:
+            self.waiting.add(job, jobs.needs(job), self.done)
+        ready = (*self.ready, *self.waiting.newly_ready(finished, self.done))
+        self.ready = sorted((job for job in ready if not job.bit & self.done), key=lambda job: job.node or 0)
 
-    def _next_stage(self, pending: list[Job]) -> None:
-        ready = [job for job in pending if not self.jobs.needs(job) & ~self.done]
-        offers = [offer for job in ready if (offer := self._offer(job, views.whole_view(job.shape)))]
+        def now_stored(homes: Mapping[Key, Home], due: Agenda[tuple[Key, Home]]) -> list[tuple[Key, Home]]:
+            for entry in itertools.islice(homes.items(), due.added, None):
+                due.add(entry, entry[1].jobs, self.done)
+            return due.newly_ready(finished, self.done)
+
+        streamed = {stream.buffer for stream in self.streams.values()}
+        for (position, dtype), home in now_stored(jobs.rounded, self.rounded_due):
+            node = self.nodes[position]
+            unrounded = dtype is node.dtype.compute or (node.op == "astype" and dtype is node.dtype)
+            if unrounded and node.op != "array" and home.access.buffer not in streamed:
+                self.homes.setdefault(position, home)
+        self.homes.update(now_stored(jobs.required, self.required_due))
+
+    def _next_stage(self) -> None:
+        offers: list[_Offer] = []
+        for number, job in enumerate(self.ready):
+            if offers and number >= _MAX_OFFERS:
+                break
+            offers += filter(None, [self._offer(job, views.whole_view(job.shape))])
+        offers.sort(key=lambda offer: offer.job.bit)
         # A product first, since a job with none can often ride along with one.
         seed = min(offers, key=lambda offer: (not offer.products, offer.job.node or 0))
-        if misfits := self._first_part(seed) or self._misfits(seed):
+        if misfits := self._parts(seed) or self._misfits(seed):
             for position in misfits:
                 self.jobs.require(position)
+            self._advance(0)
             return
 
         draft = self._start(seed)
@@ -143,7 +177,7 @@ class _Cutter:
         while joiner := next((offer for offer in others if self._can_join(draft, offer)), None):
             others = [offer for offer in others if offer is not joiner]
             self._take(draft, joiner)
-        self._add_maths_after_reductions(draft, pending)
+        self._add_maths_after_reductions(draft)
         self._close(draft)
 
     def _offer(self, job: Job, view: View) -> _Offer | None:
@@ -198,27 +232,40 @@ class _Cutter:
         axes = row[0].axis if row else None, column[0].axis if column else None
         return Product(a, b, depth, *axes, node.precision), node.dtype.compute
 
-    def _first_part(self, offer: _Offer) -> set[int]:
-        """Of a job with too many products or inputs for one kernel, such as a long sum, a part to store first."""
+    def _parts(self, offer: _Offer) -> set[int]:
+        """Of a job with too many products or inputs for one kernel, such as a long sum, the parts to store first."""
         if len(offer.products) <= 2 and offer.inputs <= MAX_INPUTS:
             return set()
-        stored, best = set(offer.stored), set[int]()
+        stored, parts = set(offer.stored), set[int]()
+        best: Term | None = None  # the latest that could be a part with two products
         products: dict[Term, frozenset[Summed]] = {}
         inputs: dict[Term, frozenset[Term]] = {}
-        for term in offer.terms[:-1]:
-            position, view = term
-            below = [] if term in stored else arguments_of(self.nodes, self.shapes, *term)
-            own = [offer.products[term]] if term in offer.products else []
+
+        def gather(term: Term, below: Sequence[Term], own: Sequence[Summed] = ()) -> None:
             products[term] = frozenset(own).union(*(products.get(arg, ()) for arg in below))
             inputs[term] = frozenset(() if below or own else [term]).union(*(inputs.get(arg, ()) for arg in below))
-            if len(products[term]) > 2:
+
+        def store(term: Term) -> None:
+            parts.add(term[0])
+            gather(term, ())
+
+        for term in offer.terms:
+            position, view = term
+            below = [] if term in stored else arguments_of(self.nodes, self.shapes, *term)
+            gather(term, below, [offer.products[term]] if term in offer.products else [])
+            if len(products[term]) > 2 and best:
+                store(best)
+                gather(term, below)
+                best = None
+            if len(products[term]) > 2 or term == offer.terms[-1]:
                 break
             if below and self.nodes[position].op not in VIEW_OPS:
                 if len(inputs[term]) > MAX_INPUTS // 3:
-                    return {position}
-                if len(products[term]) == 2 and views.axes_of(view) == views.axes_of(offer.view):
-                    best = {position}
-        return best
+                    store(term)
+                    best = None
+                elif len(products[term]) == 2 and views.axes_of(view) == views.axes_of(offer.view):
+                    best = term
+        return parts
 
     def _misfits(self, offer: _Offer) -> set[int]:
         """The products that one kernel cannot compute for this job. They get stages of their own."""
@@ -281,11 +328,11 @@ class _Cutter:
                 self.homes[position] = Home(access, 0)
         return {(position, view): self.homes[position].access.through(view) for position, view in offer.stored}
 
-    def _add_maths_after_reductions(self, draft: _Draft, pending: list[Job]) -> None:
+    def _add_maths_after_reductions(self, draft: _Draft) -> None:
         reductions = sum(job.bit for job in draft.jobs if not job.target)
-        for job in pending:
-            waits = self.jobs.needs(job) & ~self.done
-            if not job.target or job.node is None or not waits or waits & ~reductions or job in self.streams:
+        for job in sorted(self.waiting.filed_under(reductions), key=lambda job: job.bit):
+            waits = self.jobs.needs(job) & ~self.done & ~reductions
+            if not job.target or job.node is None or waits or job.bit & self.done or job in self.streams:
                 continue
             for axes, (finish, _) in draft.finishes.items():
                 kept = [axis for axis in range(len(draft.shape)) if axis not in axes]
@@ -302,17 +349,7 @@ class _Cutter:
 
     def _close(self, draft: _Draft) -> None:
         self.drafts.append(draft)
-        bits = sum(job.bit for job in draft.jobs)
-        self.done |= bits
-        streamed = {stream.buffer for stream in self.streams.values()}
-        for (position, dtype), home in self.jobs.rounded.items():
-            node = self.nodes[position]
-            unrounded = dtype is node.dtype.compute or (node.op == "astype" and dtype is node.dtype)
-            complete = home.jobs & bits and not home.jobs & ~self.done
-            if unrounded and complete and node.op != "array" and home.access.buffer not in streamed:
-                self.homes.setdefault(position, home)
-        self.homes |= {position: home for position, home in self.jobs.required.items() if not home.jobs & ~self.done}
-
+        self._advance(sum(job.bit for job in draft.jobs))
         for finish, _ in draft.finishes.values():
             for position, view in finish.emitted:
                 if self.nodes[position].op == "reduce" and finish.steps[finish.emitted[position, view]].op == "reduced":
@@ -340,7 +377,7 @@ class _Cutter:
             stages.append(Stage(draft.shape, tuple(product for product, _ in draft.products), maths, finishes))
             if any(maths.formula.steps[step].op == "product" for step in maths.formula.compared):
                 compared |= set(draft.origins)
-        counts = sum((draft.origins for draft in self.drafts), Counter[tuple[int, ...]]())
+        counts = Counter(origin for draft in self.drafts for origin in draft.origins.elements())
         steady = {origin for origin in compared if counts[origin] > 1}
         return [replace(s, steady=not steady.isdisjoint(d.origins)) for s, d in zip(stages, self.drafts, strict=True)]
 

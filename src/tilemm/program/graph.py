@@ -1,17 +1,13 @@
-"""The Program: a traced function as plain data, free of sizes, with a versioned JSON form."""
+"""The Program: a traced function as plain data, free of sizes. stored.py has its JSON form."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilemm.errors import TraceError
-from tilemm.program.dtypes import ARRAY_TYPES, NUMBER_TYPES, DType
-from tilemm.program.ops import OPS
+from tilemm.program.dtypes import NUMBER_TYPES, DType
 
-FORMAT_VERSION = 1
 MAX_OPERATIONS = 2000
 MAX_ARRAYS = 32
 
@@ -88,45 +84,6 @@ class Program:
     def inputs(self, op: str) -> list[Node]:
         """The "array" or the "number" nodes, in the order in which a call supplies them."""
         return sorted((node for node in self.nodes if node.op == op), key=lambda node: node.detail)
-
-    def to_json(self) -> str:
-        nodes = [[n.op, n.args, n.dtype.name, n.ndim, n.detail] for n in self.nodes]
-        guards = [[guard.node, guard.value] for guard in self.guards]
-        return json.dumps({"version": FORMAT_VERSION, "nodes": nodes, "results": self.results, "guards": guards})
-
-    @staticmethod
-    def from_json(text: str) -> Program:
-        types = ARRAY_TYPES | {dtype.name: dtype for dtype in NUMBER_TYPES.values()}
-        try:
-            data = json.loads(text)
-            if data["version"] != FORMAT_VERSION:
-                raise TraceError(
-                    f"This program has format version {data['version']}, and this tilemm reads version "
-                    f"{FORMAT_VERSION}. Upgrade tilemm."
-                )
-            nodes = tuple(
-                Node(op, tuple(args), types[dtype], ndim, _tuples(detail))
-                for op, args, dtype, ndim, detail in data["nodes"]
-            )
-            program = Program(nodes, tuple(data["results"]), tuple(Guard(*guard) for guard in data["guards"]))
-            program._check_references()
-        except TraceError:
-            raise
-        except (KeyError, TypeError, ValueError, RecursionError) as error:
-            raise TraceError(f"This is not a tilemm program ({error!r}). Export it again.") from None
-        return program
-
-    def _check_references(self) -> None:
-        for position, node in enumerate(self.nodes):
-            arity = STRUCTURAL_OPS[node.op] if node.op in STRUCTURAL_OPS else (OPS[node.op].arity,)
-            if len(node.args) not in arity or any(arg not in range(position) for arg in node.args):
-                raise ValueError(f"node {position} has wrong arguments")
-        if any(used not in range(len(self.nodes)) for used in (*self.results, *(g.node for g in self.guards))):
-            raise ValueError("a result or guard names no node")
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
 def literal_value(node: Node) -> float:

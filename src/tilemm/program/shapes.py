@@ -5,7 +5,9 @@ Under torch.compile sizes can be symbols. So this code only compares them and co
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilemm.errors import ShapeError
@@ -36,10 +38,14 @@ def shape_of(node: Node, nodes: Sequence[Node], shapes: Sequence[Shape], array_s
         case "matmul":
             return _product_shape(node, *args[0], *args[1])
         case "gram":
-            return args[0][1][-1], args[1][1][-1]
+            (*a_rows, m), (*b_rows, n) = args[0][1], args[1][1]
+            _check_agreement(math.prod(a_rows) == math.prod(b_rows))
+            return m, n
         case "reduce":
             return _reduced_shape(node, *args[0])
         case "assemble":
+            for cut, (_, piece) in zip(node.detail, args[1:], strict=True):
+                _check_agreement(piece == _indexed_shape(replace(node, detail=cut), *args[0]))
             return args[0][1]
         case "transpose":
             return tuple(args[0][1][axis] for axis in node.detail)
@@ -54,6 +60,11 @@ def shape_of(node: Node, nodes: Sequence[Node], shapes: Sequence[Shape], array_s
             "and v[:, None] one for each row."
         )
     return common
+
+
+def _check_agreement(agree: bool) -> None:
+    if not agree:
+        raise ShapeError("These arrays do not fit the gradient's program that they were given to. Trace it again.")
 
 
 def selected(subscript: Any, size: int) -> range:

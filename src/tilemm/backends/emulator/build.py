@@ -41,11 +41,17 @@ def compiler() -> tuple[list[str], str]:
 
 
 def load(kernel: Kernel) -> ctypes.CDLL:
-    binary = _built(kernel.source(HOST_WRAPPERS), ("-O1", "-shared"), _machine())
-    with tempfile.TemporaryDirectory(prefix="tilemm-") as folder:
-        path = Path(folder) / "kernel.so"
-        path.write_bytes(binary)
-        return ctypes.CDLL(str(path))
+    try:
+        binary = _built(kernel.source(HOST_WRAPPERS), ("-O1", "-shared"), _machine())
+        with tempfile.TemporaryDirectory(prefix="tilemm-") as folder:
+            path = Path(folder) / "kernel.so"
+            path.write_bytes(binary)
+            return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise DeviceError(
+            f"The emulator could not build or load a kernel in the temporary folder ({error}). "
+            "Free some space there, or set TMPDIR to another."
+        ) from None
 
 
 @cache

@@ -20,6 +20,9 @@ struct Operands {
   Matrix<typename Cfg::A> a;  // m x k
   Matrix<typename Cfg::B> b;  // n x k: both operands have k along their rows, so one loader serves both
   u32 k;
+  u32 slice_k;  // where K is split, the outer batch axis counts slices of this length. Otherwise 0.
+
+  TM_DEVICE u32 depth(Batch batch) const { return slice_k ? smaller(slice_k, k - batch.outer * slice_k) : k; }
 };
 
 // The parameters of every kernel that reads its operands through pointers.

@@ -108,12 +108,13 @@ struct MmaGemm {
 
   template <int First>
   static TM_DEVICE void sum_product(Sums& sums, const Operands<Cfg>& operands, const Place& at) {
-    const u32 k = operands.k;
+    const u32 k = operands.depth(at.tile.batch), plane = operands.k;
     if constexpr (Cfg::summing == Summing::bytes) {
       const u32 k_blocks = (k + Cfg::block_k - 1) / Cfg::block_k;
       sum_byte_products<Cfg, First, kLoopSums>(sums, k_blocks, [&](auto& partial, Term term, auto types) {
         const u32 first = term.first * Cfg::block_k, depth = smaller(term.count * Cfg::block_k, k - first);
-        multiply<0, decltype(types)>(partial, operands, term.a_plane * k + first, term.b_plane * k + first, depth, at);
+        const u32 a_k = term.a_plane * plane + first, b_k = term.b_plane * plane + first;
+        multiply<0, decltype(types)>(partial, operands, a_k, b_k, depth, at);
       });
     } else {
       sum_in_spans<Cfg::span, First, kLoopSums>(sums, k, [&](u32 first, u32 depth) {

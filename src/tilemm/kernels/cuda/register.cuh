@@ -59,8 +59,8 @@ struct RegisterGemm {
   static TM_DEVICE void multiply(Sum (&sums)[8][8], const Operands<Cfg>& operands, Sizes sizes, Tile tile, u32 row,
                                  u32 column, Buffer* buffers) {
     // The short k-block comes first, so that the loop needs no bounds checks.
-    const u32 k_blocks = (operands.k + Cfg::block_k - 1) / Cfg::block_k;
-    const int first_k = int(operands.k - k_blocks * Cfg::block_k);
+    const u32 depth = operands.depth(tile.batch), k_blocks = (depth + Cfg::block_k - 1) / Cfg::block_k;
+    const int first_k = int(depth - k_blocks * Cfg::block_k);
     LoaderA a(operands.a, tile.batch, tile.row, sizes.m, first_k);
     LoaderB b(operands.b, tile.batch, tile.column, sizes.n, first_k);
     a.store(buffers[0].a);
