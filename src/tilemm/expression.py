@@ -106,7 +106,11 @@ class Expression:
         match node:
             case ast.Name(name) if name not in _CONSTANTS:
                 return name, ()
-            case ast.Name() | ast.Constant(int() | float() | None):
+            case (
+                ast.Name()
+                | ast.Constant(int() | float() | None)
+                | ast.UnaryOp(ast.USub(), ast.Constant(int() | float()))
+            ):
                 return _Constant(self._constant(node)), ()
             case ast.BinOp(left, op, right):
                 return _Apply(_OPERATORS[type(op)], 2), (left, right)
