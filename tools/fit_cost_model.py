@@ -1,6 +1,6 @@
 """Fits src/tilemm/plan/cost_model.json to the output of measure_schedules.py. Needs SciPy and torch, but no GPU.
 
-python tools/fit_cost_model.py fitting.json
+python tools/fit_cost_model.py fitting.json large.json
 python tools/fit_cost_model.py held_out.json --score-only
 """
 
@@ -152,10 +152,10 @@ def fit(measurements: Measurements) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("measurements", type=Path)
+    parser.add_argument("measurements", type=Path, nargs="+")
     parser.add_argument("--score-only", action="store_true")
     options = parser.parse_args()
-    measurements = load(options.measurements)
+    measurements = {case: times for path in options.measurements for case, times in load(path).items()}
     if not options.score_only:
         fit(measurements)
     lost = losses(measurements)

@@ -1,6 +1,7 @@
 """Times every Hopper schedule on many problems, as data for fit_cost_model.py. Needs an H100.
 
 python tools/measure_schedules.py fitting.json
+python tools/measure_schedules.py large.json --set large --within 1.25
 python tools/measure_schedules.py held_out.json --set held-out --within 100
 """
 
@@ -46,8 +47,10 @@ FUNCTIONS = {
 _POOL_BYTES = 1 << 30
 
 
-def random_cases(seed: int, count: int, layouts: list[str], functions: list[cases.Function]) -> list[Case]:
-    """Sizes are log-uniform, and a product takes at most about half a millisecond."""
+def random_cases(
+    seed: int, count: int, layouts: list[str], functions: list[cases.Function], large: bool = False
+) -> list[Case]:
+    """Sizes are log-uniform. Few of those are as large as a model's layers, so large ones are drawn apart."""
     rng = random.Random(seed)
 
     def size(low: int, high: int) -> int:
@@ -61,16 +64,17 @@ def random_cases(seed: int, count: int, layouts: list[str], functions: list[case
         layout = rng.choice(layouts) if function is cases.PLAIN else "NT"
         batch = rng.choice([8, 32]) if function is cases.PLAIN and rng.random() < 0.08 else 1
         case = Case(size(12, 24000), size(128, 24000), size(96, 20000), BFLOAT16, layout, function, batch)
-        if case.flops < 4e11 and batch * (case.m * case.n + (case.m + case.n) * case.k) < 2e8:
+        elements = batch * (case.m * case.n + (case.m + case.n) * case.k)
+        if (2e7 < elements < 4e8 and case.flops < 8e11) if large else (elements < 2e8 and case.flops < 4e11):
             found.append(case)
     return found
 
 
+_MIX = ["NT"] * 3 + ["NN", "TN", "TT"], [cases.PLAIN] * 16 + list(FUNCTIONS.values())[2:]
 SETS: dict[str, Callable[[], list[Case]]] = {
-    "fitting": lambda: random_cases(
-        1, 1500, ["NT"] * 3 + ["NN", "TN", "TT"], [cases.PLAIN] * 16 + list(FUNCTIONS.values())[2:]
-    ),
-    "held-out": lambda: random_cases(2, 30, ["NT", "NN", "TN", "TT"], [cases.PLAIN]),
+    "fitting": lambda: random_cases(1, 1500, *_MIX),
+    "large": lambda: random_cases(3, 500, ["NT"] * 4 + _MIX[0], _MIX[1][8:], large=True),
+    "held-out": lambda: random_cases(2, 60, ["NT", "NN", "TN", "TT"], [cases.PLAIN]),
 }
 
 
@@ -161,7 +165,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--set", choices=SETS, default="fitting")
     parser.add_argument(
-        "--within", type=float, default=1.35, help="skip schedules predicted to be this much slower than the best"
+        "--within", type=float, default=1.4, help="skip schedules predicted to be this much slower than the best"
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=600, help="stop after this long")
