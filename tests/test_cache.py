@@ -1,10 +1,13 @@
 """The disk cache, under races and damage. The emulator's binaries stand in for cubins: they share it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from harness import python
 
+import tilemm as tm
 from tilemm.backends import cache
 
 SCRIPT = """
@@ -40,6 +43,16 @@ def test_a_folder_that_cannot_be_made(folder, monkeypatch):
     (folder / "file").touch()
     monkeypatch.setenv("TILEMM_CACHE_DIR", str(folder / "file" / "cache"))
     assert cache.built("key", lambda: b"built") == b"built"
+
+
+def test_a_call_works_where_the_cache_takes_no_more_files(folder, monkeypatch):
+    def refuse(**_):
+        raise PermissionError  # a folder's mode would not stop root
+
+    monkeypatch.setattr(cache, "tempfile", SimpleNamespace(mkstemp=refuse))
+    function = tm.fuse(lambda x: x @ x.T * 7 - 3, device="emulator", kernel="naive")
+    assert (function(np.ones((4, 8), np.float32)) == 53).all()
+    assert cache.usage() == (0, 0)
 
 
 def test_an_entry_is_built_once(folder):

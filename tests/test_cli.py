@@ -92,8 +92,15 @@ def test_a_suite_on_the_cpu_is_drawn_as_ratios(tilemm, tmp_path, monkeypatch):
     assert "x NumPy" in (tmp_path / "out.svg").read_text()
 
 
-def test_kernel_0_on_the_cpu_is_numpy(tilemm):
-    assert re.search(r"int8 NT +NumPy .* right", tilemm("bench a@b --shape 8x8x8 --dtype int8 --kernel 0").out)
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn", "bfloat16"])
+def test_kernel_0_on_the_cpu_is_numpy(tilemm, dtype):
+    assert re.search(r" NT +NumPy .* right", tilemm(f"bench a@b --shape 8x8x8 --dtype {dtype} --kernel 0").out)
+
+
+def test_keywords_take_variables(tilemm, tmp_path):
+    np.save(tmp_path / "a.npy", a := integers(4, 4, dtype=np.float32))
+    assert tilemm("run 'clip(gemm(a, a, c=a, alpha=s), max=a.shape[0])' a=a.npy s=3 -o out.npy").code == 0
+    assert_exact(np.load(tmp_path / "out.npy"), np.minimum(3 * wide(a) @ wide(a) + a, 4))
 
 
 def test_the_emulator_checks_the_ladder_and_claims_no_speed(tilemm, tmp_path):
@@ -143,6 +150,9 @@ def test_a_wrong_result_fails_the_command_and_is_not_timed(tilemm, monkeypatch):
         ("bench --suite plain --shape 4x4x4", "its own"),
         ("bench --suite ladder", "--device emulator"),
         ("bench --json nowhere/out.json", "no such folder"),
+        ("bench --json out.png --plot ./out.png", "the same file"),
+        ("bench 'a + b'", "must multiply"),
+        ("explain a@b --dtype int64 --shape 2000000000x2000000000x2000000000", "memory"),
         ("bench --plot out.docx", ".png"),
         ("bench 'x @ y'", "a and b"),
         ("bench 'a @ b + v' --input v=k", "m, n, mn or a number"),
@@ -227,12 +237,20 @@ def test_run_refuses_a_bad_file_and_keeps_the_old_result(tilemm, tmp_path, conte
         ("'a @' a=a.npy -o out.npy", "cannot be read"),
         ("'a, a' a=a.npy -o out.npy", "one -o for each"),
         ("a a=a.npy -o .", "a folder"),
+        ("a a=a.npy -o new/", "a folder"),
+        ("a a=~nobody-at-all/a.npy -o out.npy", "No such file"),
     ],
 )
 def test_run_refuses_bad_arguments(tilemm, tmp_path, arguments, message):
     (tmp_path / "a.npy").write_bytes(ONES)
     assert_refused(tilemm(f"run {arguments}"), message)
     assert os.listdir(tmp_path) == ["a.npy"]
+
+
+def test_run_refuses_a_loop_of_links(tilemm, tmp_path):
+    (tmp_path / "a.npy").write_bytes(ONES)
+    (tmp_path / "loop").symlink_to("loop")
+    assert_refused(tilemm("run a a=a.npy -o loop"), "a loop of links")
 
 
 def test_run_on_a_full_disk_keeps_its_input(tmp_path):

@@ -210,6 +210,8 @@ def test_operands_on_a_device_that_is_not_current():
     a = whole(64, 64).to("cuda:1")
     assert torch.equal(tm.matmul(a, a), exact(a, a).half())
     assert torch.cuda.current_device() == 0
+    with pytest.raises(tm.DeviceError, match="a is on cuda:1 and b is on cuda:0"):
+        tm.matmul(a, a.to("cuda:0"))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int32])

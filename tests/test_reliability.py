@@ -4,12 +4,14 @@ import cProfile
 import pstats
 import runpy
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 from harness import ROOT, assert_exact, blank, integers, plan_of, python, wide
 
 import tilemm as tm
+from tilemm.bench.reference import Reference
 
 
 @pytest.mark.parametrize("device", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -94,19 +96,37 @@ GROWING = {
     "pointwise": lambda z, a, w, i: z * z + a,
     "layers": lambda z, a, w, i: tm.relu(z @ w),
     "a sum of products": lambda z, a, w, i: z + a[:, 8 * i : 8 * i + 8] @ w[:8],
+    "a recurrence with products": lambda z, a, w, i: tm.tanh(z) * (a[:, 8 * i : 8 * i + 8] @ w[:8]) + z,
+    "transposes between products": lambda z, a, w, i: z.T + a[:, 8 * i : 8 * i + 8] @ w[:8],
     "reductions in a row": lambda z, a, w, i: z - z.max(axis=1, keepdims=True),
     "reductions side by side": lambda z, a, w, i: z + (a * i).sum(axis=1, keepdims=True),
 }
 
 
-@pytest.mark.parametrize("name", GROWING)
+def tree_of_products(count, a, w, first=0):
+    if count == 1:
+        return a[:, 8 * first : 8 * first + 8] @ w[:8]
+    return tree_of_products(count // 2, a, w, first) + tree_of_products(count - count // 2, a, w, first + count // 2)
+
+
+FUNCTIONS = {name: repeated(step) for name, step in GROWING.items()} | {"a tree of products": tree_of_products}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_long_function_is_cut_rightly(name):
+    a, w = (integers(56, 56, dtype=np.float64, seed=seed) / 16 for seed in (0, 1))
+    function = partial(FUNCTIONS[name], 7)
+    assert Reference(function, (a, w)).check([tm.fuse(function)(a, w)]).right
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_tracing_and_planning_grow_linearly(name):
     """In calls that Python makes, which unlike time do not depend on the machine."""
-    function, a = repeated(GROWING[name]), blank(4096, 4096, dtype=tm.float32)
+    function, a = FUNCTIONS[name], blank(4096, 4096, dtype=tm.float32)
 
     def work(count):
         with cProfile.Profile() as profile:
-            plan_of(lambda a, w: function(count, a, w), (a, a))
+            plan_of(partial(function, count), (a, a))
         return pstats.Stats(profile).total_calls
 
-    assert work(400) < 4 * 1.4 * work(100)
+    assert work(384) < 3 * 1.3 * work(128)

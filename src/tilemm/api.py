@@ -56,9 +56,8 @@ def fuse(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     if not callable(fn):
         raise TraceError(f"fuse needs a function, and got {type(fn).__name__}. Options go by keyword.")
     if "out" in _parameters(fn):
-        raise TraceError(
-            f"{fn.__name__} has a parameter named `out`, which every call reserves for the result. Rename it."
-        )
+        name = getattr(fn, "__name__", "The function")
+        raise TraceError(f"{name} has a parameter named `out`, which every call reserves for the result. Rename it.")
     return _fused(Binder(fn), checked)
 
 
@@ -151,7 +150,7 @@ class _WithOptions:
             if key not in self._variants:
                 self._variants[key] = self._plain.with_options(**options)
             return self._variants[key]
-        except TypeError:  # no valid option is unhashable, so this raises the proper error
+        except TypeError:  # unhashable: a list of types, or a bad value, which gets its own error here
             return self._plain.with_options(**options)
 
 

@@ -24,6 +24,7 @@ FUNCTIONS = {
     name: value for name in tilemm.__all__ if inspect.isfunction(value := vars(tilemm).get(name)) and name != "fuse"
 }
 _METHODS = ("astype", "sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")
+_VALUE_KEYWORDS = ("c", "alpha", "beta", "min", "max", "negative_slope")  # the others take constants
 _CONSTANTS: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "pi": math.pi, **{name: name for name in ARRAY_TYPES}}
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.MatMult: operator.matmul,
@@ -118,7 +119,7 @@ class Expression:
                 return _Apply(_OPERATORS[type(op)], 2), (left, right)
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
                 return _Apply(_OPERATORS[type(op)], 1), (operand,)
-            case ast.Attribute(value, "T" | "mT" as name):
+            case ast.Attribute(value, "T" | "mT" | "shape" as name):
                 return _Apply(operator.attrgetter(name), 1), (value,)
             case ast.Subscript(value, subscript):
                 return _Apply(operator.itemgetter(self._constant(subscript)), 1), (value,)
@@ -131,13 +132,15 @@ class Expression:
     def _call(self, node: ast.Call, called: ast.expr) -> tuple[Step, Sequence[ast.expr]]:
         if any(keyword.arg is None for keyword in node.keywords):
             raise self._refusal(node)
-        keywords = {str(keyword.arg): self._constant(keyword.value) for keyword in node.keywords}
+        computed = {str(keyword.arg): keyword.value for keyword in node.keywords if keyword.arg in _VALUE_KEYWORDS}
+        keywords = {str(k.arg): self._constant(k.value) for k in node.keywords if k.arg not in computed}
         match called:
             case ast.Name(name) | ast.Attribute(ast.Name("tm"), name) if node.args:
                 if name not in FUNCTIONS:
                     raise TraceError(f"There is no function {name[:40]!r}. The functions are {', '.join(FUNCTIONS)}.")
-                return _Apply(partial(FUNCTIONS[name], **keywords), len(node.args)), node.args
-            case ast.Attribute(value, name) if name in _METHODS:
+                function = partial(_with_keywords, partial(FUNCTIONS[name], **keywords), list(computed))
+                return _Apply(function, len(node.args) + len(computed)), [*node.args, *computed.values()]
+            case ast.Attribute(value, name) if name in _METHODS and not computed:
                 method = operator.methodcaller(name, *map(self._constant, node.args), **keywords)
                 return _Apply(method, 1), (value,)
         raise self._refusal(called)
@@ -165,6 +168,12 @@ class Expression:
             f"`{part[:60]}{'...' * (len(part) > 60)}` {fault}. An expression has names, numbers, operators, "
             "subscripts, .T and tilemm's functions, as in 'relu(a @ b.T + bias)'."
         )
+
+
+def _with_keywords(function: Callable[..., Any], names: Sequence[str], *args: Any) -> Any:
+    """The last arguments go by these names."""
+    count = len(args) - len(names)
+    return function(*args[:count], **dict(zip(names, args[count:], strict=True)))
 
 
 def _parse(text: str) -> ast.expr:

@@ -90,7 +90,7 @@ def compare(got: NDArray[Any], exact: NDArray[Any], allowed: Any) -> Accuracy:
         else:
             same = (found == exact.astype(got.dtype).astype(np.float64)) | (np.isnan(found) & np.isnan(exact))
             error = np.abs(found - exact)
-            share = np.where(same, 0, error / (ulp(exact, got.dtype) + allowed))
+            share = np.where(same | np.isposinf(allowed), 0, error / (ulp(exact, got.dtype) + allowed))
         finite = np.isfinite(exact) & np.isfinite(found)
         error, sizes = error[finite], np.abs(np.asarray(exact, np.float64)[finite])
         each = error[sizes > 0] / sizes[sizes > 0]

@@ -88,7 +88,7 @@ def _handle_and_workspace(stream: Stream) -> tuple[c_void_p, DeviceBuffer]:
     return _create(""), DeviceBuffer(stream.device, _WORKSPACE_BYTES)
 
 
-def features_of(case: Case) -> tuple[str, ...] | None:
+def _features_of(case: Case) -> tuple[str, ...] | None:
     """Those with which it does all of the case's function, or None if it cannot."""
     inputs = dict(case.function.inputs)
     text = re.sub(r"\w+", lambda word: str(inputs.get(word[0], word[0])), case.function.expression.text)
@@ -98,7 +98,7 @@ def features_of(case: Case) -> tuple[str, ...] | None:
 
 def candidates(stream: Stream, case: Case, inputs: Sequence[DeviceArray], out: DeviceArray) -> list[Call]:
     """A call for each algorithm that its heuristics suggest."""
-    features = features_of(case)
+    features = _features_of(case)
     if features is None or case.dtype.name not in _DATA_TYPES or case.dtype is INT32 or not (loaded := library()):
         return []
     handle, workspace = _handle_and_workspace(stream)

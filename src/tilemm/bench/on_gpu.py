@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,12 +14,11 @@ from tilemm.backends.cuda.graphs import Stream
 from tilemm.bench import cublaslt, framework_peers
 from tilemm.bench.cases import PLAIN, VENDOR, Case, Kernel
 from tilemm.bench.checks import POISON, Checker, name_of
+from tilemm.bench.cublaslt import Call
 from tilemm.bench.device_arrays import DeviceArray
 from tilemm.bench.results import Row
 from tilemm.bench.timing import Contender, race, set_count
 from tilemm.errors import OptionError
-
-Call = Callable[[Sequence[DeviceArray]], object]
 
 
 class _Rig:
@@ -43,10 +43,19 @@ class _Rig:
     def contender(self, call: Call) -> Contender:
         return Contender(lambda number: call(self.sets[number]), self.stream.capture)
 
-    def fastest(self, calls: Sequence[Call]) -> list[Call]:
+    def vendor_calls(self) -> list[Call]:
+        """cuBLASLt's algorithms for the whole function, the fastest first."""
+        if not (calls := cublaslt.candidates(self.stream, self.case, self.sets[0], self.outs[0])):
+            return []
         contenders = dict(enumerate(map(self.contender, calls)))
         heats = race(self.stream, contenders, len(self.sets), rounds=3, replay_microseconds=2000, rest=0.01)
-        return [calls[number] for number in sorted(heats, key=heats.__getitem__)]
+        calls = [calls[number] for number in sorted(heats, key=heats.__getitem__)]
+        # Some of them round partial sums to 16 bits. As a peer they count, but not as a row.
+        found = self.checker.references[0].check(self.results(calls[0], 0))
+        assert found.share_of_bound < math.inf and found.relative_error < 0.02, (
+            "cuBLASLt was set up for another problem"
+        )
+        return calls
 
 
 def run_on_gpu(stream: Stream, case: Case) -> list[Row]:
@@ -61,17 +70,14 @@ def run_on_gpu(stream: Stream, case: Case) -> list[Row]:
     peers = framework_peers.contenders(stream, case, rig.sets)
 
     # Where cuBLASLt cannot do the function and nothing else can, its product alone is still a yardstick.
-    does_all = cublaslt.features_of(case) is not None
-    name = "cuBLASLt" if does_all else "cuBLASLt, product alone"
-    if does_all or not peers or VENDOR in case.kernels:
-        own = rig if does_all else _Rig(stream, replace(case, function=PLAIN))
-        if calls := own.fastest(cublaslt.candidates(stream, own.case, own.sets[0], own.outs[0])):
-            # Some of its algorithms round partial sums to 16 bits. As a peer they count, but not as a row.
-            found = own.checker.references[0].check(own.results(calls[0], 0))
-            assert found.relative_error < 0.02, "cuBLASLt was set up for another problem"
-            peers[name] = own.contender(calls[0])
-        if VENDOR in case.kernels:
-            rows[VENDOR], entrants[VENDOR] = _vendor_row(own, calls)
+    own, name, calls = rig, "cuBLASLt", rig.vendor_calls()
+    if not calls and case.function.name != PLAIN.name and (not peers or VENDOR in case.kernels):
+        own, name = _Rig(stream, replace(case, function=PLAIN)), "cuBLASLt, product alone"
+        calls = own.vendor_calls()
+    if calls:
+        peers[name] = own.contender(calls[0])
+    if VENDOR in case.kernels:
+        rows[VENDOR], entrants[VENDOR] = _vendor_row(own, calls)
 
     times = race(stream, entrants | peers, len(rig.sets)) if entrants else {}
     peer_times = {peer: times[peer] for peer in peers if times}

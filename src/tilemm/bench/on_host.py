@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tilemm.bench.cases import PLAIN, VENDOR, Case
@@ -30,9 +29,14 @@ def run_on_host(case: Case, device: str) -> list[Row]:
         return list(rows.values())
 
     def by_numpy(number: int) -> list[NDArray[Any]]:
-        return [np.matmul(*checker.data[number][:2], dtype=PRODUCT_TYPES[case.dtype].numpy if narrow else None)]
+        a, b = checker.data[number][:2]
+        product_type = PRODUCT_TYPES[case.dtype]
+        if case.dtype.size > 1:
+            return [a @ b]
+        return [
+            (a.astype(product_type.compute.numpy) @ b.astype(product_type.compute.numpy)).astype(product_type.numpy)
+        ]
 
-    narrow = case.dtype.size == 1
     peer = "NumPy" if case.function.name == PLAIN.name else "NumPy, product alone"
     times = race_on_host(calls | {peer: partial(by_numpy, 0)})
     found = [replace(row, microseconds=times.get(kernel)) for kernel, row in rows.items()]

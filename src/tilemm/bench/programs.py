@@ -33,7 +33,7 @@ class Layer:
     name: str
     sizes: tuple[int, int, int]  # M, N and K
     function: Callable[..., Any]  # takes torch.nn.functional first
-    shapes: tuple[str, ...]  # of its arguments, such as "mk". A matrix after the first is a weight.
+    shapes: tuple[str, ...]  # of its arguments, such as "mk". A matrix of another shape than the first is a weight.
     check: Callable[..., accuracy.Accuracy]  # takes the results as one list, and then the arguments
     products: int = 1
     trains: bool = False  # it takes its result's gradient last, and gives those of the other arguments too

@@ -92,11 +92,45 @@ class Reference:
         op = OPS[node.op]
         types, _ = op.types([(self._nodes[arg].dtype, self._nodes[arg].ndim) for arg in node.args])
         operands = [_converted(arg, dtype.compute) for arg, dtype in zip((first, *rest), types, strict=True)]
-        value, error = _carried(op.numpy, operands)
+        if len(set(node.args)) == 1:  # as in x != x, both have the same error
+            value, error = _carried(lambda x: op.numpy(*[x] * len(operands)), operands[:1])
+        else:
+            value, error = _carried(op.numpy, operands)
+        error = np.fmax(error, self._between_the_ends(node, operands))
         if node.dtype.kind is not Kind.FLOAT:
-            return Bounded(np.asarray(value, node.dtype.numpy), error)
+            value = np.asarray(value, node.dtype.numpy)
+            return Bounded(value, np.where(self._is_the_only_extreme(node), 0, error))
         own = _STEP_ULPS * accuracy.ulp(value, node.dtype.compute.numpy)
-        return Bounded(value, error + own + _APPROXIMATE * np.abs(value) * bool(op.cuda_fast and self._short))
+        if op.cuda_fast and self._short:
+            own += _APPROXIMATE * np.nan_to_num(np.abs(value), posinf=0)
+        return _overflowed(Bounded(value, error + own), node.dtype.compute)
+
+    @staticmethod
+    def _between_the_ends(node: Node, operands: Sequence[Bounded]) -> Any:
+        """How far an op that turns or jumps can move, where the ends of its arguments' errors do not show it."""
+        x, y = operands[0], operands[-1]
+        match node.op:
+            case "sin" | "cos":
+                return np.minimum(x.error, 2)
+            case "remainder":
+                return np.where(_carried(np.floor_divide, operands).error, np.abs(y.value) + y.error, 0)
+            case "divide" | "floor_divide":
+                return np.where(np.abs(y.value) < y.error, np.inf, 0)
+            case "equal" | "not_equal" if node.args[0] != node.args[1]:
+                return _distance(x.value, y.value) < x.error + y.error
+        return 0
+
+    def _is_the_only_extreme(self, node: Node) -> Any:
+        """In `z == z.max()`, a value with no rival is the maximum whatever its error. `argmax` of all axes needs it."""
+        extreme = self._nodes[node.args[-1]]
+        axes: tuple[int, ...] = ()
+        while node.op == "equal" and extreme.op == "reduce" and extreme.detail[0] in ("max", "min"):
+            axes += extreme.detail[1]
+            if extreme.args[0] == node.args[0]:
+                values, best = (self._values[arg] for arg in node.args)
+                return (_distance(values.value, best.value) < values.error + best.error).sum(axes, keepdims=True) <= 1
+            extreme = self._nodes[extreme.args[0]]
+        return False
 
     def _type(self, node: Node) -> DType:
         return self._nodes[node.args[0]].dtype
@@ -115,7 +149,7 @@ class Reference:
         if node.dtype.kind is Kind.INTEGER:
             return Bounded(a.value.astype(node.dtype.numpy) @ b.value.astype(node.dtype.numpy), error)
         slack = accuracy.slack(sizes[0], sizes[1], self._type(node).numpy, node.precision or self._precision)
-        return Bounded(a.value @ b.value, error + slack)
+        return _overflowed(Bounded(a.value @ b.value, error + slack), node.dtype.compute)
 
 
 def _wide(values: Any) -> Any:
@@ -135,8 +169,22 @@ def _converted(given: Bounded, dtype: DType, rounds: bool = True) -> Bounded:
         return _carried(lambda x: convert(x, dtype), [Bounded(value, given.error)])
     value = _saturated(value.astype(np.float64), dtype)
     exact = (given.error == 0) & (convert(value, dtype) == value)
-    rounding = np.where(exact | (not rounds), 0, accuracy.ulp(np.abs(value) + given.error, dtype.numpy) / 2)
-    return Bounded(value, given.error + rounding)
+    rounding = np.where(exact, 0, accuracy.ulp(np.abs(value) + given.error, dtype.numpy) / 2)
+    return _overflowed(Bounded(value, given.error + rounding), dtype) if rounds else Bounded(value, given.error)
+
+
+def _overflowed(given: Bounded, dtype: DType) -> Bounded:
+    """Beyond the type's range a value is infinite, and near the edge it may be. float8 saturates instead."""
+    if dtype.size == 1:
+        return given
+    size, largest = np.abs(given.value), float(ml_dtypes.finfo(dtype.numpy).max)
+    surely = (size - given.error > largest) | np.isinf(size)
+    error = np.where(surely, 0, np.where(size + given.error > largest, np.inf, given.error))
+    return Bounded(np.where(surely, np.copysign(np.inf, given.value), given.value), error)
+
+
+def _distance(x: Any, y: Any) -> Any:
+    return np.abs(np.asarray(x, np.float64) - np.asarray(y, np.float64))
 
 
 def _extremes(given: Bounded) -> list[Any]:
@@ -153,7 +201,7 @@ def _carried(function: Callable[..., Any], args: Sequence[Bounded]) -> Bounded:
     """The function's value, and how far it moves when each argument is at either end of its error."""
     value = np.asarray(function(*(np.asarray(arg.value) for arg in args)))
     corners = itertools.product(*map(_extremes, args))
-    moves = (np.abs(np.asarray(function(*corner), np.float64) - value.astype(np.float64)) for corner in corners)
+    moves = (_distance(function(*corner), value) for corner in corners)
     return Bounded(value, np.nan_to_num(reduce(np.fmax, moves), posinf=np.inf))
 
 
@@ -170,16 +218,17 @@ def _reduced(node: Node, given: Bounded) -> Bounded:
         return Bounded(np.asarray(kind.empty or 0, given.value.dtype))
     error = np.broadcast_to(given.error, given.value.shape)
     value, carried = _carried(lambda x: kind.finish(kind.of(x, axes, 0)), [given])
-    if kind.gives_position:
+    if kind.gives_position and axes:
         best, margin = (np.take_along_axis(part, value, axes[0]) for part in (given.value, error))
-        rivals = (np.abs(given.value - best) < error + margin).sum(axes, keepdims=True)
-        return Bounded(value, np.where(rivals > 1, np.inf, 0))
+        rivals = _distance(given.value, best) <= np.where(error + margin > 0, error + margin, -1)
+        away = np.abs(np.indices(given.value.shape, sparse=True)[axes[0]] - value)
+        return Bounded(value, np.where(rivals, away, 0).max(axes, keepdims=True))
     if node.dtype.kind is not Kind.FLOAT or name in ("max", "min"):
         return Bounded(value, carried)
     terms = math.prod(given.value.shape[axis] for axis in axes)
     share = (2 * math.sqrt(terms) + 8 * _STEP_ULPS) * np.finfo(node.dtype.numpy).eps
     if name == "sum":
-        return Bounded(value, carried + share * np.abs(given.value).sum(axes, keepdims=True))
+        return _overflowed(Bounded(value, carried + share * np.abs(given.value).sum(axes, keepdims=True)), node.dtype)
     if name == "exp_sum":  # moving all its terms alike would not move it
         carried = value * np.expm1(2 * error.max(axes, keepdims=True))
     return Bounded(value, carried + share * (1 + np.abs(value)))

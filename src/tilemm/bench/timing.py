@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from tilemm.backends.cuda.graphs import Stream, take_turns
+from tilemm.kernels.kernel import ceil_div
 
 ROTATED_BYTES = 160_000_000  # well past L2, so that no operand waits there
 MAX_SETS = 32
@@ -22,7 +23,7 @@ class Contender(NamedTuple):
 
 
 def set_count(input_bytes: int) -> int:
-    return min(MAX_SETS, -(-ROTATED_BYTES // input_bytes))
+    return min(MAX_SETS, ceil_div(ROTATED_BYTES, input_bytes))
 
 
 def race(

@@ -13,7 +13,7 @@ from tilemm.calls.placement import backend_for
 from tilemm.calls.runner import Runner
 from tilemm.errors import ShapeError, TraceError
 from tilemm.plan.options import Options
-from tilemm.program.outside import Variable
+from tilemm.program.outside import Variable, changed_while_traced
 from tilemm.program.trace import filled, inline
 
 _MAX_SIGNATURES = 4096
@@ -138,7 +138,7 @@ class Dispatcher:
         binding = self.binder.bind(args, kwargs, out, self.options.out_dtype)
         ready = Ready(binding, self.options, self._passes(binding, flat, out, wanted), out is not None)
         if (scalars := ready.scalars(flat.numbers)) is None:
-            raise _changed_while_traced()
+            raise changed_while_traced()
         if len(self._ready) >= _MAX_SIGNATURES:
             self._ready.clear()
         key = tuple(flat.key)
@@ -158,14 +158,8 @@ class Dispatcher:
             )
         outside = binding.trace.outside_numbers()
         if outside is None or (values := binding.numbers.evaluate(flat.numbers + outside)) is None:
-            raise _changed_while_traced()
+            raise changed_while_traced()
         return Passes(binding, self.options, values, wanted)
-
-
-def _changed_while_traced() -> TraceError:
-    return TraceError(
-        "A global or closure variable of this function changed while it was traced. Pass it as an argument."
-    )
 
 
 _COPY = Dispatcher(Binder(lambda values: values), Options())

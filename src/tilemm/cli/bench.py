@@ -107,15 +107,13 @@ def _tasks(asked: problem.Problem, suite: str | None, kind: str) -> Sequence[Tas
 
 
 def _check_outputs(json: Path | None, plot: Path | None, kind: str) -> None:
-    if json:
-        files.check_writable("--json", json)
+    files.check_writable([(option, path) for option, path in (("--json", json), ("--plot", plot)) if path])
     if plot:
         if kind == "emulator":
             raise OptionError("--plot draws speeds, and the emulator has none. Leave it out.")
         if plot.suffix[1:].lower() not in plots.FORMATS:
             raise OptionError(f"--plot names {plot}. End the name in .{', .'.join(plots.FORMATS)}.")
         plots.require_matplotlib()
-        files.check_writable("--plot", plot)
 
 
 def _with_progress(tasks: Sequence[Any]) -> Iterable[Any]:

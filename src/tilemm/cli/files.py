@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,7 +24,7 @@ _OTHER_FORMATS = {
 
 def read_array(path: Path) -> NDArray[Any]:
     try:
-        with path.open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             if not (start := file.peek(6)).startswith(np.lib.format.MAGIC_PREFIX):
                 faults = (fault for magic, fault in _OTHER_FORMATS.items() if start.startswith(magic))
                 raise OptionError(f"{path} {next(faults, 'is not a .npy file. Save the array with numpy.save')}.")
@@ -54,9 +54,18 @@ def _read_npy(path: Path, file: BinaryIO) -> NDArray[Any]:
         raise OptionError(f"{path} is cut off or damaged. Save or copy it again.") from None
 
 
-def check_writable(option: str, path: Path) -> None:
-    """Before the work, so that it is not wasted."""
-    target = path.resolve()
+def check_writable(outputs: Sequence[tuple[str, Path]]) -> None:
+    """Each option's file. It is checked before the work, so that the work is not wasted."""
+    for option, path in outputs:
+        _check_writable(option, path)
+    if len({path.resolve() for _, path in outputs}) < len(outputs):
+        raise OptionError("Two outputs would go to the same file. Give each its own.")
+
+
+def _check_writable(option: str, path: Path) -> None:
+    target = Path(os.path.realpath(path))
+    if target.is_symlink():
+        raise OptionError(f"{option} names {path}, which is a loop of links. Name a file.")
     if target.is_dir():
         raise OptionError(f"{option} names {path}, which is a folder. Name a file.")
     if not target.parent.is_dir():

@@ -2,6 +2,7 @@
 
 import keyword
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -17,6 +18,7 @@ from tilemm.program.dtypes import PRODUCT_TYPES
 from tilemm.program.shapes import MAX_DIMENSION
 
 _TYPES = {dtype.name: dtype for dtype in PRODUCT_TYPES}
+_MAX_ELEMENTS = 2**56
 _KERNELS = ("vendor", *FAMILIES)  # by number
 _KERNEL_LIST = ", ".join(f"{number} {name}" for number, name in enumerate(_KERNELS))
 
@@ -59,7 +61,10 @@ def sizes_of(option: str, text: str, example: str) -> tuple[int, int, int]:
     found = re.fullmatch(r"([1-9]\d{0,9})x([1-9]\d{0,9})x([1-9]\d{0,9})", text.lower(), re.ASCII)
     if not found or max(map(int, found.groups())) > MAX_DIMENSION:
         raise OptionError(f"{option} is {text!r}. Give three positive sizes under 2^31, as in {example}.")
-    return int(found[1]), int(found[2]), int(found[3])
+    m, n, k = map(int, found.groups())
+    if max(m * n, m * k, k * n) >= _MAX_ELEMENTS:
+        raise OptionError(f"{option} is {text!r}, and no memory holds such a matrix. Make it smaller.")
+    return m, n, k
 
 
 def number_of(text: str) -> float | None:
@@ -76,6 +81,7 @@ def named_values(pairs: Sequence[str], expression: Expression, example: str) -> 
     found = {}
     for pair in pairs:
         name, _, value = pair.partition("=")
+        name = unicodedata.normalize("NFKC", name)  # as Python's parser does
         if not (name.isidentifier() and value) or keyword.iskeyword(name):
             raise OptionError(f"{pair!r} is not NAME=VALUE. Write it as in {example}.")
         if name in found:
@@ -148,8 +154,8 @@ class Problem:
     def _function(self, default: Function) -> Function:
         text = default.text if self.expression is None else self.expression
         expression = Expression(text)
-        if not {"a", "b"} <= set(expression.names):
-            raise OptionError("The expression must name its operands a and b, as in 'relu(a @ b + bias)'.")
+        if not {"a", "b"} <= set(expression.names) or not re.search("@|matmul|gemm", text):
+            raise OptionError("The expression must multiply the operands a and b, as in 'relu(a @ b + bias)'.")
         given = named_values(self.inputs or (), expression, "--input bias=n")
         if given.keys() & {"a", "b"}:
             raise OptionError("--input is for the other names: a and b have their sizes from --shape.")

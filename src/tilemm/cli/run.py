@@ -22,8 +22,8 @@ def run(
     values: Annotated[
         list[str], typer.Argument(metavar="NAME=FILE|NUMBER...", help="Each name's .npy file, or its number.")
     ],
-    output: Annotated[
-        list[Path], typer.Option("--output", "-o", metavar="FILE", help="The result's .npy file: one for each result.")
+    outputs: Annotated[
+        list[str], typer.Option("--output", "-o", metavar="FILE", help="The result's .npy file: one for each result.")
     ],
     kernel: Annotated[str | None, typer.Option(metavar="NAME|NUMBER", help="auto, or a rung from 1 to 5.")] = None,
     tile: problem.Tile = None,
@@ -36,13 +36,13 @@ def run(
     if missing := [name for name in parsed.names if name not in given]:
         raise OptionError(f"{missing[0]} has no value. Add {missing[0]}=FILE.npy, or {missing[0]}=NUMBER.")
     numbers = {name: number for name, value in given.items() if (number := problem.number_of(value)) is not None}
-    paths = {name: Path(value).expanduser() for name, value in given.items() if name not in numbers}
+    paths = {name: Path(value) for name, value in given.items() if name not in numbers}
     if not paths:
         raise OptionError("Every name is a number. Give at least one a .npy file, as in a=A.npy.")
-    for path in output:
-        files.check_writable("-o", path)
-    if len({path.resolve() for path in output}) < len(output):
-        raise OptionError("Two results would go to the same file. Give each -o its own.")
+    if folders := [name for name in outputs if name.endswith("/")]:
+        raise OptionError(f"-o names {folders[0]}, which is a folder. Name a file.")
+    output = list(map(Path, outputs))
+    files.check_writable([("-o", path) for path in output])
     (config,) = problem.our_kernels(problem.kernels_of([kernel or "auto"], tile))
     place = problem.device_of(device)
     problem.check_kernels_can_run([config], place)

@@ -14,7 +14,7 @@ from tilemm.program.dtypes import DType
 from tilemm.program.gradients import Gradient
 from tilemm.program.graph import Program
 from tilemm.program.host_numbers import Numbers
-from tilemm.program.outside import selects_trace
+from tilemm.program.outside import changed_while_traced, selects_trace
 from tilemm.program.shapes import Shape, infer_shapes
 from tilemm.program.trace import ArraySpec, ResultTypes, Trace, filled, substituted
 from tilemm.program.tracer import as_number
@@ -44,7 +44,7 @@ def stage(
     trace, _, shapes = binder.trace(with_specs[0], with_specs[1], dtype, autocast)
     outside = trace.outside_numbers()
     if outside is None:
-        raise TraceError("A global or closure variable of this function changed while it was traced. Pass it instead.")
+        raise changed_while_traced()
     return Staged(trace, shapes, arrays, shapes_and_numbers(with_specs)[1] + outside)
 
 

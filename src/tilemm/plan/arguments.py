@@ -36,7 +36,7 @@ class TensorMap:
     def of(tensor: Tensor, batch: tuple[int, int], rows: int, columns: int, box: tuple[int, int]) -> TensorMap:
         assert tensor.buffer is not None and tensor.suits_tma(rows, columns)
         size = tensor.dtype.size
-        outer, inner = (count if stride else 1 for count, stride in zip(batch, tensor.strides[:2], strict=True))
+        outer, inner = tensor.own_batch(batch)
         # An axis of size 1 is never stepped along, but its stride must be legal too.
         pitch = tensor.row_stride * size or ceil_div(columns * size, CHUNK_BYTES) * CHUNK_BYTES
         strides = (pitch, tensor.strides[1] * size or pitch, tensor.strides[0] * size or pitch)

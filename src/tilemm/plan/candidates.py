@@ -56,7 +56,7 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
         for tiling in tilings:
             config = traits.config(tiling, target, pinned.stages)
             if broken := _broken_limit(config, target, pinned):
-                limit = limit or broken
+                limit = limit if pinned.tile and limit else broken  # of the pinned tile, or else of the smallest
             elif pinned.tile or not _is_wasteful(config, seen, swap, fixed_parts):
                 for cluster, slices in _clusters(
                     seen, config, target, through_workspace and most_slices(problem), may_split

@@ -46,12 +46,11 @@ def _add_main(draft: Draft, problem: Problem, choice: Choice, why: str) -> None:
     target, traits = draft.target, Traits.of(problem)
     span = problem.method.span(max(product.k for product in problem.products) // choice.slices)
     config = replace(traits.config(choice.tiling, target, choice.stages), span=span)
-    resident, tile = max(1, target.sms // choice.cluster_size), choice.cluster_tile(config)
+    resident, tile = choice.resident_clusters(target), choice.cluster_tile(config)
     order = TileOrder.covering(problem.batch, problem.m, problem.n, tile, _band(problem, tile, resident))
     clusters = order.count if choice.cluster is Cluster.SUM else min(order.count, resident)
 
-    tile_blocks = ceil_div(sum(loop_blocks(problem, config)), choice.slices) * config.method.terms
-    useful_stages = max(2, tile_blocks * ceil_div(order.count, clusters))
+    useful_stages = max(2, tile_blocks(problem, choice, config) * ceil_div(order.count, clusters))
     stages = choice.stages or min(config.stages_within(target.shared_bytes), useful_stages, ENOUGH_STAGES)
     shared_bytes = config.fixed_bytes + max(stages * config.stage_bytes, inbox_bytes(choice, config))
 
@@ -94,19 +93,24 @@ def _pack_schedule(
         for product in (problem.products[0], problem.products[-1]):
             words += [stride != 0 for stride in (product.a, product.b)[side].strides[:2]]
         words += divisor(box)
-    k_blocks = loop_blocks(problem, config)
+    k_blocks = _loop_blocks(problem, config)
     words += [*divisor(stages), choice.slices, *divmod(k_blocks[0], choice.slices)]
     packer.words(*words, *divisor(choice.slices if choice.cluster is Cluster.SUM else 1), k_blocks[-1])
 
 
-def loop_blocks(problem: Problem, config: WgmmaConfig) -> list[int]:
+def _loop_blocks(problem: Problem, config: WgmmaConfig) -> list[int]:
     """The k-blocks of each of a tile's main loops."""
     return [ceil_div(product.k, config.method.line) for product in problem.products[: config.products.loops]]
 
 
+def tile_blocks(problem: Problem, choice: Choice, config: WgmmaConfig) -> int:
+    """The k-blocks that one block loads for one tile."""
+    return ceil_div(sum(_loop_blocks(problem, config)), choice.slices) * config.method.terms
+
+
 def operand_bytes(problem: Problem) -> tuple[int, int]:
     def size(operand: Tensor, rows: int, depth: int) -> int:
-        batches = math.prod(count for count, stride in zip(problem.batch, operand.strides, strict=False) if stride)
+        batches = math.prod(operand.own_batch(problem.batch))
         return batches * rows * depth * problem.method.planes * operand.dtype.size
 
     return (

@@ -7,6 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from tilemm.errors import OptionError
+from tilemm.kernels.kernel import CHUNK_BYTES
 from tilemm.kernels.wgmma import Tiling
 from tilemm.plan import cost
 from tilemm.plan.candidates import candidates
@@ -46,7 +48,10 @@ def _menu(problem: Problem, target: Target, pinned: Config, batch_invariant: boo
     """The few kernels that together serve every M best. A model's weights stay, while its M changes at each call."""
     times: dict[Binary, np.ndarray] = {}
     for column, m in enumerate(_MENU_ROWS):
-        listed = candidates(_with_m(problem, m), target, pinned, batch_invariant)
+        try:
+            listed = candidates(_with_m(problem, m), target, pinned, batch_invariant)
+        except OptionError:  # the pinned stages fit only the tiles of another M
+            continue
         predicted = cost.predict(listed, target)
         for candidate, slowdown in zip(listed, predicted / predicted.min(), strict=True):
             row = times.setdefault(_binary(candidate.choice), np.full(len(_MENU_ROWS), 100.0))
@@ -71,7 +76,7 @@ def _placeless(problem: Problem) -> Problem:
 
 def _anywhere(tensor: Tensor) -> Tensor:
     """Only the alignment of its place matters, so the chunks and the layers of a chain share one ranking."""
-    return replace(tensor, buffer=None if tensor.buffer is None else 0, offset=tensor.offset % 16)
+    return replace(tensor, buffer=None if tensor.buffer is None else 0, offset=tensor.offset % CHUNK_BYTES)
 
 
 def _with_m(problem: Problem, m: int) -> Problem:
@@ -85,8 +90,9 @@ def _with_any_m(problem: Problem) -> Problem:
     def plain(tensor: Tensor) -> Tensor:
         outer, inner, row, column = tensor.strides
         long = _MENU_ROWS[-1] ** 2
-        column = long + column % 16 if row == 1 and column > 1 else column
-        return replace(tensor, strides=(outer and long + outer % 16, inner and long + inner % 16, row, column))
+        column = long + column % CHUNK_BYTES if row == 1 and column > 1 else column
+        outer, inner = (stride and long + stride % CHUNK_BYTES for stride in (outer, inner))
+        return replace(tensor, strides=(outer, inner, row, column))
 
     products = tuple(Operands(plain(a), b, k) for a, b, k in problem.products)
     return _with_m(replace(problem.with_tensors(plain), products=products), 0)

@@ -42,6 +42,9 @@ class Choice:
     def cluster_size(self) -> int:
         return self.slices if self.cluster is Cluster.SUM else 1 if self.cluster is Cluster.NONE else 2
 
+    def resident_clusters(self, target: Target) -> int:
+        return max(1, target.sms // self.cluster_size)
+
     def cluster_tile(self, config: WgmmaConfig) -> tuple[int, int]:
         """The part of the result that a cluster covers."""
         cluster = self.cluster

@@ -48,8 +48,7 @@ class Lines(NamedTuple):
     @staticmethod
     def of(tensor: Tensor, batch: tuple[int, int], rows: int, length: int) -> Lines:
         """What is broadcast over a batch is copied once."""
-        outer, inner = (size if stride else 1 for size, stride in zip(batch, tensor.strides[:2], strict=True))
-        return Lines(tensor, (outer, inner), rows, length)
+        return Lines(tensor, tensor.own_batch(batch), rows, length)
 
     @property
     def run_along(self) -> bool:

@@ -60,6 +60,10 @@ class Tensor:
     def column_stride(self) -> int:
         return self.strides[3]
 
+    def own_batch(self, batch: tuple[int, int]) -> tuple[int, int]:
+        """The batch's sizes, but 1 where it is broadcast."""
+        return batch[0] if self.strides[0] else 1, batch[1] if self.strides[1] else 1
+
     def transposed(self) -> Tensor:
         return replace(self, strides=(*self.strides[:2], self.column_stride, self.row_stride))
 

@@ -10,7 +10,7 @@ from tilemm.kernels.methods import LINE_BYTES
 from tilemm.kernels.wgmma import GROUP_ROWS, PANEL_COLUMNS, Store
 from tilemm.plan.candidates import Candidate
 from tilemm.plan.epilogues import partial_bytes
-from tilemm.plan.hopper import ENOUGH_STAGES, b_array_rows, boxes, loop_blocks, operand_bytes
+from tilemm.plan.hopper import ENOUGH_STAGES, b_array_rows, boxes, operand_bytes, tile_blocks
 from tilemm.plan.schedules import Cluster
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
@@ -65,7 +65,7 @@ def count_work(candidate: Candidate, target: Target) -> Work:
     down, across = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
     units = problem.batches * down * across * (choice.slices if choice.through_workspace else 1)
     size = choice.cluster_size
-    resident = max(1, target.sms // size)
+    resident = choice.resident_clusters(target)
     waves = ceil_div(units, resident)
     a_box, b_box = boxes(problem, choice, config)
     a = _loads(problem.a, problem.m, tiling.m, a_box, shares_a)
@@ -90,7 +90,7 @@ def count_work(candidate: Candidate, target: Target) -> Work:
         waves=waves,
         last_wave=(units - (waves - 1) * resident) * size / target.sms,
         busy=units * size / waves / target.sms,
-        k_blocks=ceil_div(sum(loop_blocks(problem, config)), choice.slices) * config.method.terms,
+        k_blocks=tile_blocks(problem, choice, config),
         a_k_major=traits.a_k_major,
         b_k_major=traits.b_k_major,
         shared_lines=tiling.m // GROUP_ROWS * (GROUP_ROWS + config.loop_n),

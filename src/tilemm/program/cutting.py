@@ -237,7 +237,6 @@ class _Cutter:
         if len(offer.products) <= 2 and offer.inputs <= MAX_INPUTS:
             return set()
         stored, parts = set(offer.stored), set[int]()
-        best: Term | None = None  # the latest that could be a part with two products
         products: dict[Term, frozenset[Summed]] = {}
         inputs: dict[Term, frozenset[Term]] = {}
 
@@ -246,25 +245,20 @@ class _Cutter:
             inputs[term] = frozenset(() if below or own else [term]).union(*(inputs.get(arg, ()) for arg in below))
 
         def store(term: Term) -> None:
-            parts.add(term[0])
             gather(term, ())
+            if self.nodes[term[0]].op in VIEW_OPS:
+                store(*arguments_of(self.nodes, self.shapes, *term))
+            else:
+                parts.add(term[0])
 
         for term in offer.terms:
-            position, view = term
             below = [] if term in stored else arguments_of(self.nodes, self.shapes, *term)
             gather(term, below, [offer.products[term]] if term in offer.products else [])
-            if len(products[term]) > 2 and best:
-                store(best)
+            while len(products[term]) > 2:
+                store(max(below, key=lambda arg: len(products.get(arg, ()))))
                 gather(term, below)
-                best = None
-            if len(products[term]) > 2 or term == offer.terms[-1]:
-                break
-            if below and self.nodes[position].op not in VIEW_OPS:
-                if len(inputs[term]) > MAX_INPUTS // 3:
-                    store(term)
-                    best = None
-                elif len(products[term]) == 2 and views.axes_of(view) == views.axes_of(offer.view):
-                    best = term
+            if below and term != offer.terms[-1] and len(inputs[term]) > MAX_INPUTS // 3:
+                store(term)
         return parts
 
     def _misfits(self, offer: _Offer) -> set[int]:

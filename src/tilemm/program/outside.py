@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
+from tilemm.errors import TraceError
 from tilemm.program.tracer import as_number
 
 
@@ -85,3 +86,9 @@ def _is_filled(cell: CellType) -> bool:
     except ValueError:
         return False
     return True
+
+
+def changed_while_traced() -> TraceError:
+    return TraceError(
+        "A global or closure variable of this function changed while it was traced. Pass it as an argument."
+    )

@@ -12,6 +12,7 @@ from tilemm.backends.cuda.driver import Device
 from tilemm.backends.cuda.graphs import Stream, is_capturing, take_turns
 from tilemm.backends.cuda.launcher import CudaExecutable, load
 from tilemm.backends.cuda.memory import DeviceBuffer
+from tilemm.kernels.kernel import CHUNK_BYTES, ceil_div
 from tilemm.plan.launch import Plan
 from tilemm.plan.options import Options
 from tilemm.plan.planner import plan, trust_the_model
@@ -30,7 +31,7 @@ _REST_SECONDS = 0.005
 def bucket(size: int) -> int:
     """Rounds up to one of four steps between powers of two, so that nearby sizes share a record."""
     step = 1 << max(0, (size - 1).bit_length() - 3)
-    return -(-size // step) * step
+    return ceil_div(size, step) * step
 
 
 def _key(device: Device, problem: Problem, options: Options) -> str:
@@ -49,15 +50,28 @@ def _key(device: Device, problem: Problem, options: Options) -> str:
     )
 
 
-def _record(choice: Choice) -> dict[str, Any]:
+def _entry(choice: Choice) -> dict[str, Any]:
     return {
-        "version": RECORD_VERSION, "tiling": list(choice.tiling), "swap": choice.swap,
-        "cluster": choice.cluster.value, "slices": choice.slices,
-    }  # fmt: skip
+        "tiling": list(choice.tiling),
+        "swap": choice.swap,
+        "cluster": choice.cluster.value,
+        "slices": choice.slices,
+    }
+
+
+def _winners(key: str) -> list[dict[str, Any]]:
+    """A bucket has several where the winner at one of its sizes cannot run another."""
+    record = json.loads(cache.read("tuned", key) or "{}")
+    return list(record["winners"]) if record.get("version") == RECORD_VERSION else []
+
+
+def _remember(key: str, winner: Choice) -> None:
+    record = {"version": RECORD_VERSION, "winners": [*_winners(key), _entry(winner)]}
+    cache.write("tuned", key, json.dumps(record).encode())
 
 
 class _Recall:
-    """Chooses what is forced, or else what is on record, if that can run the problem. It notes what has no record."""
+    """Chooses what is forced, or else what is on record, if that can run the problem. It notes the other problems."""
 
     def __init__(self, device: Device, options: Options, forced: Mapping[str, Choice] = {}) -> None:
         self._device, self._options, self._forced = device, options, forced
@@ -65,14 +79,11 @@ class _Recall:
 
     def __call__(self, problem: Problem, ranked: list[Choice]) -> tuple[Choice, str]:
         key = _key(self._device, problem, self._options)
-        stored = cache.read("tuned", key)
-        if key in self._forced or stored:
-            record = _record(self._forced[key]) if key in self._forced else json.loads(stored or "")
+        for winner in [_entry(self._forced[key])] if key in self._forced else _winners(key):
             for choice in ranked:
-                if _record(choice) == record:
+                if _entry(choice) == winner:
                     return choice, "the fastest when it was tuned"
-        else:
-            self.untuned.setdefault(key, ranked[:_CANDIDATES])
+        self.untuned.setdefault(key, ranked[:_CANDIDATES])
         return trust_the_model(problem, ranked)
 
 
@@ -101,7 +112,7 @@ class TunedExecutable:
         if (untuned := self._trials) and not is_capturing(self._device, stream):
             winners = {key: self._race(trials, addresses, scalars, stream) for key, trials in untuned.items()}
             for key, winner in winners.items():
-                cache.write("tuned", key, json.dumps(_record(winner)).encode())
+                _remember(key, winner)
             tuned = self._plan_with(winners)
             if tuned.workspace_bytes <= self.workspace_bytes:  # another process can have changed a record
                 self._executable = CudaExecutable(self._device, tuned)
@@ -118,8 +129,8 @@ class TunedExecutable:
         own, scratch = list(addresses), []
         for number, result in enumerate(self._results, self._inputs):
             start, end = result.span
-            scratch.append(DeviceBuffer(device, end - start + 32))
-            own[number] = scratch[-1].address - start + (start + result.misalignment) % 16
+            scratch.append(DeviceBuffer(device, end - start + 2 * CHUNK_BYTES))
+            own[number] = scratch[-1].address - start + (start + result.misalignment) % CHUNK_BYTES
         timer = Stream(device)
 
         def graph(trial: Plan, calls: int) -> Callable[[], float]:

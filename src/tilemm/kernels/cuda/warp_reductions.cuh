@@ -6,6 +6,7 @@
 //
 //   patch_rows, patch_columns         of one thread's patch
 //   patches_down, patches_across
+//   thread_columns                    how many columns a thread has: its last patch can be narrower
 //   row(i), column(j)                 the thread's i-th row and j-th column, counted from the warp's origin
 //   row_lanes, column_lanes           the bits of the lane's index that choose among rows, and among columns
 //   rows, columns                     the extent of the warp's part
