@@ -129,4 +129,5 @@ def test_tracing_and_planning_grow_linearly(name):
             plan_of(partial(function, count), (a, a))
         return pstats.Stats(profile).total_calls
 
-    assert work(384) < 3 * 1.3 * work(128)
+    first, second, third = map(work, (96, 192, 384))
+    assert third - second < 2.8 * (second - first)  # linear growth gives 2, and quadratic 4
