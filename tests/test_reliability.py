@@ -59,6 +59,25 @@ def test_ctrl_c_during_a_compile(device, tmp_path):
     assert not list(tmp_path.rglob("*.partial"))
 
 
+def test_ctrl_c_inside_nvrtc_reaches_python():
+    script = """if True:
+        import os, signal, threading
+        import numpy as np, pytest, tilemm as tm
+        from tilemm.backends.cuda import nvrtc
+
+        a = np.ones((64, 64), np.float16)
+        source = tm.fuse(lambda a: a @ a).source(a)
+        nvrtc.version()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGINT)).start()
+            nvrtc.compile_source(source, "sm_90a")
+        assert nvrtc.compile_source(source, "sm_90a").cubin
+    """
+    done = python("-c", script)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_the_emulator_names_a_full_disk(tmp_path):
     script = """if True:
         import resource, numpy as np, pytest, tilemm as tm

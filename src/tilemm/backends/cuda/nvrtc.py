@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
+import threading
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any, NamedTuple
 from tilemm.backends import cache as disk_cache
 from tilemm.backends.cuda import driver
 from tilemm.errors import DeviceError
+
+_starting = threading.Lock()
 
 
 class Compiled(NamedTuple):
@@ -46,7 +49,17 @@ def _library() -> tuple[Any, tuple[int, int]]:
         raise DeviceError(f"NVRTC, which compiles the kernels, was not found. {remedy}") from None
     if not 12 <= found[0] <= major:
         raise DeviceError(f"NVRTC {found[0]}.{found[1]} does not suit this driver, which runs CUDA {major}. {remedy}")
+    _start_front_end(nvrtc)
     return nvrtc, (found[0], found[1])
+
+
+def _start_front_end(nvrtc: Any) -> None:
+    """During a process's first compile, NVRTC 13.0 answers Ctrl-C by ending the process. So the first is made to
+    fail at once, on a bad macro name."""
+    with _starting:  # two at a time could leave its signal handlers in place
+        _, program = nvrtc.nvrtcCreateProgram(b"", b"empty.cu", 0, [], [])
+        nvrtc.nvrtcCompileProgram(program, 1, [b"-D1"])
+        nvrtc.nvrtcDestroyProgram(program)
 
 
 def version() -> tuple[int, int]:
