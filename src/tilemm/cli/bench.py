@@ -46,7 +46,7 @@ def bench(
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw them, as .png, .svg or .pdf.")] = None,
 ) -> None:
-    """Checks an expression or a suite against float64, and races it against the peers at hand."""
+    """Checks and times an expression or a suite. The check is against float64, and the race against the peers."""
     place = problem.device_of(device)
     kind, _, number = place.partition(":")
     asked = problem.Problem(expression, shape, dtype, layout, inputs, precision)

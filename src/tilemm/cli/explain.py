@@ -37,7 +37,7 @@ def explain(
     ] = None,
     source: Annotated[bool, typer.Option("--source", help="Print the CUDA source, with the plan as comments.")] = False,
 ) -> None:
-    """Shows each launch that an expression would make, and why: on this GPU, or on an H100 if there is none."""
+    """Shows each launch that an expression would make, and why. It plans for this GPU, or else an H100."""
     cases = problem.Problem(expression, shape, dtype, layout, inputs, precision).cases(_DEFAULT)
     kernels = problem.our_kernels(problem.kernels_of(kernel, tile))
     target = _target(arch, device)

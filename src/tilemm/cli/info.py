@@ -32,7 +32,7 @@ def _cache() -> str:
 
 
 def info() -> None:
-    """Shows the devices, compilers, frameworks and cache, and how to get what is missing."""
+    """Shows the devices, compilers, frameworks and cache. It tells how to get what is missing."""
     parts: dict[str, Callable[[], str]] = {
         "tilemm": lambda: f"{__version__} on Python {platform.python_version()}",
         "GPU": _gpus,
