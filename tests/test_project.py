@@ -3,13 +3,16 @@
 import ast
 import os
 import re
+import runpy
+import shlex
 import shutil
 import subprocess
 import sys
 import zipfile
 
+import numpy as np
 import pytest
-from harness import ROOT
+from harness import ROOT, python
 
 import tilemm as tm
 
@@ -52,11 +55,30 @@ def test_every_example_in_the_docs_runs(page):
         exec(compile(example, page.name, "exec"), namespace)
 
 
-def test_links_lead_somewhere_and_every_public_name_is_in_the_guide():
+def test_the_figures_in_the_docs_are_those_that_were_stored():
+    with_current_figures = runpy.run_path(ROOT / "tools/write_figures.py")["with_current_figures"]
+    assert sum(page.read_text().count("<!-- figures: ") for page in PAGES) > 10
+    for page in PAGES:
+        assert with_current_figures(page.read_text()) == page.read_text(), f"{page.name}: run tools/write_figures.py"
+
+
+def test_every_command_in_the_reference_runs(tmp_path):
+    for name, shape in {"A": (8, 16), "B": (16, 4), "bias": (4,)}.items():
+        np.save(tmp_path / f"{name}.npy", np.ones(shape, np.float32))
+    lines = re.findall(r"^tilemm ([^#\n]*)", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+    assert len(lines) > 4
+    for line in lines:
+        cache = {"TILEMM_CACHE_DIR": str(tmp_path)} if "cache" in line else {}
+        done = python("-m", "tilemm", *shlex.split(line), cwd=tmp_path, **cache)
+        assert done.returncode == 0, (line, done.stderr)
+    assert (np.load(tmp_path / "C.npy") == 33).all()
+
+
+def test_links_lead_somewhere_and_every_public_name_is_in_the_reference():
     for page in PAGES:
         for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), f"{page.name}: {link}"
-    assert set(tm.__all__) <= set(re.findall(r"\w+", (ROOT / "docs/guide.md").read_text()))
+    assert set(tm.__all__) <= set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
 
 
 def run(*command, cwd, **settings):

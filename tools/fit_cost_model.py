@@ -154,11 +154,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("measurements", type=Path, nargs="+")
     parser.add_argument("--score-only", action="store_true")
+    parser.add_argument("--json", type=Path, help="also write each problem's loss here")
     options = parser.parse_args()
     measurements = {case: times for path in options.measurements for case, times in load(path).items()}
     if not options.score_only:
         fit(measurements)
     lost = losses(measurements)
+    if options.json:
+        names = (f"{case.shape} {case.layout}" for case in measurements)
+        options.json.write_text(json.dumps(dict(zip(names, lost.round(4).tolist(), strict=True)), indent=1) + "\n")
     print(
         f"On {len(lost)} problems, the planner is {lost.mean():.2%} behind the best schedule on average, "
         f"and {lost.max():.1%} at worst."

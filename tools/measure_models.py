@@ -25,7 +25,7 @@ from tilemm.bench.timing import host_microseconds
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 WHERE = {"device": "cuda", "dtype": torch.bfloat16}
-BATCH, TOKENS, LAYERS = 8, 1024, 8
+BATCH, TOKENS = 8, 1024
 
 
 class Race(NamedTuple):
@@ -46,7 +46,7 @@ class Race(NamedTuple):
         return {name: time / self.repeats / self.units for name, time in take_turns(timers, 9, 0.05).items()}
 
 
-def layer_in_compilers() -> Race:
+def layer_in_compilers(layers: int) -> Race:
     """Bias and GELU at 8192x3072x768, for several sets of weights in one compiled function."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
@@ -56,7 +56,7 @@ def layer_in_compilers() -> Race:
 
     dense = several(tm.fuse(lambda x, w, bias: tm.gelu(x @ w.T + bias)))
     own = several(lambda x, w, bias: jax.nn.gelu(x @ w.T + bias, approximate=False))
-    weights = [torch.randn(3072, 768, **WHERE) / 28 for _ in range(LAYERS)]
+    weights = [torch.randn(3072, 768, **WHERE) / 28 for _ in range(layers)]
     args = torch.randn(BATCH * TOKENS, 768, **WHERE), weights, torch.randn(3072, **WHERE)
     in_jax = jax.tree.map(jax.dlpack.from_dlpack, args)
     calls = {
@@ -65,7 +65,9 @@ def layer_in_compilers() -> Race:
         "in jax.jit": partial(jax.jit(dense), *in_jax),
         "XLA's own": partial(jax.jit(own), *in_jax),
     }
-    return Race(calls, 24, LAYERS, lambda results: (jax.block_until_ready(results), torch.cuda.synchronize()))
+    return Race(
+        calls, 192 // layers, layers, lambda results: (jax.block_until_ready(results), torch.cuda.synchronize())
+    )
 
 
 def model_race(plain: torch.nn.Module, fused: torch.nn.Module, forward: Callable[..., object], trains: bool) -> Race:
@@ -113,7 +115,9 @@ def in_graphs(race: Race) -> Race:
         call()
         with torch.cuda.graph(graphs[name]):
             call()
-    return race._replace(calls={name: graph.replay for name, graph in graphs.items()})
+    # Each replay holds its call, since a graph does not keep the weights alive.
+    replays = {name: partial(lambda graph, _: graph.replay(), graphs[name], call) for name, call in race.calls.items()}
+    return race._replace(calls=replays)
 
 
 def llama(trains: bool) -> Race:
@@ -133,7 +137,7 @@ def llama(trains: bool) -> Race:
 
 MODELS = {"GPT-2's blocks": partial(gpt2, False), "GPT-2": partial(gpt2, True), "a Llama block": llama}
 PARTS = {
-    "one layer": layer_in_compilers,
+    **{f"a layer, of {count} in a call": partial(layer_in_compilers, count) for count in (8, 32)},
     "GPT-2's blocks, inference in a CUDA graph": lambda: in_graphs(gpt2(False, False)),
 } | {
     f"{name}, {'training' if trains else 'inference'}": partial(make, trains)

@@ -34,7 +34,8 @@ def ratios(bars: Mapping[str, tuple[float, str]], title: str, file_format: str) 
     """`bars` has each one's ratio and peer."""
     axes = _axes(9, 1.3 + 0.3 * len(bars))
     values = [ratio for ratio, _ in bars.values()]
-    drawn = axes.barh(list(bars), values, color=[_AHEAD if value >= 1 else _BEHIND for value in values], height=0.7)
+    colours = [_AHEAD if round(value, 2) >= 1 else _BEHIND for value in values]
+    drawn = axes.barh(list(bars), values, color=colours, height=0.7)
     labels = [f"{ratio:.2f}x {peer}" for ratio, peer in bars.values()]
     axes.bar_label(drawn, labels, padding=4, fontsize=9, bbox={"color": "white", "pad": 0.5})
     axes.axvline(1, color="black", linewidth=0.8, zorder=1.5)

@@ -1,0 +1,169 @@
+"""Draws the docs' tables and the README's chart from docs/results. A test fails if a table is out of date.
+
+python tools/write_figures.py
+
+A table stands between `<!-- figures: NAME -->` and `<!-- end -->`.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tilemm.bench import plots
+from tilemm.bench.results import Results, Row
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "docs/results"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def rows_of(suite: str) -> list[Row]:
+    return Results.read(RESULTS / f"{suite}.json").rows
+
+
+def stored(name: str) -> Any:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def table(titles: Sequence[str], rows: Iterable[Sequence[str]], labels: int = 1) -> str:
+    """The first `labels` columns are text, and the others numbers."""
+    rule = ["---" if number < labels else "--:" for number in range(len(titles))]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (titles, rule, *rows))
+
+
+def time(microseconds: float | None) -> str:
+    return "" if microseconds is None else f"{microseconds:,.{1 if microseconds < 1000 else 0}f}"
+
+
+def mean_ratio(rows: Sequence[Row]) -> float:
+    return statistics.geometric_mean(row.ratio for row in rows)
+
+
+def suite_table(suite: str, with_mean: bool = False) -> str:
+    rows = rows_of(suite)
+    labels = {"Function": "function", "Shape": "shape", "Type": "types"}
+    labels = {title: name for title, name in labels.items() if len({getattr(row, name) for row in rows}) > 1}
+    peers = list(dict.fromkeys(peer for row in rows for peer in row.peer_microseconds))
+    with_memory = any(row.extra_bytes for row in rows)
+    lines = [
+        [
+            *(getattr(row, name) for name in labels.values()),
+            *map(time, (row.microseconds, *map(row.peer_microseconds.get, peers))),
+            f"{row.ratio:.3f}",
+            *([f"{row.extra_bytes / 1e6:.1f}"] if with_memory else []),
+        ]
+        for row in rows
+    ]
+    text = table([*labels, "tilemm", *peers, "Ratio", *["Memory, MB"] * with_memory], lines, len(labels))
+    lowest = min(row.ratio for row in rows)
+    return text + f"\n\nGeometric mean **{mean_ratio(rows):.3f}**, lowest {lowest:.3f}." * with_mean
+
+
+def ladder() -> str:
+    cells: dict[str, dict[str, str]] = {}
+    for row in rows_of("ladder"):
+        cells.setdefault(f"{row.shape} {row.dtype}", {})[row.kernel] = f"{row.teraflops:.3g}"
+    kernels = list(next(iter(cells.values())))
+    titles = ["TFLOP/s", *(f"{number} {kernel}" for number, kernel in enumerate(kernels))]
+    return table(titles, ([problem, *(found.get(k, "") for k in kernels)] for problem, found in cells.items()))
+
+
+def host() -> str:
+    found = stored("host")
+    ours, eager = found["warm_microseconds"].values()
+    warm = (
+        "a warm `relu(a @ b + bias)` at 64x64x64",
+        f"{ours:.1f} us",
+        f"eager torch {eager:.1f} us: a ratio of {eager / ours:.2f}",
+    )
+    first = (
+        (
+            "the first `{}` at {}".format(*name.rsplit(", ", 1)),
+            f"{seconds['empty']:.2f} s",
+            f"{seconds['full']:.2f} s with a full disk cache",
+        )
+        for name, seconds in found["first_seconds"].items()
+    )
+    return table(["What", "tilemm", "Beside it"], [warm, *first], labels=3)
+
+
+def models(prefix: str, wanted: bool) -> str:
+    found = {
+        name: times for name, times in stored("models")["microseconds"].items() if name.startswith(prefix) is wanted
+    }
+    return table(["", *next(iter(found.values()))], ([name, *map(time, t.values())] for name, t in found.items()))
+
+
+def planner() -> str:
+    losses = list(stored("planner").values())
+    return (
+        f"On {len(losses)} other random problems, in all layouts, its choice is **{statistics.mean(losses):.1%}** "
+        f"behind the best schedule on average,\nand {max(losses):.0%} at worst."
+    )
+
+
+def errors() -> str:
+    found = stored("errors")["errors"]
+    lines = (
+        [name, *(f"{e['tilemm']:.1e} ({e['cuBLAS']:.1e})" for e in by_data.values())] for name, by_data in found.items()
+    )
+    return table(["Operands", *next(iter(found.values()))], lines)
+
+
+def soak() -> str:
+    found = stored("soak")
+    host_growth, device_growth = (found["growth_bytes"][place] for place in ("host", "device"))
+    return (
+        f"On an H100, a soak of {found['calls']:,} calls gave {'some' if found['wrong'] else 'no'} wrong results. "
+        f"Over the last four fifths of them, host\nmemory grew by {host_growth:,} bytes and device memory by "
+        f"{device_growth:,}."
+    )
+
+
+def headlines() -> dict[str, tuple[float, str]]:
+    types = {row.types.rpartition(" ")[0]: row for row in rows_of("types")}
+    layers = {row.function: row for row in rows_of("programs")}
+    found = {
+        f"{len(rows_of('plain'))} plain 16-bit products": (mean_ratio(rows_of("plain")), "cuBLAS"),
+        f"{len(rows_of('fused'))} fused epilogues": (mean_ratio(rows_of("fused")), "the fastest peer"),
+        "odd pitches": (mean_ratio(rows_of("unaligned")), "torch.compile"),
+    }
+    for name in ("SwiGLU", "MLP, forward and backward", "logsumexp", "nearest centre"):
+        found[name] = layers[name].ratio, "torch.compile"
+    for name, row in types.items():
+        found[name] = row.ratio, row.fastest_peer.removesuffix("Lt")
+    return found
+
+
+FIGURES: dict[str, Callable[[], str]] = {
+    **{suite: partial(suite_table, suite, with_mean=True) for suite in ("plain", "unaligned", "fused")},
+    **{suite: partial(suite_table, suite) for suite in ("programs", "types", "float32", "types_cpu")},
+    **{figure.__name__: figure for figure in (ladder, host, planner, errors, soak)},
+    "layer": partial(models, "a layer", True),
+    "models": partial(models, "a layer", False),
+    "headlines": lambda: (
+        "On an H100, plain 16-bit products run at **{:.2f}x** cuBLAS's speed, and fused epilogues at **{:.2f}x** "
+        "that of the fastest of\ncuBLASLt, torch and torch.compile, as geometric means. float32 with "
+        '`precision="split"` runs at **{:.1f}x** SGEMM\'s, and is more\naccurate.'
+    ).format(mean_ratio(rows_of("plain")), mean_ratio(rows_of("fused")), headlines()["float32 split"][0]),
+}
+
+
+def with_current_figures(text: str) -> str:
+    marked = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    return marked.sub(lambda found: f"{found[1]}\n{FIGURES[found[2]]()}\n\n{found[3]}", text)
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(with_current_figures(page.read_text()))
+    ladder_results = Results.read(RESULTS / "ladder.json")
+    title = f"tilemm on an {ladder_results.machine['device']}"
+    (ROOT / "docs/speed.png").write_bytes(plots.ratios(headlines(), title, "png"))
+    (ROOT / "docs/ladder.png").write_bytes(plots.picture(ladder_results, "png"))
