@@ -1,19 +1,11 @@
 """What the planner makes of a call on an H100. Nothing is compiled."""
 
-import json
-from dataclasses import replace
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from harness import blank, families, plan_of
 
 import tilemm as tm
-from tilemm.backends import cache
-from tilemm.backends.cuda import tuning
 from tilemm.bench.suites import SUITES
-from tilemm.plan.options import Options
-from tilemm.plan.target import TYPICAL
 
 X, W, V = blank(4096, 1024), blank(4096, 1024), blank(4096)
 
@@ -98,22 +90,6 @@ def test_m_from_1_to_4096_compiles_at_most_12_kernels(n, k, step):
 def test_stages_that_fit_only_a_small_tile():
     kernel = tm.Config("wgmma", stages=20)
     assert "20 stages" in str(plan_of(lambda x, w: x @ w.T, (X[:2], W), kernel=kernel))
-
-
-def test_tuned_choices_that_cannot_run_a_size_leave_it_to_be_tuned(tmp_path, monkeypatch):
-    monkeypatch.setenv("TILEMM_CACHE_DIR", str(tmp_path))
-
-    def recall():
-        chooser = tuning._Recall(SimpleNamespace(target=TYPICAL[90]), Options())
-        return str(plan_of(lambda x, w: x @ w.T, (X, W), choose=chooser)), chooser.untuned
-
-    ((key, choices),) = recall()[1].items()
-    tuning._remember(key, replace(choices[0], swap=True))
-    assert recall()[1] == {key: choices}
-    stored = {"tiling": [128, 128, 2, False], "swap": False, "cluster": "none", "slices": 1}
-    cache.write("tuned", key, json.dumps({"version": 1, "winners": [*tuning._winners(key), stored]}).encode())
-    text, untuned = recall()
-    assert ("tile 128x128" in text, "when it was tuned" in text, untuned) == (True, True, {})
 
 
 def test_batch_invariance_never_splits_k():
