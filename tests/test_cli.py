@@ -21,6 +21,7 @@ from tilemm.bench.device_arrays import DeviceArray
 from tilemm.bench.results import Results
 from tilemm.cli.main import app, main
 from tilemm.interop.registry import ADAPTERS
+from tilemm.program.dtypes import PRODUCT_TYPES
 
 
 class Done(NamedTuple):
@@ -171,6 +172,13 @@ def test_explain_for_any_architecture(tilemm):
     done = tilemm("explain 'relu(a @ b + bias)' --arch sm_75 --dtype int8 --shape 99999x99999x99999 --source")
     assert all(part in done.out for part in ("// 3. mma", "T4 (sm_75)", "#define TM_ARCH 75", "MmaGemm<Cfg, Epilogue>"))
     assert "NumPy's BLAS" in tilemm("explain a@b --device cpu").out
+
+
+@pytest.mark.parametrize("dtype", PRODUCT_TYPES, ids=str)
+def test_explain_and_bench_take_every_type(tilemm, dtype):
+    problem = f"a@b --shape 64x32x16 --dtype {dtype} --layout TN"
+    assert re.match(rf"a@b at 64x32x16, {dtype} TN\n\d launch(es)? on H100", tilemm(f"explain {problem}").out)
+    assert tilemm(f"bench {problem}").code == 0
 
 
 def test_run_on_files_as_people_save_them(tilemm, tmp_path):

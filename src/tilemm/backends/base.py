@@ -34,7 +34,8 @@ class Backend(Protocol):
 def blank_view(layout: Layout) -> NDArray[Any]:
     """For planning only: a NumPy array with this layout, and no memory behind it."""
     strides = [stride * layout.dtype.size for stride in layout.strides]
-    return np.lib.stride_tricks.as_strided(np.empty(16, layout.dtype.numpy), layout.shape, strides)
+    bits = np.empty(16, f"u{layout.dtype.size}")  # as_strided goes by a type's code, and cannot read e5m2's
+    return np.lib.stride_tricks.as_strided(bits, layout.shape, strides).view(layout.dtype.numpy)
 
 
 def host_view(address: int, layout: Layout) -> NDArray[Any]:
