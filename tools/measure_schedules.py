@@ -18,7 +18,6 @@ from pathlib import Path
 
 import numpy as np
 
-from tilemm.backends.base import blank_view
 from tilemm.backends.cuda import driver, nvrtc
 from tilemm.backends.cuda.graphs import Stream, take_turns
 from tilemm.backends.cuda.launcher import CudaExecutable
@@ -26,7 +25,7 @@ from tilemm.backends.cuda.memory import DeviceBuffer
 from tilemm.bench import cases, suites
 from tilemm.bench.cases import Case
 from tilemm.bench.timing import set_count
-from tilemm.calls.binding import Binder, Binding
+from tilemm.calls.binding import Binding
 from tilemm.kernels.kernel import Kernel
 from tilemm.kernels.methods import Method
 from tilemm.plan import cost
@@ -79,7 +78,7 @@ SETS: dict[str, Callable[[], list[Case]]] = {
 
 
 def bind(case: Case) -> tuple[Binding, Problem]:
-    binding = Binder(case.function.python).bind(tuple(map(blank_view, case.layouts())), {}, None, None)
+    binding = case.binding()
     problem = next(fold(binding.chain, binding.layouts))[0]
     return binding, replace(problem, staged_for=Method(case.dtype, case.dtype, FLOAT32))
 

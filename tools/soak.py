@@ -1,6 +1,6 @@
 """Makes many mixed calls from several threads and streams, checks each, and watches the memory. Needs torch.
 
-python tools/soak.py --calls 200000 --json docs/results/soak.json
+python tools/soak.py --calls 120000 --json docs/results/soak.json
 
 Operands are small whole numbers, so every result has one right answer. Each call takes other rows of them.
 """

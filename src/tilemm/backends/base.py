@@ -33,14 +33,13 @@ class Backend(Protocol):
 
 def blank_view(layout: Layout) -> NDArray[Any]:
     """For planning only: a NumPy array with this layout, and no memory behind it."""
-    strides = [stride * layout.dtype.size for stride in layout.strides]
     bits = np.empty(16, f"u{layout.dtype.size}")  # as_strided goes by a type's code, and cannot read e5m2's
-    return np.lib.stride_tricks.as_strided(bits, layout.shape, strides).view(layout.dtype.numpy)
+    return np.lib.stride_tricks.as_strided(bits, layout.shape, layout.byte_strides).view(layout.dtype.numpy)
 
 
 def host_view(address: int, layout: Layout) -> NDArray[Any]:
     """A NumPy array over memory that someone else keeps alive."""
     start, end = layout.span
     memory: Any = (ctypes.c_char * (end - start)).from_address(address + start) if end else bytearray()
-    strides = [stride * layout.dtype.size * bool(end) for stride in layout.strides]
+    strides = [stride * bool(end) for stride in layout.byte_strides]
     return np.ndarray(layout.shape, layout.dtype.numpy, memory, -start, strides)

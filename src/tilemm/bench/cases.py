@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilemm.api import Fused, fuse
+from tilemm.backends.base import blank_view
+from tilemm.calls.binding import Binder, Binding
 from tilemm.expression import Expression
 from tilemm.plan.options import Config
 from tilemm.plan.tensors import Layout
@@ -90,6 +92,10 @@ class Case:
     def fused(self, kernel: Config, device: str | None = None) -> Fused:
         return fuse(self.function.python, kernel=kernel, precision=self.precision, device=device)
 
+    def binding(self) -> Binding:
+        """For planning: it needs no data."""
+        return Binder(self.function.python).bind(tuple(map(blank_view, self.layouts())), {}, None, None)
+
     def layouts(self) -> list[Layout]:
         """Of A, B and the inputs, which have the product's type."""
         sizes = {"b": self.batch, "m": self.m, "n": self.n, "k": self.k, "1": 1}
@@ -120,8 +126,7 @@ def ordered(shape: Shape, dtype: DType, order: str) -> Layout:
 
 
 def with_layout(memory: NDArray[Any], layout: Layout) -> NDArray[Any]:
-    strides = [stride * layout.dtype.size for stride in layout.strides]
-    return np.ndarray(layout.shape, layout.dtype.numpy, memory.view(np.uint8).data, 0, strides)
+    return np.ndarray(layout.shape, layout.dtype.numpy, memory.view(np.uint8).data, 0, layout.byte_strides)
 
 
 @cache

@@ -45,9 +45,8 @@ def _cupy_contender(stream: Stream, sets: Sequence[Sequence[DeviceArray]]) -> Co
     import cupy
 
     def as_cupy(array: DeviceArray) -> Any:
-        shape, strides, dtype, _ = array.layout
         memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(array.address, array.buffer.size, array), 0)
-        return cupy.ndarray(shape, dtype.numpy, memory, [stride * dtype.size for stride in strides])
+        return cupy.ndarray(array.layout.shape, array.layout.dtype.numpy, memory, array.layout.byte_strides)
 
     arrays = [list(map(as_cupy, one)) for one in sets]
 

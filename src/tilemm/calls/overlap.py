@@ -82,9 +82,8 @@ def _share_memory(address: int, layout: Layout, other_address: int, other: Layou
 
 def _phantom(address: int, layout: Layout) -> Any:
     """An array that only NumPy's address arithmetic may see. The memory can be a GPU's."""
-    size = layout.dtype.size
     interface = {
-        "version": 3, "typestr": f"|V{size}", "data": (address or 1, True),
-        "shape": layout.shape, "strides": tuple(stride * size for stride in layout.strides),
+        "version": 3, "typestr": f"|V{layout.dtype.size}", "data": (address or 1, True),
+        "shape": layout.shape, "strides": layout.byte_strides,
     }  # fmt: skip
     return np.asarray(SimpleNamespace(__array_interface__=interface))

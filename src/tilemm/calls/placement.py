@@ -26,7 +26,7 @@ def common_device(names: Sequence[str], devices: Sequence[int]) -> int:
 
 
 def backend_for(asked: str | None, home: int) -> Backend:
-    """`home` is where the arrays are. The GPU and emulator modules are imported only when they are used."""
+    """`home` is where the arrays are. The GPU and emulator backends are imported only when they are used."""
     kind, _, detail = (asked or ("cpu" if home == HOST else "cuda")).partition(":")
     if home != HOST and (kind != "cuda" or int(detail or home) != home):
         raise DeviceError(

@@ -4,11 +4,9 @@ from typing import Annotated
 
 import typer
 
-from tilemm.backends.base import blank_view
 from tilemm.backends.cuda import driver
 from tilemm.backends.emulator.backend import emulated_target
 from tilemm.bench.cases import Case
-from tilemm.calls.binding import Binder
 from tilemm.calls.placement import backend_for, cuda_device, emulated_generation
 from tilemm.cli import problem
 from tilemm.errors import OptionError
@@ -44,7 +42,7 @@ def explain(
     if source and not target:
         raise OptionError("The CPU runs no CUDA source. Leave out --source, or --device.")
     for case in cases:
-        bound = Binder(case.function.python).bind(tuple(map(blank_view, case.layouts())), {}, None, None)
+        bound = case.binding()
         layouts = [*case.layouts(), *(case.result_layout(*result[:2]) for result in bound.chain.results)]
         for config in kernels:
             options = Options(kernel=config, precision=case.precision)

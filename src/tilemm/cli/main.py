@@ -22,9 +22,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (bench, run, explain):
+for command in (bench, run, explain, info):
     app.command()(command)
-app.command()(info)
 cache = typer.Typer(help="The disk cache of compiled kernels and tuned choices.", no_args_is_help=True)
 app.add_typer(cache, name="cache")
 

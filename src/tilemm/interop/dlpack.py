@@ -73,7 +73,10 @@ def _open(capsule: Any) -> tuple[_Tensor, int]:
 
 def locate(capsule: Any) -> tuple[int, int]:
     """The address and the device, for a caller that knows the rest."""
-    tensor, _ = _open(capsule)
+    return _place_of(_open(capsule)[0])
+
+
+def _place_of(tensor: _Tensor) -> tuple[int, int]:
     return tensor.data + tensor.byte_offset, HOST if tensor.device_type in _HOST_DEVICES else tensor.device
 
 
@@ -84,6 +87,6 @@ def read(capsule: Any) -> Memory:
     if flags & _COPIED or tensor.lanes != 1:
         raise DTypeError("An array's memory is not its plain elements. Convert it to a NumPy or CuPy array.")
     dtype = resolve(_TYPE_NAMES.get(tensor.code, f"DLPack's type {tensor.code}").format(tensor.bits), "An array")
-    (address, device), shape = locate(capsule), tuple(tensor.shape[: tensor.ndim])
+    (address, device), shape = _place_of(tensor), tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else Layout.contiguous(shape, dtype).strides
     return Memory(address, Layout(shape, strides, dtype, address % CHUNK_BYTES), device, not flags & _READ_ONLY)

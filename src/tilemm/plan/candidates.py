@@ -52,15 +52,13 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
     found: list[Candidate] = []
     limit = None
     for seen, swap, through_workspace in _forms(problem, may_swap, may_split):
-        traits = Traits.of(seen)
+        traits, workspace_slices = Traits.of(seen), most_slices(problem) if through_workspace else 0
         for tiling in tilings:
             config = traits.config(tiling, target, pinned.stages)
             if broken := _broken_limit(config, target, pinned):
                 limit = limit if pinned.tile and limit else broken  # of the pinned tile, or else of the smallest
             elif pinned.tile or not _is_wasteful(config, seen, swap, fixed_parts):
-                for cluster, slices in _clusters(
-                    seen, config, target, through_workspace and most_slices(problem), may_split
-                ):
+                for cluster, slices in _clusters(seen, config, target, workspace_slices, may_split):
                     choice = Choice(tiling, swap, cluster, slices, pinned.stages)
                     if config.fixed_bytes + inbox_bytes(choice, config) <= target.shared_bytes:
                         found.append(Candidate(choice, seen, traits, config))

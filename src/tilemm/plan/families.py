@@ -8,7 +8,7 @@ from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.methods import LINE_BYTES, Form, Lack, Method, method_for
 from tilemm.plan.ladder import slice_length, tile_count
 from tilemm.plan.launch import refusal
-from tilemm.plan.options import Config, Options
+from tilemm.plan.options import Options
 from tilemm.plan.problem import Problem
 from tilemm.plan.target import Target
 from tilemm.program.dtypes import FLOAT32, INT32, INT64, Kind
@@ -54,18 +54,13 @@ def choose_family(problem: Problem, target: Target, options: Options, precision:
             break
     # Both of these add along k in the same order, so choosing by size keeps a row's bits. They reduce differently.
     is_free = unpinned and not (options.batch_invariant and problem.mergings)
-    if is_free and 4 * tile_count(problem, (64, 64, 0)) < target.sms and not _scalar_slice(problem, target, options):
+    if (
+        is_free
+        and 4 * tile_count(problem, (64, 64, 0)) < target.sms
+        and not slice_length(problem, "register", target, options)
+    ):
         return Family("shared", None, "too few tiles to fill the device with the register kernel's")
     return Family("register", None, why)
-
-
-def may_slice(problem: Problem, options: Options) -> bool:
-    """Whether a lower rung may split K. One that is asked for by name runs as one plain kernel."""
-    return options.kernel == Config() and not (options.batch_invariant or problem.steady)
-
-
-def _scalar_slice(problem: Problem, target: Target, options: Options) -> int:
-    return slice_length(problem, "register", target) if may_slice(problem, options) else 0
 
 
 def _splitting_pays(problem: Problem, method: Method, target: Target, options: Options) -> bool:
@@ -73,7 +68,7 @@ def _splitting_pays(problem: Problem, method: Method, target: Target, options: O
         return True
     size, depth = problem.a.dtype.size, sum(product.k for product in problem.products)
     waves, step = tile_count(problem, (64, 64, 0)) / target.sms, _SCALAR_STEP[method.sum_type]
-    length = _scalar_slice(problem, target, options)
+    length = slice_length(problem, "register", target, options)
     alone = _PASSES[Form.BYTES] + 3 * step * length if length else _LONE_STEP * depth
     scalar = max(waves * depth * step / (1 + (problem.m <= 32)), alone)
 

@@ -13,7 +13,7 @@ from tilemm.plan.arguments import Packer, TileOrder
 from tilemm.plan.epilogues import add_finishes, epilogue_for, reserve_partials
 from tilemm.plan.launch import Draft, Launch, refusal, shared_memory_limit
 from tilemm.plan.operands import majors
-from tilemm.plan.options import Config
+from tilemm.plan.options import Config, Options
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.split_k import add_in_slices, most_slices
 from tilemm.plan.target import Target
@@ -34,8 +34,11 @@ def add_shared(draft: Draft, problem: Problem, pinned: Config, why: str) -> None
     _add(draft, problem, config, epilogue, pinned, 1, why)
 
 
-def slice_length(problem: Problem, family: str, target: Target) -> int:
+def slice_length(problem: Problem, family: str, target: Target, options: Options) -> int:
     """For `register` and `mma`: the K of each slice, where the tiles alone would leave the device idle. Otherwise 0."""
+    # A rung that is asked for by name runs as one plain kernel.
+    if family not in ("register", "mma") or options.kernel != Config() or options.batch_invariant or problem.steady:
+        return 0
     # The blocks that keep an SM busy, and the least k that is worth one.
     blocks, unit = (4, 32) if family == "register" else (2, 2 * problem.method.line)
     slices = min(blocks * target.sms // tile_count(problem, (64, 64, 0)), problem.k // unit, most_slices(problem))

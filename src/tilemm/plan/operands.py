@@ -28,7 +28,7 @@ def _is_k_major(operands: Sequence[tuple[Tensor, int]], rows: int) -> bool:
         return True
     if all(operand.transposed().suits_tma(depth, rows) for operand, depth in operands):
         return False
-    return Lines(operands[0][0], (1, 1), rows, operands[0][1]).run_along
+    return operands[0][0].runs_along_rows
 
 
 def staged(draft: Draft, problem: Problem, method: Method, by_tma: bool = True) -> Problem:
@@ -45,7 +45,7 @@ def staged(draft: Draft, problem: Problem, method: Method, by_tma: bool = True) 
         if form is Form.SAME and dtype is operand.dtype:
             if source.suits_tma(count, length) and (by_tma or length * dtype.size % CHUNK_BYTES == 0):
                 return operand
-            if lines.run_along or not method.needs_k_major:
+            if source.runs_along_rows or not method.needs_k_major:
                 copy = add_realign(draft, lines)
                 return copy if k_major else copy.transposed()
         copy, peaks[copy] = add_repack(draft, lines, form, dtype)

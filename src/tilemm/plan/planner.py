@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tilemm.plan import ladder, ranking
 from tilemm.plan.epilogues import add_pointwise
-from tilemm.plan.families import choose_family, may_slice
+from tilemm.plan.families import choose_family
 from tilemm.plan.folding import fold
 from tilemm.plan.hopper import add_wgmma
 from tilemm.plan.launch import Draft, Plan
@@ -54,11 +54,7 @@ def plan(
         if family == "wgmma":
             choice, reason = choose(problem, ranking.ranked(problem, target, options.kernel, options.batch_invariant))
             add_wgmma(draft, problem, choice, f"{why}; {reason}")
-        elif (
-            family != "shared"
-            and may_slice(problem, options)
-            and (length := ladder.slice_length(problem, family, target))
-        ):
+        elif length := ladder.slice_length(problem, family, target, options):
             ladder.add_sliced(draft, problem, length, _LOWER_RUNGS[family], options.kernel, why)
         else:
             _LOWER_RUNGS[family](draft, problem, options.kernel, why)

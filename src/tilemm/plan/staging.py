@@ -50,11 +50,6 @@ class Lines(NamedTuple):
         """What is broadcast over a batch is copied once."""
         return Lines(tensor, tensor.own_batch(batch), rows, length)
 
-    @property
-    def run_along(self) -> bool:
-        """Whether neighbours in a line are nearer in memory than neighbouring lines."""
-        return self.tensor.row_stride == 0 or 0 < abs(self.tensor.column_stride) <= abs(self.tensor.row_stride)
-
     def reserve(self, draft: Draft, dtype: DType, pitch: int) -> Tensor:
         (outer, inner), matrix = self.batch, self.rows * pitch
         strides = (inner * matrix * (outer > 1), matrix * (inner > 1), pitch * (self.rows > 1), int(pitch > 1))
@@ -95,8 +90,8 @@ def add_repack(draft: Draft, lines: Lines, form: Form, dtype: DType) -> tuple[Te
     peaks = _add_peaks(draft, lines) if form is Form.HALVES else Tensor(None, FLOAT32, 0, (0, 0, 0, 0))
     copy = lines.reserve(draft, dtype, pitch)
 
-    config = RepackConfig(source.dtype, dtype, form, lines.run_along)
-    dense, extent = (source, length) if lines.run_along else (source.transposed(), count)
+    config = RepackConfig(source.dtype, dtype, form, source.runs_along_rows)
+    dense, extent = (source, length) if config.k_major else (source.transposed(), count)
     config = replace(config, aligned=dense.has_aligned_rows(extent, config.vector_bytes))
     order = TileOrder.covering(batch, count, padded, config.tile, band=1)
     packer = Packer().matrix(source).matrix(copy).matrix(peaks).words(count, length).words(padded).tile_order(order)

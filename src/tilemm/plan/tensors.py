@@ -25,6 +25,10 @@ class Layout(NamedTuple):
         return Layout(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), dtype)
 
     @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(stride * self.dtype.size for stride in self.strides)
+
+    @property
     def span(self) -> tuple[int, int]:
         """Its first byte and the one after its last, counted from its address."""
         if 0 in self.shape:
@@ -59,6 +63,11 @@ class Tensor:
     @property
     def column_stride(self) -> int:
         return self.strides[3]
+
+    @property
+    def runs_along_rows(self) -> bool:
+        """Whether neighbours in a row are nearer in memory than neighbouring rows."""
+        return self.row_stride == 0 or 0 < abs(self.column_stride) <= abs(self.row_stride)
 
     def own_batch(self, batch: tuple[int, int]) -> tuple[int, int]:
         """The batch's sizes, but 1 where it is broadcast."""
