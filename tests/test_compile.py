@@ -26,12 +26,12 @@ def lost_speed(log, spare=0):
     return spills + re.findall(r"\(C75\d\d\).*|warning.*", log)
 
 
-def assert_clean(plan):
+def assert_clean(plan, parked=96):
     assert plan.launches
     for launch in plan.launches:
         assert launch.shared_bytes <= plan.target.shared_bytes
         # These two run at their register limit, and the assembler parks a few values around their epilogue.
-        spare = 128 if launch.kernel.config.family in ("register", "mma") else 0
+        spare = parked if launch.kernel.config.family in ("register", "mma") else 0
         log = nvrtc.compile_source(launch.kernel.source(), plan.target.arch).log
         assert not lost_speed(log, spare), launch.description
 
@@ -152,7 +152,8 @@ def test_each_architectures_choice(name):
         expected = "register" if generation in without else "wgmma" if generation == 90 and name != "float64" else "mma"
         assert plan.launches[-1].kernel.config.family == expected
         if generation in (75, 80, 90, (100, 86, 89, 120)[number % 4]):
-            assert_clean(plan if generation == 90 else replace(plan, launches=plan.launches[-1:]))
+            compiled = plan if generation == 90 else replace(plan, launches=plan.launches[-1:])
+            assert_clean(compiled, parked=128 if name == "int8" else 96)
 
 
 @pytest.mark.parametrize("dtype", [tm.float16, tm.float64], ids=str)
