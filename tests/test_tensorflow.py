@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import assert_close, assert_exact, integers, normal, wide
+from harness import ROOT, assert_close, assert_exact, integers, normal, wide
 
 import tilemm as tm
 
@@ -125,3 +125,19 @@ def test_the_keras_layer_trains_as_its_twin_and_is_saved(tmp_path):
     assert curves[0][-1] < 0.7 * curves[0][0]
     ours.save(tmp_path / "model.keras")
     np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "model.keras")(x), ours(x))
+
+
+def test_a_model_that_0_1_0_saved_opens_whole():
+    model = keras.saving.load_model(ROOT / "tests/stored/dense_v1.keras")
+    first, second = model.layers
+    assert (first.epilogue, first.options, second.epilogue, second.bias) == (
+        tm.gelu,
+        {"precision": "split"},
+        None,
+        None,
+    )
+    np.testing.assert_allclose(first.bias.numpy(), np.linspace(-1, 1, 8), rtol=1e-6)
+    x = normal(5, 6, dtype=np.float32)
+    np.testing.assert_allclose(
+        model(x), keras.ops.gelu(x @ first.kernel + first.bias, False) @ second.kernel, atol=1e-5
+    )

@@ -228,3 +228,14 @@ def test_eager_calls_stay_off_the_dispatcher():
     names = {event.name for event in profile.events()}
     assert "aten::sum" in names
     assert "tilemm::fused" not in names
+
+
+def test_a_model_that_0_1_0_exported_runs_and_trains():
+    def plain(x, w, bias, v):
+        gate, up = F.linear(0.5 * x, w, bias).chunk(2, dim=-1)
+        z = (F.silu(gate) * up) @ v / x.shape[-2]
+        return torch.softmax(torch.where(torch.arange(6) < 5, z, -1.0), -1), z.max(dim=-1).values
+
+    model = torch.export.load(ROOT / "tests/stored/exported_v1.pt2").module()
+    args = torch.randn(7, 4, requires_grad=True), model.w, model.bias, model.v
+    assert_same(lambda x, *_: torch.column_stack(model(x)), lambda *args: torch.column_stack(plain(*args)), args)
