@@ -16,15 +16,17 @@ from tilemm.backends.cuda import driver
 from tilemm.backends.cuda.graphs import Stream
 from tilemm.backends.cuda.memory import DeviceBuffer
 from tilemm.backends.emulator import backend as emulator
-from tilemm.bench import accuracy, device_arrays
-from tilemm.calls.binding import Binder
+from tilemm.bench import device_arrays
 from tilemm.interop.numpy_arrays import layout_from_bytes
-from tilemm.kernels.methods import Method, method_for
-from tilemm.plan import planner, ranking
-from tilemm.plan.options import Options
+from tilemm.ir.dtypes import PRODUCT_TYPES, resolve
+from tilemm.kernels.common.methods import Method, method_for
+from tilemm.options import Options
+from tilemm.plan import planner
+from tilemm.plan.sm90 import ranking
 from tilemm.plan.target import TYPICAL
-from tilemm.program.dtypes import PRODUCT_TYPES, resolve
-from tilemm.program.trace import filled, leaves
+from tilemm.runtime.binding import Binder
+from tilemm.testing import accuracy
+from tilemm.tracing.trace import filled, leaves
 
 # Name: kernel, and the generation whose instructions it is held to.
 _RUNGS = {

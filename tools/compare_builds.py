@@ -30,14 +30,14 @@ from elftools.elf.elffile import ELFFile
 from tilemm.backends.cuda import nvrtc
 from tilemm.bench.programs import LAYERS
 from tilemm.bench.suites import SUITES
-from tilemm.calls.binding import Binder, chain_for
-from tilemm.frameworks.staging import gradient_of
+from tilemm.frameworks.deferred import gradient_of
+from tilemm.ir.shapes import infer_shapes
 from tilemm.kernels.kernel import Kernel
+from tilemm.options import Options
 from tilemm.plan.launch import Launch, Plan
-from tilemm.plan.options import Options
 from tilemm.plan.planner import plan
 from tilemm.plan.target import Target, typical_target
-from tilemm.program.shapes import infer_shapes
+from tilemm.runtime.binding import Binder, chain_for
 
 ROOT = Path(__file__).parents[1]
 ARCHES = "sm_90a", "sm_80"
@@ -113,7 +113,8 @@ def description_of(tree: Path) -> dict[str, dict[str, object]]:
 def compare(revision: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", revision, "src", "tools"], cwd=ROOT)
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
         before, after = description_of(Path(folder)), description_of(ROOT)
     differences = 0
     for name in before | after:

@@ -15,12 +15,12 @@ import numpy as np
 from measure_schedules import FUNCTIONS, H100, bind, listed
 
 from tilemm.bench.cases import Case
-from tilemm.kernels.wgmma import Tiling
-from tilemm.plan import cost, ranking
-from tilemm.plan.options import Config
-from tilemm.plan.schedules import Choice, Cluster
-from tilemm.plan.work import Work, count_work
-from tilemm.program.dtypes import ARRAY_TYPES
+from tilemm.ir.dtypes import ARRAY_TYPES
+from tilemm.kernels.sm90.config import Tiling
+from tilemm.options import Config
+from tilemm.plan.sm90 import cost, ranking
+from tilemm.plan.sm90.schedules import Choice, Cluster
+from tilemm.plan.sm90.work import Work, count_work
 
 Measurements = dict[Case, dict[Choice, float]]
 _MEMBERS, _UNITS = 5, 12  # members are fitted apart, and their mean is again one layer

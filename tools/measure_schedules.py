@@ -25,19 +25,19 @@ from tilemm.backends.cuda.memory import DeviceBuffer
 from tilemm.bench import cases, suites
 from tilemm.bench.cases import Case
 from tilemm.bench.timing import set_count
-from tilemm.calls.binding import Binding
+from tilemm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tilemm.kernels.common.methods import Method
 from tilemm.kernels.kernel import Kernel
-from tilemm.kernels.methods import Method
-from tilemm.plan import cost
-from tilemm.plan.candidates import Candidate, candidates
+from tilemm.options import Config
 from tilemm.plan.folding import fold
-from tilemm.plan.hopper import add_wgmma
 from tilemm.plan.launch import Draft, Plan
-from tilemm.plan.options import Config
 from tilemm.plan.problem import Problem
-from tilemm.plan.schedules import Choice
+from tilemm.plan.sm90 import cost
+from tilemm.plan.sm90.candidates import Candidate, candidates
+from tilemm.plan.sm90.launches import add_wgmma
+from tilemm.plan.sm90.schedules import Choice
 from tilemm.plan.target import TYPICAL
-from tilemm.program.dtypes import BFLOAT16, FLOAT16, FLOAT32
+from tilemm.runtime.binding import Binding
 
 H100 = TYPICAL[90]
 FUNCTIONS = {

@@ -6,9 +6,9 @@ import numpy as _np
 
 from tilemm.api import Fused, fuse, gemm, matmul
 from tilemm.errors import DeviceError, DTypeError, Error, OptionError, ShapeError, TraceError
-from tilemm.plan.options import Config
-from tilemm.program import dtypes as _dtypes
-from tilemm.program.functions import (
+from tilemm.ir import dtypes as _dtypes
+from tilemm.options import Config
+from tilemm.tracing.functions import (
     abs,
     clip,
     col_index,
@@ -37,7 +37,7 @@ from tilemm.program.functions import (
     tanh,
     where,
 )
-from tilemm.program.reducing import argmax, argmin, log_softmax, logsumexp, max, mean, min, softmax, sum
+from tilemm.tracing.reducing import argmax, argmin, log_softmax, logsumexp, max, mean, min, softmax, sum
 
 __version__ = "0.1.0"
 

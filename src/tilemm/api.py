@@ -9,18 +9,18 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast, overload
 
-from tilemm.calls.binding import Binder
-from tilemm.calls.dispatch import Dispatcher
-from tilemm.calls.registry import KEY_ATTRIBUTE, register
 from tilemm.errors import TraceError
-from tilemm.frameworks.staging import with_host_arrays
+from tilemm.frameworks.deferred import with_host_arrays
 from tilemm.interop.base import Diverted
-from tilemm.plan.options import Options
+from tilemm.options import Options
 from tilemm.plan.planner import plan
 from tilemm.plan.target import typical_target
-from tilemm.program import functions
-from tilemm.program.trace import result_type
-from tilemm.program.tracer import multiply_matrices
+from tilemm.runtime.binding import Binder
+from tilemm.runtime.dispatch import Dispatcher
+from tilemm.runtime.registry import KEY_ATTRIBUTE, register
+from tilemm.tracing import functions
+from tilemm.tracing.trace import result_type
+from tilemm.tracing.tracer import multiply_matrices
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -98,7 +98,7 @@ def _fused(binder: Binder, options: Options) -> Fused:
 
     def call(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         if _under_dynamo():
-            from tilemm.frameworks import dynamo
+            from tilemm.frameworks.torch import dynamo
 
             return dynamo.call(key, dispatcher.variables, args, kwargs, out)
         try:
@@ -166,7 +166,7 @@ vars(_key_of)["_dynamo_marked_constant"] = True  # Dynamo calls it, and does not
 
 def _call_built_in(name: str, args: tuple[Any, ...], out: Any, options: dict[str, Any]) -> Any:
     if _under_dynamo():
-        from tilemm.frameworks import dynamo
+        from tilemm.frameworks.torch import dynamo
 
         return dynamo.call(_key_of(name, **options), [], args, {}, out)
     return _BUILT_IN[name](options)(*args, out=out)

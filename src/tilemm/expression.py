@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import tilemm
 from tilemm.errors import Error, TraceError
-from tilemm.program.builder import Builder
-from tilemm.program.dtypes import ARRAY_TYPES
-from tilemm.program.tracer import TracedNumber
+from tilemm.ir.builder import Builder
+from tilemm.ir.dtypes import ARRAY_TYPES
+from tilemm.tracing.tracer import TracedNumber
 
 MAX_CHARACTERS = 10_000
 _NUMBER_BITS = 128  # so that 9 ** 9 ** 9 is refused, and not worked out

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemm.plan.options import Options
+from tilemm.fusion.chain import Chain
+from tilemm.options import Options
 from tilemm.plan.tensors import Layout
-from tilemm.program.stages import Chain
 
 
 class Executable(Protocol):

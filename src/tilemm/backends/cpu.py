@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from tilemm.backends.base import host_view
 from tilemm.backends.cpu_product import multiply
 from tilemm.errors import OptionError
+from tilemm.fusion.chain import Chain
+from tilemm.fusion.formula import Formula
+from tilemm.ir.dtypes import BOOL
+from tilemm.ir.ops import OPS
+from tilemm.ir.reductions import REDUCTIONS, State
+from tilemm.ir.rounding import convert, round_to_tf32
+from tilemm.options import Config, Options
 from tilemm.plan.folding import fold
-from tilemm.plan.options import Config, Options
 from tilemm.plan.problem import Elementwise, Merging, Problem
 from tilemm.plan.tensors import Layout, Tensor
-from tilemm.program.dtypes import BOOL
-from tilemm.program.formula import Formula
-from tilemm.program.ops import OPS
-from tilemm.program.reductions import REDUCTIONS, State
-from tilemm.program.rounding import convert, round_to_tf32
-from tilemm.program.stages import Chain
 
 _BLOCK = 1024  # rows and columns: enough for BLAS to reach its speed, and to pay for converting the operands
 _EPILOGUE_ELEMENTS = 1 << 16  # so that the temporaries stay in cache

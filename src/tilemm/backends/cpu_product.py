@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemm.program.dtypes import DType, Kind
+from tilemm.ir.dtypes import DType, Kind
 
 _DEPTH = 4096  # bounds the converted operands, and keeps sums of 16-bit limbs exact in float64
 _LIMB_BITS = 16

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from tilemm.api import Fused, fuse
 from tilemm.backends.base import blank_view
-from tilemm.calls.binding import Binder, Binding
 from tilemm.expression import Expression
-from tilemm.plan.options import Config
+from tilemm.ir.dtypes import BFLOAT16, PRODUCT_TYPES, DType, Kind
+from tilemm.ir.shapes import Shape
+from tilemm.options import Config
 from tilemm.plan.tensors import Layout
-from tilemm.program.dtypes import BFLOAT16, PRODUCT_TYPES, DType, Kind
-from tilemm.program.shapes import Shape
+from tilemm.runtime.binding import Binder, Binding
 
 VENDOR = None  # kernel 0
 Kernel = Config | None

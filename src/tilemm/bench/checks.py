@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemm.bench.accuracy import Accuracy
 from tilemm.bench.cases import Case, with_layout
-from tilemm.bench.reference import Reference
 from tilemm.bench.results import Row
-from tilemm.plan.options import Config
+from tilemm.options import Config
 from tilemm.plan.tensors import Layout
+from tilemm.testing.accuracy import Accuracy
+from tilemm.testing.reference import Reference
 
 POISON = 0xFF  # NaN in every float type
 

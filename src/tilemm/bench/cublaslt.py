@@ -16,7 +16,7 @@ from tilemm.backends.cuda.nvrtc import wheel_libraries
 from tilemm.bench.cases import Case
 from tilemm.bench.device_arrays import DeviceArray
 from tilemm.errors import DeviceError
-from tilemm.program.dtypes import INT32, PRODUCT_TYPES, DType, Kind
+from tilemm.ir.dtypes import INT32, PRODUCT_TYPES, DType, Kind
 
 _WORKSPACE_BYTES = 32 << 20  # what its guide asks for on Hopper
 _CANDIDATES = 6

@@ -15,10 +15,10 @@ from tilemm.bench.cases import with_layout
 from tilemm.interop.base import Adapter, Description
 from tilemm.interop.numpy_arrays import layout_from_bytes
 from tilemm.interop.registry import ADAPTERS
+from tilemm.ir.dtypes import DType
+from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import CHUNK_BYTES
 from tilemm.plan.tensors import Layout
-from tilemm.program.dtypes import DType
-from tilemm.program.shapes import Shape
 
 
 @dataclass(frozen=True)

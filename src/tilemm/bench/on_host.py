@@ -13,7 +13,7 @@ from tilemm.bench.cases import PLAIN, VENDOR, Case
 from tilemm.bench.checks import Checker, name_of, poisoned
 from tilemm.bench.results import Row
 from tilemm.bench.timing import race_on_host
-from tilemm.program.dtypes import PRODUCT_TYPES
+from tilemm.ir.dtypes import PRODUCT_TYPES
 
 
 def run_on_host(case: Case, device: str) -> list[Row]:

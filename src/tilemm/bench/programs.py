@@ -13,17 +13,18 @@ from numpy.typing import NDArray
 
 from tilemm.api import fuse
 from tilemm.backends.cuda.graphs import Stream
-from tilemm.bench import accuracy, framework_peers
+from tilemm.bench import framework_peers
 from tilemm.bench.cases import random_array
 from tilemm.bench.device_arrays import DeviceArray
 from tilemm.bench.results import Row
-from tilemm.bench.sampling import spread
 from tilemm.bench.suites import TORCH_PEERS
 from tilemm.bench.timing import race, set_count
 from tilemm.errors import OptionError
+from tilemm.ir.dtypes import BFLOAT16
+from tilemm.ir.shapes import Shape
 from tilemm.plan.tensors import Layout
-from tilemm.program.dtypes import BFLOAT16
-from tilemm.program.shapes import Shape
+from tilemm.testing import accuracy
+from tilemm.testing.sampling import spread
 
 Array = NDArray[Any]
 

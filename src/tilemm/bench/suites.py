@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilemm.bench.cases import VENDOR, Case, Function, Kernel
-from tilemm.plan.options import FAMILIES, Config
-from tilemm.program.dtypes import E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64
+from tilemm.ir.dtypes import E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64
+from tilemm.options import FAMILIES, Config
 
 RELU = Function("relu(a @ b)", (), "relu", lambda torch, a, b: torch.relu(a @ b))
 TANH_GELU = Function(

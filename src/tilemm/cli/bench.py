@@ -18,11 +18,11 @@ from tilemm.bench.machine import describe_machine
 from tilemm.bench.on_gpu import run_on_gpu
 from tilemm.bench.on_host import run_on_host
 from tilemm.bench.results import Results, Row
-from tilemm.calls.placement import cuda_device
 from tilemm.cli import files, problem
 from tilemm.cli.info import NO_CUBLASLT
 from tilemm.errors import OptionError
-from tilemm.program.dtypes import FLOAT16
+from tilemm.ir.dtypes import FLOAT16
+from tilemm.runtime.placement import cuda_device
 
 Task = Case | programs.Layer
 _SUITES = (*suites.SUITES, "programs")

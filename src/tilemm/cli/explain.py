@@ -7,14 +7,14 @@ import typer
 from tilemm.backends.cuda import driver
 from tilemm.backends.emulator.backend import emulated_target
 from tilemm.bench.cases import Case
-from tilemm.calls.placement import backend_for, cuda_device, emulated_generation
 from tilemm.cli import problem
 from tilemm.errors import OptionError
 from tilemm.interop.base import HOST
-from tilemm.plan.options import Options
+from tilemm.ir.dtypes import FLOAT16
+from tilemm.options import Options
 from tilemm.plan.planner import plan
 from tilemm.plan.target import TYPICAL, Target, typical_target
-from tilemm.program.dtypes import FLOAT16
+from tilemm.runtime.placement import backend_for, cuda_device, emulated_generation
 
 _DEFAULT = Case(4096, 4096, 4096, FLOAT16)
 _ARCHES = ", ".join(target.arch for target in TYPICAL.values())

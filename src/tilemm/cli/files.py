@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilemm.errors import OptionError
-from tilemm.program.dtypes import ARRAY_TYPES
+from tilemm.ir.dtypes import ARRAY_TYPES
 
 _OTHER_FORMATS = {
     b"PK": "is an archive, such as .npz. Save each array by itself with numpy.save",

@@ -13,9 +13,9 @@ from tilemm.backends.cuda import driver
 from tilemm.bench.cases import INPUT_AXES, VENDOR, Case, Function, Kernel
 from tilemm.errors import OptionError
 from tilemm.expression import Expression
-from tilemm.plan.options import FAMILIES, Config, Options
-from tilemm.program.dtypes import PRODUCT_TYPES
-from tilemm.program.shapes import MAX_DIMENSION
+from tilemm.ir.dtypes import PRODUCT_TYPES
+from tilemm.ir.shapes import MAX_DIMENSION
+from tilemm.options import FAMILIES, Config, Options
 
 _TYPES = {dtype.name: dtype for dtype in PRODUCT_TYPES}
 _MAX_ELEMENTS = 2**56

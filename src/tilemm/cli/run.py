@@ -14,7 +14,7 @@ from tilemm.api import fuse
 from tilemm.cli import files, problem
 from tilemm.errors import OptionError
 from tilemm.expression import Expression
-from tilemm.program.trace import leaves
+from tilemm.tracing.trace import leaves
 
 
 def run(

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilemm.program.graph import Node
-from tilemm.program.shapes import Shape
-from tilemm.program.slices import WHOLE
+from tilemm.fusion.rewrites.slices import WHOLE
+from tilemm.ir.graph import Node
+from tilemm.ir.shapes import Shape
 
 Split = tuple[int | None, ...]  # for each dimension of the mesh, the axis that it divides, if any
 AxisMap = dict[int, int]  # from a node's axes to those of one argument

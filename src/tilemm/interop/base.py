@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from tilemm.ir.dtypes import UINT8, DType
+from tilemm.ir.shapes import Shape
 from tilemm.plan.tensors import Layout
-from tilemm.program.dtypes import UINT8, DType
-from tilemm.program.shapes import Shape
 
 HOST = -1  # in place of a GPU's index
 

@@ -10,9 +10,9 @@ import cupy
 from tilemm.errors import DTypeError
 from tilemm.interop.base import Adapter, Description
 from tilemm.interop.numpy_arrays import layout_from_bytes
+from tilemm.ir.dtypes import DType
+from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import CHUNK_BYTES
-from tilemm.program.dtypes import DType
-from tilemm.program.shapes import Shape
 
 
 class CupyAdapter(Adapter):

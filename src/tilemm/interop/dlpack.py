@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from tilemm.errors import DeviceError, DTypeError
 from tilemm.interop.base import HOST
+from tilemm.ir.dtypes import resolve
 from tilemm.kernels.kernel import CHUNK_BYTES
 from tilemm.plan.tensors import Layout
-from tilemm.program.dtypes import resolve
 
 _HOST_DEVICES, _GPU_DEVICES = (1, 3), (2, 13)  # plain and pinned; plain and managed
 _TYPE_NAMES = {0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool"}

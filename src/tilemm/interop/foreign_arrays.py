@@ -18,10 +18,10 @@ from tilemm.interop import dlpack
 from tilemm.interop.base import HOST, Adapter, Description
 from tilemm.interop.dlpack import Memory
 from tilemm.interop.numpy_arrays import NumpyAdapter
+from tilemm.ir.dtypes import DType, resolve
+from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import CHUNK_BYTES
 from tilemm.plan.tensors import Layout
-from tilemm.program.dtypes import DType, resolve
-from tilemm.program.shapes import Shape
 
 
 def _memory_of(array: Any) -> Memory:

@@ -10,10 +10,10 @@ import numpy as np
 
 from tilemm.errors import DTypeError, ShapeError
 from tilemm.interop.base import HOST, Adapter, Description
+from tilemm.ir.dtypes import DType, resolve
+from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import CHUNK_BYTES
 from tilemm.plan.tensors import Layout
-from tilemm.program.dtypes import DType, resolve
-from tilemm.program.shapes import Shape
 
 
 def layout_from_bytes(array: Any, address: int, name: str) -> Layout:

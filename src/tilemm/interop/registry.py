@@ -15,11 +15,11 @@ _ADAPTED = (
 )
 # Arrays that can stand for values which do not exist yet, and the module of `tilemm.frameworks` that takes them.
 _DIVERTED = (
-    ("jax", "Array", "jax_calls"),
-    ("jax.core", "Tracer", "jax_calls"),
-    ("tensorflow", "Tensor", "tensorflow_calls"),
-    ("tensorflow", "Variable", "tensorflow_calls"),
-    ("torch.distributed.tensor", "DTensor", "torch_calls"),
+    ("jax", "Array", "jax.calls"),
+    ("jax.core", "Tracer", "jax.calls"),
+    ("tensorflow", "Tensor", "tensorflow.calls"),
+    ("tensorflow", "Variable", "tensorflow.calls"),
+    ("torch.distributed.tensor", "DTensor", "torch.calls"),
 )
 SUPPORTED = "NumPy, torch, CuPy, JAX, TensorFlow or DLPack"
 

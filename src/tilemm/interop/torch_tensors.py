@@ -11,10 +11,10 @@ from torch.autograd import forward_ad
 
 from tilemm.errors import DeviceError, ShapeError, TraceError
 from tilemm.interop.base import HOST, Adapter, Description, Differentiable, Diverted
+from tilemm.ir.dtypes import DType, resolve
+from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import CHUNK_BYTES
 from tilemm.plan.tensors import Layout
-from tilemm.program.dtypes import DType, resolve
-from tilemm.program.shapes import Shape
 
 _FORWARD_MODE = "forward mode"
 NO_SECOND_DERIVATIVE = (
@@ -88,7 +88,7 @@ class TorchAdapter(Adapter):
 
     def describe(self, array: Any, name: str) -> Description:
         if array.is_meta:
-            raise Diverted("torch_calls")
+            raise Diverted("torch.calls")
         if array.device.type not in ("cpu", "cuda"):
             raise DeviceError(f"{name} is on {array.device}. Move it to the CPU or a CUDA device.")
         layout = Layout(tuple(array.shape), array.stride(), resolve(array.dtype, name), array.data_ptr() % CHUNK_BYTES)
@@ -96,11 +96,11 @@ class TorchAdapter(Adapter):
 
     def check_type(self, kind: Any) -> None:
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # such as a fake tensor
-            raise Diverted("torch_calls")
+            raise Diverted("torch.calls")
 
     def mode(self) -> Any:
         if _dispatch_modes() or _is_tracing():  # they see only what goes through the dispatcher
-            raise Diverted("torch_calls")
+            raise Diverted("torch.calls")
         return _any_autocast() and (autocast_type("cpu"), autocast_type("cuda"))
 
     def autocast(self, device: int) -> DType | None:

@@ -10,12 +10,12 @@ from functools import cache
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from tilemm.kernels.epilogue import Epilogue
-from tilemm.program.dtypes import DType
+from tilemm.ir.dtypes import DType
+from tilemm.kernels.epilogue.generator import Epilogue
 
 WARP_SIZE = 32
 CHUNK_BYTES = 16  # the widest access, and the alignment that TMA and cp.async need
-KERNEL_HEADERS = Path(__file__).parent / "cuda"
+KERNEL_HEADERS = Path(__file__).parent
 GPU_WRAPPERS = Path(__file__).parent / "ptx"
 
 _INCLUDE = re.compile(r'#include "(.+)"')
@@ -33,7 +33,8 @@ class Part(NamedTuple):
 class KernelConfig(ABC):
     """What is fixed when a kernel is compiled. Each size is derived here, and the kernel only checks it."""
 
-    family: ClassVar[str]  # also the name of its .cuh file
+    family: ClassVar[str]
+    header: ClassVar[str]
     struct: ClassVar[str]
 
     @property
@@ -73,7 +74,7 @@ class Kernel:
             "}  // namespace tilemm\n\n"
             f"TM_KERNEL({self.name}, tilemm::Kernel, {config.threads}, {config.blocks_per_sm})\n"
         )
-        headers = with_headers(f"{config.family}.cuh", (wrappers, KERNEL_HEADERS))
+        headers = with_headers(config.header, (wrappers, KERNEL_HEADERS))
         return f'#define TM_ARCH {self.generation}\n{config.macros()}{headers}#line 1 "generated.cu"\n{generated}'
 
 

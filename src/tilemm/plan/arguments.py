@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilemm.errors import ShapeError
-from tilemm.kernels.epilogue import Epilogue
+from tilemm.ir.dtypes import DType
+from tilemm.kernels.epilogue.generator import Epilogue
 from tilemm.kernels.kernel import CHUNK_BYTES, ceil_div
 from tilemm.plan.problem import Elementwise
 from tilemm.plan.tensors import Tensor
-from tilemm.program.dtypes import DType
 
 TENSOR_MAP_BYTES = 128
 

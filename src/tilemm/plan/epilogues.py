@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 
-from tilemm.kernels.epilogue import Epilogue, Input, Reducer, Role
+from tilemm.ir.dtypes import UINT8
+from tilemm.kernels.auxiliary.config import FinishConfig, PointwiseConfig
+from tilemm.kernels.epilogue.generator import Epilogue, Input, Reducer, Role
 from tilemm.kernels.kernel import CHUNK_BYTES, WARP_SIZE, Kernel, Part, ceil_div
-from tilemm.kernels.passes import FinishConfig, PointwiseConfig
 from tilemm.plan.arguments import Packer, Partials, TileOrder
 from tilemm.plan.launch import Draft, Launch
 from tilemm.plan.problem import Elementwise, Merging, Problem
 from tilemm.plan.tensors import Tensor
-from tilemm.program.dtypes import UINT8
 
 _FETCHED_BYTES = 8  # an element, over all inputs: more would crowd the stages out of shared memory
 _RUN = 4

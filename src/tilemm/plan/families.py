@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tilemm.ir.dtypes import FLOAT32, INT32, INT64, Kind
+from tilemm.kernels.common.methods import LINE_BYTES, Form, Lack, Method, method_for
 from tilemm.kernels.kernel import ceil_div
-from tilemm.kernels.methods import LINE_BYTES, Form, Lack, Method, method_for
+from tilemm.options import Options
 from tilemm.plan.ladder import slice_length, tile_count
 from tilemm.plan.launch import refusal
-from tilemm.plan.options import Options
 from tilemm.plan.problem import Problem
 from tilemm.plan.target import Target
-from tilemm.program.dtypes import FLOAT32, INT32, INT64, Kind
 
 _TENSOR_RUNGS = ("wgmma", "mma")
 

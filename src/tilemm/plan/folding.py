@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from tilemm.fusion.chain import Buffer, Chain, Maths, Stage
+from tilemm.fusion.views import Access
+from tilemm.ir.shapes import MAX_DIMENSION, Shape
 from tilemm.kernels.kernel import CHUNK_BYTES, ceil_div
 from tilemm.plan.problem import Merging, Operands, Problem
 from tilemm.plan.tensors import Layout, Tensor
-from tilemm.program.shapes import MAX_DIMENSION, Shape
-from tilemm.program.stages import Buffer, Chain, Maths, Stage
-from tilemm.program.views import Access
 
 WORKSPACE_ALIGNMENT = 256
 

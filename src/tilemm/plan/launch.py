@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tilemm.errors import OptionError
+from tilemm.ir.dtypes import DType
 from tilemm.kernels.kernel import Kernel, ceil_div
+from tilemm.options import Config
 from tilemm.plan.arguments import Arguments
 from tilemm.plan.folding import WORKSPACE_ALIGNMENT
-from tilemm.plan.options import Config
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
-from tilemm.program.dtypes import DType
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+from tilemm.ir.dtypes import FLOAT32, DType
+from tilemm.kernels.common.methods import Form, Method
 from tilemm.kernels.kernel import CHUNK_BYTES
-from tilemm.kernels.methods import Form, Method
+from tilemm.plan.copies import Lines, add_realign, add_repack, plane_length
 from tilemm.plan.launch import Draft
 from tilemm.plan.problem import Operands, Problem
-from tilemm.plan.staging import Lines, add_realign, add_repack, plane_length
 from tilemm.plan.tensors import Tensor
-from tilemm.program.dtypes import FLOAT32, DType
 
 
 def majors(problem: Problem) -> tuple[bool, bool]:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tilemm.plan import ladder, ranking
+from tilemm.fusion.chain import Chain
+from tilemm.options import Options
+from tilemm.plan import ladder
 from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.families import choose_family
 from tilemm.plan.folding import fold
-from tilemm.plan.hopper import add_wgmma
 from tilemm.plan.launch import Draft, Plan
 from tilemm.plan.operands import rounded_to_tf32, staged
-from tilemm.plan.options import Options
 from tilemm.plan.problem import Problem
-from tilemm.plan.schedules import Choice
+from tilemm.plan.sm90 import ranking
+from tilemm.plan.sm90.launches import add_wgmma
+from tilemm.plan.sm90.schedules import Choice
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Layout
-from tilemm.program.stages import Chain
 
 # Given the problem and the Hopper schedules that suit it, the most promising first: the one to use, and why.
 Chooser = Callable[[Problem, list[Choice]], tuple[Choice, str]]

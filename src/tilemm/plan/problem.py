@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-from tilemm.kernels.methods import Method, Summing
+from tilemm.fusion.formula import Formula
+from tilemm.ir.dtypes import FLOAT32
+from tilemm.kernels.common.methods import Method, Summing
 from tilemm.plan.tensors import Tensor
-from tilemm.program.dtypes import FLOAT32
-from tilemm.program.formula import Formula
 
 Problemlike = TypeVar("Problemlike", bound="Elementwise")
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tilemm.fusion.formula import Formula
 from tilemm.kernels.kernel import ceil_div
 from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.launch import Draft
 from tilemm.plan.problem import Problem
 from tilemm.plan.tensors import Tensor
-from tilemm.program.formula import Formula
 
 _MAX_PARTIALS_BYTES = 48 << 20
 

@@ -7,9 +7,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tilemm.ir.dtypes import DType
+from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import CHUNK_BYTES
-from tilemm.program.dtypes import DType
-from tilemm.program.shapes import Shape
 
 
 class Layout(NamedTuple):

@@ -14,10 +14,10 @@ from tilemm.backends.cuda import tuning
 from tilemm.backends.cuda.driver import Device
 from tilemm.backends.cuda.launcher import CudaExecutable
 from tilemm.backends.cuda.memory import DeviceBuffer
-from tilemm.plan.options import Options
+from tilemm.fusion.chain import Chain
+from tilemm.options import Options
 from tilemm.plan.planner import plan
 from tilemm.plan.tensors import Layout
-from tilemm.program.stages import Chain
 
 
 class CudaBackend:

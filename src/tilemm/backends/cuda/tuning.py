@@ -12,14 +12,14 @@ from tilemm.backends.cuda.driver import Device
 from tilemm.backends.cuda.graphs import Stream, is_capturing, take_turns
 from tilemm.backends.cuda.launcher import CudaExecutable, load
 from tilemm.backends.cuda.memory import DeviceBuffer
+from tilemm.fusion.chain import Chain
 from tilemm.kernels.kernel import CHUNK_BYTES, ceil_div
+from tilemm.options import Options
 from tilemm.plan.launch import Plan
-from tilemm.plan.options import Options
 from tilemm.plan.planner import plan, trust_the_model
 from tilemm.plan.problem import Problem
-from tilemm.plan.schedules import Choice, Traits
+from tilemm.plan.sm90.schedules import Choice, Traits
 from tilemm.plan.tensors import Layout
-from tilemm.program.stages import Chain
 
 RECORD_VERSION = 1
 _CANDIDATES = 8

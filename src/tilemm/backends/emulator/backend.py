@@ -14,14 +14,14 @@ import numpy as np
 
 from tilemm.backends.emulator import build
 from tilemm.errors import DeviceError
+from tilemm.fusion.chain import Chain
 from tilemm.kernels.kernel import Kernel
+from tilemm.options import Options
 from tilemm.plan.arguments import TENSOR_MAP_BYTES
 from tilemm.plan.launch import Launch, Plan
-from tilemm.plan.options import Options
 from tilemm.plan.planner import plan
 from tilemm.plan.target import TYPICAL, Target
 from tilemm.plan.tensors import Layout
-from tilemm.program.stages import Chain
 
 _SMS = 4  # so few that small problems go round the persistent loops
 _POISON = 0xFF  # NaN in every float type

@@ -12,7 +12,7 @@
   extern "C" __global__ void __launch_bounds__(threads, blocks_per_sm)                         \
       name(const __grid_constant__ Kernel::Params params) { Kernel::run(params); }
 
-#include "basics.cuh"
+#include "common/basics.cuh"
 #include "ptx_threads.cuh"
 #include "ptx_memory.cuh"
 #include "ptx_math.cuh"

@@ -3,7 +3,7 @@
 // Threads are fibres, and one cluster runs at a time. Asynchronous work lands as late as the rules allow, and
 // memory that is not yet valid holds poison, so a missing wait gives a wrong result instead of a lucky one.
 #pragma once
-#include "basics.cuh"
+#include "common/basics.cuh"
 
 namespace tilemm::emu {
 

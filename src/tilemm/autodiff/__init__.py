@@ -1,0 +1,1 @@
+"""From a Program to its forward and backward Programs."""

@@ -1,0 +1,91 @@
+"""Traces a call whose arrays may have no values yet, so that a framework can record its Program and run it later."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tilemm.autodiff.gradients import Gradient
+from tilemm.backends.base import blank_view
+from tilemm.errors import DTypeError, TraceError
+from tilemm.ir.dtypes import DType
+from tilemm.ir.graph import Program
+from tilemm.ir.host_numbers import Numbers
+from tilemm.ir.shapes import Shape, infer_shapes
+from tilemm.plan.tensors import Layout
+from tilemm.runtime.binding import Binder, shapes_and_numbers
+from tilemm.tracing.outside import changed_while_traced, selects_trace
+from tilemm.tracing.trace import ArraySpec, ResultTypes, Trace, filled, substituted
+from tilemm.tracing.tracer import as_number
+
+Describe = Callable[[Any], ArraySpec | None]  # None for what is not one of the framework's arrays
+
+
+class Staged(NamedTuple):
+    trace: Trace
+    shapes: list[Shape]  # of the program's nodes
+    arrays: list[Any]
+    numbers: list[Any]  # all of the program's: the call's, and then those of its globals and closure
+
+    @property
+    def program(self) -> Program:
+        return self.trace.program
+
+    def returned(self, results: Sequence[Any]) -> Any:
+        return filled(self.trace.form, iter(results))
+
+
+def stage(
+    binder: Binder, arguments: Any, describe: Describe, library: str, dtype: ResultTypes, autocast: DType | None = None
+) -> Staged:
+    """`arguments` is (args, kwargs)."""
+    arrays, with_specs = split(arguments, describe, library)
+    trace, _, shapes = binder.trace(with_specs[0], with_specs[1], dtype, autocast)
+    outside = trace.outside_numbers()
+    if outside is None:
+        raise changed_while_traced()
+    return Staged(trace, shapes, arrays, shapes_and_numbers(with_specs)[1] + outside)
+
+
+def split(arguments: Any, describe: Describe, library: str) -> tuple[list[Any], Any]:
+    """The arrays, and the arguments with a spec in place of each."""
+    arrays = []
+
+    def replaced(leaf: Any) -> Any:
+        if selects_trace(leaf) or as_number(leaf) is not None:
+            return leaf
+        if spec := describe(leaf):
+            arrays.append(leaf)
+            return spec
+        raise DTypeError(
+            f"This call has {library} arrays, and also a {type(leaf).__module__}.{type(leaf).__qualname__}. "
+            "Convert all its arrays to one kind, so that one stream orders them and one allocator makes the result."
+        )
+
+    return arrays, substituted(arguments, replaced)
+
+
+def refuse_out(out: Any, library: str) -> None:
+    if out is not None:
+        raise TraceError(f"{library} arrays cannot be written to, so out= is refused. Use the returned array.")
+
+
+def with_host_arrays(arguments: Any, describe: Describe, library: str) -> Any:
+    """For `explain` and `source`: NumPy arrays of the same shapes and types, whose memory is never touched."""
+
+    def blank(leaf: Any) -> Any:
+        return blank_view(Layout.contiguous(leaf.shape, leaf.dtype)) if isinstance(leaf, ArraySpec) else leaf
+
+    return substituted(split(arguments, describe, library)[1], blank)
+
+
+@lru_cache(maxsize=1024)
+def gradient_of(
+    program: Program, shapes: tuple[Shape, ...], numbers: tuple[Any, ...], wanted: tuple[int, ...]
+) -> Gradient:
+    """`shapes` are the arrays'."""
+    node_shapes = infer_shapes(program, shapes)
+    values = Numbers(program, node_shapes).evaluate(numbers)
+    assert values is not None, "the call has passed the same guards"
+    return Gradient(program, node_shapes, values, wanted)

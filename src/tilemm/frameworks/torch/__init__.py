@@ -1,0 +1,1 @@
+"""torch's compiler, exporter, dispatch modes and DTensor."""

@@ -1,0 +1,238 @@
+"""Runs a Program on torch's DTensors. Each device runs all that it can as one local Program, fully fused.
+
+The Program is cut only where a sum runs across devices, or a value must be divided another way. There float32
+partials go through DTensor's own collectives, so what follows runs once, on the full sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+from tilemm.errors import DeviceError, DTypeError
+from tilemm.frameworks.sharding import SUMMED, Split, axis_maps, local_box, mapped, propagate, settled
+from tilemm.frameworks.torch import op as torch_op
+from tilemm.ir.builder import Builder
+from tilemm.ir.dtypes import INT64, resolve
+from tilemm.ir.graph import VIEW_OPS, Program, literal_value
+from tilemm.ir.host_numbers import Numbers
+from tilemm.ir.shapes import infer_shapes
+from tilemm.options import Options
+from tilemm.plan.tensors import Layout
+from tilemm.tracing import functions, reducing
+from tilemm.tracing.tracer import Traced
+
+
+def run(program: Program, options: Options, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+    if not all(isinstance(tensor, DTensor) for tensor in tensors):
+        raise DTypeError("This call has DTensors and plain tensors. Wrap the plain ones with DTensor.from_local.")
+    if any(tensor.device_mesh != tensors[0].device_mesh for tensor in tensors):
+        raise DeviceError("The DTensors of this call are on different meshes. Redistribute them to one.")
+    return _Call(program, options, tensors, numbers).results()
+
+
+class _Use(NamedTuple):
+    """A node, as a local Program needs it."""
+
+    node: int
+    split: Split
+    # For each dimension of the mesh, whether devices do different things with the same copy of it. Each then has
+    # only a share of its gradient.
+    shared: tuple[bool, ...]
+
+
+class _Call:
+    def __init__(self, program: Program, options: Options, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
+        self.program, self.nodes, self.options, self.tensors = program, program.nodes, options, tensors
+        self.mesh = tensors[0].device_mesh
+        self.shapes = infer_shapes(program, [tuple(map(int, tensor.shape)) for tensor in tensors])
+        self.values = Numbers(program, self.shapes).evaluate(numbers) or {}
+        splits = [tuple(p.dim if type(p) is Shard else None for p in tensor.placements) for tensor in tensors]
+        self.shardings = propagate(self.nodes, self.shapes, splits, self.mesh.shape)
+        self._whole: dict[int, Any] = {}
+        self._moved: dict[tuple[int, Split], Any] = {}
+
+    def results(self) -> list[Any]:
+        segment, results = _Segment(self), self.program.results
+        splits = [settled(self.shardings[result].split) for result in results]
+        outputs = segment.run(
+            segment.add([self.use(result, split) for result, split in zip(results, splits, strict=True)])
+        )
+        return [
+            self.assembled(*parts) for parts in zip(outputs, (self.shapes[r] for r in results), splits, strict=True)
+        ]
+
+    def use(self, node: int, split: Split) -> _Use:
+        return _Use(node, split, (False,) * len(split))
+
+    def box(self, node: int, split: Split) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return local_box(self.shapes[node], split, self.mesh.shape, self.mesh.get_coordinate())
+
+    def assembled(self, local: Any, shape: Sequence[int], split: Split) -> Any:
+        strides = Layout.contiguous(tuple(shape), INT64).strides
+        return DTensor.from_local(local, self.mesh, _placements(split), shape=torch.Size(shape), stride=strides)
+
+    def divided(self, node: int, split: Split) -> Any:
+        """The node's unrounded values as a DTensor with this split. Every device asks for the same, in one order."""
+        if node not in self._whole:
+            self._whole[node] = self._compute(node)
+        if (node, split) not in self._moved:
+            whole, placements = self._whole[node], _placements(split)
+            self._moved[node, split] = (
+                whole if whole.placements == placements else whole.redistribute(placements=placements)
+            )
+        return self._moved[node, split]
+
+    def _compute(self, position: int) -> Any:
+        node, split = self.nodes[position], self.shardings[position].split
+        if node.op == "array":
+            return self.tensors[node.detail[0]]
+        if node.op == "reduce" and SUMMED in split:
+            return self._reduce_across_devices(position)
+        segment = _Segment(self)
+        (value,) = segment.add([self.use(position, split)])
+        (local,) = segment.run([segment.builder.astype(value, node.dtype.compute)])
+        return self.assembled(local, self.shapes[position], split)
+
+    def _reduce_across_devices(self, position: int) -> Any:
+        """Each device reduces its part, and then each reduces all those results."""
+        node, sharding, segment = self.nodes[position], self.shardings[position], _Segment(self)
+        (kind, axes), (split,), builder = node.detail, sharding.arguments, segment.builder
+        (part,) = (Traced(builder, value) for value in segment.add([self.use(node.args[0], split)]))
+        first = {"argmax": "max", "argmin": "min", "exp_sum": "max"}.get(kind, kind)
+        partials = [getattr(reducing, first)(part, axes, True)]
+        if kind == "exp_sum":
+            partials = [functions.detach(partials[0]), reducing.exp_sum(part, axes, partials[0])]
+        elif kind != first:
+            start = segment.number(self.box(node.args[0], split)[0][axes[0]])
+            partials.append(
+                Traced(builder, builder.pointwise("add", getattr(reducing, kind)(part, axes[0], True).node, start))
+            )
+
+        shape = list(self.shapes[position])
+        for axis, count in zip(split, self.mesh.shape, strict=True):
+            if axis is not None and axis in axes:
+                shape[axis] *= count
+        kept, last = settled(sharding.split), _Segment(self)
+        gathered = [self.assembled(local, shape, split) for local in segment.run([p.node for p in partials])]
+        values, *rest = (
+            Traced(last.builder, last.array(one.redistribute(placements=_placements(kept)).to_local()))
+            for one in gathered
+        )
+        result = getattr(reducing, first)(values, axes, True)
+        if kind == "exp_sum":
+            result = reducing.sum(
+                functions.where(values == -torch.inf, 0, rest[0]) * functions.exp(values - result), axes, True
+            )
+        elif kind != first:
+            result = reducing.min(
+                functions.where((values == result) | (values != values), rest[0], 2**63 - 1), axes, True
+            )
+        return self.assembled(last.run([result.node])[0], self.shapes[position], kept)
+
+
+class _NeverNone(torch.autograd.Function):  # type: ignore[misc]
+    """Turns a missing gradient into zeros, since DTensor's collectives cannot take a missing one."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any) -> Any:
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient
+
+
+class _Segment:
+    """One local Program."""
+
+    def __init__(self, call: _Call) -> None:
+        self._call = call
+        self.builder = Builder.continuing(Program((), ()), [], {})
+        self._arrays: list[Any] = []
+        self._numbers: list[Any] = []
+
+    def array(self, tensor: Any) -> int:
+        self._arrays.append(_NeverNone.apply(tensor) if tensor.requires_grad else tensor)
+        return self.builder.array("a part", resolve(tensor.dtype, "a part"), tuple(map(int, tensor.shape)))
+
+    def number(self, value: Any) -> int:
+        self._numbers.append(int(value) if isinstance(value, bool) else value)
+        number = self.builder.number("a number", self._numbers[-1])
+        return (
+            self.builder.pointwise("not_equal", number, self.builder.literal(0)) if isinstance(value, bool) else number
+        )
+
+    def run(self, results: Sequence[int]) -> list[Any]:
+        return torch_op.run(self.builder.finish(results), self._call.options, self._arrays, self._numbers)
+
+    def add(self, roots: Sequence[_Use]) -> list[int]:
+        wanted: dict[int, dict[_Use, None]] = {}
+        for root in roots:
+            wanted.setdefault(root.node, {})[root] = None
+        for position in range(max(wanted), -1, -1):
+            for use in wanted.get(position, ()):
+                for argument in self._arguments(use) or ():
+                    if argument.node in self._call.nodes[position].reads:
+                        wanted.setdefault(argument.node, {})[argument] = None
+        made: dict[_Use, int] = {}
+        for position in sorted(wanted):
+            for use in wanted[position]:
+                made[use] = self._make(use, made)
+        return [made[root] for root in roots]
+
+    def _arguments(self, use: _Use) -> list[_Use] | None:
+        """None for a value that comes from outside this segment."""
+        call, node = self._call, self._call.nodes[use.node]
+        if node.dtype.is_number or node.op == "position":
+            return []
+        needed = call.shardings[use.node].arguments
+        if node.op in VIEW_OPS:  # the array beneath it can be divided in its stead
+            (axes,) = axis_maps(node, call.shapes[use.node], [call.shapes[node.args[0]]])
+            if any(axis is not None and axis not in axes for axis in use.split):
+                return None
+            needed = (mapped(use.split, axes),)
+        elif node.op == "array" or use.split != call.shardings[use.node].split:
+            return None
+        return [
+            _Use(
+                arg,
+                split,
+                tuple(
+                    own is None and (axis is not None or s)
+                    for own, axis, s in zip(split, use.split, use.shared, strict=True)
+                ),
+            )
+            for arg, split in zip(node.args, needed, strict=False)
+        ]
+
+    def _make(self, use: _Use, made: dict[_Use, int]) -> int:
+        call, builder, node = self._call, self.builder, self._call.nodes[use.node]
+        if node.dtype.is_number:
+            return builder.literal(literal_value(node)) if node.op == "literal" else self.number(call.values[use.node])
+        if node.op == "position":
+            position = builder.add("position", (self._shape_of(use),), INT64, node.detail)
+            return builder.pointwise("add", position, self.number(call.box(use.node, use.split)[0][node.detail[0]]))
+        arguments = self._arguments(use)
+        if arguments is None:
+            gradient = [Partial() if s else p for p, s in zip(_placements(use.split), use.shared, strict=True)]
+            value = self.array(call.divided(use.node, use.split).to_local(grad_placements=gradient))
+            return (
+                value if builder.nodes[value].dtype is node.dtype else builder.add("like", (value, value), node.dtype)
+            )
+        args = [made[one] if one.node in node.reads else self._shape_of(one) for one in arguments]
+        if node.op == "reduce" and len(node.args) > 1:
+            sibling = call.nodes[node.args[1]]
+            args.append(builder.add("reduce", (args[0],), sibling.dtype, sibling.detail))
+        return builder.add(node.op, tuple(args), node.dtype, node.detail, node.name)
+
+    def _shape_of(self, use: _Use) -> int:
+        model, shape = self._call.tensors[0].to_local(), self._call.box(use.node, use.split)[1]
+        return self.array(torch_op.shape_only(model, shape, torch.bool))
+
+
+def _placements(split: Split) -> tuple[Any, ...]:
+    return tuple(Replicate() if axis is None else Partial() if axis == SUMMED else Shard(axis) for axis in split)

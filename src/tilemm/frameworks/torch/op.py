@@ -1,0 +1,162 @@
+"""The torch op `tilemm::fused`, which runs a Program. Compiled graphs and exported models hold it, with its text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from tilemm.autodiff.gradients import Gradient
+from tilemm.errors import DeviceError, TraceError
+from tilemm.frameworks.deferred import gradient_of
+from tilemm.interop.torch_tensors import NO_SECOND_DERIVATIVE, NO_TRANSFORMS, wants_gradient
+from tilemm.ir.dtypes import Kind
+from tilemm.ir.graph import Program
+from tilemm.ir.shapes import Shape, infer_shapes
+from tilemm.ir.stored import from_json, to_json
+from tilemm.options import Config, Options
+from tilemm.runtime.binding import ProgramBinder
+from tilemm.runtime.dispatch import Dispatcher
+
+FORMAT_VERSION = 1
+_STORED_OPTIONS = ("device", "precision", "batch_invariant", "tune")
+
+_plain_keys: dict[int, bool] = {}
+_library = torch.library.Library("tilemm", "DEF")
+_library.define(
+    "fused(Tensor[] arrays, SymInt[] ints, float[] floats, str text) -> Tensor[]",
+    tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides],
+)
+
+
+def run(program: Program, options: Options, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+    floats = [float(number) for number in numbers if isinstance(number, float | torch.SymFloat)]
+    ints = [number for number in numbers if not isinstance(number, float | torch.SymFloat)]
+    results: list[Any] = torch.ops.tilemm.fused(
+        list(arrays), ints, floats, text_of(program, replace(options, out_dtype=None))
+    )
+    return results
+
+
+def example(value: Any) -> Any:
+    """A symbol's value in the call that is being traced. Unlike `int`, this does not fix it."""
+    if not isinstance(value, torch.SymInt | torch.SymFloat):
+        return value
+    if value.node.hint is None:
+        raise TraceError("A size depends on a tensor's values, so it cannot be traced. Call tilemm outside that graph.")
+    return value.node.hint
+
+
+@lru_cache(maxsize=1024)
+def text_of(program: Program, options: Options) -> str:
+    stored = {name: getattr(options, name) for name in _STORED_OPTIONS} | {"kernel": asdict(options.kernel)}
+    return json.dumps({"version": FORMAT_VERSION, "options": stored, "program": json.loads(to_json(program))})
+
+
+@lru_cache(maxsize=1024)
+def _loaded(text: str) -> tuple[Program, Dispatcher]:
+    try:
+        data = json.loads(text)
+        version, options, program = data["version"], data["options"], json.dumps(data["program"])
+        if version == FORMAT_VERSION:
+            options = Options().updated(options | {"kernel": Config(**options["kernel"])})
+    except (KeyError, TypeError, ValueError) as error:
+        raise TraceError(f"This is not a tilemm program ({error!r}). Export it again.") from None
+    if version != FORMAT_VERSION:
+        raise TraceError(
+            f"This model has format version {version}, and this tilemm reads {FORMAT_VERSION}. Upgrade it."
+        )
+    loaded = from_json(program)
+    return loaded, Dispatcher(ProgramBinder(loaded), options, heeds_modes=False)
+
+
+def _numbers(program: Program, ints: Sequence[Any], floats: Sequence[float]) -> list[Any]:
+    if not ints and not floats:
+        return []
+    sources = {Kind.INTEGER: iter(ints), Kind.FLOAT: iter(floats)}
+    return [next(sources[node.dtype.kind], None) for node in program.inputs("number")]
+
+
+def _real(arrays: list[Any], ints: list[int], floats: list[float], text: str) -> Any:
+    program, dispatcher = _loaded(text)
+    with torch.no_grad():
+        return dispatcher.call((*arrays, *_numbers(program, ints, floats)), {}, None)
+
+
+def _fake(arrays: list[Any], ints: list[Any], floats: list[float], text: str) -> list[Any]:
+    program, _ = _loaded(text)
+    if len(devices := {str(array.device) for array in arrays}) > 1:
+        raise DeviceError(f"The arrays are on {' and '.join(sorted(devices))}. Move them to one device.")
+    shapes = infer_shapes(program, [tuple(array.shape) for array in arrays])
+    return [arrays[0].new_empty(shapes[r], dtype=getattr(torch, program.nodes[r].dtype.name)) for r in program.results]
+
+
+def _leads_to_a_device(keys: Any) -> bool:
+    """Whether nothing below autograd, such as a mode or a fake tensor, has a say in a call with these dispatch keys."""
+    if (known := _plain_keys.get(bits := keys.raw_repr())) is None:
+        below = (keys & torch._C._after_ADInplaceOrView_keyset).highestPriorityTypeId()
+        known = _plain_keys[bits] = below in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+    return known
+
+
+def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[float], text: str) -> Any:
+    """Our own autograd kernel: the one that torch would generate answers forward mode with zeros."""
+    if torch._C._are_functorch_transforms_active():
+        raise TraceError(NO_TRANSFORMS)
+    program, dispatcher = _loaded(text)
+    numbers = _numbers(program, ints, floats)
+    wanted = tuple(number for number, array in enumerate(arrays) if wants_gradient(array, "An array"))
+    if not wanted:
+        if _leads_to_a_device(keys):  # a second way through the dispatcher would cost more than the call
+            return dispatcher.call((*arrays, *numbers), {}, None)
+        with torch._C._AutoDispatchBelowAutograd():
+            return list(torch.ops.tilemm.fused(arrays, ints, floats, text))
+    shapes = [tuple(array.shape) for array in arrays]
+    if any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
+        for shape in infer_shapes(program, shapes):
+            for size in shape:  # the derivative depends on this, and asking makes torch check it
+                bool(size > 1 or size == 1)
+    examples = tuple(tuple(map(example, shape)) for shape in shapes), tuple(map(example, numbers))
+    return list(_Recorded.apply((gradient_of(program, *examples, wanted), dispatcher.options, numbers), *arrays))
+
+
+class _Recorded(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Gradient, Options, list[Any]], *arrays: Any) -> tuple[Any, ...]:
+        gradient, options, numbers = ctx.call = call
+        returned = run(gradient.forward, options, arrays, numbers)
+        results = returned[: len(gradient.differentiable)]
+        ctx.forms, ctx.inputs = [(tuple(t.shape), t.dtype) for t in (*arrays, *results)], len(arrays)
+        ctx.save_for_backward(*gradient.residuals(arrays, returned))
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(r for r, has in zip(results, gradient.differentiable, strict=True) if not has))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise TraceError(NO_SECOND_DERIVATIVE)
+        gradient, options, numbers = ctx.call
+        given = tuple(one is not None for one in upstream)
+        found = {}
+        if any(given):
+            program, gives = gradient.backward(given)
+            model = upstream[given.index(True)]
+            arrays = gradient.backward_arrays(ctx.saved_tensors, upstream)
+            arrays = [shape_only(model, *ctx.forms[i]) if array is None else array for i, array in enumerate(arrays)]
+            found = dict(zip(gives, run(program, options, arrays, numbers), strict=True)) if gives else {}
+        return None, *map(found.get, range(ctx.inputs))
+
+
+def shape_only(model: Any, shape: Shape, dtype: Any) -> Any:
+    """For an array that a program does not read. It is on the model's device, and takes no memory."""
+    return model.new_empty((), dtype=dtype).expand(shape)
+
+
+_library.impl("fused", _real, "CompositeExplicitAutograd")
+_library.impl("fused", _differentiable, "Autograd", with_keyset=True)
+torch.library.register_fake("tilemm::fused", _fake, lib=_library)

@@ -1,0 +1,40 @@
+"""Gives a Chain one more leading axis, for vmap. A batch that shares its weights then folds into M as any other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilemm.fusion.chain import Buffer, Chain, Maths, Stage
+from tilemm.fusion.views import Access, Walk
+
+
+def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
+    """`batched` tells which arrays have the new axis. All results and temporaries do."""
+
+    def shifted(axis: int | None) -> int | None:
+        return None if axis is None else axis + 1
+
+    def access(old: Access) -> Access:
+        has_axis = old.buffer is not None and (old.buffer >= chain.arrays or batched[old.buffer])
+        view = (walk._replace(axis=shifted(walk.axis)) for walk in old.view)
+        return old._replace(view=(*[Walk(0)] * has_axis, *view))
+
+    def maths(old: Maths) -> Maths:
+        return old._replace(inputs=tuple(map(access, old.inputs)), outputs=tuple(map(access, old.outputs)))
+
+    def stage(old: Stage) -> Stage:
+        products = tuple(
+            p._replace(a=access(p.a), b=access(p.b), row_axis=shifted(p.row_axis), column_axis=shifted(p.column_axis))
+            for p in old.products
+        )
+        finishes = tuple(
+            f._replace(axes=tuple(axis + 1 for axis in f.axes), maths=maths(f.maths)) for f in old.finishes
+        )
+        return replace(old, shape=(size, *old.shape), products=products, maths=maths(old.maths), finishes=finishes)
+
+    def buffers(old: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+        return tuple(buffer._replace(shape=(size, *buffer.shape)) for buffer in old)
+
+    stages = tuple(map(stage, chain.stages)) if size else ()
+    return replace(chain, results=buffers(chain.results), temporaries=buffers(chain.temporaries), stages=stages)

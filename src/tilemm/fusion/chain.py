@@ -1,0 +1,74 @@
+"""A Chain: a Program for given shapes, cut into stages that each run as one main kernel. cutting.py makes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilemm.fusion.formula import Formula
+from tilemm.fusion.views import Access
+from tilemm.ir.dtypes import DType
+from tilemm.ir.shapes import Shape
+
+
+class Product(NamedTuple):
+    """The summed axes are numbered after the stage's last one. Where there are several, they merge into one."""
+
+    a: Access
+    b: Access
+    depth: Shape
+    row_axis: int | None
+    column_axis: int | None
+    precision: str | None  # its own, which overrides the option
+
+    def swapped(self) -> Product:
+        return self._replace(a=self.b, b=self.a, row_axis=self.column_axis, column_axis=self.row_axis)
+
+
+class Maths(NamedTuple):
+    """A formula, with what it reads and writes."""
+
+    formula: Formula
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+    scalars: tuple[int, ...]  # which of the chain's
+
+
+class Finish(NamedTuple):
+    """Merges the partials of the stage's reductions over these axes, and does the maths that follows them."""
+
+    axes: tuple[int, ...]
+    reductions: tuple[int, ...]
+    maths: Maths
+
+
+@dataclass(frozen=True)
+class Stage:
+    shape: Shape
+    products: tuple[Product, ...]  # none, one, or two over the same tile
+    maths: Maths
+    finishes: tuple[Finish, ...] = ()
+    steady: bool = False  # its product is computed elsewhere too, and the two must agree to the bit
+
+    @property
+    def accesses(self) -> list[Access]:
+        parts = (self.maths, *(finish.maths for finish in self.finishes))
+        operands = [operand for product in self.products for operand in (product.a, product.b)]
+        return operands + [access for maths in parts for access in (*maths.inputs, *maths.outputs)]
+
+
+class Buffer(NamedTuple):
+    shape: Shape
+    dtype: DType
+    is_operand: bool = False
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Its buffers are numbered in this order: the call's arrays, the results, the temporaries."""
+
+    arrays: int
+    results: tuple[Buffer, ...]
+    temporaries: tuple[Buffer, ...]
+    stages: tuple[Stage, ...]
+    scalars: tuple[tuple[int, DType], ...]  # the program's number nodes, and the types they are used in

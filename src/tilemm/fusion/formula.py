@@ -1,0 +1,107 @@
+"""A Formula: what a launch computes for one element, as straight-line steps with explicit types.
+
+It holds no shapes and no layout. The CPU backend interprets it and the code generator turns it into CUDA.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from tilemm.ir.dtypes import DType
+from tilemm.ir.ops import OPS, Rule
+
+
+class Step(NamedTuple):
+    """`op` is an entry of the op table, or one of:
+
+    product   the finished sum of product number `detail`. Arguments are the peaks by which its operands were scaled.
+    reduced   the finished value of reduction number `detail`, after its partials are merged
+    input     input number `detail`, widened to its compute type
+    scalar    run-time scalar number `detail`
+    literal   the number whose repr is `detail`
+    convert   the argument, rounded to `dtype` and widened to that type's compute type
+    """
+
+    op: str
+    args: tuple[int, ...]
+    dtype: DType
+    detail: int | str = 0
+
+
+class Output(NamedTuple):
+    step: int
+    dtype: DType  # that it is rounded to on its way to memory
+
+
+class Reduce(NamedTuple):
+    step: int
+    kind: str
+
+
+@dataclass(frozen=True)
+class Formula:
+    steps: tuple[Step, ...]
+    outputs: tuple[Output, ...]
+    reductions: tuple[Reduce, ...] = ()
+    fast: bool = False  # all that comes of it is short enough to hide the error of the approximate instructions
+
+    @staticmethod
+    def product_alone(sum_type: DType) -> Formula:
+        return Formula((Step("product", (), sum_type),), (Output(0, sum_type),))
+
+    @cached_property
+    def sum_types(self) -> list[DType]:
+        """One for each product. They are all the same."""
+        return [step.dtype for step in self.steps if step.op == "product"]
+
+    @cached_property
+    def compared(self) -> set[int]:
+        """The steps behind a comparison of two arrays, such as `z == z.max()`, where the last bit counts."""
+        constant = ("literal", "scalar")
+        return steps_behind(
+            self.steps,
+            (
+                number
+                for number, step in enumerate(self.steps)
+                if is_comparison(step) and all(self.steps[arg].op not in constant for arg in step.args)
+            ),
+        )
+
+    @cached_property
+    def deciding(self) -> set[int]:
+        """The steps on which a comparison or an extreme rests. No rounding would hide an error in them."""
+        comparisons = [number for number, step in enumerate(self.steps) if is_comparison(step)]
+        return steps_behind(self.steps, [*comparisons, *(r.step for r in self.reductions if r.kind != "sum")])
+
+    def with_scaled_products(self, first_input: int) -> Formula:
+        """Each product gets two new inputs, numbered from `first_input`: the peak of its row, and of its column."""
+        count = 2 * len(self.sum_types)
+        steps = [Step("input", (), self.sum_types[0], first_input + number) for number in range(count)]
+        for step in self.steps:
+            args = tuple(arg + count for arg in step.args)
+            if step.op == "product":
+                args = 2 * int(step.detail), 2 * int(step.detail) + 1
+            steps.append(step._replace(args=args))
+        outputs = tuple(output._replace(step=output.step + count) for output in self.outputs)
+        reductions = tuple(reduction._replace(step=reduction.step + count) for reduction in self.reductions)
+        return Formula(tuple(steps), outputs, reductions, self.fast)
+
+    def with_products_exchanged(self) -> Formula:
+        steps = (step._replace(detail=1 - int(step.detail)) if step.op == "product" else step for step in self.steps)
+        return replace(self, steps=tuple(steps))
+
+
+def is_comparison(step: Step) -> bool:
+    return step.op in OPS and OPS[step.op].rule is Rule.COMPARE
+
+
+def steps_behind(steps: Sequence[Step], roots: Iterable[int]) -> set[int]:
+    """The roots, and all that they are computed from."""
+    found = set(roots)
+    for number in reversed(range(len(steps))):
+        if number in found:
+            found.update(steps[number].args)
+    return found

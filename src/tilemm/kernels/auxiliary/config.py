@@ -1,0 +1,118 @@
+"""Configs of the kernels that run before or after a product."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tilemm.ir.dtypes import DType
+from tilemm.kernels.common.methods import Form
+from tilemm.kernels.kernel import CHUNK_BYTES, WARP_SIZE, Constant, KernelConfig, Part
+
+
+@dataclass(frozen=True)
+class PointwiseConfig(KernelConfig):
+    family = "pointwise"
+    header = "auxiliary/pointwise.cuh"
+    struct = "Pointwise"
+    warps = 4
+
+    warp_rows: int
+
+    @property
+    def part(self) -> Part:
+        return Part(self.warp_rows, 4 * WARP_SIZE)  # a thread takes a run of 4 columns
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.warps * self.warp_rows, self.part.columns
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP_SIZE
+
+    def constants(self) -> dict[str, Constant]:
+        return {"warp_rows": self.warp_rows, "patch_rows": min(4, self.warp_rows)}
+
+
+@dataclass(frozen=True)
+class FinishConfig(KernelConfig):
+    family = "finish"
+    header = "auxiliary/finish.cuh"
+    struct = "Finish"
+
+    @property
+    def threads(self) -> int:
+        return 256
+
+    def constants(self) -> dict[str, Constant]:
+        return {}
+
+
+@dataclass(frozen=True)
+class RealignConfig(KernelConfig):
+    family = "realign"
+    header = "auxiliary/realign.cuh"
+    struct = "Realign"
+
+    dtype: DType
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return 32, WARP_SIZE * CHUNK_BYTES // self.dtype.size
+
+    @property
+    def threads(self) -> int:
+        return 256
+
+    def constants(self) -> dict[str, Constant]:
+        return {"Element": self.dtype, "block_m": self.tile[0], "block_n": self.tile[1]}
+
+
+class Along(Enum):
+    """The axis along which an operand is in whole, aligned vectors."""
+
+    K = auto()
+    ROWS = auto()
+    NEITHER = auto()
+
+
+@dataclass(frozen=True)
+class RepackConfig(KernelConfig):
+    family = "repack"
+    header = "auxiliary/repack.cuh"
+    struct = "Repack"
+
+    source: DType
+    copy: DType
+    form: Form
+    k_major: bool  # the source
+    aligned: bool = False
+
+    @property
+    def patch(self) -> tuple[int, int]:
+        return min(4, CHUNK_BYTES // self.source.size), CHUNK_BYTES // self.copy.size
+
+    @property
+    def vector_bytes(self) -> int:
+        """The alignment that its wide loads need."""
+        return min(CHUNK_BYTES, self.patch[self.k_major] * self.source.size)
+
+    @property
+    def threads_along_k(self) -> int:
+        return 8 if self.k_major else 4
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.threads // self.threads_along_k * self.patch[0], self.threads_along_k * self.patch[1]
+
+    @property
+    def threads(self) -> int:
+        return 128
+
+    def constants(self) -> dict[str, Constant]:
+        along = Along.NEITHER if not self.aligned else Along.K if self.k_major else Along.ROWS
+        return {
+            **{"From": self.source, "To": self.copy, "form": self.form, "along": along},
+            **{"patch_rows": self.patch[0], "threads_along_k": self.threads_along_k},
+        }

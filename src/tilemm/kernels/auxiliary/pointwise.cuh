@@ -1,0 +1,65 @@
+// An epilogue with no main loop. It serves a stage with no product, and a split of K: there its product is the
+// sum of the slices' partial sums, in their order.
+#pragma once
+#include "epilogue/runs.cuh"
+
+namespace tilemm {
+
+template <class Cfg, class Epilogue>
+struct Pointwise {
+  using Sum = typename Epilogue::Sum;
+  using Run = Vector<Sum, 4>;
+
+  struct Params {
+    Matrix<Sum> partials;  // the outer batch axis counts slices, and rows are padded to whole runs
+    alignas(8) u32 slices;
+    Sizes sizes;
+    TileOrder order;
+    Epilogue epilogue;
+  };
+
+  // A warp takes some whole rows of the tile, and a thread a run of 4 columns in each.
+  struct WarpLayout {
+    static constexpr u32 rows = Cfg::warp_rows, columns = 4 * kWarpSize, interleaved = 1, row_gap = rows;
+    static constexpr int patch_rows = Cfg::patch_rows, patches_down = rows / patch_rows;
+    static constexpr int patch_columns = 4, patches_across = 1, thread_columns = 4;
+    static constexpr u32 row_lanes = 0, column_lanes = kWarpSize - 1;
+
+    static TM_DEVICE u32 row(u32 i) { return i; }
+    static TM_DEVICE u32 column(u32 j) { return 4 * ptx::lane_index() + j; }
+  };
+
+  static TM_DEVICE Run add_slices(const Params& p, Batch batch, u32 row, u32 column) {
+    constexpr u32 kGroup = 64 / sizeof(Sum);  // a group's loads are all under way before an addition has to wait
+    const Sum* next = p.partials.at({0, batch.inner}, row, column);
+    Run sums{};
+#pragma unroll 1
+    for (u32 first = 0; first < p.slices; first += kGroup) {
+      Run group[kGroup];
+#pragma unroll
+      for (u32 i = 0; i < kGroup; ++i, next += p.partials.strides.outer)
+        group[i] = first + i < p.slices ? ptx::load_global(reinterpret_cast<const Run*>(next)) : Run{};
+#pragma unroll
+      for (const Run& partial : group)
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums.at[j] = add_wrapping(sums.at[j], partial.at[j]);
+    }
+    return sums;
+  }
+
+  static TM_DEVICE void run(const Params& p) {
+    Tile origin = begin_block(p.order);
+    origin.row += ptx::thread_index() / kWarpSize * WarpLayout::rows;
+    if (origin.row >= p.sizes.m) return;
+    const u32 column = origin.column + WarpLayout::column(0);
+    Run sums = {};
+    if constexpr (Epilogue::products > 0) {
+      static_assert(WarpLayout::rows == 1);
+      if (column < p.sizes.n) sums = add_slices(p, origin.batch, origin.row, column);
+    }
+    finish_runs<WarpLayout>(p.epilogue, p.sizes, origin,
+                            [&](int, int j) { return typename Epilogue::Sums{{sums.at[j]}}; });
+  }
+};
+
+}  // namespace tilemm

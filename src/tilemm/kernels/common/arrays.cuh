@@ -1,0 +1,56 @@
+// Arrays in global memory, as a kernel's parameters describe them. plan/arguments.py packs these structs.
+#pragma once
+#include "common/numbers.cuh"
+
+namespace tilemm {
+
+// The planner merges a call's batch axes into at most two.
+struct Batch { u32 outer, inner; };
+
+// Each size is under 2^31, so a tile that overhangs its matrix still has 32-bit coordinates.
+struct alignas(8) Sizes { u32 m, n; };
+
+// In elements. Any of them can be negative or zero.
+struct Strides {
+  i64 outer, inner, row, column;
+
+  TM_DEVICE i64 offset(Batch batch, u32 r, u32 c) const {
+    return batch.outer * outer + batch.inner * inner + r * row + c * column;
+  }
+};
+
+template <class T>
+struct Matrix {
+  using Element = T;
+  T* data;
+  Strides strides;
+
+  TM_DEVICE T* at(Batch batch, u32 row, u32 column) const { return data + strides.offset(batch, row, column); }
+  TM_DEVICE T load(Batch batch, u32 row, u32 column) const { return ptx::load_global(at(batch, row, column)); }
+};
+
+// A row or column index. It is read like a matrix, but its value is its own offset.
+struct Position {
+  i64 start;
+  Strides strides;
+
+  TM_DEVICE i64 load(Batch batch, u32 row, u32 column) const { return start + strides.offset(batch, row, column); }
+};
+
+// An aligned row-major input that a kernel may fetch into shared memory ahead of its use. `Before` is the
+// sum of the element sizes of the fetched inputs before it.
+template <class T, int Before>
+struct Fetched : Matrix<T> {};
+
+// An input whose rows are whole, aligned runs of 4.
+template <class T>
+struct InRuns : Matrix<T> {};
+
+// A result. One store can hold `Width` neighbours of a row.
+template <class T, int Width>
+struct Result : Matrix<T> {};
+
+template <class T>
+struct alignas(8) Scalar { T value; };
+
+}  // namespace tilemm

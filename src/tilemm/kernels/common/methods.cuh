@@ -1,0 +1,118 @@
+// How each number type goes through the tensor cores, in mma and wgmma alike. kernels/methods.py chooses.
+//
+// Every instruction takes one step of 32 bytes along k, whatever the type. So the types differ only in which steps
+// of A meet which steps of B, and in when the sums leave the tensor cores.
+#pragma once
+#include "common/numbers.cuh"
+
+namespace tilemm {
+
+enum class Summing {
+  whole,     // the sums stay in the tensor cores
+  promoted,  // float8, which they add with some 14 bits: each k-block's sums are added in float32 outside them
+  halves,    // float32 as a high and a low float16, promoted likewise. A line holds 32 high halves, then the 32 low.
+  bytes,     // integers as planes of bytes, one after the other along k. Each pair of planes is a product.
+};
+
+constexpr int kStepBytes = 32;
+
+// The steps of one k-block, and the k at which each reads the operands.
+template <class Cfg>
+struct Steps {
+  static constexpr bool halves = Cfg::summing == Summing::halves, promoted = halves || Cfg::summing == Summing::promoted;
+  static constexpr int depth = kStepBytes / sizeof(typename Cfg::A);
+  static constexpr int count = halves ? 6 : Cfg::block_k / depth;
+
+  // Low by high and high by low come first, while the sums are too small to truncate them. Low by low is left out.
+  static constexpr int k(int step, bool low_first) {
+    return depth * (halves ? step % 2 + 2 * (step / 2 == !low_first) : step);
+  }
+  static constexpr int a_k(int step) { return k(step, !Cfg::mirrored); }
+  static constexpr int b_k(int step) { return k(step, Cfg::mirrored); }
+};
+
+// The types of one instruction's operands.
+template <class First, class Second>
+struct Types {
+  using A = First;
+  using B = Second;
+};
+
+// One product of two planes, over `count` k-blocks from the `first`.
+struct Term { u32 a_plane, b_plane, first, count; };
+
+// Pairs of planes whose weight is beyond the sum's width are left out. K goes in spans, for two reasons: a span's
+// sum of byte products cannot overflow 32 bits, and its planes stay in L2 from one pair to the next.
+template <class Cfg, class Visit>
+TM_DEVICE void for_each_term(u32 k_blocks, Visit visit) {
+  if constexpr (Cfg::summing != Summing::bytes) {
+    visit(Term{0, 0, 0, k_blocks});
+  } else {
+    constexpr u32 kSpan = 2048 / Cfg::block_k;
+#pragma unroll 1
+    for (u32 first = 0; first < k_blocks; first += kSpan)
+#pragma unroll 1
+      for (u32 a = 0; a < Cfg::planes; ++a)
+#pragma unroll 1
+        for (u32 b = 0; b < smaller<u32>(Cfg::planes, sizeof(typename Cfg::Sum) - a); ++b)
+          visit(Term{a, b, first, smaller(kSpan, k_blocks - first)});
+  }
+}
+
+template <int First, int Count, class Sum, int Strips, int All>
+TM_DEVICE void clear_sums(Sum (&sums)[Strips][All]) {
+#pragma unroll
+  for (int i = 0; i < Strips * Count; ++i) sums[i / Count][First + i % Count] = 0;
+}
+
+// Sets sums[...][First, First + Count). `multiply(partial, term, types)` must set `partial` to the term's sums.
+template <class Cfg, int First, int Count, class Sum, int Strips, int All, class Multiply>
+TM_DEVICE void sum_byte_products(Sum (&sums)[Strips][All], u32 k_blocks, Multiply multiply) {
+  using A = typename Cfg::A;
+  using B = typename Cfg::B;
+  clear_sums<First, Count>(sums);
+  i32 partial[Strips][Count];
+  for_each_term<Cfg>(k_blocks, [&](Term term) {
+    // Only the top plane has a sign.
+    const bool a_top = is_same<A, u8> || term.a_plane == Cfg::planes - 1;
+    const bool b_top = is_same<B, u8> || term.b_plane == Cfg::planes - 1;
+    if (a_top && b_top) multiply(partial, term, Types<A, B>{});
+    else if (a_top) multiply(partial, term, Types<A, u8>{});
+    else if (b_top) multiply(partial, term, Types<u8, B>{});
+    else multiply(partial, term, Types<u8, u8>{});
+    const Sum weight = Sum(1) << 8 * (term.a_plane + term.b_plane);
+#pragma unroll
+    for (int i = 0; i < Strips * Count; ++i) {
+      Sum& sum = sums[i / Count][First + i % Count];
+      sum = multiply_add<Sum>(partial[i / Count][i % Count], weight, sum);
+    }
+  });
+}
+
+// Tensor cores truncate as they add floats, so the error of a long sum of one sign grows in step with its length.
+// Such a sum is therefore made in spans, whose results are added with proper rounding.
+//
+// `multiply(first, count)` must set sums[...][First, First + Count) to the product over that range of the `depth`.
+// With no `Span` it runs once. The totals are needed so seldom that they live in memory, and take no registers.
+template <int Span, int First, int Count, class Sum, int Strips, int All, class Multiply>
+TM_DEVICE void sum_in_spans(Sum (&sums)[Strips][All], u32 depth, Multiply multiply) {
+  if constexpr (Span == 0) {
+    multiply(0, depth);
+  } else {
+    volatile float totals[Strips * Count];
+#pragma unroll 1
+    for (u32 first = 0; first < depth; first += Span) {
+      multiply(first, smaller<u32>(Span, depth - first));
+      if (first > 0) {
+#pragma unroll
+        for (int i = 0; i < Strips * Count; ++i) sums[i / Count][First + i % Count] += totals[i];
+      }
+      if (first + Span < depth) {
+#pragma unroll
+        for (int i = 0; i < Strips * Count; ++i) totals[i] = sums[i / Count][First + i % Count];
+      }
+    }
+  }
+}
+
+}  // namespace tilemm

@@ -1,0 +1,114 @@
+"""How each number type goes through the tensor cores. cuda/methods.cuh is the kernels' side of this table."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import NamedTuple
+
+from tilemm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, DType, Kind
+from tilemm.kernels.kernel import Constant
+
+LINE_BYTES = 128  # of a swizzled tile
+_LONGEST_PLAIN_SUM, _SPAN = 36864, 8192
+_FLOAT8_MMA = (89, 120)  # elsewhere mma.sync lacks it, or only imitates it
+_FLOAT64_MMA = (80, 90, 100)
+
+
+class Summing(Enum):
+    WHOLE = auto()
+    PROMOTED = auto()
+    HALVES = auto()
+    BYTES = auto()
+
+
+class Form(Enum):
+    """What the staging pass makes of an operand: see cuda/repack.cuh."""
+
+    SAME = auto()
+    TF32 = auto()
+    HALVES = auto()
+    BYTES = auto()
+
+
+@dataclass(frozen=True)
+class Method:
+    a: DType  # as the tensor cores read it: float32 is tf32, and of several planes this is the top one's
+    b: DType
+    sum_type: DType
+    summing: Summing = Summing.WHOLE
+    form: Form = Form.SAME
+    planes: int = 1
+    mirrored: bool = False  # its operands are swapped, and it must still add in the same order
+
+    @property
+    def size(self) -> int:
+        return self.a.size
+
+    @property
+    def line(self) -> int:
+        """The elements along k of one line."""
+        return LINE_BYTES // self.size
+
+    @property
+    def promotes(self) -> bool:
+        """Whether sums leave the tensor cores in the main loop, and so need a second set of registers."""
+        return self.summing is not Summing.WHOLE
+
+    @property
+    def needs_k_major(self) -> bool:
+        """Tensor cores transpose 16-bit operands only, and float64 is read one element at a time."""
+        return self.promotes or self.size not in (2, 8)
+
+    @property
+    def terms(self) -> int:
+        """The products of planes that make one product."""
+        return sum(a + b < self.sum_type.size for a in range(self.planes) for b in range(self.planes))
+
+    def span(self, depth: int) -> int:
+        """The length of the spans in which a sum this long is made, or 0."""
+        truncates = self.sum_type is FLOAT32 and not self.promotes
+        return _SPAN if truncates and depth > _LONGEST_PLAIN_SUM else 0
+
+    def swapped(self) -> Method:
+        return replace(self, a=self.b, b=self.a, mirrored=self.summing is Summing.HALVES and not self.mirrored)
+
+    def constants(self) -> dict[str, Constant]:
+        types = {"A": self.a, "B": self.b, "Sum": self.sum_type}
+        return {**types, "summing": self.summing, "planes": self.planes, "mirrored": self.mirrored}
+
+    def __str__(self) -> str:
+        if self.summing is Summing.HALVES:
+            return "as 3 products of float16 halves"
+        if self.planes > 1:
+            return f"as {self.terms} products of bytes"
+        names = dict.fromkeys("tf32" if dtype is FLOAT32 else dtype.name for dtype in (self.a, self.b))
+        return f"in {' by '.join(names)}"
+
+
+class Lack(NamedTuple):
+    reason: str
+
+
+def method_for(family: str, generation: int, a: DType, b: DType, sum_type: DType, precision: str) -> Method | Lack:
+    """How `mma` or `wgmma` multiplies such operands on this generation of card, or why it cannot."""
+    if family == "wgmma" and generation != 90:
+        return Lack("only Hopper (sm_90) has wgmma")
+    if a.kind is Kind.INTEGER:
+        if a.size == 1:
+            return Method(a, b, sum_type, Summing.WHOLE if sum_type.size == 4 else Summing.BYTES)
+        top = INT8 if sum_type.size > a.size else UINT8  # in a sum of the same width, the sign wraps away
+        return Method(top, top, sum_type, Summing.BYTES, Form.BYTES, a.size)
+    if a.size == 1:
+        if family == "wgmma" or generation in _FLOAT8_MMA:
+            return Method(a, b, sum_type, Summing.PROMOTED)
+        return Method(FLOAT16, FLOAT16, sum_type)  # which holds every float8 exactly
+    if a is FLOAT32 and precision == "split":
+        return Method(FLOAT16, FLOAT16, sum_type, Summing.HALVES, Form.HALVES)
+    if a is FLOAT32 and precision == "ieee":
+        return Lack("tensor cores take float32 only with precision='split' or precision='tf32'")
+    if a is FLOAT64 and (family == "wgmma" or generation not in _FLOAT64_MMA):
+        return Lack("float64 has tensor cores only through mma, on sm_80, sm_90 and sm_100")
+    if a in (BFLOAT16, FLOAT32) and generation < 80:
+        return Lack("tensor cores take bfloat16 and tf32 from sm_80 on")
+    return Method(a, b, sum_type, form=Form.TF32 if a is FLOAT32 else Form.SAME)

@@ -1,0 +1,42 @@
+// The order in which the tiles of a result are visited.
+//
+// Tiles that run at the same time should share operands, so that most loads hit L2. So the order goes down
+// a band of a few tile rows, then steps one column along it. Every second band runs backwards, and starts
+// on the columns that are still in L2.
+#pragma once
+#include "common/arrays.cuh"
+
+namespace tilemm {
+
+// Division of numbers under 2^31 as a multiplication and a shift, prepared on the host.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  // Returns the quotient, and leaves the remainder in `number`.
+  TM_DEVICE u32 take_quotient(u32& number) const {
+    const u32 quotient = u32(u64(number) * multiplier >> shift);
+    number -= quotient * value;
+    return quotient;
+  }
+};
+
+struct Tile {
+  Batch batch;
+  u32 row, column;  // of its first element
+};
+
+struct alignas(8) TileOrder {
+  u32 count, tile_rows, tile_columns, tiles_across, full_bands;
+  Divisor per_batch, inner_batches, per_band, band_height, last_band_height;
+
+  TM_DEVICE Tile locate(u32 index) const {
+    u32 inner = per_batch.take_quotient(index);
+    const u32 outer = inner_batches.take_quotient(inner);
+    const u32 band = per_band.take_quotient(index);
+    const u32 along = band < full_bands ? band_height.take_quotient(index) : last_band_height.take_quotient(index);
+    const u32 across = band % 2 ? tiles_across - 1 - along : along;
+    return {{outer, inner}, (band * band_height.value + index) * tile_rows, across * tile_columns};
+  }
+};
+
+}  // namespace tilemm

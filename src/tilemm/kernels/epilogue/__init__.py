@@ -1,0 +1,1 @@
+"""The user's function inside a kernel: its generator, and a driver for each layout of accumulators."""

@@ -1,0 +1,74 @@
+// How a kernel uses the Epilogue that epilogue.py generates from the user's function. An Epilogue has:
+//
+//   Sum, Sums          the type of a product, and one value of each product
+//   load_row           the inputs that are the same along a row, as a Row
+//   load_column        the inputs that are the same down a column, as a Column
+//   load_element       the other inputs, as an Element, each through a function that the kernel supplies
+//   apply              the maths, from those three and the Sums to the Values
+//   result(i)          where Values::result(i) is stored
+//   reduction(i)       how Values::reduction(i) is reduced, and where its partials go
+//
+// So the user's function sees values and positions, and never which thread holds what.
+#pragma once
+#include "epilogue/reductions.cuh"
+#include "common/tile_order.cuh"
+
+namespace tilemm {
+
+template <class Cfg>
+struct Operands {
+  Matrix<typename Cfg::A> a;  // m x k
+  Matrix<typename Cfg::B> b;  // n x k: both operands have k along their rows, so one loader serves both
+  u32 k;
+  u32 slice_k;  // where K is split, the outer batch axis counts slices of this length. Otherwise 0.
+
+  TM_DEVICE u32 depth(Batch batch) const { return slice_k ? smaller(slice_k, k - batch.outer * slice_k) : k; }
+};
+
+// The parameters of every kernel that reads its operands through pointers.
+template <class Cfg, class Epilogue, int MainLoops = Epilogue::products>
+struct PointerParams {
+  Operands<Cfg> operands[MainLoops];
+  Sizes sizes;
+  TileOrder order;
+  Epilogue epilogue;
+};
+
+template <class Epilogue, int Which>
+using ResultElement = typename decltype(static_cast<Epilogue*>(nullptr)->result(Index<Which>{}))::Element;
+
+// The opening of a kernel that gives each block one tile.
+TM_DEVICE Tile begin_block(const TileOrder& order) {
+  const Tile tile = order.locate(ptx::block_index());
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  return tile;
+}
+
+// Stores N neighbours of a row that exists, as far as they lie inside it.
+template <class T, int Width, int N>
+TM_DEVICE void store_run(Result<T, Width> result, Sizes sizes, Batch batch, u32 row, u32 column, Vector<T, N> run) {
+  if constexpr (N > 1 && Width >= N) {
+    result.strides.column = 1;  // known already, but this way the compiler knows too
+    if (column < sizes.n) ptx::store_global(reinterpret_cast<Vector<T, N>*>(result.at(batch, row, column)), run);
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (column + i < sizes.n) ptx::store_global(result.at(batch, row, column + i), run.at[i]);
+  }
+}
+
+// Rounds and stores each result of N neighbours.
+template <class Epilogue, int N>
+TM_DEVICE void store_results(const Epilogue& epilogue, Sizes sizes, Batch batch, u32 row, u32 column,
+                             const typename Epilogue::Values (&values)[N]) {
+  for_each_index<Epilogue::results>([&](auto which) {
+    using T = ResultElement<Epilogue, decltype(which)::value>;
+    Vector<T, N> run;
+#pragma unroll
+    for (int i = 0; i < N; ++i) run.at[i] = convert<T>(values[i].result(which));
+    store_run(epilogue.result(which), sizes, batch, row, column, run);
+  });
+}
+
+}  // namespace tilemm

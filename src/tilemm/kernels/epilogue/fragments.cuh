@@ -1,0 +1,175 @@
+// The epilogue for sums that are laid out as the tensor cores leave them, in mma and wgmma alike.
+//
+// A warp holds strips of 16 rows. In each block of 8 columns, lane l has columns 2 (l % 4) and the next,
+// of rows l / 4 and l / 4 + 8: four sums, in that order. A second product's blocks follow the first's.
+// A strip is finished in panels of 64 columns.
+#pragma once
+#include "epilogue/warp_reductions.cuh"
+
+namespace tilemm {
+
+constexpr int kStripRows = 16, kPanelColumns = 64, kPanelBlocks = kPanelColumns / 8;
+
+// A lane's part of one panel, ready to store: [block of 8 columns][upper or lower row].
+template <class T> using PanelResults = Pair<T>[kPanelBlocks][2];
+
+// Turns one product's sums into those of two: its even columns, and then its odd ones. A lane has column l % 4 of
+// either half from each block, and needs two neighbours from the same block, so a quad's lanes trade in two rounds.
+template <class Sum, int Count>
+TM_DEVICE void separate_columns(Sum (&sums)[Count]) {
+  const u32 lane = ptx::lane_index(), source = lane / 4 * 4 + lane % 2 * 2;
+  const bool odd = lane & 1, later = lane & 2;
+  Sum separate[Count];
+#pragma unroll
+  for (int i = 0; i < Count / 2; ++i) {
+    const int block = i / 4, half = i / 2 % 2, product = i % 2;
+    const Sum first = sums[8 * block + i % 4], second = sums[8 * block + 4 + i % 4];
+    const Sum x = shuffle_words(odd ? second : first, source + later),
+              y = shuffle_words(odd ? first : second, source + !later);
+    separate[product * Count / 2 + 4 * block + 2 * half] = later ? y : x;
+    separate[product * Count / 2 + 4 * block + 2 * half + 1] = later ? x : y;
+  }
+#pragma unroll
+  for (int i = 0; i < Count; ++i) sums[i] = separate[i];
+}
+
+// A warp's part of a tile: `Strips` strips, `StripGap` rows apart, of `Columns` columns.
+template <class Epilogue, int Strips, int StripGap, int Columns>
+class FragmentEpilogue {
+ public:
+  static constexpr int panels = ceil_div(Columns, kPanelColumns);
+  static constexpr int blocks_in(int panel) { return smaller(kPanelBlocks, Columns / 8 - panel * kPanelBlocks); }
+
+  // A patch is a lane's part of one panel: see warp_reductions.cuh.
+  struct Layout {
+    static constexpr int patch_rows = 2, patches_down = Strips;
+    static constexpr int patch_columns = 2 * smaller(kPanelBlocks, Columns / 8), patches_across = panels;
+    static constexpr int thread_columns = Columns / 4;
+    static constexpr u32 row_lanes = 0b11100, column_lanes = 0b00011;
+    static constexpr u32 rows = Strips * StripGap, columns = Columns, interleaved = StripGap / kStripRows,
+                         row_gap = kStripRows;
+
+    static TM_DEVICE u32 row(u32 i) { return i / 2 * StripGap + i % 2 * 8 + ptx::lane_index() / 4; }
+    static TM_DEVICE u32 column(u32 j) { return j / 2 * 8 + j % 2 + ptx::lane_index() % 4 * 2; }
+  };
+  using Panel = Patch<Epilogue, Layout>;
+
+  // Starts to load the row and column inputs. Made before the main loop, it never waits for them.
+  // Positions outside the matrix read its edge, and their values go nowhere.
+  TM_DEVICE FragmentEpilogue(const Epilogue& epilogue, const Sizes& sizes, Tile origin)
+      : epilogue_(epilogue), sizes_(sizes), origin_(origin) {
+#pragma unroll
+    for (int strip = 0; strip < Strips; ++strip)
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        rows_[strip][half] = epilogue.load_row(origin.batch, smaller(row_of(strip, half), sizes.m - 1));
+    // Each lane keeps two columns of a panel, and hands them out by shuffle.
+#pragma unroll
+    for (int panel = 0; panel < panels; ++panel)
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const u32 column = corner(0, panel).column + 2 * ptx::lane_index() + i;
+        columns_[panel][i] = epilogue.load_column(origin.batch, smaller(column, sizes.n - 1));
+      }
+  }
+
+  TM_DEVICE Tile corner(int strip, int panel) const {
+    return {origin_.batch, origin_.row + strip * StripGap, origin_.column + panel * kPanelColumns};
+  }
+
+  // `fetched` has the panel's part of each Fetched input: see PanelFetcher. Others come from global memory.
+  template <class FetchedPanel = int>
+  TM_DEVICE void compute(Panel& values, const typename Epilogue::Sum (&sums)[Epilogue::products * Columns / 2],
+                         int strip, int panel, FetchedPanel fetched = {}) const {
+#pragma unroll
+    for (int block = 0; block < kPanelBlocks; ++block) {
+      if (block >= blocks_in(panel)) break;
+      typename Epilogue::Column columns[2];
+      columns_of(columns, panel, block);
+#pragma unroll
+      for (int sum = 0; sum < 4; ++sum) {
+        const int half = sum / 2, i = sum % 2, first = (panel * kPanelBlocks + block) * 4 + sum;
+        const Place place{origin_.batch, smaller(row_of(strip, half), sizes_.m - 1),
+                          smaller(column_of(panel, block) + i, sizes_.n - 1), block, half, i};
+        const auto element = epilogue_.load_element([&](const auto& input) { return read(input, place, fetched); });
+        const typename Epilogue::Sums products{{sums[first], sums[first + (Epilogue::products - 1) * Columns / 2]}};
+        values[half][2 * block + i] = epilogue_.apply(products, rows_[strip][half], columns[i], element);
+      }
+    }
+  }
+
+  // Rounds each result, and calls `store(which, results)`.
+  template <class Store>
+  TM_DEVICE void for_each_result(const Panel& values, int panel, Store store) const {
+    for_each_index<Epilogue::results>([&](auto which) {
+      using T = ResultElement<Epilogue, decltype(which)::value>;
+      PanelResults<T> results;
+#pragma unroll
+      for (int i = 0; i < Layout::patch_columns; ++i)
+        if (const int block = i / 2, half = i % 2; block < blocks_in(panel))
+          results[block][half] =
+              convert_pair<T>(values[half][2 * block].result(which), values[half][2 * block + 1].result(which));
+      store(which, results);
+    });
+  }
+
+  // Straight from registers: right for any layout, but a warp's store touches 8 rows.
+  template <class T, int Width>
+  TM_DEVICE void store_direct(const Result<T, Width>& to, const PanelResults<T>& results, int strip, int panel) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (row_of(strip, half) >= sizes_.m) continue;
+#pragma unroll
+      for (int block = 0; block < kPanelBlocks; ++block)
+        if (block < blocks_in(panel))
+          store_run(to, sizes_, origin_.batch, row_of(strip, half), column_of(panel, block), results[block][half]);
+    }
+  }
+
+  // Panels must come from the top down, and from left to right: see warp_reductions.cuh.
+  TM_DEVICE void reduce(const Panel& values, int strip, int panel) {
+    reductions_.add(epilogue_, sizes_, origin_, values, strip, panel);
+  }
+
+ private:
+  struct Place {
+    Batch batch;
+    u32 row, column;
+    int block, half, neighbour;
+  };
+
+  template <class Input, class FetchedPanel>
+  static TM_DEVICE auto read(const Input& input, Place place, FetchedPanel) {
+    return input.load(place.batch, place.row, place.column);
+  }
+
+  template <class T, int Before, class FetchedPanel>
+  static TM_DEVICE T read(const Fetched<T, Before>& input, Place place, FetchedPanel fetched) {
+    return fetched.pair(input, place.block, place.half).at[place.neighbour];
+  }
+
+  TM_DEVICE u32 row_of(int strip, int half) const { return origin_.row + Layout::row(2 * strip + half); }
+  TM_DEVICE u32 column_of(int panel, int block) const {
+    return origin_.column + Layout::column(2 * (panel * kPanelBlocks + block));
+  }
+
+  TM_DEVICE void columns_of(typename Epilogue::Column (&columns)[2], int panel, int block) const {
+    if constexpr (Epilogue::has_columns) {
+      using Column = typename Epilogue::Column;
+      struct alignas(larger<int>(alignof(Column), 4)) Both { Column at[2]; };
+      const Both both =
+          shuffle_words(Both{{columns_[panel][0], columns_[panel][1]}}, 4 * block + ptx::lane_index() % 4);
+      columns[0] = both.at[0];
+      columns[1] = both.at[1];
+    }
+  }
+
+  const Epilogue& epilogue_;
+  const Sizes& sizes_;
+  const Tile origin_;
+  typename Epilogue::Row rows_[Strips][2];
+  typename Epilogue::Column columns_[panels][2];
+  WarpReductions<Epilogue, Layout> reductions_;
+};
+
+}  // namespace tilemm

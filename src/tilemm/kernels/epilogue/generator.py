@@ -1,0 +1,267 @@
+"""Generates the `Epilogue` struct of a kernel from a Formula. cuda/epilogue.cuh describes its members.
+
+Only numbers and names of our own reach the text: nothing that a user has named does.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import NamedTuple
+
+from tilemm.fusion.formula import Formula, Step
+from tilemm.ir.dtypes import BOOL, FLOAT32, DType, Kind
+from tilemm.ir.ops import OPS, Op, Rule
+from tilemm.ir.reductions import REDUCTIONS
+
+# Kernels repeat `apply` for each of a thread's sums. Beyond this cost it becomes a call, to bound compile time.
+_INLINE_COST = 72
+
+
+class Role(Enum):
+    """How an input varies over a tile."""
+
+    ROW = "row"  # one value a row, or one for the whole tile
+    COLUMN = "column"
+    ELEMENT = "element"
+    FETCHED = "fetched"  # one an element, and brought into shared memory ahead of its use
+    IN_RUNS = "in runs"  # one an element, in whole, aligned runs of 4
+
+
+PER_ELEMENT = (Role.ELEMENT, Role.FETCHED, Role.IN_RUNS)
+
+
+@dataclass(frozen=True)
+class Input:
+    dtype: DType
+    role: Role
+    is_position: bool = False
+
+
+class Reducer(NamedTuple):
+    """A reduction, and the axes of the tile that it runs along."""
+
+    kind: str
+    dtype: DType  # of the values
+    down: bool = False
+    across: bool = False
+
+    @property
+    def state_bytes(self) -> int:
+        return REDUCTIONS[self.kind].state_bytes(self.dtype)
+
+    @property
+    def cuda(self) -> str:
+        return f"{REDUCTIONS[self.kind].cuda}<{self.dtype.cuda}>"
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Its fields are, in order: the results, the inputs, the reductions, the partials, and the scalars."""
+
+    formula: Formula
+    inputs: tuple[Input, ...] = ()
+    store_widths: tuple[int, ...] = ()  # of each result
+    reductions: tuple[Reducer, ...] = ()
+    partials: tuple[Reducer, ...] = ()  # that a finishing kernel merges
+
+    @property
+    def products(self) -> int:
+        return len(self.formula.sum_types)
+
+    @property
+    def state_bytes(self) -> int:
+        """The largest state of any reduction."""
+        return max((reducer.state_bytes for reducer in (*self.reductions, *self.partials)), default=0)
+
+    @cached_property
+    def cost(self) -> int:
+        """Roughly the instructions for one element."""
+        return self._maths_cost + sum(REDUCTIONS[reducer.kind].cost for reducer in self.reductions)
+
+    @cached_property
+    def _maths_cost(self) -> int:
+        return sum(map(self._cost_of, range(len(self.formula.steps))))
+
+    @property
+    def outlined(self) -> bool:
+        return self._maths_cost > _INLINE_COST
+
+    @property
+    def fetched_bytes(self) -> int:
+        return sum(spec.dtype.size for spec in self.inputs if spec.role is Role.FETCHED)
+
+    def registers(self, *roles: Role) -> int:
+        """The registers that hold one value of each input in these roles."""
+        return sum(-(-spec.dtype.size // 4) for spec in self.inputs if spec.role in roles)
+
+    @property
+    def scalars(self) -> list[DType]:
+        return [step.dtype for step in self.formula.steps if step.op == "scalar"]
+
+    def cuda(self) -> str:
+        formula, steps = self.formula, self.formula.steps
+        used = dict.fromkeys(self._function(number) for number, step in enumerate(steps) if step.op in OPS)
+        counts = {"products": self.products, "results": len(formula.outputs), "reductions": len(self.reductions)}
+        traits = {
+            "reduces_down": any(reducer.down and not reducer.across for reducer in self.reductions),
+            "has_columns": bool(self._numbers(Role.COLUMN)),
+        }
+        results = [
+            f"Result<{output.dtype.cuda}, {width}>"
+            for output, width in zip(formula.outputs, self.store_widths, strict=True)
+        ]
+        reductions = [f"Reduction<{r.cuda}, {str(r.down).lower()}, {str(r.across).lower()}>" for r in self.reductions]
+        values = [[step for step, _ in given] for given in (formula.outputs, formula.reductions)]
+        result_types, reduced_types = ([steps[step].dtype.compute.cuda for step in given] for given in values)
+        lines = [
+            *(_define(name, OPS[op], body) for name, op, body in used),
+            "struct Epilogue {",
+            f"  using Sum = {(*formula.sum_types, FLOAT32)[0].cuda};",
+            "  using Sums = Vector<Sum, 2>;",
+            f"  static constexpr int {', '.join(f'{name} = {count}' for name, count in counts.items())};",
+            f"  static constexpr int fetched_bytes = {self.fetched_bytes};",
+            *(f"  static constexpr bool {name} = {str(value).lower()};" for name, value in traits.items()),
+            "",
+            *_numbered("result", results),
+            *(f"  {self._field_type(number)} input{number};" for number in range(len(self.inputs))),
+            *_numbered("reduction", reductions),
+            *(f"  Partials<{reducer.cuda}> partials{number};" for number, reducer in enumerate(self.partials)),
+            *(f"  Scalar<{dtype.cuda}> scalar{number};" for number, dtype in enumerate(self.scalars)),
+            "",
+            *self._loaders(),
+            "",
+            "  struct Values {",
+            *(f"  {line}" for line in (*_numbered("result", result_types), *_numbered("reduction", reduced_types))),
+            "  };",
+            "",
+            f"  {'TM_OUTLINED' if self.outlined else 'TM_DEVICE'} "
+            "Values apply(Sums products, Row row, Column column, Element element) const {",
+            *(f"    const {step.dtype.compute.cuda} v{i} = {self._expression(i)};" for i, step in enumerate(steps)),
+            f"    return {{{', '.join(f'v{step}' for step in (*values[0], *values[1]))}}};",
+            "  }",
+            "};",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _numbers(self, *roles: Role) -> list[int]:
+        return [number for number, spec in enumerate(self.inputs) if spec.role in roles]
+
+    def _field_type(self, number: int) -> str:
+        spec = self.inputs[number]
+        if spec.role is Role.FETCHED:
+            before = sum(other.dtype.size for other in self.inputs[:number] if other.role is Role.FETCHED)
+            return f"Fetched<{spec.dtype.cuda}, {before}>"
+        if spec.role is Role.IN_RUNS:
+            return f"InRuns<{spec.dtype.cuda}>"
+        return "Position" if spec.is_position else f"Matrix<{spec.dtype.cuda}>"
+
+    def _loaders(self) -> list[str]:
+        def members(*roles: Role) -> dict[str, DType]:
+            return {f"input{number}": self.inputs[number].dtype for number in self._numbers(*roles)}
+
+        merged = {f"partials{i}": REDUCTIONS[r.kind].result_type(r.dtype) for i, r in enumerate(self.partials)}
+        visits = "".join(f" visit({name});" for name in members(Role.FETCHED))
+        return [
+            *_loader("Row", members(Role.ROW), "load_row(Batch batch, u32 row)", "{}.load(batch, row, 0)"),
+            *_loader("Column", members(Role.COLUMN), "load_column(Batch batch, u32 at)", "{}.load(batch, 0, at)"),
+            *_loader("Element", members(*PER_ELEMENT) | merged, "load_element(Read read)", "read({})"),
+            f"  template <class Visit> TM_DEVICE void for_each_fetched(Visit visit) const {{{visits} }}",
+        ]
+
+    def _expression(self, number: int) -> str:
+        step = self.formula.steps[number]
+        args = ", ".join(f"v{arg}" for arg in step.args)
+        match step.op:
+            case "product":
+                return f"unscale(products.at[{step.detail}], {args})" if args else f"products.at[{step.detail}]"
+            case "reduced":
+                return f"element.partials{step.detail}"
+            case "input":
+                role = self.inputs[int(step.detail)].role
+                return f"widen({(Role.ELEMENT if role in PER_ELEMENT else role).value}.input{step.detail})"
+            case "scalar":
+                return f"scalar{step.detail}.value"
+            case "literal":
+                return _literal(str(step.detail), step.dtype)
+            case "convert":
+                return f"widen(convert<{step.dtype.cuda}>({args}))"
+        return self._contracted(step) or f"{self._function(number)[0]}({args})"
+
+    def _contracted(self, step: Step) -> str | None:
+        """`q - 2 * z` as one instruction. Doubling is exact, so the bits are those of two."""
+        steps = self.formula.steps
+        if step.op not in ("add", "subtract") or step.dtype.kind is not Kind.FLOAT:
+            return None
+        signs = "", "-" * (step.op == "subtract")
+        for side, other in ((1, 0), (0, 1)):
+            term = steps[step.args[side]]
+            if term.op == "multiply" and any(steps[arg].detail in ("2.0", "-2.0") for arg in term.args):
+                return f"fma({signs[side]}v{term.args[0]}, v{term.args[1]}, {signs[other]}v{step.args[other]})"
+        return None
+
+    def _operand_type(self, step: Step) -> DType:
+        return self.formula.steps[step.args[-1]].dtype.compute
+
+    def _uses_fast(self, number: int) -> bool:
+        step = self.formula.steps[number]
+        exists = OPS[step.op].cuda_fast is not None and self._operand_type(step) is FLOAT32
+        return exists and self.formula.fast and number not in self.formula.deciding
+
+    def _function(self, number: int) -> tuple[str, str, str]:
+        """The name, op and body of the function that does this step."""
+        step = self.formula.steps[number]
+        op = OPS[step.op]
+        if op.cuda_fast and self._uses_fast(number):
+            return f"op_{op.name}_fast", op.name, op.cuda_fast
+        if op.cuda_integer and self._operand_type(step).kind is not Kind.FLOAT:
+            return f"op_{op.name}_integer", op.name, op.cuda_integer
+        return f"op_{op.name}", op.name, op.cuda
+
+    def _cost_of(self, number: int) -> int:
+        step = self.formula.steps[number]
+        if step.op not in OPS:
+            return {"input": 1, "convert": 4, "product": 3 * len(step.args)}.get(step.op, 0)
+        if self._uses_fast(number):
+            return OPS[step.op].fast_cost
+        return OPS[step.op].cost * (3 if self._operand_type(step).size == 8 and OPS[step.op].cost > 1 else 1)
+
+
+def _numbered(name: str, types: list[str]) -> list[str]:
+    """Fields, and a function that chooses one by its Index. That must exist even where there is none to choose."""
+    lines = [f"  {kind} {name}{number};" for number, kind in enumerate(types)]
+    lines += [f"  TM_DEVICE auto {name}(Index<{i}>) const {{ return {name}{i}; }}" for i in range(len(types))]
+    return lines or [f"  template <class Which> void {name}(Which) const;"]
+
+
+def _loader(name: str, members: dict[str, DType], signature: str, load: str) -> list[str]:
+    fields = "".join(f" {dtype.cuda} {member};" for member, dtype in members.items())
+    template = "template <class Read> " * ("Read" in signature)
+    loads = ", ".join(map(load.format, members))
+    return [
+        f"  struct {name} {{{fields} }};",
+        f"  {template}TM_DEVICE {name} {signature} const {{ return {{{loads}}}; }}",
+    ]
+
+
+def _define(name: str, op: Op, body: str) -> str:
+    parameters = ["T x", "T y", "T z"][: op.arity]
+    if op.rule is Rule.SELECT:
+        parameters[0] = "bool x"
+    statements = body if "return" in body else f"return {body};"
+    result = "bool" if op.rule is Rule.COMPARE else "T"
+    return f"template <class T> TM_DEVICE {result} {name}({', '.join(parameters)}) {{\n  {statements}\n}}\n"
+
+
+def _literal(text: str, dtype: DType) -> str:
+    if dtype is BOOL:
+        return str(text == "True").lower()
+    if dtype.kind is Kind.INTEGER:
+        return f"{dtype.cuda}({int(text) % 2**64}ull)"
+    value = float(text)
+    if math.isfinite(value):
+        return f"{value!r}{'f' if dtype is FLOAT32 else ''}"
+    return f"{dtype.cuda}(bit_cast<float>({struct.unpack('I', struct.pack('f', value))[0]:#x}u))"

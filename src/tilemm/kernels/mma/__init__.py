@@ -1,0 +1,1 @@
+"""Rung 4: tensor cores through mma.sync."""

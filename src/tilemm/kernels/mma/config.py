@@ -1,0 +1,85 @@
+"""The config of the mma.sync kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilemm.kernels.common.methods import LINE_BYTES, Method
+from tilemm.kernels.kernel import CHUNK_BYTES, WARP_SIZE, Constant, KernelConfig, Part
+
+
+def largest_warp_tile(method: Method) -> tuple[int, int]:
+    """A thread has 128 registers for its sums."""
+    registers = method.sum_type.size // 4 + method.promotes
+    return 32 if registers > 2 else 64, 32 if registers > 1 else 64
+
+
+def depths(method: Method) -> list[int]:
+    """The K that a tile can have."""
+    whole_lines = method.promotes or method.size == 8
+    return [size // method.size for size in (LINE_BYTES // 2, LINE_BYTES)[whole_lines:]]
+
+
+@dataclass(frozen=True)
+class MmaConfig(KernelConfig):
+    family = "mma"
+    header = "mma/gemm.cuh"
+    struct = "MmaGemm"
+
+    tile: tuple[int, int, int]
+    stages: int
+    method: Method
+    a_k_major: bool
+    b_k_major: bool
+    interleaved: bool = False  # two products are the even and the odd columns of the tile
+    span: int = 0
+
+    @property
+    def warp_tile(self) -> tuple[int, int]:
+        """64x64 reads the least shared memory for each multiplication, but a block wants at least 4 warps."""
+        m, n, _ = self.tile
+        most_m, most_n = largest_warp_tile(self.method)
+        return min(most_m, m // 2), min(most_n, n // 2)
+
+    @property
+    def part(self) -> Part:
+        warp_m, warp_n = self.warp_tile
+        return Part(warp_m, warp_n // (1 + self.interleaved))
+
+    @property
+    def threads(self) -> int:
+        warp_m, warp_n = self.warp_tile
+        return self.tile[0] // warp_m * (self.tile[1] // warp_n) * WARP_SIZE
+
+    @property
+    def stage_bytes(self) -> int:
+        m, n, k = self.tile
+        return (m + n) * k * self.method.size
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes
+
+    def broken_limit(self) -> str | None:
+        m, n, k = self.tile
+        if m not in (32, 64, 128, 256) or n not in (32, 64, 128, 256):
+            return "its tile's M and N must each be 32, 64, 128 or 256"
+        if k not in depths(self.method):
+            return f"its tile's K must be {' or '.join(map(str, depths(self.method)))} for this type"
+        if self.threads > 256:
+            return f"it needs {self.threads} threads a block, and an SM has registers for the sums of 256"
+        if min(m, n) * k * self.method.size < CHUNK_BYTES * self.threads:
+            return f"each of its {self.threads} threads must have a whole chunk of each operand to load"
+        if self.stages < 2:
+            return "it needs at least 2 stages"
+        return None
+
+    def constants(self) -> dict[str, Constant]:
+        return {
+            **dict(zip(("block_m", "block_n", "block_k"), self.tile, strict=True)),
+            **dict(zip(("warp_m", "warp_n"), self.warp_tile, strict=True)),
+            **self.method.constants(),
+            **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
+            **{"stages": self.stages, "shared_bytes": self.shared_bytes},
+            **{"interleaved": self.interleaved, "span": self.span},
+        }

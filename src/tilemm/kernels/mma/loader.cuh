@@ -1,0 +1,68 @@
+// Moves one operand of the mma kernel into swizzled shared memory, k-block by k-block, in whole chunks.
+// From sm_80 the copies are asynchronous. Turing has none, so there a k-block waits in registers.
+#pragma once
+#include "common/arrays.cuh"
+#include "common/swizzle.cuh"
+
+namespace tilemm {
+
+// The operand's lines are contiguous and aligned, and filled up to whole chunks with zeros.
+// Whatever lies outside it becomes zero.
+template <class Cfg, class T, int Rows, bool KMajor>
+class MmaLoader {
+  static constexpr int kChunkLength = sizeof(Chunk) / sizeof(T);
+  static constexpr int kLines = KMajor ? Rows : Cfg::block_k, kLength = KMajor ? Cfg::block_k : Rows;
+  static constexpr int kChunksPerLine = kLength / kChunkLength;
+  static constexpr int kLinesPerPass = Cfg::threads / kChunksPerLine, kPasses = kLines / kLinesPerPass;
+  static_assert(kLinesPerPass * kChunksPerLine == Cfg::threads && kPasses * kLinesPerPass == kLines);
+
+ public:
+  using Layout = OperandTile<T, Rows, Cfg::block_k, KMajor>;
+
+  TM_DEVICE MmaLoader(const Matrix<T>& from, Batch batch, u32 first_row, u32 rows, u32 first_k, u32 depth)
+      : from_(from), rows_left_(rows - first_row), k_left_(depth) {
+    next_ = from.at(batch, first_row, first_k) + line(0) * pitch() + position();
+  }
+
+  template <bool Checked>
+  TM_DEVICE void start(u8* tile) {
+    if constexpr (!Checked) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) fetch(tile, pass, true);
+    } else if (k_left_ > 0) {
+      const int lines = KMajor ? rows_left_ : k_left_, length = (KMajor ? k_left_ : rows_left_) - int(position());
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) fetch(tile, pass, int(line(pass)) < lines && length > 0);
+    }
+    next_ += Cfg::block_k * (KMajor ? 1 : pitch());
+    k_left_ -= Cfg::block_k;
+  }
+
+  // Turing only: moves what `start` loaded into shared memory.
+  TM_DEVICE void land(u8* tile) const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) ptx::store_shared(place(tile, pass), held_[pass]);
+  }
+
+ private:
+  static TM_DEVICE u32 line(int pass) { return ptx::thread_index() / kChunksPerLine + pass * kLinesPerPass; }
+  static TM_DEVICE u32 position() { return ptx::thread_index() % kChunksPerLine * kChunkLength; }
+  static TM_DEVICE Chunk* place(u8* tile, int pass) {
+    return reinterpret_cast<Chunk*>(tile + Layout::offset(line(pass), position()));
+  }
+  TM_DEVICE i64 pitch() const { return KMajor ? from_.strides.row : from_.strides.column; }
+
+  TM_DEVICE void fetch(u8* tile, int pass, bool exists) {
+    const T* source = next_ + pass * kLinesPerPass * pitch();
+    if constexpr (TM_ARCH >= 80) ptx::copy_async(place(tile, pass), exists ? source : from_.data, exists);
+    else held_[pass] = exists ? ptx::load_global(reinterpret_cast<const Chunk*>(source)) : Chunk{};
+  }
+
+  const Matrix<T>& from_;
+  const T* next_;
+  const int rows_left_;
+  int k_left_;
+  Chunk held_[kPasses];
+};
+
+}  // namespace tilemm

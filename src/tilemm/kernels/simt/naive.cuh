@@ -1,0 +1,34 @@
+// Rung 1: one thread for each element. Every multiplication costs two loads from global memory.
+#pragma once
+#include "epilogue/elements.cuh"
+
+namespace tilemm {
+
+template <class Cfg, class Epilogue>
+struct NaiveGemm {
+  using Params = PointerParams<Cfg, Epilogue>;
+  using Sum = typename Epilogue::Sum;
+
+  static TM_DEVICE Sum multiply(const Operands<Cfg>& operands, Batch batch, u32 row, u32 column) {
+    Sum sum = 0;
+    for (u32 k = 0; k < operands.k; ++k)
+      sum = multiply_add<Sum>(widen(operands.a.load(batch, row, k)), widen(operands.b.load(batch, column, k)), sum);
+    return sum;
+  }
+
+  static TM_DEVICE void run(const Params& p) {
+    u8* const shared = Epilogue::reductions ? ptx::shared_memory() : nullptr;
+    const Tile tile = begin_block(p.order);
+    const u32 row = tile.row + ptx::thread_index() / Cfg::block_n;
+    const u32 column = tile.column + ptx::thread_index() % Cfg::block_n;
+
+    typename Epilogue::Sums sums = {};
+    if (row < p.sizes.m && column < p.sizes.n) {
+#pragma unroll
+      for (int i = 0; i < Epilogue::products; ++i) sums.at[i] = multiply(p.operands[i], tile.batch, row, column);
+    }
+    finish_element<Cfg::block_m, Cfg::block_n>(p.epilogue, p.sizes, tile, sums, shared);
+  }
+};
+
+}  // namespace tilemm

@@ -1,0 +1,118 @@
+// Rung 3: each thread keeps 8x8 sums in registers, so 16 values from shared memory feed 64 multiplications.
+// While one k-block is multiplied, the next is on its way from global memory, through registers, into the
+// other of two buffers.
+#pragma once
+#include "simt/register_loader.cuh"
+#include "epilogue/runs.cuh"
+
+namespace tilemm {
+
+template <class Cfg, class Epilogue>
+struct RegisterGemm {
+  using Params = PointerParams<Cfg, Epilogue>;
+  using Sum = typename Epilogue::Sum;
+  using LoaderA = RegisterLoader<Cfg, typename Cfg::A, Sum, Cfg::block_m, Cfg::a_k_major, Cfg::a_wide>;
+  using LoaderB = RegisterLoader<Cfg, typename Cfg::B, Sum, Cfg::block_n, Cfg::b_k_major, Cfg::b_wide>;
+
+  struct Buffer {
+    typename LoaderA::SharedTile a;
+    typename LoaderB::SharedTile b;
+  };
+  static_assert(2 * sizeof(Buffer) == Cfg::shared_bytes);
+
+  // A warp covers 32x64 as 4x8 lanes. A thread's 8 rows, and its 8 columns, are two runs of 4, half the
+  // warp's extent apart: each wide shared load of the warp then reads neighbours, and no bank twice.
+  static constexpr int kRowGap = 16, kColumnGap = 32;
+
+  struct WarpLayout {
+    static constexpr int patch_rows = Epilogue::reductions ? 4 : 1, patches_down = 8 / patch_rows;
+    static constexpr int patch_columns = 4, patches_across = 2, thread_columns = 8;
+    static constexpr u32 row_lanes = 0b10001, column_lanes = 0b01110;
+    static constexpr u32 rows = 32, columns = 64, interleaved = 1, row_gap = rows;
+
+    static TM_DEVICE u32 row(u32 i) {
+      return (ptx::lane_index() / 16 * 2 + ptx::lane_index() % 2) * 4 + i / 4 * kRowGap + i % 4;
+    }
+    static TM_DEVICE u32 column(u32 j) { return ptx::lane_index() / 2 % 8 * 4 + j / 4 * kColumnGap + j % 4; }
+  };
+
+  struct Fragments {
+    Vector<Sum, 4> a[2], b[2];
+
+    TM_DEVICE void load(const Buffer& from, int k, u32 row, u32 column) {
+#pragma unroll
+      for (int run = 0; run < 2; ++run) {
+        a[run] = ptx::load_shared(reinterpret_cast<const Vector<Sum, 4>*>(&from.a[k][row + run * kRowGap]));
+        b[run] = ptx::load_shared(reinterpret_cast<const Vector<Sum, 4>*>(&from.b[k][column + run * kColumnGap]));
+      }
+    }
+
+    TM_DEVICE void multiply_into(Sum (&sums)[8][8]) const {
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+#pragma unroll
+        for (int j = 0; j < 8; ++j) sums[i][j] = multiply_add(a[i / 4].at[i % 4], b[j / 4].at[j % 4], sums[i][j]);
+    }
+  };
+
+  // `row` and `column` are the thread's first in the tile.
+  static TM_DEVICE void multiply(Sum (&sums)[8][8], const Operands<Cfg>& operands, Sizes sizes, Tile tile, u32 row,
+                                 u32 column, Buffer* buffers) {
+    // The short k-block comes first, so that the loop needs no bounds checks.
+    const u32 depth = operands.depth(tile.batch), k_blocks = (depth + Cfg::block_k - 1) / Cfg::block_k;
+    const int first_k = int(depth - k_blocks * Cfg::block_k);
+    LoaderA a(operands.a, tile.batch, tile.row, sizes.m, first_k);
+    LoaderB b(operands.b, tile.batch, tile.column, sizes.n, first_k);
+    a.store(buffers[0].a);
+    b.store(buffers[0].b);
+    ptx::sync_block();
+
+    Fragments fragments[2];
+    fragments[0].load(buffers[0], 0, row, column);
+    u32 current = 0;
+    const auto all_but_last_step = [&] {
+#pragma unroll
+      for (int k = 0; k < Cfg::block_k - 1; ++k) {
+        fragments[(k + 1) % 2].load(buffers[current], k + 1, row, column);
+        fragments[k % 2].multiply_into(sums);
+      }
+    };
+#pragma unroll 1
+    for (u32 block = 1; block < k_blocks; ++block) {
+      a.load_next(operands.a);
+      b.load_next(operands.b);
+      all_but_last_step();
+      // The last step's fragments are in registers already, so it can cover the change of buffers.
+      current ^= 1;
+      a.store(buffers[current].a);
+      b.store(buffers[current].b);
+      ptx::sync_block();
+      fragments[0].load(buffers[current], 0, row, column);
+      fragments[1].multiply_into(sums);
+    }
+    all_but_last_step();
+    fragments[1].multiply_into(sums);
+  }
+
+  static TM_DEVICE void run(const Params& p) {
+    Buffer* buffers = reinterpret_cast<Buffer*>(ptx::shared_memory());
+    const Tile tile = begin_block(p.order);
+    constexpr int warps_across = Cfg::block_n / WarpLayout::columns;
+    const u32 warp = ptx::thread_index() / kWarpSize;
+    const u32 row = warp / warps_across * WarpLayout::rows, column = warp % warps_across * WarpLayout::columns;
+
+    Sum sums[Epilogue::products][8][8] = {};
+#pragma unroll
+    for (int i = 0; i < Epilogue::products; ++i) {
+      if (i > 0) ptx::sync_block();  // the first product's buffers are free
+      multiply(sums[i], p.operands[i], p.sizes, tile, row + WarpLayout::row(0), column + WarpLayout::column(0),
+               buffers);
+    }
+
+    finish_runs<WarpLayout>(p.epilogue, p.sizes, {tile.batch, tile.row + row, tile.column + column}, [&](int i, int j) {
+      return typename Epilogue::Sums{{sums[0][i][j], sums[Epilogue::products - 1][i][j]}};
+    });
+  }
+};
+
+}  // namespace tilemm

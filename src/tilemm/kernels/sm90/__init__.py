@@ -1,0 +1,1 @@
+"""Rung 5: Hopper's TMA and wgmma."""

@@ -1,0 +1,197 @@
+"""The config of the Hopper kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from tilemm.ir.dtypes import DType, Kind
+from tilemm.kernels.common.methods import LINE_BYTES, Method, Summing
+from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig, Part, ceil_div
+
+MAX_STAGES = 32  # their barriers must fit _BARRIER_BYTES
+GROUP_ROWS = 64  # of one wgmma
+GROUP_WARPS = 4
+PANEL_ROWS, PANEL_COLUMNS = 16, 64
+MAX_SUM_REGISTERS = 208  # of a thread's 240
+_PRODUCER_WARPS = 2
+_BARRIER_BYTES = 1024
+
+
+class Store(Enum):
+    """How results leave: see cuda/wgmma_panels.cuh."""
+
+    TMA = auto()
+    ROWS = auto()
+    DIRECT = auto()
+
+
+class Products(Enum):
+    """How a tile's sums are made: see cuda/wgmma_schedule.cuh."""
+
+    ONE = auto()
+    STACKED = auto()
+    INTERLEAVED = auto()
+    IN_TURN = auto()
+
+    @property
+    def count(self) -> int:
+        return 1 if self is Products.ONE else 2
+
+    @property
+    def loops(self) -> int:
+        return 2 if self is Products.IN_TURN else 1
+
+    @property
+    def b_arrays(self) -> int:
+        return 2 if self in (Products.STACKED, Products.IN_TURN) else 1
+
+
+class Tiling(NamedTuple):
+    """A block's sums, of all its products side by side, and how its consumer warpgroups share the work."""
+
+    m: int
+    n: int
+    consumers: int
+    ping_pong: bool = False
+
+    @property
+    def strips(self) -> int:
+        """The wgmmas that a warpgroup issues for each step of k."""
+        return self.m // GROUP_ROWS // (1 if self.ping_pong else self.consumers)
+
+    @property
+    def sums(self) -> int:
+        """A thread's accumulators."""
+        return self.strips * self.n // 2
+
+    def panels(self, products: Products) -> int:
+        """A warp's, in one tile."""
+        return self.strips * ceil_div(self.n // products.count, PANEL_COLUMNS)
+
+    @property
+    def warps(self) -> int:
+        return self.consumers * GROUP_WARPS
+
+    @property
+    def sums_in_cluster(self) -> bool:
+        """Whether the kernel has the code to add slices of K within a cluster. Large tiles never need it."""
+        return not self.ping_pong and self.sums <= 64
+
+    def __str__(self) -> str:
+        style = "ping-pong" if self.ping_pong else "cooperative" if self.consumers == 2 else "one consumer"
+        return f"{self.m}x{self.n} {style}"
+
+
+def slab_length(length: int, dtype: DType) -> int:
+    """The elements along a line of one swizzled slab, as in cuda/swizzle.cuh."""
+    return (128 if length * dtype.size % 128 == 0 else 64) // dtype.size
+
+
+@dataclass(frozen=True)
+class WgmmaConfig(KernelConfig):
+    family = "wgmma"
+    header = "sm90/gemm.cuh"
+    struct = "WgmmaGemm"
+
+    tiling: Tiling
+    method: Method
+    a_k_major: bool
+    b_k_major: bool
+    products: Products
+    store: Store
+    panelled_results: int  # a bit for each result that leaves that way. The others are stored directly.
+    store_slots: int  # a warp's panels for results
+    fetch_slots: int  # and for each fetched input
+    result_bytes: int  # an element of a panel
+    fetched_bytes: int
+    span: int = 0
+
+    @property
+    def tile_n(self) -> int:
+        """The columns of the result that a tile covers."""
+        return self.tiling.n // self.products.count
+
+    @property
+    def loop_n(self) -> int:
+        """The columns of one wgmma."""
+        return self.tiling.n // self.products.loops
+
+    @property
+    def part(self) -> Part:
+        return Part(self.tiling.strips * GROUP_ROWS, self.tile_n, GROUP_WARPS)
+
+    @property
+    def sum_registers(self) -> int:
+        """That a thread's finished sums take."""
+        return self.tiling.sums * self.method.sum_type.size // 4
+
+    @property
+    def loop_registers(self) -> int:
+        """And with the partial sums of the main loop."""
+        strips = self.tiling.strips if self.method.summing is Summing.BYTES else self.method.promotes
+        return self.sum_registers + strips * self.loop_n // 2
+
+    @property
+    def registers(self) -> int:
+        """The most that a consumer thread can have."""
+        if self.tiling.consumers == 1:
+            return 255
+        # What is left is the producers', and those of byte planes need more than the least.
+        most = 232 if self.method.summing is Summing.BYTES or self.loop_registers <= 160 else 240
+        return 168 if self.loop_registers <= 64 else most
+
+    @property
+    def moves_registers(self) -> bool:
+        return self.tiling.consumers == 2 and self.registers > 168
+
+    @property
+    def threads(self) -> int:
+        # Only a whole warpgroup can give its registers away.
+        return (self.tiling.warps + (GROUP_WARPS if self.moves_registers else _PRODUCER_WARPS)) * WARP_SIZE
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tiling.m + self.loop_n) * LINE_BYTES
+
+    @property
+    def fixed_bytes(self) -> int:
+        """The shared memory before the stages, whose number is chosen at launch."""
+        slot_bytes = self.store_slots * self.result_bytes + self.fetch_slots * self.fetched_bytes
+        return _BARRIER_BYTES + self.tiling.warps * PANEL_ROWS * PANEL_COLUMNS * slot_bytes
+
+    def stages_within(self, shared_bytes: int) -> int:
+        return min(MAX_STAGES, (shared_bytes - self.fixed_bytes) // self.stage_bytes)
+
+    def constants(self) -> dict[str, Constant]:
+        tiling = self.tiling
+        registers = self.registers if self.moves_registers else 0
+        return {
+            **{"block_m": tiling.m, "block_n": tiling.n, "block_k": self.method.line, "strips": tiling.strips},
+            **{"consumers": tiling.consumers, "ping_pong": tiling.ping_pong, "sums_in_cluster": tiling.sums_in_cluster},
+            # A block of 384 threads starts with 168 registers each.
+            **{"consumer_registers": registers, "producer_registers": 3 * 168 - 2 * registers if registers else 0},
+            **self.method.constants(),
+            **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
+            **{"store": self.store, "store_slots": self.store_slots, "fetch_slots": self.fetch_slots},
+            **{"products": self.products, "a_arrays": self.products.loops, "b_arrays": self.products.b_arrays},
+            **{"tile_n": self.tile_n, "span": self.span},
+            **{"result_bytes": self.result_bytes, "panelled_results": self.panelled_results},
+            **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
+        }
+
+    def macros(self) -> str:
+        """The wgmma instruction for this N, which must name each accumulator."""
+        count = self.loop_n // 2
+        a, b, accumulate, a_transposed, b_transposed = (f"%{count + i}" for i in range(5))
+        registers = ", ".join(f"%{i}" for i in range(count))
+        # Floats have a sign for each operand, and those of 16 bits its layout too.
+        flags = ", 1, 1" * (self.method.a.kind is Kind.FLOAT) + f", {a_transposed}, {b_transposed}" * (
+            self.method.size == 2
+        )
+        return (
+            f'#define TM_WGMMA_TEXT(types) "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; " \\\n'
+            f'  "wgmma.mma_async.sync.aligned.m64n{self.loop_n}" types " {{{registers}}}, {a}, {b}, p{flags}; }}"\n'
+            f"#define TM_WGMMA_SUMS(kept, d) {', '.join(f'kept(d[{i}])' for i in range(count))}\n"
+        )

@@ -1,0 +1,177 @@
+// A warp's panels of shared memory. They stand between the tensor cores' layout, in which a lane has two
+// neighbours of a row, and global memory, which wants whole lines.
+#pragma once
+#include "epilogue/fragments.cuh"
+#include "common/swizzle.cuh"
+
+namespace tilemm {
+
+template <class T> using PanelLayout = SwizzledTile<T, kStripRows, kPanelColumns>;
+
+// Where this lane's pair of one block of 8 columns lies in a panel.
+template <class T>
+TM_DEVICE Pair<T>* lane_pair(u8* panel, int block, int half) {
+  const u32 lane = ptx::lane_index();
+  return reinterpret_cast<Pair<T>*>(panel + PanelLayout<T>::offset(8 * half + lane / 4, 8 * block + lane % 4 * 2));
+}
+
+enum class Store {
+  tma,     // aligned rows: the copy engine takes the panel, and the warp moves on
+  rows,    // contiguous rows at any address: the warp walks along each
+  direct,  // anything else: no panel
+};
+
+// All the results that go through panels share its slots, which are sized for elements of `ElementBytes`.
+template <Store How, int Slots, int ElementBytes>
+class PanelWriter {
+  static constexpr int kSlotBytes = kStripRows * kPanelColumns * ElementBytes;
+
+ public:
+  static constexpr int shared_bytes = Slots * kSlotBytes;
+
+  TM_DEVICE PanelWriter(const Sizes& sizes, u8* memory) : sizes_(sizes), memory_(memory) {}
+
+  template <class T>
+  TM_DEVICE void write(const Matrix<T>& result, const TensorMap& map, const PanelResults<T>& results, Tile corner) {
+    u8* panel = memory_ + slot_ * kSlotBytes;
+    if constexpr (How == Store::tma) {
+      slot_ = slot_ + 1 == Slots ? 0 : slot_ + 1;
+      ptx::wait_tma_stores_read<Slots - 1>();  // only the lane that issued them has any
+      ptx::sync_warp();
+      fill<T>(panel, results);
+      ptx::fence_for_tma();
+      ptx::sync_warp();
+      if (ptx::elect_one()) send<PanelLayout<T>>(map, panel, corner);
+    } else if constexpr (How == Store::rows) {
+      ptx::sync_warp();
+      fill<T>(panel, results);
+      ptx::sync_warp();
+      copy_rows(result, panel, corner);
+    }
+  }
+
+  // Shared memory must outlive the copies that read it.
+  TM_DEVICE void drain() const {
+    if constexpr (How == Store::tma) ptx::wait_tma_stores_read<0>();
+  }
+
+ private:
+  template <class T>
+  static TM_DEVICE void fill(u8* panel, const PanelResults<T>& results) {
+    const u32 lane = ptx::lane_index();
+#pragma unroll
+    for (int block = 0; block < kPanelBlocks; block += 2) {
+      if constexpr (sizeof(T) == 2) {
+        const u32 matrices[4] = {bit_cast<u32>(results[block][0]), bit_cast<u32>(results[block][1]),
+                                 bit_cast<u32>(results[block + 1][0]), bit_cast<u32>(results[block + 1][1])};
+        ptx::store_matrices(panel + PanelLayout<T>::offset(lane % 16, 8 * block + lane / 16 * 8), matrices);
+      } else {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          ptx::store_shared(lane_pair<T>(panel, block + i / 2, i % 2), results[block + i / 2][i % 2]);
+      }
+    }
+  }
+
+  template <class Layout>
+  TM_DEVICE void send(const TensorMap& map, const u8* panel, Tile corner) const {
+#pragma unroll
+    for (u32 slab = 0; slab < Layout::slabs; ++slab)
+      if (const u32 column = corner.column + slab * Layout::slab_length; corner.row < sizes_.m && column < sizes_.n)
+        ptx::tma_store(&map, {{column, corner.row, corner.batch.inner, corner.batch.outer}},
+                       panel + slab * Layout::slab_bytes);
+    ptx::commit_tma_stores();
+  }
+
+  template <class T>
+  TM_DEVICE void copy_rows(const Matrix<T>& result, const u8* panel, Tile corner) const {
+    using Layout = PanelLayout<T>;
+    constexpr int kAtOnce = 4;
+    const u32 lane = ptx::lane_index();
+    T* to = result.at(corner.batch, corner.row, 0) + corner.column + lane;
+#pragma unroll 1
+    for (u32 first = 0; first < kStripRows; first += kAtOnce) {
+      T values[kAtOnce][2];
+#pragma unroll
+      for (int i = 0; i < 2 * kAtOnce; ++i)
+        values[i / 2][i % 2] = ptx::load_shared(
+            reinterpret_cast<const T*>(panel + Layout::offset(first + i / 2, lane + i % 2 * kWarpSize)));
+#pragma unroll
+      for (int row = 0; row < kAtOnce; ++row, to += result.strides.row)
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          if (corner.row + first + row < sizes_.m && corner.column + lane + i * kWarpSize < sizes_.n)
+            ptx::store_global(to + i * kWarpSize, values[row][i]);
+    }
+  }
+
+  const Sizes& sizes_;
+  u8* const memory_;
+  u32 slot_ = 0;
+};
+
+// Brings the epilogue's full-matrix inputs in, `Slots` panels ahead of their use. Their rows are whole chunks.
+template <class Epilogue, int Slots>
+class PanelFetcher {
+  static constexpr int kPanelElements = kStripRows * kPanelColumns;
+  static constexpr int kSlotBytes = Epilogue::fetched_bytes * kPanelElements;
+
+ public:
+  static constexpr int shared_bytes = Slots * kSlotBytes;
+
+  struct Slot {
+    u8* memory;
+
+    template <class T, int Before>
+    TM_DEVICE Pair<T> pair(const Fetched<T, Before>&, int block, int half) const {
+      return ptx::load_shared(lane_pair<T>(memory + Before * kPanelElements, block, half));
+    }
+  };
+
+  TM_DEVICE PanelFetcher(const Epilogue& epilogue, const Sizes& sizes, u8* memory)
+      : epilogue_(epilogue), sizes_(sizes), memory_(memory) {}
+
+  // Starts to fill the slot of the tile's panel number `i`. With no columns it only keeps the count of groups.
+  TM_DEVICE void start(int i, Tile corner, int columns) const {
+    if constexpr (Slots > 0) {
+      if (columns > 0) {
+        ptx::sync_warp();  // every lane has read what the slot held
+        epilogue_.for_each_fetched([&](const auto& input) { copy(input, slot(i).memory, corner, columns); });
+      }
+      ptx::commit_copies();
+    }
+  }
+
+  TM_DEVICE Slot await(int i) const {
+    if constexpr (Slots > 0) {
+      ptx::wait_copies<Slots - 1>();
+      ptx::sync_warp();
+    }
+    return slot(i);
+  }
+
+ private:
+  TM_DEVICE Slot slot(int i) const { return {memory_ + i % (Slots > 0 ? Slots : 1) * kSlotBytes}; }
+
+  template <class T, int Before>
+  TM_DEVICE void copy(const Fetched<T, Before>& input, u8* slot, Tile corner, int columns) const {
+    constexpr u32 kChunkLength = sizeof(Chunk) / sizeof(T), kChunksPerRow = kPanelColumns / kChunkLength;
+    constexpr u32 kRowsPerPass = kWarpSize / kChunksPerRow;
+    const u32 position = ptx::lane_index() % kChunksPerRow * kChunkLength,
+              first_row = ptx::lane_index() / kChunksPerRow;
+    const u32 column = corner.column + position;
+    if (position >= u32(columns) || column >= sizes_.n) return;
+    const T* from = input.at(corner.batch, corner.row + first_row, 0) + column;
+#pragma unroll
+    for (u32 row = 0; row < kStripRows; row += kRowsPerPass, from += kRowsPerPass * input.strides.row) {
+      u8* to = slot + Before * kPanelElements + PanelLayout<T>::offset(first_row + row, position);
+      if (corner.row + first_row + row < sizes_.m) ptx::copy_async(reinterpret_cast<Chunk*>(to), from);
+    }
+  }
+
+  const Epilogue& epilogue_;
+  const Sizes& sizes_;
+  u8* const memory_;
+};
+
+}  // namespace tilemm

@@ -1,0 +1,1 @@
+"""Plans the Hopper kernel: its candidate schedules, their cost, and their launches."""

@@ -1,0 +1,116 @@
+"""Predicts the microseconds of Hopper schedules.
+
+A formula gives the time from the counted work and the hardware's rates. One small layer of tanh units then
+corrects it by a bounded factor, for what the formula misses, which is mostly how L2 treats each pattern of
+sharing. tools/fit_cost_model.py fits both to random problems on an H100, and writes cost_model.json.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilemm.plan.sm90.candidates import Candidate
+from tilemm.plan.sm90.work import Work, count_work
+from tilemm.plan.target import Target
+
+MODEL_FILE = Path(__file__).with_name("cost_model.json")
+LARGEST_CORRECTION = 0.25  # of the time's logarithm
+
+
+class Rates(NamedTuple):
+    """In microseconds for one unit of work, but for the factors and sharpnesses."""
+
+    launch: float
+    tensor: float
+    heat: float
+    shared: float
+    l2: float
+    multicast: float
+    split_line: float
+    split_sector: float
+    box: float
+    loop: float
+    latency: float
+    energy: float
+    block_sharpness: float
+    element: float
+    instruction: float
+    direct: float
+    fetch_wait: float
+    lone_group: float
+    overlap_sharpness: float
+    read: float
+    reread: float
+    write: float
+    split_result: float
+    memory_sharpness: float
+    first_load: float
+    drain: float
+    cluster_sum: float
+    cluster_area: float
+    cluster_size: float
+    second_launch: float
+    partials: float
+
+
+def _slowest(sharpness: float, *times: Any) -> Any:
+    """A rounded maximum: things that overlap still hinder each other when their times are close."""
+    return sum(time**sharpness for time in times) ** (1 / sharpness)
+
+
+def formula(w: Work, r: Rates) -> Any:
+    area = w.tile_m * w.tile_n
+    l2_lines = w.lines_from_l2 * w.busy
+    k_block = r.energy * l2_lines + _slowest(
+        r.block_sharpness,
+        r.tensor * area * (1 + r.heat * w.busy),  # a busy card lowers its clock
+        r.shared * (w.shared_lines + w.lines_in),
+        r.l2 * l2_lines * (1 + r.split_line * w.split_lines + r.split_sector * w.split_sectors),
+        r.multicast * w.lines_multicast,
+        r.box * w.boxes,
+        r.loop + r.latency / (w.stages - 1),
+    )
+    main_loop = w.k_blocks * k_block
+
+    element = r.element + r.instruction * w.instructions + r.direct * w.direct_share + r.fetch_wait * w.fetch_waits
+    epilogue = area * element * (1 + r.lone_group * w.one_group)
+    overlapped = _slowest(r.overlap_sharpness, main_loop, (main_loop + epilogue) / 2)
+    compute = (w.waves - 1) * np.where(w.ping_pong, overlapped, main_loop + epilogue) + main_loop
+
+    # Only the results of earlier waves are written while operands are still being read.
+    writing = r.write * w.result_megabytes * (1 + r.split_result * w.split_results)
+    earlier_writing = writing * (w.waves - 1) / (w.waves - 1 + w.last_wave)
+    memory = r.read * (w.a_megabytes + w.b_megabytes) + r.reread * w.reread_megabytes + earlier_writing
+
+    ends = r.launch + r.first_load * w.lines_in + epilogue + r.drain * (writing - earlier_writing)
+    summing = (w.cluster_slices > 0) * (r.cluster_sum + r.cluster_area * area + r.cluster_size * w.cluster_slices)
+    summing += (w.partial_megabytes > 0) * r.second_launch + r.partials * w.partial_megabytes
+    return _slowest(r.memory_sharpness, compute, memory) + ends + summing
+
+
+def features(counts: NDArray[Any], lowest: NDArray[Any], highest: NDArray[Any]) -> NDArray[Any]:
+    """The correction's inputs, from -1 to 1 over the range that was fitted. It never extrapolates."""
+    return np.asarray(np.clip((np.log1p(counts) - lowest) / (highest - lowest), 0, 1) * 2 - 1)
+
+
+@cache
+def fitted() -> tuple[Rates, dict[str, NDArray[Any]]]:
+    stored = json.loads(MODEL_FILE.read_text(encoding="utf-8"))
+    return Rates(**stored["rates"]), {name: np.array(values) for name, values in stored["correction"].items()}
+
+
+def predict(candidates: Sequence[Candidate], target: Target) -> NDArray[Any]:
+    counts = np.array([count_work(candidate, target) for candidate in candidates], float)
+    rates, layer = fitted()
+    # Plain sums, not BLAS: its threads must not be able to change a choice, and with it a result's bits.
+    inputs = features(counts, layer["lowest"], layer["highest"])
+    units = np.tanh((inputs[:, None] * layer["weights"]).sum(axis=2) + layer["biases"])
+    correction = LARGEST_CORRECTION * np.tanh((units * layer["outputs"]).sum(axis=1))
+    return np.asarray(formula(Work(*counts.T), rates) * np.exp(correction))

@@ -1,0 +1,107 @@
+"""A schedule of the Hopper kernel, and the kernel config that it needs for a problem."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from functools import lru_cache
+
+from tilemm.kernels.common.methods import Method
+from tilemm.kernels.epilogue.generator import Epilogue
+from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.sm90.config import PANEL_COLUMNS, Products, Store, Tiling, WgmmaConfig, slab_length
+from tilemm.plan.epilogues import epilogue_for
+from tilemm.plan.operands import majors
+from tilemm.plan.problem import Problem
+from tilemm.plan.target import Target
+from tilemm.plan.tensors import Tensor
+
+
+class Cluster(Enum):
+    """What the blocks of a cluster do together."""
+
+    NONE = "none"
+    SHARE_A = "share A"  # two tiles side by side
+    SHARE_B = "share B"  # two tiles, one above the other
+    SUM = "sum"  # one tile, and a slice of K each
+
+
+@dataclass(frozen=True)
+class Choice:
+    tiling: Tiling
+    swap: bool = False  # computes the transpose, so that a small M becomes wgmma's N, which can be as low as 8
+    cluster: Cluster = Cluster.NONE
+    slices: int = 1  # of K. Unless a cluster sums them, they go through the workspace.
+    stages: int | None = None
+
+    @property
+    def through_workspace(self) -> bool:
+        return self.slices > 1 and self.cluster is not Cluster.SUM
+
+    @property
+    def cluster_size(self) -> int:
+        return self.slices if self.cluster is Cluster.SUM else 1 if self.cluster is Cluster.NONE else 2
+
+    def resident_clusters(self, target: Target) -> int:
+        return max(1, target.sms // self.cluster_size)
+
+    def cluster_tile(self, config: WgmmaConfig) -> tuple[int, int]:
+        """The part of the result that a cluster covers."""
+        cluster = self.cluster
+        return self.tiling.m * (1 + (cluster is Cluster.SHARE_B)), config.tile_n * (1 + (cluster is Cluster.SHARE_A))
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the kernel's code depends on in a problem."""
+
+    method: Method
+    a_k_major: bool
+    b_k_major: bool
+    products: Products
+    stores: tuple[Store, ...]  # the best way for each result
+    epilogue: Epilogue
+
+    @staticmethod
+    def of(problem: Problem) -> Traits:
+        products = Products.INTERLEAVED if problem.interleaved else Products.ONE
+        if len(problem.products) > 1:
+            products = Products.STACKED if problem.shares_a else Products.IN_TURN
+        stores = tuple(_best_store(problem, result) for result in problem.results)
+        return Traits(problem.method, *majors(problem), products, stores, epilogue_for(problem, width=2, fetch=True))
+
+    def config(self, tiling: Tiling, target: Target, stages: int | None = None) -> WgmmaConfig:
+        return _config(self, tiling, target.shared_bytes, stages)
+
+
+def _best_store(problem: Problem, result: Tensor) -> Store:
+    if result.suits_tma(problem.m, problem.n) and problem.n * result.dtype.size % CHUNK_BYTES == 0:
+        return Store.TMA  # it clips whole chunks only, so a row must end on one
+    return Store.ROWS if result.column_stride == 1 and result.dtype.size < 4 else Store.DIRECT
+
+
+@lru_cache(maxsize=1024)
+def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | None) -> WgmmaConfig:
+    """Gives the epilogue as many panels as leave the ring its stages."""
+    epilogue, products = traits.epilogue, traits.products
+    if products is Products.STACKED and not traits.b_k_major and tiling.n // 2 % slab_length(tiling.n, traits.method.a):
+        products = Products.IN_TURN  # the two would have to share a swizzled slab
+    has_panels = tiling.n // products.count >= PANEL_COLUMNS
+    store = next((way for way in (Store.TMA, Store.ROWS) if has_panels and way in traits.stores), Store.DIRECT)
+    panelled = [number for number, way in enumerate(traits.stores) if way is store is not Store.DIRECT]
+    result_bytes = max((epilogue.formula.outputs[number].dtype.size for number in panelled), default=0)
+
+    panels = tiling.panels(products)
+    most_stores = min(2, panels) * len(panelled)
+    store_slots = {Store.TMA: range(most_stores, 0, -1), Store.ROWS: [1], Store.DIRECT: [0]}[store]
+    fetch_slots = range(panels, 0, -1) if epilogue.fetched_bytes else [0]
+    configs = [
+        WgmmaConfig(
+            tiling, traits.method, traits.a_k_major, traits.b_k_major, products,
+            store, sum(1 << number for number in panelled), stores, fetches, result_bytes, epilogue.fetched_bytes,
+        )
+        for fetches in fetch_slots
+        for stores in store_slots
+    ]  # fmt: skip
+    wanted = min(stages or 4, configs[-1].stages_within(shared_bytes))
+    return next(config for config in configs if config.stages_within(shared_bytes) >= wanted)

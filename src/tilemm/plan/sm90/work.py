@@ -1,0 +1,141 @@
+"""Counts the work that a Hopper schedule does. The cost model turns these counts into a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from tilemm.kernels.common.methods import LINE_BYTES
+from tilemm.kernels.kernel import ceil_div
+from tilemm.kernels.sm90.config import GROUP_ROWS, PANEL_COLUMNS, Store
+from tilemm.plan.epilogues import partial_bytes
+from tilemm.plan.sm90.candidates import Candidate
+from tilemm.plan.sm90.launches import ENOUGH_STAGES, b_array_rows, boxes, operand_bytes, tile_blocks
+from tilemm.plan.sm90.schedules import Cluster
+from tilemm.plan.target import Target
+from tilemm.plan.tensors import Tensor
+
+_SECTOR_BYTES = 32
+_STORE_INSTRUCTIONS = 3
+
+
+class Work(NamedTuple):
+    """Numbers for one schedule, or arrays for many. A line is the 128 bytes of one row in a k-block."""
+
+    tile_m: Any
+    tile_n: Any
+    down: Any  # clusters' tiles in the result
+    across: Any
+    filled_m: Any  # the share of their rows that exist
+    filled_n: Any
+    waves: Any  # the tiles of the busiest block
+    last_wave: Any  # the share of the SMs that work in the last wave
+    busy: Any  # and on average
+    k_blocks: Any  # a tile
+    a_k_major: Any
+    b_k_major: Any
+    shared_lines: Any  # that wgmma reads in a k-block
+    lines_in: Any  # that arrive in a k-block
+    lines_from_l2: Any  # that one block asks for
+    lines_multicast: Any
+    split_lines: Any  # the share of the lines that straddle two cache lines
+    split_sectors: Any  # and that start inside a sector
+    split_results: Any
+    boxes: Any  # that the busier producer issues in a k-block
+    stages: Any
+    a_megabytes: Any
+    b_megabytes: Any
+    reread_megabytes: Any  # of operands that several clusters read, so that both halves of L2 hold them
+    result_megabytes: Any  # with the full-matrix inputs
+    partial_megabytes: Any  # 0 if there is no second launch
+    instructions: Any  # of the epilogue, an element
+    direct_share: Any  # of the tile's columns, that are not stored by TMA
+    fetch_waits: Any  # the bytes an element that are fetched too late to hide under the main loop
+    one_group: Any  # 1 if a tile has one warpgroup
+    ping_pong: Any
+    shares_a: Any
+    shares_b: Any
+    cluster_slices: Any  # 0 if the cluster does not sum
+
+
+def count_work(candidate: Candidate, target: Target) -> Work:
+    choice, problem, traits, config = candidate
+    tiling, (rows, columns) = choice.tiling, choice.cluster_tile(config)
+    shares_a, shares_b = choice.cluster is Cluster.SHARE_A, choice.cluster is Cluster.SHARE_B
+    down, across = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
+    units = problem.batches * down * across * (choice.slices if choice.through_workspace else 1)
+    size = choice.cluster_size
+    resident = choice.resident_clusters(target)
+    waves = ceil_div(units, resident)
+    a_box, b_box = boxes(problem, choice, config)
+    a = _loads(problem.a, problem.m, tiling.m, a_box, shares_a)
+    arrays = config.loop_n // b_array_rows(config)
+    b = _loads(problem.b, arrays * problem.b_rows, config.loop_n, b_box, shares_b)
+    a_bytes, b_bytes = operand_bytes(problem)
+    lines = a.from_l2 + b.from_l2
+    million_elements = problem.batches * problem.m * problem.n / 1e6
+    result_bytes = sum(result.dtype.size for result in problem.results)
+    panelled = config.tile_n // PANEL_COLUMNS * PANEL_COLUMNS * (config.store is Store.TMA)
+    # The model's epilogue stores one result, and its tile has a sum for each element.
+    stored = len(problem.results) * config.tile_n / config.loop_n
+    instructions = traits.epilogue.cost * config.tile_n / config.loop_n + _STORE_INSTRUCTIONS * max(0, stored - 1)
+    partials = partial_bytes(problem, traits.epilogue, config.part)
+    return Work(
+        tile_m=tiling.m,
+        tile_n=config.loop_n,
+        down=down,
+        across=across,
+        filled_m=problem.m / (down * rows),
+        filled_n=problem.n / (across * columns),
+        waves=waves,
+        last_wave=(units - (waves - 1) * resident) * size / target.sms,
+        busy=units * size / waves / target.sms,
+        k_blocks=tile_blocks(problem, choice, config),
+        a_k_major=traits.a_k_major,
+        b_k_major=traits.b_k_major,
+        shared_lines=tiling.m // GROUP_ROWS * (GROUP_ROWS + config.loop_n),
+        lines_in=a.arriving + b.arriving,
+        lines_from_l2=lines,
+        lines_multicast=a.arriving * shares_a + b.arriving * shares_b,
+        split_lines=(a.from_l2 * a.split_lines + b.from_l2 * b.split_lines) / lines,
+        split_sectors=(a.from_l2 * a.split_sectors + b.from_l2 * b.split_sectors) / lines,
+        split_results=max((_split_share(result, _SECTOR_BYTES) for result in problem.results), default=0),
+        boxes=max(a.boxes, b.boxes),
+        stages=choice.stages or min(ENOUGH_STAGES, config.stages_within(target.shared_bytes)),
+        a_megabytes=a_bytes / 1e6,
+        b_megabytes=b_bytes / 1e6,
+        reread_megabytes=(a_bytes * (1 - 2.0 ** (1 - across)) + b_bytes * (1 - 2.0 ** (1 - down))) / 1e6,
+        result_megabytes=million_elements * (result_bytes + config.fetched_bytes) + 2 * partials / 1e6,
+        partial_megabytes=million_elements * result_bytes * choice.slices * choice.through_workspace,
+        instructions=instructions,
+        direct_share=(1 - panelled / config.tile_n) * stored,
+        fetch_waits=config.fetched_bytes * (1 - config.fetch_slots / tiling.panels(config.products)),
+        one_group=tiling.ping_pong or tiling.consumers == 1,
+        ping_pong=tiling.ping_pong,
+        shares_a=shares_a,
+        shares_b=shares_b,
+        cluster_slices=choice.slices * (choice.cluster is Cluster.SUM),
+    )
+
+
+class _Loads(NamedTuple):
+    """One operand's part of a k-block."""
+
+    arriving: int
+    from_l2: float
+    boxes: int
+    split_lines: float
+    split_sectors: float
+
+
+def _loads(operand: Tensor, rows: int, tile_rows: int, box_rows: int, shared: bool) -> _Loads:
+    count = ceil_div(min(rows, tile_rows), box_rows)
+    average = rows / ceil_div(rows, tile_rows) / (1 + shared)
+    splits = _split_share(operand, LINE_BYTES), _split_share(operand, _SECTOR_BYTES)
+    return _Loads(count * box_rows, average, ceil_div(count, 1 + shared), *splits)
+
+
+def _split_share(tensor: Tensor, unit: int) -> float:
+    """The share of its contiguous runs that do not start on a multiple of `unit` bytes."""
+    pitch = max(tensor.strides[2:]) * tensor.dtype.size if min(tensor.strides[2:]) else 0
+    return 1 - math.gcd(pitch, unit) / unit

@@ -1,0 +1,96 @@
+"""Takes a call's arguments apart into arrays, numbers, and a key for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tilemm.errors import DTypeError, TraceError
+from tilemm.interop.base import Adapter
+from tilemm.interop.registry import ADAPTERS, SUPPORTED, find_adapter
+from tilemm.tracing.outside import selects_trace
+from tilemm.tracing.trace import ArraySpec
+from tilemm.tracing.tracer import Tracer, as_number
+
+
+class InsideTrace(Exception):
+    """The arguments are another fused function's stand-ins."""
+
+
+class Flattened:
+    """`key` holds all that a plan depends on, and none of the addresses or numbers."""
+
+    __slots__ = ("adapter", "addresses", "arrays", "key", "numbers")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.key: list[Any] = []
+        self.arrays: list[Any] = []
+        self.addresses: list[int] = []
+        self.numbers: list[Any] = []
+        self.adapter: Adapter | None = None
+        self.add(args)
+        if kwargs:
+            self.key.append(("keywords", *kwargs))
+            self.add(kwargs.values())
+
+    def add(self, values: Iterable[Any]) -> None:
+        for value in values:
+            kind = type(value)
+            if adapter := ADAPTERS.get(kind):
+                array, address, key = adapter.read(value)
+                self.arrays.append(array)
+                self.addresses.append(address)
+                self.key.append(key)
+                self.adapter = adapter
+            elif kind is float or kind is int:
+                self.numbers.append(value)
+                self.key.append(kind)
+            else:
+                self._add_other(value)
+
+    def _add_other(self, value: Any) -> None:
+        if selects_trace(value):
+            self.key.append(value)
+        elif isinstance(value, Tracer):
+            raise InsideTrace
+        elif isinstance(value, dict):
+            self.key.append((dict, *value))
+            self.add(value.values())
+        elif isinstance(value, tuple | list):
+            self.key.append((type(value), len(value)))
+            self.add(value)
+        elif (number := as_number(value)) is not None:
+            self.add([number])
+        elif find_adapter(type(value)):
+            self.add([value])
+        elif isinstance(value, complex):
+            raise DTypeError(f"An argument is {value}, but complex numbers are not supported.")
+        else:
+            raise TraceError(
+                f"An argument is a {type(value).__module__}.{type(value).__qualname__}. Arguments can be {SUPPORTED} "
+                "arrays, numbers, bools, strings, None, and tuples, lists or dicts of those."
+            )
+
+
+def adapter_of(array: Any) -> Adapter:
+    return ADAPTERS.get(type(array)) or find_adapter(type(array))  # type: ignore[return-value]
+
+
+def array_names(name: str, value: Any) -> Iterator[str]:
+    """What the user calls each array in an argument, in the order of `Flattened.arrays`."""
+    if isinstance(value, tuple | list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from array_names(f"{name}[{key!r}]", item)
+    elif type(value) in ADAPTERS:
+        yield name
+
+
+def structure(value: Any) -> Any:
+    """What a trace depends on in a value whose arrays are specs: neither their sizes, nor any number's value."""
+    if isinstance(value, dict):
+        return dict, *((key, structure(item)) for key, item in value.items())
+    if isinstance(value, tuple | list):
+        return type(value), *map(structure, value)
+    if isinstance(value, ArraySpec):
+        return value.dtype, len(value.shape)
+    return value if selects_trace(value) else type(as_number(value))

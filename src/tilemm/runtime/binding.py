@@ -1,0 +1,178 @@
+"""The cold path: checks a call's arrays, traces the function if need be, and lowers it for these shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tilemm.errors import DTypeError, ShapeError, TraceError
+from tilemm.fusion.chain import Chain
+from tilemm.fusion.cutting import lower
+from tilemm.interop.base import Adapter
+from tilemm.interop.registry import ADAPTERS, SUPPORTED
+from tilemm.ir.dtypes import DType
+from tilemm.ir.graph import Program
+from tilemm.ir.host_numbers import Numbers
+from tilemm.ir.shapes import Shape, infer_shapes
+from tilemm.plan.tensors import Layout
+from tilemm.runtime.arguments import Flattened, adapter_of, array_names, structure
+from tilemm.runtime.overlap import overlaps_itself
+from tilemm.runtime.placement import common_device
+from tilemm.tracing.outside import selects_trace
+from tilemm.tracing.trace import ArraySpec, ResultTypes, Trace, argument_names, leaves, substituted, trace
+from tilemm.tracing.tracer import as_number
+
+MAX_VARIANTS = 64  # traces of one function that differ only in the numbers they were specialised to
+
+
+@dataclass(frozen=True)
+class Binding:
+    """A function, bound to the layouts of one call."""
+
+    adapter: Adapter
+    device: int
+    names: list[str]  # of the arrays, and then of the outs
+    layouts: list[Layout]  # of the arrays, and then of the results
+    trace: Trace
+    shapes: list[Shape]  # of the program's nodes
+    numbers: Numbers
+    chain: Chain
+
+
+def chain_for(program: Program, shapes: list[Shape], arrays: list[Layout]) -> tuple[Chain, list[Layout]]:
+    """The program's stages on these arrays, and the layouts of the arrays and of newly allocated results."""
+    chain = lower(program, shapes, [number for number, layout in enumerate(arrays) if layout.has_scattered_rows])
+    return chain, [*arrays, *(Layout.contiguous(result.shape, result.dtype) for result in chain.results)]
+
+
+def outs_of(out: Any) -> Sequence[Any]:
+    return () if out is None else out if isinstance(out, tuple | list) else (out,)
+
+
+class Specialised(NamedTuple):
+    trace: Trace
+    numbers: Numbers
+    shapes: list[Shape]  # of the program's nodes
+
+
+class Binder:
+    """Holds one function's traces, which all its options share."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self._traces: dict[Any, list[Trace]] = {}
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, dtype: ResultTypes) -> Binding:
+        flat = Flattened(args, kwargs)
+        named = [*zip(argument_names(self.function, len(args)), args, strict=True), *kwargs.items()]
+        names = [found for name, value in named for found in array_names(name, value)]
+        if not names:
+            raise TraceError(f"None of the arguments is an array. Pass {SUPPORTED} arrays, not lists or numbers.")
+        outs = outs_of(out)
+        arrays = [*flat.arrays, *map(_readable_out, outs)]
+        names += [f"out[{number}]" if outs is out else "out" for number in range(len(outs))]
+        adapter = _common_adapter(names, arrays)
+        descriptions = [adapter.describe(array, name) for array, name in zip(arrays, names, strict=True)]
+        device = common_device(names, [description.device for description in descriptions])
+        layouts = [description.layout for description in descriptions]
+        layouts, given = layouts[: len(flat.arrays)], layouts[len(flat.arrays) :]
+        if out is not None:
+            types = tuple(layout.dtype for layout in given)
+            _check_types(types, dtype)
+            dtype = types[0] if len(types) == 1 else types
+
+        specs = iter([ArraySpec(layout.dtype, layout.shape) for layout in layouts])
+        args, kwargs = substituted((args, kwargs), lambda leaf: next(specs) if type(leaf) in ADAPTERS else leaf)
+        found, numbers, shapes = self.trace(args, kwargs, dtype, adapter.autocast(device))
+        chain, all_layouts = chain_for(found.program, shapes, layouts)
+        for name, layout, result in zip(names[len(layouts) :], given, chain.results, strict=False):
+            _check_out(name, layout, result.shape)
+        return Binding(adapter, device, names, layouts + given if given else all_layouts, found, shapes, numbers, chain)
+
+    def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, autocast: DType | None = None) -> Specialised:
+        """For arguments whose arrays are ArraySpecs. It traces only if no known trace holds."""
+        key = structure((args, kwargs)), dtype, autocast
+        array_shapes, supplied = shapes_and_numbers((args, kwargs))
+        known = self._traces.get(key, [])
+        for found in known:
+            try:
+                shapes = infer_shapes(found.program, array_shapes)
+            except ShapeError:  # perhaps only on a branch that these sizes do not take: tracing again will tell
+                continue
+            numbers, outside = Numbers(found.program, shapes), found.outside_numbers()
+            if numbers.possible and outside is not None and numbers.evaluate(supplied + outside) is not None:
+                return Specialised(found, numbers, shapes)
+        found = trace(self.function, args, kwargs, dtype, autocast)
+        self._traces[key] = [found, *known[: MAX_VARIANTS - 1]]
+        shapes = infer_shapes(found.program, array_shapes)
+        return Specialised(found, Numbers(found.program, shapes), shapes)
+
+
+class ProgramBinder(Binder):
+    """For a Program that was traced earlier. Its arguments are its arrays and then its numbers, and it gives a list."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(lambda *args: None)
+        self._trace = Trace(program, list(range(len(program.results))), (), ())
+
+    def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, autocast: DType | None = None) -> Specialised:
+        program, (array_shapes, supplied) = self._trace.program, shapes_and_numbers(args)
+        traced = [(node.dtype, node.ndim) for node in program.inputs("array")]
+        given = [(spec.dtype, len(spec.shape)) for spec in args if isinstance(spec, ArraySpec)]
+        if given != traced or len(supplied) != len(program.inputs("number")):
+            raise TraceError(
+                f"This program was traced for arrays of these types and dimensions: {traced}. "
+                f"It got {given} and {len(supplied)} numbers. Trace or export it again."
+            )
+        shapes = infer_shapes(program, array_shapes)
+        numbers = Numbers(program, shapes)
+        if not numbers.possible or numbers.evaluate(supplied) is None:
+            raise TraceError(
+                "This program holds only for the sizes and numbers that steered its function when it was traced, "
+                f"and not for {array_shapes} and {supplied}. Trace or export it again."
+            )
+        return Specialised(self._trace, numbers, shapes)
+
+
+def shapes_and_numbers(arguments: Any) -> tuple[list[Shape], list[Any]]:
+    found = leaves(arguments)
+    numbers = (as_number(leaf) for leaf in found if not selects_trace(leaf))
+    return [leaf.shape for leaf in found if isinstance(leaf, ArraySpec)], [n for n in numbers if n is not None]
+
+
+def _readable_out(out: Any) -> Any:
+    adapter = adapter_of(out)
+    if not adapter:
+        raise DTypeError(
+            f"out is a {type(out).__name__}. Pass a {SUPPORTED} array with the result's shape, or a tuple of them."
+        )
+    return adapter.read(out)[0]
+
+
+def _common_adapter(names: list[str], arrays: list[Any]) -> Adapter:
+    first = adapter_of(arrays[0])
+    for name, array in zip(names, arrays, strict=True):
+        if (other := adapter_of(array)) is not first:
+            raise DTypeError(
+                f"{names[0]} is a {first.library} array and {name} is a {other.library} array. Convert them to one "
+                "library, so that one stream orders them and one allocator makes the result."
+            )
+    return first
+
+
+def _check_types(types: tuple[DType, ...], asked: ResultTypes) -> None:
+    wanted = asked if isinstance(asked, tuple) else (asked,) * len(types)
+    if len(wanted) != len(types) or any(one not in (None, other) for one, other in zip(wanted, types, strict=True)):
+        found = ", ".join(dtype.name for dtype in types)
+        raise DTypeError(f"out is {found}, but out_dtype is {asked}. Make them agree, or leave out_dtype away.")
+
+
+def _check_out(name: str, out: Layout, shape: Shape) -> None:
+    if out.shape != shape:
+        raise ShapeError(f"{name} is {out.shape}, but the result is {shape}. Pass an out of that shape.")
+    if overlaps_itself(out):
+        raise ShapeError(
+            f"{name} has shape {out.shape} and strides {out.strides}, so some of its elements share memory. "
+            "Pass an array that is not broadcast or expanded."
+        )

@@ -1,0 +1,165 @@
+"""The warm path: a dictionary look-up, an allocation, and a launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilemm.errors import ShapeError, TraceError
+from tilemm.options import Options
+from tilemm.runtime.arguments import Flattened, InsideTrace, adapter_of
+from tilemm.runtime.binding import MAX_VARIANTS, Binder, Binding, outs_of
+from tilemm.runtime.overlap import Hazards, any_overlap
+from tilemm.runtime.passes import Passes
+from tilemm.runtime.placement import backend_for
+from tilemm.runtime.runner import Runner
+from tilemm.tracing.outside import Variable, changed_while_traced
+from tilemm.tracing.trace import filled, inline
+
+_MAX_SIGNATURES = 4096
+
+
+class Ready:
+    """Everything that calls with the same key share."""
+
+    def __init__(self, binding: Binding, options: Options, passes: Passes | None, has_out: bool) -> None:
+        self.binding, self.passes, self.form = binding, passes, binding.trace.form
+        if passes is None:
+            self.runner = Runner(binding.adapter, binding.device, binding.chain, binding.layouts, options)
+        if has_out:
+            self.hazards = Hazards(binding.chain, binding.layouts)
+        trace = binding.trace
+        self._fixed_scalars: list[Any] | None = None
+        if not (trace.selectors or any(node.op == "number" for node in trace.program.nodes)):
+            self._fixed_scalars = self.scalars([])
+
+    def scalars(self, numbers: list[Any]) -> list[Any] | None:
+        """What the runner or the passes take for this call's numbers, or None if they need another trace."""
+        if self._fixed_scalars is not None:
+            return self._fixed_scalars
+        if (outside := self.binding.trace.outside_numbers()) is None:
+            return None
+        if (values := self.binding.numbers.evaluate(numbers := numbers + outside)) is None:
+            return None
+        return numbers if self.passes else self.runner.scalars(values)
+
+
+class Dispatcher:
+    """Calls one function under one set of options."""
+
+    def __init__(self, binder: Binder, options: Options, heeds_modes: bool = True) -> None:
+        """Beneath a framework's own dispatcher, its modes have had their say already."""
+        self.binder, self.options, self._heeds_modes = binder, options, heeds_modes
+        self.variables: list[Variable] = []  # that torch.compile must watch: see frameworks/dynamo.py
+        self._ready: dict[tuple[Any, ...], list[Ready]] = {}
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
+        try:
+            flat = Flattened(args, kwargs)
+        except InsideTrace:
+            if out is not None:
+                raise TraceError("out= cannot be used inside a fused function. Return the value instead.") from None
+            return inline(self.binder.function, args, kwargs, self.options.out_dtype, self.options.precision)
+        if self._heeds_modes and flat.adapter:
+            flat.key.append(flat.adapter.mode())
+        if out is not None:
+            outs = outs_of(out)
+            targets = [adapter.read(one) if (adapter := adapter_of(one)) else (None, 0, None) for one in outs]
+            flat.key.append(("out", *[target[2] for target in targets]))
+
+        for ready in self._ready.get(tuple(flat.key), ()):
+            if (scalars := ready.scalars(flat.numbers)) is not None:
+                break
+        else:
+            ready, scalars = self._prepare(args, kwargs, out, flat)
+
+        if out is not None:
+            results = self._run_into(ready, flat.addresses, scalars, outs, targets, (args, kwargs))
+        elif ready.passes:
+            results = ready.binding.adapter.record(ready.passes, flat.arrays, flat.addresses, scalars)
+        else:
+            results = ready.runner.run(flat.addresses, scalars)
+        return results[0] if ready.form == 0 else filled(ready.form, iter(results))
+
+    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> str:
+        binding = self.binder.bind(args, kwargs, out, self.options.out_dtype)
+        if passes := self._passes(binding, Flattened(args, kwargs), out):
+            return passes.explain()
+        return backend_for(self.options.device, binding.device).explain(binding.chain, binding.layouts, self.options)
+
+    def gradients(self, args: Any, kwargs: Any, wanted: tuple[int, ...], upstream: Sequence[Any]) -> list[Any]:
+        """Both passes at once, for a library that keeps nothing between them. One entry for each array."""
+        flat = Flattened(args, kwargs)
+        flat.key.append(("gradients", wanted))
+        for ready in self._ready.get(tuple(flat.key), ()):
+            if (numbers := ready.scalars(flat.numbers)) is not None:
+                break
+        else:
+            ready, numbers = self._prepare(args, kwargs, None, flat, wanted)
+        assert ready.passes
+        return ready.passes.backward(ready.passes.forward(flat.arrays, flat.addresses, numbers)[1], upstream, numbers)
+
+    def _run_into(
+        self,
+        ready: Ready,
+        addresses: list[int],
+        scalars: list[Any],
+        outs: Sequence[Any],
+        targets: list[tuple[Any, int, Any]],
+        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+    ) -> Sequence[Any]:
+        adapter, first = ready.binding.adapter, len(addresses)
+        direct = True
+        for out, (target, address, _) in zip(outs, targets, strict=True):
+            adapter.check_writable(out)
+            addresses.append(address)
+            direct = direct and target is out
+        if len(outs) > 1 and any_overlap(addresses[first:], ready.binding.layouts[first:]):
+            raise ShapeError("Two of the arrays in out share memory. Give each result an array of its own.")
+
+        if direct and not ready.hazards(addresses):
+            ready.runner.run(addresses, scalars, has_outs=True)
+            for out in outs:
+                adapter.note_write(out)
+            return outs
+        # An out overlaps an input, or cannot be written through its address.
+        temporaries = [allocate()[0] for allocate in ready.runner.allocators]
+        self.call(*arguments, temporaries)
+        for out, (target, _, _), temporary in zip(outs, targets, temporaries, strict=True):
+            if target is out:
+                _COPY.call((temporary,), {}, out)
+            else:
+                out[...] = temporary
+        return outs
+
+    def _prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, flat: Flattened, wanted: Sequence[int] = ()
+    ) -> tuple[Ready, list[Any]]:
+        binding = self.binder.bind(args, kwargs, out, self.options.out_dtype)
+        ready = Ready(binding, self.options, self._passes(binding, flat, out, wanted), out is not None)
+        if (scalars := ready.scalars(flat.numbers)) is None:
+            raise changed_while_traced()
+        if len(self._ready) >= _MAX_SIGNATURES:
+            self._ready.clear()
+        key = tuple(flat.key)
+        self._ready[key] = [ready, *self._ready.get(key, [])[: MAX_VARIANTS - 1]]
+        return ready, scalars
+
+    def _passes(self, binding: Binding, flat: Flattened, out: Any, wanted: Sequence[int] = ()) -> Passes | None:
+        """None unless an array wants a gradient."""
+        named = enumerate(zip([*flat.arrays, *outs_of(out)], binding.names, strict=True))
+        wanted = wanted or [number for number, (array, name) in named if binding.adapter.wants_gradient(array, name)]
+        if not wanted:
+            return None
+        if out is not None:
+            raise TraceError(
+                f"{binding.names[wanted[0]]} requires a gradient, and a call with out= records none. "
+                "Leave out= away, or call under torch.no_grad()."
+            )
+        outside = binding.trace.outside_numbers()
+        if outside is None or (values := binding.numbers.evaluate(flat.numbers + outside)) is None:
+            raise changed_while_traced()
+        return Passes(binding, self.options, values, wanted)
+
+
+_COPY = Dispatcher(Binder(lambda values: values), Options())

@@ -1,0 +1,48 @@
+"""A chain that is ready to run on one set of layouts, with the allocators and the stream of the arrays' library."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilemm.backends.cuda import driver
+from tilemm.fusion.chain import Chain
+from tilemm.interop.base import HOST, Adapter
+from tilemm.ir.rounding import convert_number
+from tilemm.options import Options
+from tilemm.plan.tensors import Layout
+from tilemm.runtime.placement import backend_for
+
+
+class Runner:
+    def __init__(
+        self, adapter: Adapter, device: int, chain: Chain, layouts: Sequence[Layout], options: Options
+    ) -> None:
+        self._executable = backend_for(options.device, device).prepare(chain, layouts, options)
+        self.allocators = [adapter.allocator(result.shape, result.dtype, device) for result in chain.results]
+        workspace = self._executable.workspace_bytes
+        self._allocate_workspace = adapter.workspace_allocator(workspace, device) if workspace else None
+        self._stream = adapter.stream_getter(device)
+        self._scalars = chain.scalars
+        self._awaited = driver.device(device) if adapter.waits and device != HOST else None
+
+    def scalars(self, values: Mapping[int, Any]) -> list[Any]:
+        """From the values of the program's number nodes to what the kernels take."""
+        return [convert_number(values[node], dtype) for node, dtype in self._scalars]
+
+    def run(self, addresses: list[int], scalars: Sequence[Any], has_outs: bool = False) -> list[Any]:
+        """Appends to `addresses`. It returns the results that it allocates, which with outs is none."""
+        results = []
+        if not has_outs:
+            for allocate in self.allocators:
+                result, address = allocate()
+                results.append(result)
+                addresses.append(address)
+        if self._allocate_workspace:
+            # The allocator keeps it from other streams' use until this stream's work is done.
+            _workspace, address = self._allocate_workspace()
+            addresses.append(address)
+        self._executable.run(addresses, scalars, self._stream())
+        if self._awaited:
+            self._awaited.synchronize(self._stream())
+        return results

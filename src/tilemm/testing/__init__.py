@@ -1,0 +1,1 @@
+"""What "right" means: the reference and the error bounds, which tests and `bench` share."""

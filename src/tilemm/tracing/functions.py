@@ -1,0 +1,183 @@
+"""The maths that a fused function can call, as `tm.relu` and so on."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from tilemm.errors import OptionError, ShapeError
+from tilemm.ir.builder import user_place
+from tilemm.ir.dtypes import INT64, promote
+from tilemm.tracing.tracer import Traced, apply, array_argument, nodes_of
+
+
+def relu(x: Any) -> Any:
+    """max(x, 0). NaN stays NaN."""
+    return apply("relu", x)
+
+
+def leaky_relu(x: Any, negative_slope: Any = 0.01) -> Any:
+    """x where it is not negative, and `negative_slope * x` where it is."""
+    return apply("leaky_relu", x, negative_slope)
+
+
+def gelu(x: Any, approximate: Literal["none", "tanh"] = "none") -> Any:
+    """x times the normal distribution function of x, or the tanh form that GPT-2 uses."""
+    if approximate not in ("none", "tanh"):
+        raise OptionError(f"{user_place()}: gelu's approximate is {approximate!r}. Use 'none' or 'tanh'.")
+    return apply("gelu" if approximate == "none" else "gelu_tanh", x)
+
+
+def silu(x: Any) -> Any:
+    """x * sigmoid(x)."""
+    return apply("silu", x)
+
+
+def sigmoid(x: Any) -> Any:
+    """1 / (1 + exp(-x))."""
+    return apply("sigmoid", x)
+
+
+def tanh(x: Any) -> Any:
+    """The hyperbolic tangent."""
+    return apply("tanh", x)
+
+
+def softplus(x: Any) -> Any:
+    """log(1 + exp(x)), without overflow."""
+    return apply("softplus", x)
+
+
+def erf(x: Any) -> Any:
+    """The error function."""
+    return apply("erf", x)
+
+
+def exp(x: Any) -> Any:
+    """e to the power x."""
+    return apply("exp", x)
+
+
+def exp2(x: Any) -> Any:
+    """2 to the power x."""
+    return apply("exp2", x)
+
+
+def log(x: Any) -> Any:
+    """The natural logarithm."""
+    return apply("log", x)
+
+
+def log1p(x: Any) -> Any:
+    """log(1 + x), accurate for small x."""
+    return apply("log1p", x)
+
+
+def sqrt(x: Any) -> Any:
+    """The square root; NaN for negative x."""
+    return apply("sqrt", x)
+
+
+def rsqrt(x: Any) -> Any:
+    """1 / sqrt(x)."""
+    return apply("rsqrt", x)
+
+
+def square(x: Any) -> Any:
+    """x * x."""
+    return apply("square", x)
+
+
+def sin(x: Any) -> Any:
+    """The sine of x radians."""
+    return apply("sin", x)
+
+
+def cos(x: Any) -> Any:
+    """The cosine of x radians."""
+    return apply("cos", x)
+
+
+def abs(x: Any) -> Any:
+    """The absolute value."""
+    return apply("abs", x)
+
+
+def sign(x: Any) -> Any:
+    """-1, 0 or 1. NaN stays NaN."""
+    return apply("sign", x)
+
+
+def floor(x: Any) -> Any:
+    """The largest whole number that is not above x, in x's type."""
+    return apply("floor", x)
+
+
+def round(x: Any) -> Any:
+    """The nearest whole number, ties to even, in x's type."""
+    return apply("round", x)
+
+
+def maximum(x: Any, y: Any) -> Any:
+    """The larger of x and y; NaN if either is."""
+    return apply("maximum", x, y)
+
+
+def minimum(x: Any, y: Any) -> Any:
+    """The smaller of x and y; NaN if either is."""
+    return apply("minimum", x, y)
+
+
+def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    """x limited to [min, max]. Either bound can be None. NaN stays NaN."""
+    if min is not None:
+        x = maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+def where(condition: Any, x: Any, y: Any) -> Any:
+    """x where `condition` holds, and y elsewhere."""
+    return apply("where", condition, x, y)
+
+
+def row_index(z: Any) -> Any:
+    """Each element's position along the second last axis of z, as int64."""
+    return _position("row_index", z, -2)
+
+
+def col_index(z: Any) -> Any:
+    """Each element's position along the last axis of z, as int64."""
+    return _position("col_index", z, -1)
+
+
+def like(x: Any, other: Any) -> Any:
+    """x with the shape and type of `x + other`. `other` is not read."""
+    builder, nodes = nodes_of("like", x, other)
+    dtype = promote([(builder.nodes[node].dtype, builder.nodes[node].ndim) for node in nodes])
+    return Traced(builder, builder.add("like", tuple(nodes), dtype))
+
+
+def scaled_sum(product: Any, c: Any, alpha: Any, beta: Any) -> Any:
+    """alpha * product + beta * c. Where beta is 0, c is not read."""
+    scaled = alpha * product
+    if c is None:
+        return scaled
+    if hasattr(beta, "shape"):
+        return scaled + beta * where(beta == 0, 0, c)
+    return like(scaled, beta * c) if beta == 0 else scaled + beta * c
+
+
+def detach(x: Any) -> Any:
+    """x, through which no gradient flows."""
+    x = array_argument("detach", x)
+    return x.derived("detach", (), "")
+
+
+def position(z: Traced, axis: int) -> Traced:
+    return Traced(z.builder, z.builder.add("position", (z.node,), INT64, (axis,)))
+
+
+def _position(what: str, z: Any, axis: int) -> Traced:
+    z = array_argument(what, z)
+    if z.ndim < -axis:
+        raise ShapeError(f"{user_place()}: tm.{what} needs {-axis} or more axes, but {z.name} has {z.ndim}.")
+    return position(z, z.ndim + axis)

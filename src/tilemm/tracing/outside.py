@@ -1,0 +1,94 @@
+"""The values that a function names in its globals and closure, which must never go stale in a trace."""
+
+from __future__ import annotations
+
+import dis
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+from tilemm.errors import TraceError
+from tilemm.tracing.tracer import as_number
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A global or closure variable."""
+
+    name: str
+    home: dict[str, Any] | CellType
+
+    def read(self) -> Any:
+        return self.home.get(self.name) if isinstance(self.home, dict) else self.home.cell_contents
+
+
+def selects_trace(value: object) -> bool:
+    return value is None or isinstance(value, str) or isinstance(as_number(value), bool)
+
+
+def named_variables(function: Callable[..., Any]) -> list[Variable]:
+    return [v for v in names_in(function) if selects_trace(value := v.read()) or as_number(value) is not None]
+
+
+def names_in(function: Callable[..., Any]) -> list[Variable]:
+    """Whatever they hold. Those that the function assigns to are its own state, and are left out."""
+    plain = _plain_function(function)
+    if plain is None:
+        return []
+    loaded: dict[str, None] = {}
+    assigned = set()
+    for instruction in _instructions(plain.__code__):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            loaded[instruction.argval] = None
+        elif instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+            assigned.add(instruction.argval)
+    found = [Variable(name, plain.__globals__) for name in loaded if name in plain.__globals__]
+    cells = zip(plain.__code__.co_freevars, plain.__closure__ or (), strict=True)
+    found += [Variable(name, cell) for name, cell in cells if _is_filled(cell)]
+    return [variable for variable in found if variable.name not in assigned]
+
+
+def call_with(
+    function: Callable[..., Any], stand_ins: list[tuple[Variable, Any]], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Calls a copy of the function that sees the stand-ins. Other threads still see the real values."""
+    plain = _plain_function(function)
+    if plain is None or not stand_ins:
+        return function(*args, **kwargs)
+    before = plain.__globals__ | {v.name: value for v, value in stand_ins if isinstance(v.home, dict)}
+    cells = {id(v.home): CellType(value) for v, value in stand_ins}
+    closure = tuple(cells.get(id(cell), cell) for cell in plain.__closure__ or ())
+    copy = FunctionType(plain.__code__, dict(before), plain.__name__, plain.__defaults__, closure)
+    copy.__kwdefaults__ = plain.__kwdefaults__
+    try:
+        return (MethodType(copy, function.__self__) if isinstance(function, MethodType) else copy)(*args, **kwargs)
+    finally:
+        missing = object()
+        plain.__globals__.update({k: v for k, v in copy.__globals__.items() if before.get(k, missing) is not v})
+
+
+def _plain_function(function: Any) -> FunctionType | None:
+    function = function.__func__ if isinstance(function, MethodType) else function
+    return function if isinstance(function, FunctionType) else None
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _is_filled(cell: CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
+
+
+def changed_while_traced() -> TraceError:
+    return TraceError(
+        "A global or closure variable of this function changed while it was traced. Pass it as an argument."
+    )

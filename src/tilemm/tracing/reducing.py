@@ -1,0 +1,166 @@
+"""The reductions that a fused function can call, as `tm.sum` and so on. `axis` and `keepdims` are NumPy's."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+from tilemm.errors import ShapeError
+from tilemm.fusion.rewrites.slices import WHOLE
+from tilemm.ir.builder import user_place
+from tilemm.ir.dtypes import Kind
+from tilemm.ir.reductions import REDUCTIONS
+from tilemm.tracing import functions
+from tilemm.tracing.tracer import Traced, array_argument
+
+Axis = int | tuple[int, ...] | None
+
+
+def sum(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
+    """The sum. Short floats give float32, and integers and bools int64."""
+    return _reduce("sum", x, axis, keepdims)
+
+
+def mean(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
+    """The sum over the number of its terms."""
+    x = array_argument("mean", x)
+    return sum(x, axis, keepdims) / math.prod(x.shape[number] for number in checked_axes(x, axis))
+
+
+def max(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
+    """The largest value; NaN if any is."""
+    return _reduce("max", x, axis, keepdims)
+
+
+def min(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
+    """The smallest value; NaN if any is."""
+    return _reduce("min", x, axis, keepdims)
+
+
+def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
+    """The position of the first largest value, or of the first NaN, as int64. With no axis it counts through all."""
+    return _position("max", x, axis, keepdims)
+
+
+def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
+    """The position of the first smallest value, or of the first NaN, as int64. With no axis it counts through all."""
+    return _position("min", x, axis, keepdims)
+
+
+def logsumexp(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
+    """log(sum(exp(x))), in one pass and without overflow."""
+    return _reduce("logsumexp", x, axis, keepdims)
+
+
+def softmax(x: Any, axis: Axis = -1) -> Any:
+    """exp(x) over its sum along the axis, in x's type."""
+    shifted, total = _shifted("softmax", x, axis)
+    return _in_type_of(functions.exp(shifted) * (1 / total), x)
+
+
+def log_softmax(x: Any, axis: Axis = -1) -> Any:
+    """x less its logsumexp along the axis, in x's type."""
+    shifted, total = _shifted("log_softmax", x, axis)
+    return _in_type_of(shifted - functions.log(total), x)
+
+
+class Extreme(NamedTuple):
+    """What torch's `max(dim=...)` and `min(dim=...)` return."""
+
+    values: Any
+    indices: Any
+
+
+def extreme(kind: str, x: Any, axis: int, keepdims: bool) -> Extreme:
+    """As in torch, the gradient goes to the one element that `indices` names."""
+    x = array_argument(kind, x)
+    axes = checked_axes(x, operator.index(axis))
+    indices = _node(f"arg{kind}", x, axes)
+    return Extreme(_dropped(_node(kind, x, axes, indices), axes, keepdims), _dropped(indices, axes, keepdims))
+
+
+def checked_axes(x: Traced, axis: Any) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(x.ndim))
+    try:
+        given = [operator.index(entry) for entry in (axis if isinstance(axis, tuple | list) else (axis,))]
+    except TypeError:
+        raise ShapeError(f"{user_place()}: the axis is {axis!r}. Give an int, a tuple of ints, or None.") from None
+    if any(not -x.ndim <= entry < x.ndim for entry in given) or len({entry % x.ndim for entry in given}) < len(given):
+        raise ShapeError(
+            f"{user_place()}: the axis is {axis!r}, but {x.name} has {x.ndim} axes. "
+            f"Name each at most once, by a number from {-x.ndim} to {x.ndim - 1}."
+        )
+    return tuple(sorted(entry % x.ndim for entry in given))
+
+
+def _node(kind: str, x: Traced, axes: tuple[int, ...], sibling: Traced | None = None) -> Traced:
+    dtype = REDUCTIONS[kind].result_type(x.builder.nodes[x.node].dtype)
+    args = (x.node,) if sibling is None else (x.node, sibling.node)
+    return Traced(x.builder, x.builder.add("reduce", args, dtype, (kind, axes), f"the result of {kind}"))
+
+
+def _at_once(x: Traced, axes: tuple[int, ...]) -> int:
+    """How many of the last of these axes one kernel can reduce: two, and the innermost one beside them."""
+    return 3 if x.ndim - 1 in axes else 2
+
+
+def _reduce(kind: str, x: Any, axis: Axis, keepdims: bool) -> Traced:
+    x = array_argument(kind, x)
+    axes = left = checked_axes(x, axis)
+    while True:
+        count = _at_once(x, left)
+        x, left = _node(kind, x, left[-count:]), left[:-count]
+        if not left:
+            return _dropped(x, axes, keepdims)
+
+
+def _dropped(x: Traced, axes: tuple[int, ...], keepdims: bool) -> Traced:
+    if keepdims or not axes:
+        return x
+    subscripts = tuple(0 if axis in axes else WHOLE for axis in range(x.ndim))
+    return x.derived("index", subscripts, "")
+
+
+def _position(kind: str, x: Any, axis: int | None, keepdims: bool) -> Traced:
+    x = array_argument(f"arg{kind}", x)
+    if isinstance(axis, tuple | list):
+        raise ShapeError(f"{user_place()}: arg{kind}'s axis is {axis!r}. Give one int, or None for all of them.")
+    axes = checked_axes(x, axis)
+    if len(axes) < 2:
+        return _dropped(_node(f"arg{kind}", x, axes), axes, keepdims)
+    # Each row's best, and then the first of the best rows: the large array is read once.
+    last = x.ndim - 1
+    values, flat = _node(kind, x, (last,)), _node(f"arg{kind}", x, (last,))
+    for number in range(last):
+        flat = flat + functions.position(values, number) * math.prod(x.shape[number + 1 :])
+    is_best = (values == _reduce(kind, values, None, True)) | (values != values)
+    return _reduce("min", functions.where(is_best, flat, 2**63 - 1), None, keepdims)
+
+
+def _shifted(what: str, x: Any, axis: Axis) -> tuple[Any, Any]:
+    """x less its maximum, and the sum of that's exponentials. The maximum cancels, so it needs no gradient."""
+    x = array_argument(what, x)
+    axes = checked_axes(x, axis)
+    if x.builder.nodes[x.node].dtype.kind is not Kind.FLOAT:
+        x = x * 1.0
+    if not all(x.shape[number] for number in axes):  # empty, and so is the result
+        return x, 1
+    largest = _reduce("max", x, axes, True)
+    shifted = x - functions.detach(largest)
+    if len(axes) > _at_once(x, axes):
+        return shifted, sum(functions.exp(shifted), axes, True)
+    return shifted, exp_sum(x, axes, largest)
+
+
+def exp_sum(x: Traced, axes: tuple[int, ...], largest: Traced) -> Traced:
+    """The sum of exp(x - largest), in the same pass as that maximum, which counts as a constant."""
+    return _node("exp_sum", x, axes, largest)
+
+
+def _in_type_of(value: Traced, x: Traced) -> Traced:
+    dtype = x.builder.nodes[x.node].dtype
+    if dtype.kind is not Kind.FLOAT:
+        return value
+    return Traced(x.builder, x.builder.add("like", (value.node, x.node), dtype, (), "the softmax"))

@@ -1,0 +1,319 @@
+"""The NumPy and torch spellings of what a fused function can do, as functions and as methods.
+
+The two libraries mostly agree, so one table serves both. `_BY_LIBRARY` holds the names on which they differ.
+"""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+from tilemm.errors import ShapeError, TraceError
+from tilemm.ir.builder import user_place
+from tilemm.ir.ops import OPS
+from tilemm.tracing import functions, reducing
+from tilemm.tracing.tracer import Traced, apply, multiply_matrices
+
+Spelling = Callable[..., Any]
+_KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "a_min": "min", "a_max": "max", "input": "x", "a": "x"}
+_DEFAULTS = {
+    "inplace": False,
+    "out": None,
+    "dtype": None,
+    "rounding_mode": None,
+    "alpha": 1,
+    "beta": 1,
+    "threshold": 20,
+}
+
+
+def call(library: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """`library` is "np", "torch", or "" for a method."""
+    shown = f"{library}.{name}"
+    spelling = _BY_LIBRARY.get(shown) or _SHARED.get(name.strip("_") if name.startswith("__") else name)
+    if spelling is None:
+        raise TraceError(_unsupported(library, name))
+    signature = inspect.signature(spelling)
+    given = {}
+    for key, value in kwargs.items():
+        if key not in signature.parameters:
+            is_default = key in _DEFAULTS and not hasattr(value, "shape") and value == _DEFAULTS[key]
+            if is_default or key == "_stacklevel":
+                continue
+            key = _KEYWORDS.get(key, key)
+        given[key] = value
+    try:
+        signature.bind(*args, **given)
+    except TypeError as error:
+        raise TraceError(
+            f"{user_place()}: {shown} is not supported with these arguments in a fused function ({error}). "
+            f"It takes ({', '.join(signature.parameters)})."
+        ) from None
+    return spelling(*args, **given)
+
+
+def method(x: Traced, name: str) -> Spelling:
+    if name not in _SHARED and f".{name}" not in _BY_LIBRARY:
+        raise _UnknownAttribute(_unsupported("", name))
+    return lambda *args, **kwargs: call("", name, (x, *args), kwargs)
+
+
+class _UnknownAttribute(TraceError, AttributeError):
+    """Also an AttributeError, so that `hasattr` works."""
+
+
+_BY_POSITION = "compare tm.col_index(z) with the positions, and use tm.where and tm.sum"
+_OUTSIDE = "do it before or after the call; inside, there are slices, None, .T and .mT"
+_ADVICE = {
+    **dict.fromkeys(("reshape", "view", "flatten", "ravel", "cat", "concatenate", "stack", "expand"), _OUTSIDE),
+    **dict.fromkeys(("gather", "take", "take_along_axis", "index_select", "one_hot"), _BY_POSITION),
+    **dict.fromkeys(("var", "std", "layer_norm", "rms_norm", "norm"), "write it with tm.mean, tm.square and tm.rsqrt"),
+    **dict.fromkeys(("tril", "triu"), "use tm.where(tm.col_index(z) <= tm.row_index(z), z, 0)"),
+    **dict.fromkeys(("einsum", "tensordot", "inner", "outer"), "write the product with @, .T and .mT"),
+    "cross_entropy": f"subtract the label's logit from tm.logsumexp; to pick it, {_BY_POSITION}",
+    "dropout": "pass a mask as an argument, and use tm.where",
+    "scaled_dot_product_attention": "write tm.softmax(q @ k.mT * scale) @ v",
+}
+
+
+def _unsupported(library: str, name: str) -> str:
+    if name in _ADVICE:
+        nearest = f"Instead, {_ADVICE[name]}."
+    else:
+        closest = difflib.get_close_matches(name, _SHARED, n=1, cutoff=0)[0]
+        nearest = f"The nearest that works is {library}.{closest}."
+    return f"{user_place()}: {library}.{name} is not supported in a fused function. {nearest}"
+
+
+def _pointwise(name: str) -> Spelling:
+    if OPS[name].arity == 1:
+        return lambda x: apply(name, x)
+    return lambda x, other: apply(name, x, other)
+
+
+def _cast(dtype: str) -> Spelling:
+    return lambda x: x.astype(dtype)
+
+
+def _reduction(function: Spelling) -> Spelling:
+    def reduce(x: Any, axis: Any = None, keepdims: bool = False, *, dtype: Any = None) -> Any:
+        if not isinstance(keepdims, bool):  # NumPy has the type in third place
+            keepdims, dtype = False, keepdims
+        result = function(x, axis, keepdims)
+        return result if dtype is None else function(x.astype(dtype), axis, keepdims).astype(dtype)
+
+    return reduce
+
+
+def _softmax(function: Spelling) -> Spelling:
+    def normalise(x: Any, axis: Any, dtype: Any = None) -> Any:
+        if axis is None:
+            raise TraceError(f"{user_place()}: {function.__name__} needs its axis. Give dim=-1 for the last.")
+        return function(x if dtype is None else x.astype(dtype), axis)
+
+    return normalise
+
+
+def _torch_extreme(kind: str, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+    if axis is None:
+        return getattr(reducing, kind)(x)
+    return apply(f"{kind}imum", x, axis) if isinstance(axis, Traced) else reducing.extreme(kind, x, axis, keepdims)
+
+
+def _extreme_method(
+    kind: str, x: Any, which: Any = None, /, keepdims: bool = False, *, axis: Any = None, dim: Any = None
+) -> Any:
+    if dim is not None or isinstance(which, Traced):
+        return _torch_extreme(kind, x, which if dim is None else dim, keepdims)
+    values = getattr(reducing, kind)(x, axis if which is None else which, keepdims)
+    if which is None or isinstance(which, tuple):
+        return values
+    return _ValuesOrPair(values, kind, reducing.extreme(kind, x, which, keepdims))
+
+
+class _ValuesOrPair(Traced):
+    """`z.max(-1)` is an array in NumPy and a pair in torch. What both could mean is refused."""
+
+    def __init__(self, values: Traced, kind: str, pair: reducing.Extreme) -> None:
+        super().__init__(values.builder, values.node)
+        self._kind, (self.values, self.indices) = kind, pair
+
+    def __getitem__(self, key: Any) -> Traced:
+        return self.__iter__() if isinstance(key, int) else super().__getitem__(key)
+
+    def __iter__(self) -> NoReturn:
+        raise TraceError(
+            f"{user_place()}: .{self._kind}(n) is an array in NumPy and a pair in torch. "
+            f"Write .{self._kind}(axis=n) for the array, or .{self._kind}(dim=n) for the pair."
+        )
+
+
+def _axis(x: Traced, axis: Any) -> int:
+    return reducing.checked_axes(x, operator.index(axis))[0]
+
+
+def _permute(x: Traced, *axes: Any) -> Traced:
+    given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes
+    order = tuple(_axis(x, axis) for axis in given) if given else tuple(reversed(range(x.ndim)))
+    if sorted(order) != list(range(x.ndim)):
+        raise ShapeError(f"{user_place()}: {given} must name each of the {x.ndim} axes of {x.name} once.")
+    return x.derived("transpose", order, ".transpose(...)")
+
+
+def _swap(x: Traced, dim0: Any, dim1: Any) -> Traced:
+    order, first, second = list(range(x.ndim)), _axis(x, dim0), _axis(x, dim1)
+    order[first], order[second] = second, first
+    return _permute(x, order)
+
+
+def _transpose_method(x: Traced, *axes: Any) -> Traced:
+    """Two ints are torch's, and swap those axes. All else is NumPy's."""
+    return _swap(x, *axes) if len(axes) == 2 else _permute(x, *axes)
+
+
+def _unsqueeze(x: Traced, axis: Any) -> Traced:
+    return x[(slice(None),) * _axis(x[None], axis) + (None,)]
+
+
+def _squeeze(x: Traced, axis: Any = None) -> Traced:
+    axes = reducing.checked_axes(x, axis)
+    return x[tuple(0 if number in axes and x.shape[number] == 1 else slice(None) for number in range(x.ndim))]
+
+
+def _pieces(x: Traced, axis: int, cuts: Sequence[Any]) -> tuple[Traced, ...]:
+    bounds = itertools.pairwise((0, *cuts, None))
+    return tuple(x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in bounds)
+
+
+def _split(x: Traced, split_size_or_sections: Any, axis: Any = 0) -> tuple[Traced, ...]:
+    axis, sizes = _axis(x, axis), split_size_or_sections
+    if not isinstance(sizes, tuple | list):
+        return _pieces(x, axis, range(sizes, x.shape[axis], max(1, sizes)))
+    if sum(sizes) != x.shape[axis]:
+        raise ShapeError(f"{user_place()}: the sizes {sizes} must add up to {x.name}'s, which is {x.shape[axis]}.")
+    return _pieces(x, axis, list(itertools.accumulate(sizes[:-1])))
+
+
+def _chunk(x: Traced, chunks: Any, axis: Any = 0) -> tuple[Traced, ...]:
+    return _split(x, -(-x.shape[_axis(x, axis)] // chunks), axis)
+
+
+def _numpy_split(x: Traced, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
+    axis, cuts = _axis(x, axis), indices_or_sections
+    if isinstance(cuts, tuple | list):
+        return list(_pieces(x, axis, cuts))
+    if x.shape[axis] % cuts:
+        raise ShapeError(f"{user_place()}: {x.name}'s size of {x.shape[axis]} does not split into {cuts} equal parts.")
+    return list(_pieces(x, axis, [x.shape[axis] // cuts * part for part in range(1, cuts)]))
+
+
+def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    product = multiply_matrices(x, weight.T if isinstance(weight, Traced) else weight)
+    return product if bias is None else product + bias
+
+
+def _addmm(x: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    return functions.scaled_sum(multiply_matrices(mat1, mat2), x, alpha, beta)
+
+
+def _dot(x: Any, other: Any) -> Any:
+    if getattr(other, "ndim", 0) > 2:
+        raise TraceError(f"{user_place()}: dot is supported with a second argument of 1 or 2 axes. Use @ for batches.")
+    return multiply_matrices(x, other)
+
+
+def _softplus(x: Any, beta: Any = 1) -> Any:
+    return functions.softplus(x) if beta == 1 else functions.softplus(x * beta) / beta
+
+
+def _filled(value: int) -> Spelling:
+    def like(x: Traced) -> Traced:
+        dtype = x.builder.nodes[x.node].dtype
+        return Traced(x.builder, x.builder.add("like", (x.builder.literal(value), x.node), dtype))
+
+    return like
+
+
+_ALIASES = {
+    "sub": "subtract", "mul": "multiply", "div": "divide", "true_divide": "divide", "mod": "remainder", "pow": "power",
+    "neg": "negative", "absolute": "abs", "fabs": "abs", "rint": "round", "lt": "less", "le": "less_equal",
+    "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal", "bitwise_not": "invert",
+    "expit": "sigmoid", "special_expit": "sigmoid", "special_erf": "erf",
+}  # fmt: skip
+_CASTS = {
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "bfloat16": "bfloat16",
+    "int": "int32",
+    "long": "int64",
+    "bool": "bool",
+}
+_REDUCTIONS = ("sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")
+
+_SHARED: dict[str, Spelling] = {
+    **{name: _pointwise(name) for name in OPS if name not in ("gelu_tanh", "normal_cdf")},
+    **{alias: _pointwise(name) for alias, name in _ALIASES.items()},
+    **{name: _cast(dtype) for name, dtype in _CASTS.items()},
+    **{name: _reduction(getattr(reducing, name)) for name in _REDUCTIONS},
+    **{name: getattr(functions, name) for name in ("gelu", "leaky_relu", "clip", "detach")},
+    **dict.fromkeys(("matmul", "mm", "bmm", "mv"), lambda x, other: multiply_matrices(x, other)),
+    **dict.fromkeys(("contiguous", "clone", "copy", "positive"), lambda x: x),
+    **dict.fromkeys(
+        ("to", "type", "astype"), lambda x, dtype: x.astype(dtype.dtype if isinstance(dtype, Traced) else dtype)
+    ),
+    **dict.fromkeys(("unsqueeze", "expand_dims"), _unsqueeze),
+    "amax": _reduction(reducing.max),
+    "amin": _reduction(reducing.min),
+    "softmax": _softmax(reducing.softmax),
+    "log_softmax": _softmax(reducing.log_softmax),
+    "where": lambda condition, x, other: functions.where(condition, x, other),
+    "masked_fill": lambda x, mask, value: functions.where(mask, value, x),
+    "clamp": functions.clip,
+    "clamp_min": lambda x, min: functions.maximum(x, min),
+    "clamp_max": lambda x, max: functions.minimum(x, max),
+    "softplus": _softplus,
+    "reciprocal": lambda x: 1 / x,
+    "ceil": lambda x: -functions.floor(-x),
+    "log2": lambda x: functions.log(x) * math.log2(math.e),
+    "isnan": lambda x: x != x,
+    "logical_and": lambda x, other: (x != 0) & (other != 0),
+    "logical_or": lambda x, other: (x != 0) | (other != 0),
+    "logical_not": lambda x: x == 0,
+    "zeros_like": _filled(0),
+    "ones_like": _filled(1),
+    "linear": _linear,
+    "addmm": _addmm,
+    "dot": _dot,
+    "type_as": lambda x, other: x.astype(other.dtype),
+    "transpose": _swap,
+    "swapaxes": _swap,
+    "permute": _permute,
+    "t": lambda x: x.T,
+    "squeeze": _squeeze,
+    "split": _split,
+    "chunk": _chunk,
+}
+
+
+def _whole_equal(x: Any, other: Any) -> NoReturn:
+    raise TraceError(f"{user_place()}: torch's equal gives a Python bool, which a trace cannot know. Use == or eq.")
+
+
+_BY_LIBRARY: dict[str, Spelling] = {
+    **{f"torch.{kind}": partial(_torch_extreme, kind) for kind in ("max", "min")},
+    **{f".{kind}": partial(_extreme_method, kind) for kind in ("max", "min")},
+    **dict.fromkeys(("torch.equal", ".equal"), _whole_equal),
+    "np.transpose": lambda x, axes=None: _permute(x, axes),
+    "np.split": _numpy_split,
+    ".transpose": _transpose_method,
+    ".where": lambda x, condition, other: functions.where(condition, x, other),
+    ".size": lambda x, axis=None: x.shape if axis is None else x.shape[_axis(x, axis)],
+    ".dim": lambda x: x.ndim,
+}

@@ -1,0 +1,113 @@
+"""Every schedule of the Hopper kernel, and every tile of the others, whether or not the planner would choose it."""
+
+import itertools
+
+import numpy as np
+import pytest
+from harness import assert_exact, integers, normal, wide
+
+import tilemm as tm
+from tilemm.kernels.sm90.config import Tiling
+from tilemm.plan.sm90.candidates import TILINGS
+from tilemm.plan.sm90.schedules import Choice, Cluster
+
+PAIRINGS = [Cluster.NONE, Cluster.SHARE_A, Cluster.SHARE_B]
+
+
+def layer(a, b, rows, columns, full):
+    return a @ b * rows[:, None] + columns + full
+
+
+def check(backend, m, n, k, orders="CFC", batch=(), dtype=tm.float16, **options):
+    a, b = integers(*batch, m, k, dtype=dtype, order=orders[0]), integers(*batch, k, n, dtype=dtype, order=orders[1])
+    args = a, b, integers(m, dtype=dtype), integers(n, dtype=dtype, seed=1), integers(m, n, dtype=dtype, seed=2)
+    assert_exact(backend.run(layer, *args, order=orders[2], **options), layer(*map(wide, args)))
+
+
+def ragged(backend, tiling):
+    """An odd number of partial tiles each way, and enough of them that a block takes several."""
+    down, across = (21, 19) if backend.place == "gpu" else (3, 3)
+    return tiling.m * down - 24, tiling.n * across - 8
+
+
+@pytest.mark.on("wgmma")
+@pytest.mark.parametrize("tiling", TILINGS, ids=str)
+@pytest.mark.parametrize("cluster", PAIRINGS, ids=lambda cluster: cluster.value)
+def test_every_tiling(backend, tiling, cluster):
+    backend.force(Choice(tiling, cluster=cluster))
+    check(backend, *ragged(backend, tiling), 328)
+
+
+@pytest.mark.on("wgmma")
+@pytest.mark.parametrize(
+    "tiling", [Tiling(128, 256, 2), Tiling(128, 160, 2, ping_pong=True), Tiling(64, 32, 1)], ids=str
+)
+@pytest.mark.parametrize("orders", ["CCC", "FCC", "FFC"])
+@pytest.mark.parametrize("cluster", PAIRINGS, ids=lambda cluster: cluster.value)
+def test_operands_that_are_not_k_major(backend, tiling, orders, cluster):
+    backend.force(Choice(tiling, cluster=cluster))
+    check(backend, *ragged(backend, tiling), 136, orders, dtype=tm.bfloat16)
+
+
+@pytest.mark.on("wgmma")
+@pytest.mark.parametrize("tiling", [Tiling(128, 256, 2), Tiling(128, 208, 2, ping_pong=True)], ids=str)
+def test_a_result_with_an_odd_pitch(backend, tiling):
+    backend.force(Choice(tiling, cluster=Cluster.SHARE_B))
+    m, n = ragged(backend, tiling)
+    check(backend, m + 1, n + 1, 72)
+
+
+@pytest.mark.on("wgmma")
+@pytest.mark.parametrize("tiling", [tiling for tiling in TILINGS if tiling.sums_in_cluster], ids=str)
+@pytest.mark.parametrize(("slices", "swap"), [(2, False), (3, True), (8, False)])
+def test_slices_of_k_summed_in_a_cluster(backend, tiling, slices, swap):
+    backend.force(Choice(tiling, swap, Cluster.SUM, slices))
+    check(backend, 72, 136, 1000, batch=(2,))
+
+
+@pytest.mark.on("wgmma")
+@pytest.mark.parametrize("tiling", [Tiling(128, 128, 2), Tiling(64, 16, 1)], ids=str)
+@pytest.mark.parametrize(("cluster", "swap"), list(itertools.product(PAIRINGS, (False, True))), ids=str)
+def test_slices_of_k_through_the_workspace(backend, tiling, cluster, swap):
+    backend.force(Choice(tiling, swap, cluster, slices=17))
+    check(backend, 70, 137, 2120, batch=(2,))
+
+
+@pytest.mark.on("wgmma")
+@pytest.mark.parametrize("cluster", [Cluster.SUM, Cluster.NONE], ids=lambda cluster: cluster.value)
+def test_a_split_gives_the_same_bits_every_time(backend, cluster):
+    backend.force(Choice(Tiling(64, 64, 1), cluster=cluster, slices=4))
+    a, b = normal(64, 2048), normal(2048, 128)
+    function = backend.fuse(lambda a, b: a @ b, out_dtype=tm.float32)
+    assert len({function(a, b).tobytes() for _ in range(20 if backend.place == "gpu" else 2)}) == 1
+
+
+@pytest.mark.on("wgmma")
+def test_many_fetched_inputs_of_different_sizes(backend):
+    backend.force(Choice(Tiling(128, 128, 2, ping_pong=True)))
+    a, b = integers(400, 72), integers(72, 272)
+    inputs = [
+        integers(400, 272, dtype=dtype, seed=seed)
+        for seed, dtype in enumerate((np.int8, np.float32, tm.bfloat16, np.int16))
+    ]
+
+    def function(a, b, w, x, y, z):
+        return a @ b + w + 2 * x + 3 * y * z
+
+    assert_exact(backend.run(function, a, b, *inputs), function(*map(wide, (a, b, *inputs))))
+
+
+PINNED = {
+    "naive": [((3, 5, 1), None)],
+    "shared": [((16, 16, 16), 1), ((8, 32, 5), None)],
+    "register": [((128, 128, 8), 2), ((128, 128, 16), None), ((32, 64, 16), None), ((96, 256, 8), None)],
+    "mma": [((128, 128, 32), None), ((128, 256, 32), 2), ((32, 32, 64), 2), ((64, 128, 64), None)],
+    "wgmma": [((128, 256, 64), 2), ((64, 96, 64), 7), ((192, 128, 64), 3), ((256, 64, 64), None)],
+}
+
+
+@pytest.mark.on("emulator", "gpu")
+@pytest.mark.parametrize("orders", ["CFC", "FCF"])
+def test_pinned_tiles(backend, orders):
+    for tile, stages in PINNED[backend.kernel]:
+        check(backend, 264, 280, 300, orders, kernel=tm.Config(backend.kernel, tile, stages))

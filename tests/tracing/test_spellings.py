@@ -1,0 +1,84 @@
+"""Functions that were written for NumPy or torch give the same values once they are decorated."""
+
+import numpy as np
+import pytest
+import torch
+from harness import normal
+from torch.nn import functional as F
+
+import tilemm as tm
+from tilemm.tracing.trace import leaves
+
+IN_TORCH = """
+torch.relu(x @ w.t()), F.relu(x), F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.sigmoid(x), F.tanh(x)
+F.leaky_relu(x), F.leaky_relu(x, 0.3), F.softplus(x), F.softplus(x, beta=2), torch.erf(x), torch.special.expit(x)
+F.linear(x, w), F.linear(x, w, bias=w[:, 0]), torch.matmul(x, w.T), x[0].mm(w.T), torch.bmm(x, x.transpose(1, 2))
+torch.addmm(w[:, 0], x[0], w.T, beta=0.5, alpha=2), w[0].dot(w[1]), torch.mv(w, w[0])
+x.exp(), torch.exp2(x), x.abs().log(), x.abs().log1p(), x.abs().sqrt(), x.abs().rsqrt(), x.abs().log2()
+x.sin(), x.cos(), x.squeeze()
+x.neg(), x.sign(), x.floor(), x.ceil(), x.round(), x.square(), x.pow(3), x.reciprocal(), torch.pow(2, x)
+x.add(1), torch.sub(x, w[0]), x.mul(other=2), torch.div(x, 3), x.remainder(0.7), x.lt(0), torch.ge(x, w[0]), x.eq(x)
+x.clamp(-1, 1), x.clamp(min=0), torch.clamp_min(x, 0), x.clamp_max(0), torch.clip(x, max=1), torch.max(x, w[0])
+torch.where(x > 0, x, w[0]), x.where(x > 0, 2.0), x.masked_fill(x > 0, -1), torch.logical_and(x > 0, x < 1), x.isnan()
+x.chunk(2, dim=-1), x.chunk(4, -1), torch.split(x, [1, 5], dim=2), x.split(4, -1)
+x.swapaxes(0, 1), torch.zeros_like(x) + torch.ones_like(x)
+x.unsqueeze(1), x.unsqueeze(-1), x[:, :1].squeeze(1), x.transpose(-1, 0)
+x.permute(2, 0, 1), torch.permute(x, (1, 0, 2))
+x.float(), x.half().double(), x.to(torch.float32), x.to(dtype=torch.int32), x.float().type_as(w), x.long().to(w.dtype)
+x.contiguous(), x.clone(), x.detach(), x / x.size(-1) + x.size()[0] + x.dim()
+x.sum(), x.sum(dim=1), torch.sum(x, (0, 2), keepdim=True), x.sum(-1, True)
+x.mean(dim=[0, 1]), x.sum(1, dtype=torch.float32)
+x.max(), x.max(dim=-1), torch.min(x, 1, keepdim=True), x.max(-1).values, x.min(0).indices
+x.amax(dim=(0, 1)), torch.amin(x, 0)
+x.argmax(), x.argmin(dim=1), torch.argmax(x, -1, keepdim=True), x.logsumexp(-1), torch.logsumexp(x, dim=(0, 1))
+x.softmax(-1), F.softmax(x, dim=0), torch.log_softmax(x, 1), F.log_softmax(x, dim=-1, dtype=torch.float32)
+"""
+IN_NUMPY = """
+np.matmul(x, w.T), np.dot(x, w.T), x.dot(w[0]), np.exp(x), np.tanh(x), np.sqrt(np.abs(x)), np.power(x, 2), np.rint(x)
+np.maximum(x, 0), np.clip(x, -1, 1), np.clip(x, a_min=0, a_max=None), x.clip(max=1), np.where(x > 0, x, 0), np.round(x)
+np.float64(1) < x, np.float64(2) * x, np.logical_not(x > 0), np.mod(x, 0.7), np.isnan(x), x.astype(np.float32)
+np.transpose(x), np.transpose(x, (1, 0, 2)), x.transpose(2, 0, 1), w.transpose(), np.swapaxes(x, 0, 1), x.copy()
+np.expand_dims(x, 0), np.squeeze(x[:1]), np.split(x, 2, axis=-1), np.split(x, [1, 4], -1)
+np.sum(x), x.sum(axis=(0, 2)), np.mean(x, axis=1, keepdims=True), x.sum(0, np.float64), np.max(x, -1), x.min(axis=0)
+x.max(-1), x.max(-1)[:, None], np.amax(x, axis=(0, 1)), np.argmax(x)
+x.argmin(axis=1, keepdims=True), np.argmin(x, keepdims=True)
+"""
+X, W = normal(2, 3, 6, dtype=np.float64), normal(5, 6, dtype=np.float64)
+
+
+@pytest.mark.parametrize(
+    ("line", "convert"),
+    [
+        (line, convert)
+        for text, convert in ((IN_TORCH, torch.tensor), (IN_NUMPY, np.array))
+        for line in text.strip().splitlines()
+    ],
+)
+def test_the_same_values_shapes_and_types(line, convert):
+    function = eval(f"lambda x, w: ({line})", {"np": np, "torch": torch, "F": F})
+    args = convert(X), convert(W)
+    for number, (got, expected) in enumerate(
+        zip(leaves(tm.fuse(function)(*args)), leaves(function(*args)), strict=True)
+    ):
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape), number
+        np.testing.assert_allclose(got, expected, rtol=1e-12 if got.itemsize == 8 else 1e-6, err_msg=str(number))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: F.elu(x), r"torch\.elu is not supported.*nearest that works is torch\.[rg]elu"),
+        (lambda x: np.expm1(x), r"np\.expm1 is not supported.*np\.exp"),
+        (lambda x: x.reshape(-1), r"\.reshape is not supported.*before or after the call"),
+        (lambda x: F.layer_norm(x, (6,)), r"layer_norm.*tm\.mean"),
+        (lambda x: np.add.reduce(x), r"np\.add\.reduce is not supported"),
+        (lambda x: torch.add(x, x, alpha=2), r"torch\.add is not supported with these arguments.*alpha"),
+        (lambda x: F.relu(x, inplace=True), "inplace"),
+        (lambda x: np.sum(x, where=x > 0), "where"),
+        (lambda x: x.max(-1)[0], r"max\(axis=n\).*max\(dim=n\)"),
+        (lambda x: torch.equal(x, x), "Python bool"),
+    ],
+)
+def test_an_unsupported_call_names_itself_the_line_and_a_remedy(function, message):
+    with pytest.raises(tm.TraceError, match=rf"^test_spellings\.py:{function.__code__.co_firstlineno}: .*{message}"):
+        tm.fuse(function)(X)
