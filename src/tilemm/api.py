@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypeVar, cast, overload
 from tilemm.errors import TraceError
 from tilemm.frameworks.deferred import with_host_arrays
 from tilemm.interop.base import Diverted
+from tilemm.ir.values import multiply_matrices
 from tilemm.options import Options
 from tilemm.plan.planner import plan
 from tilemm.plan.target import typical_target
@@ -20,7 +21,6 @@ from tilemm.runtime.dispatch import Dispatcher
 from tilemm.runtime.registry import KEY_ATTRIBUTE, register
 from tilemm.tracing import functions
 from tilemm.tracing.trace import result_type
-from tilemm.tracing.tracer import multiply_matrices
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -15,7 +15,7 @@ import tilemm
 from tilemm.errors import Error, TraceError
 from tilemm.ir.builder import Builder
 from tilemm.ir.dtypes import ARRAY_TYPES
-from tilemm.tracing.tracer import TracedNumber
+from tilemm.ir.values import TracedNumber
 
 MAX_CHARACTERS = 10_000
 _NUMBER_BITS = 128  # so that 9 ** 9 ** 9 is refused, and not worked out

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 import tilemm as tm
 from tilemm.fusion import chunks
 from tilemm.ir.ops import OPS
-from tilemm.tracing.tracer import apply
+from tilemm.ir.values import apply
 
 PLACES = ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)]
 

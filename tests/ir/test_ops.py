@@ -12,9 +12,9 @@ import tilemm as tm
 from tilemm.ir.dtypes import FLOAT32, INT32
 from tilemm.ir.graph import STRUCTURAL_OPS
 from tilemm.ir.ops import OPS
+from tilemm.ir.values import apply
 from tilemm.testing.accuracy import ulp
 from tilemm.tracing.trace import ArraySpec, trace
-from tilemm.tracing.tracer import apply
 
 # Without a product the kernel is the same on every rung. sm_75 lacks some of the instructions.
 pytestmark = pytest.mark.on("cpu", "naive", "mma75")

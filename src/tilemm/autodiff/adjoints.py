@@ -12,8 +12,8 @@ from tilemm.ir.builder import Builder
 from tilemm.ir.graph import STREAMED, Node
 from tilemm.ir.ops import OPS
 from tilemm.ir.shapes import MAX_DIMENSION
+from tilemm.ir.values import Traced, apply, wrap
 from tilemm.tracing import functions, reducing
-from tilemm.tracing.tracer import Traced, apply, wrap
 
 Piece = tuple[tuple[Any, ...], Traced]  # subscripts, and the gradient of what they select
 

@@ -18,7 +18,7 @@ from tilemm.bench.machine import describe_machine
 from tilemm.bench.on_gpu import run_on_gpu
 from tilemm.bench.on_host import run_on_host
 from tilemm.bench.results import Results, Row
-from tilemm.cli import files, problem
+from tilemm.cli import arguments, files
 from tilemm.cli.info import NO_CUBLASLT
 from tilemm.errors import OptionError
 from tilemm.ir.dtypes import FLOAT16
@@ -34,30 +34,30 @@ def bench(
     expression: Annotated[
         str | None, typer.Argument(metavar="[EXPR]", help="Of a and b. By default 'relu(a @ b)'.", show_default=False)
     ] = None,
-    shape: problem.Shapes = None,
-    dtype: problem.DTypeName = None,
-    layout: problem.LayoutName = None,
-    inputs: problem.Inputs = None,
-    kernel: problem.KernelNames = None,
-    tile: problem.Tile = None,
-    precision: problem.Precision = None,
-    device: problem.DeviceName = None,
+    shape: arguments.Shapes = None,
+    dtype: arguments.DTypeName = None,
+    layout: arguments.LayoutName = None,
+    inputs: arguments.Inputs = None,
+    kernel: arguments.KernelNames = None,
+    tile: arguments.Tile = None,
+    precision: arguments.Precision = None,
+    device: arguments.DeviceName = None,
     suite: Annotated[str | None, typer.Option(metavar="NAME", help=f"Run a suite: {', '.join(_SUITES)}.")] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw them, as .png, .svg or .pdf.")] = None,
 ) -> None:
     """Checks and times an expression or a suite. The check is against float64, and the race against the peers."""
-    place = problem.device_of(device)
+    place = arguments.device_of(device)
     kind, _, number = place.partition(":")
-    asked = problem.Problem(expression, shape, dtype, layout, inputs, precision)
+    asked = arguments.Problem(expression, shape, dtype, layout, inputs, precision)
     tasks = _tasks(asked, suite, kind)
     if kernel or tile is not None:
         if suite == "programs":
             raise OptionError("The suite `programs` runs the planner's own choices. Leave out --kernel and --tile.")
-        tasks = [replace(task, kernels=problem.kernels_of(kernel, tile)) for task in tasks if isinstance(task, Case)]
+        tasks = [replace(task, kernels=arguments.kernels_of(kernel, tile)) for task in tasks if isinstance(task, Case)]
     cases = [task for task in tasks if isinstance(task, Case)]
     for case in cases:
-        problem.check_kernels_can_run(case.kernels, place)
+        arguments.check_kernels_can_run(case.kernels, place)
         if kind == "emulator" and kernel and VENDOR in case.kernels:
             raise OptionError("Kernel 0 is the vendor's library, which the emulator cannot run. Leave it out.")
     _check_outputs(json, plot, kind)
@@ -87,7 +87,7 @@ def bench(
         raise typer.Exit(1)
 
 
-def _tasks(asked: problem.Problem, suite: str | None, kind: str) -> Sequence[Task]:
+def _tasks(asked: arguments.Problem, suite: str | None, kind: str) -> Sequence[Task]:
     size = _DEFAULT_SIZES[kind]
     if suite is None:
         return asked.cases(Case(size, size, size, FLOAT16, function=suites.RELU, peers=()))

@@ -7,7 +7,7 @@ import typer
 from tilemm.backends.cuda import driver
 from tilemm.backends.emulator.backend import emulated_target
 from tilemm.bench.cases import Case
-from tilemm.cli import problem
+from tilemm.cli import arguments
 from tilemm.errors import OptionError
 from tilemm.interop.base import HOST
 from tilemm.ir.dtypes import FLOAT16
@@ -22,22 +22,22 @@ _ARCHES = ", ".join(target.arch for target in TYPICAL.values())
 
 def explain(
     expression: Annotated[str, typer.Argument(metavar="EXPR", help="Such as 'relu(a @ b + bias)'.")],
-    shape: problem.Shapes = None,
-    dtype: problem.DTypeName = None,
-    layout: problem.LayoutName = None,
-    inputs: problem.Inputs = None,
-    kernel: problem.KernelNames = None,
-    tile: problem.Tile = None,
-    precision: problem.Precision = None,
-    device: problem.DeviceName = None,
+    shape: arguments.Shapes = None,
+    dtype: arguments.DTypeName = None,
+    layout: arguments.LayoutName = None,
+    inputs: arguments.Inputs = None,
+    kernel: arguments.KernelNames = None,
+    tile: arguments.Tile = None,
+    precision: arguments.Precision = None,
+    device: arguments.DeviceName = None,
     arch: Annotated[
         str | None, typer.Option(metavar="NAME", help=f"Plan for a typical card of {_ARCHES}. It needs no GPU.")
     ] = None,
     source: Annotated[bool, typer.Option("--source", help="Print the CUDA source, with the plan as comments.")] = False,
 ) -> None:
     """Shows each launch that an expression would make, and why. It plans for this GPU, or else an H100."""
-    cases = problem.Problem(expression, shape, dtype, layout, inputs, precision).cases(_DEFAULT)
-    kernels = problem.our_kernels(problem.kernels_of(kernel, tile))
+    cases = arguments.Problem(expression, shape, dtype, layout, inputs, precision).cases(_DEFAULT)
+    kernels = arguments.our_kernels(arguments.kernels_of(kernel, tile))
     target = _target(arch, device)
     if source and not target:
         raise OptionError("The CPU runs no CUDA source. Leave out --source, or --device.")
@@ -59,7 +59,7 @@ def _target(arch: str | None, device: str | None) -> Target | None:
         raise OptionError("--arch and --device both choose what to plan for. Give one of them.")
     if arch is not None or (device is None and not driver.device_count()):
         return typical_target("sm_90a" if arch is None else arch)
-    kind, _, detail = problem.device_of(device).partition(":")
+    kind, _, detail = arguments.device_of(device).partition(":")
     if kind == "emulator":
         return emulated_target(emulated_generation(detail))
     return cuda_device(detail).target if kind == "cuda" else None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 
 from tilemm.api import fuse
-from tilemm.cli import files, problem
+from tilemm.cli import arguments, files
 from tilemm.errors import OptionError
 from tilemm.expression import Expression
 from tilemm.tracing.trace import leaves
@@ -26,16 +26,16 @@ def run(
         list[str], typer.Option("--output", "-o", metavar="FILE", help="The result's .npy file: one for each result.")
     ],
     kernel: Annotated[str | None, typer.Option(metavar="NAME|NUMBER", help="auto, or a rung from 1 to 5.")] = None,
-    tile: problem.Tile = None,
-    precision: problem.Precision = None,
-    device: problem.DeviceName = None,
+    tile: arguments.Tile = None,
+    precision: arguments.Precision = None,
+    device: arguments.DeviceName = None,
 ) -> None:
     """Evaluates an expression on .npy files."""
     parsed = Expression(expression)
-    given = problem.named_values(values, parsed, "a=A.npy")
+    given = arguments.named_values(values, parsed, "a=A.npy")
     if missing := [name for name in parsed.names if name not in given]:
         raise OptionError(f"{missing[0]} has no value. Add {missing[0]}=FILE.npy, or {missing[0]}=NUMBER.")
-    numbers = {name: number for name, value in given.items() if (number := problem.number_of(value)) is not None}
+    numbers = {name: number for name, value in given.items() if (number := arguments.number_of(value)) is not None}
     paths = {name: Path(value) for name, value in given.items() if name not in numbers}
     if not paths:
         raise OptionError("Every name is a number. Give at least one a .npy file, as in a=A.npy.")
@@ -43,9 +43,9 @@ def run(
         raise OptionError(f"-o names {folders[0]}, which is a folder. Name a file.")
     output = list(map(Path, outputs))
     files.check_writable([("-o", path) for path in output])
-    (config,) = problem.our_kernels(problem.kernels_of([kernel or "auto"], tile))
-    place = problem.device_of(device)
-    problem.check_kernels_can_run([config], place)
+    (config,) = arguments.our_kernels(arguments.kernels_of([kernel or "auto"], tile))
+    place = arguments.device_of(device)
+    arguments.check_kernels_can_run([config], place)
 
     function = fuse(parsed.function(list(paths), numbers), kernel=config, precision=precision, device=place)
     with Console(stderr=True).status("Working"):

@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tilemm.autodiff.gradients import Gradient
+from tilemm.autodiff.passes import Gradient
 from tilemm.backends.base import blank_view
 from tilemm.errors import DTypeError, TraceError
 from tilemm.ir.dtypes import DType
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.shapes import Shape, infer_shapes
+from tilemm.ir.values import as_number
 from tilemm.plan.tensors import Layout
 from tilemm.runtime.binding import Binder, shapes_and_numbers
 from tilemm.tracing.outside import changed_while_traced, selects_trace
 from tilemm.tracing.trace import ArraySpec, ResultTypes, Trace, filled, substituted
-from tilemm.tracing.tracer import as_number
 
 Describe = Callable[[Any], ArraySpec | None]  # None for what is not one of the framework's arrays
 

@@ -19,9 +19,9 @@ from typing import TypeVar
 from tilemm.fusion import chunks, views
 from tilemm.fusion.agenda import Agenda
 from tilemm.fusion.chain import Chain, Finish, Product, Stage
+from tilemm.fusion.emitter import MAX_INPUTS, Emitter, Term, arguments_of, expand
 from tilemm.fusion.formula import Step
 from tilemm.fusion.jobs import Home, Job, Jobs
-from tilemm.fusion.terms import MAX_INPUTS, Emitter, Term, arguments_of, expand
 from tilemm.fusion.views import Access, View, Walk
 from tilemm.ir.dtypes import FLOAT32, DType
 from tilemm.ir.graph import (

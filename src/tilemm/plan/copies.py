@@ -10,9 +10,9 @@ from tilemm.ir.dtypes import BOOL, FLOAT32, DType
 from tilemm.kernels.auxiliary.config import RealignConfig, RepackConfig
 from tilemm.kernels.common.methods import LINE_BYTES, Form
 from tilemm.kernels.kernel import CHUNK_BYTES, Kernel, ceil_div
-from tilemm.plan.arguments import Packer, TileOrder
 from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.launch import Draft, Launch
+from tilemm.plan.parameters import Packer, TileOrder
 from tilemm.plan.problem import Merging, Problem
 from tilemm.plan.tensors import Tensor
 

@@ -8,8 +8,8 @@ from tilemm.ir.dtypes import UINT8
 from tilemm.kernels.auxiliary.config import FinishConfig, PointwiseConfig
 from tilemm.kernels.epilogue.generator import Epilogue, Input, Reducer, Role
 from tilemm.kernels.kernel import CHUNK_BYTES, WARP_SIZE, Kernel, Part, ceil_div
-from tilemm.plan.arguments import Packer, Partials, TileOrder
 from tilemm.plan.launch import Draft, Launch
+from tilemm.plan.parameters import Packer, Partials, TileOrder
 from tilemm.plan.problem import Elementwise, Merging, Problem
 from tilemm.plan.tensors import Tensor
 

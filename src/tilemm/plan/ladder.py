@@ -10,10 +10,10 @@ from tilemm.kernels.kernel import CHUNK_BYTES, Kernel, ceil_div
 from tilemm.kernels.mma.config import MmaConfig, depths, largest_warp_tile
 from tilemm.kernels.simt.config import NaiveConfig, Operand, RegisterConfig, SharedConfig
 from tilemm.options import Config, Options
-from tilemm.plan.arguments import Packer, TileOrder
 from tilemm.plan.epilogues import add_finishes, epilogue_for, reserve_partials
 from tilemm.plan.launch import Draft, Launch, refusal, shared_memory_limit
 from tilemm.plan.operands import majors
+from tilemm.plan.parameters import Packer, TileOrder
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.split_k import add_in_slices, most_slices
 from tilemm.plan.target import Target

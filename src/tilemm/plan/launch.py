@@ -10,8 +10,8 @@ from tilemm.errors import OptionError
 from tilemm.ir.dtypes import DType
 from tilemm.kernels.kernel import Kernel, ceil_div
 from tilemm.options import Config
-from tilemm.plan.arguments import Arguments
 from tilemm.plan.folding import WORKSPACE_ALIGNMENT
+from tilemm.plan.parameters import Arguments
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 

@@ -8,9 +8,9 @@ from typing import Any
 from tilemm.errors import DTypeError, TraceError
 from tilemm.interop.base import Adapter
 from tilemm.interop.registry import ADAPTERS, SUPPORTED, find_adapter
+from tilemm.ir.values import Tracer, as_number
 from tilemm.tracing.outside import selects_trace
 from tilemm.tracing.trace import ArraySpec
-from tilemm.tracing.tracer import Tracer, as_number
 
 
 class InsideTrace(Exception):

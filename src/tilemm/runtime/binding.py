@@ -15,13 +15,13 @@ from tilemm.ir.dtypes import DType
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.shapes import Shape, infer_shapes
+from tilemm.ir.values import as_number
 from tilemm.plan.tensors import Layout
 from tilemm.runtime.arguments import Flattened, adapter_of, array_names, structure
 from tilemm.runtime.overlap import overlaps_itself
 from tilemm.runtime.placement import common_device
 from tilemm.tracing.outside import selects_trace
 from tilemm.tracing.trace import ArraySpec, ResultTypes, Trace, argument_names, leaves, substituted, trace
-from tilemm.tracing.tracer import as_number
 
 MAX_VARIANTS = 64  # traces of one function that differ only in the numbers they were specialised to
 

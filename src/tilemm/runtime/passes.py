@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tilemm.autodiff.gradients import Gradient
+from tilemm.autodiff.passes import Gradient
 from tilemm.fusion.chain import Chain
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers

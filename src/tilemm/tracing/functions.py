@@ -7,7 +7,7 @@ from typing import Any, Literal
 from tilemm.errors import OptionError, ShapeError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import INT64, promote
-from tilemm.tracing.tracer import Traced, apply, array_argument, nodes_of
+from tilemm.ir.values import Traced, apply, array_argument, nodes_of
 
 
 def relu(x: Any) -> Any:

@@ -9,7 +9,7 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from tilemm.errors import TraceError
-from tilemm.tracing.tracer import as_number
+from tilemm.ir.values import as_number
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from tilemm.fusion.rewrites.slices import WHOLE
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import Kind
 from tilemm.ir.reductions import REDUCTIONS
+from tilemm.ir.values import Traced, array_argument
 from tilemm.tracing import functions
-from tilemm.tracing.tracer import Traced, array_argument
 
 Axis = int | tuple[int, ...] | None
 

@@ -17,8 +17,8 @@ from typing import Any, NoReturn
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.ops import OPS
+from tilemm.ir.values import Traced, apply, multiply_matrices
 from tilemm.tracing import functions, reducing
-from tilemm.tracing.tracer import Traced, apply, multiply_matrices
 
 Spelling = Callable[..., Any]
 _KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "a_min": "min", "a_max": "max", "input": "x", "a": "x"}

@@ -13,8 +13,8 @@ from tilemm.ir.builder import Builder
 from tilemm.ir.dtypes import INT32, DType
 from tilemm.ir.graph import MAX_ARRAYS, Program
 from tilemm.ir.shapes import Shape
+from tilemm.ir.values import Traced, TracedNumber, as_number, nodes_of
 from tilemm.tracing import outside
-from tilemm.tracing.tracer import Traced, TracedNumber, as_number, nodes_of
 
 ResultTypes = DType | tuple[DType | None, ...] | None
 

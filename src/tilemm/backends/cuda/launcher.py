@@ -13,8 +13,8 @@ from typing import Any
 from tilemm.backends.cuda import nvrtc
 from tilemm.backends.cuda.driver import Device, api, check
 from tilemm.kernels.kernel import Kernel
-from tilemm.plan.arguments import TENSOR_MAP_BYTES, TensorMap
 from tilemm.plan.launch import Launch, Plan
+from tilemm.plan.parameters import TENSOR_MAP_BYTES, TensorMap
 
 _put_address = struct.Struct("Q").pack_into
 _UNSIGNED, _TFLOAT32 = {1: 0, 2: 1, 4: 2, 8: 4}, 11  # a tensor map's types. It only moves the first.

@@ -17,8 +17,8 @@ from tilemm.errors import DeviceError
 from tilemm.fusion.chain import Chain
 from tilemm.kernels.kernel import Kernel
 from tilemm.options import Options
-from tilemm.plan.arguments import TENSOR_MAP_BYTES
 from tilemm.plan.launch import Launch, Plan
+from tilemm.plan.parameters import TENSOR_MAP_BYTES
 from tilemm.plan.planner import plan
 from tilemm.plan.target import TYPICAL, Target
 from tilemm.plan.tensors import Layout

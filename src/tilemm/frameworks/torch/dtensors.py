@@ -20,10 +20,10 @@ from tilemm.ir.dtypes import INT64, resolve
 from tilemm.ir.graph import VIEW_OPS, Program, literal_value
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.shapes import infer_shapes
+from tilemm.ir.values import Traced
 from tilemm.options import Options
 from tilemm.plan.tensors import Layout
 from tilemm.tracing import functions, reducing
-from tilemm.tracing.tracer import Traced
 
 
 def run(program: Program, options: Options, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tilemm.autodiff.gradients import Gradient
+from tilemm.autodiff.passes import Gradient
 from tilemm.errors import DeviceError, TraceError
 from tilemm.frameworks.deferred import gradient_of
 from tilemm.interop.torch_tensors import NO_SECOND_DERIVATIVE, NO_TRANSFORMS, wants_gradient

@@ -10,9 +10,9 @@ from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import LINE_BYTES
 from tilemm.kernels.kernel import WARP_SIZE, Kernel, ceil_div
 from tilemm.kernels.sm90.config import PANEL_COLUMNS, PANEL_ROWS, Products, Store, WgmmaConfig, slab_length
-from tilemm.plan.arguments import Packer, TensorMap, TileOrder, divisor
 from tilemm.plan.epilogues import add_finishes, reserve_partials
 from tilemm.plan.launch import Draft, Launch
+from tilemm.plan.parameters import Packer, TensorMap, TileOrder, divisor
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90.schedules import Choice, Cluster, Traits
 from tilemm.plan.split_k import add_in_slices

@@ -14,7 +14,7 @@ from tilemm.ir.dtypes import DType, Kind
 from tilemm.ir.graph import AGAIN, SUMMING_OPS, Node, Program, pointwise_sources, sources, without_views
 from tilemm.ir.ops import OPS, Rule
 from tilemm.ir.shapes import Shape
-from tilemm.tracing.tracer import Traced
+from tilemm.ir.values import Traced
 
 
 class Backward(NamedTuple):
