@@ -26,7 +26,7 @@ from tilemm.plan.sm90 import ranking
 from tilemm.plan.target import TYPICAL
 from tilemm.runtime.binding import Binder
 from tilemm.testing import accuracy
-from tilemm.tracing.trace import filled, leaves
+from tilemm.tracing.pytree import filled, leaves
 
 # Name: kernel, and the generation whose instructions it is held to.
 _RUNGS = {

@@ -27,17 +27,17 @@ from pathlib import Path
 import torch
 from elftools.elf.elffile import ELFFile
 
+from tilemm.autodiff.passes import Gradient
 from tilemm.backends.cuda import nvrtc
 from tilemm.bench.programs import LAYERS
 from tilemm.bench.suites import SUITES
-from tilemm.frameworks.deferred import gradient_of
-from tilemm.ir.shapes import infer_shapes
 from tilemm.kernels.kernel import Kernel
 from tilemm.options import Options
 from tilemm.plan.launch import Launch, Plan
 from tilemm.plan.planner import plan
 from tilemm.plan.target import Target, typical_target
-from tilemm.runtime.binding import Binder, chain_for
+from tilemm.runtime.binding import Binder
+from tilemm.runtime.lowered import Lowered
 
 ROOT = Path(__file__).parents[1]
 ARCHES = "sm_90a", "sm_80"
@@ -59,15 +59,13 @@ def plans(target: Target) -> Iterator[tuple[str, Plan]]:
         bound = Binder(partial(layer.function, torch.nn.functional)).bind(arrays, {}, None, None)
         yield f"programs: {layer.name}", plan(bound.chain, bound.layouts, target, Options())
 
-        gradient = gradient_of(bound.trace.program, tuple(shapes), (), tuple(range(len(shapes))))
+        gradient = Gradient(bound.trace.program, shapes, (), range(len(shapes)))
         if any(gradient.differentiable):
-            inputs = bound.layouts[: len(shapes)]
-            chain, layouts = chain_for(gradient.forward, infer_shapes(gradient.forward, shapes), inputs)
-            yield f"programs: {layer.name}, forward pass", plan(chain, layouts, target, Options())
-            inputs = [*bound.layouts, *(layouts[len(shapes) + number] for number in gradient.saved)]
+            forward = Lowered.of(gradient.forward, bound.lowered.arrays)
             program = gradient.backward(gradient.differentiable).program
-            lowered = chain_for(program, infer_shapes(program, [layout.shape for layout in inputs]), inputs)
-            yield f"programs: {layer.name}, backward pass", plan(*lowered, target, Options())
+            backward = Lowered.of(program, gradient.backward_inputs(forward.layouts))
+            for name, (chain, layouts, _) in {"forward": forward, "backward": backward}.items():
+                yield f"programs: {layer.name}, {name} pass", plan(chain, layouts, target, Options())
 
 
 def machine_code(kernel: Kernel, arch: str) -> str:

@@ -23,3 +23,8 @@ class TraceError(Error, TypeError):
 
 class DeviceError(Error, RuntimeError):
     """A missing driver or compiler, arrays on the wrong device, or a failure on the device."""
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """For messages: "1 launch", "2 launches"."""
+    return f"1 {noun}" if count == 1 else f"{count} {plural or noun + 's'}"

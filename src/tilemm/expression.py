@@ -8,14 +8,12 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import tilemm
 from tilemm.errors import Error, TraceError
-from tilemm.ir.builder import Builder
 from tilemm.ir.dtypes import ARRAY_TYPES
-from tilemm.ir.values import TracedNumber
+from tilemm.ir.values import Scope
 
 MAX_CHARACTERS = 10_000
 _NUMBER_BITS = 128  # so that 9 ** 9 ** 9 is refused, and not worked out
@@ -43,11 +41,26 @@ class _Apply(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
+class _Call(NamedTuple):
+    """One of tilemm's functions. Its last arguments go by the names in `computed`."""
+
+    name: str
+    keywords: dict[str, Any]
+    computed: list[str]
+    count: int  # type: ignore[assignment]
+
+    def run(self, call: Callable[..., Any], args: Sequence[Any]) -> Any:
+        positional = self.count - len(self.computed)
+        return call(
+            self.name, *args[:positional], **self.keywords, **dict(zip(self.computed, args[positional:], strict=True))
+        )
+
+
 class _Constant(NamedTuple):
     value: Any
 
 
-Step = _Apply | _Constant | str  # a str is a variable
+Step = _Apply | _Call | _Constant | str  # a str is a variable
 
 
 class Expression:
@@ -69,7 +82,7 @@ class Expression:
 
         def expression(*values: Any) -> Any:
             try:
-                return self._evaluate({**numbers, **dict(zip(arrays, values, strict=True))}, values[0].builder)
+                return self.evaluate({**numbers, **dict(zip(arrays, values, strict=True))}, _call_ours, values[0].scope)
             except Error:
                 raise
             except (TypeError, ValueError, ArithmeticError, LookupError, AttributeError) as error:
@@ -79,17 +92,20 @@ class Expression:
         vars(expression)["__signature__"] = inspect.Signature(parameters)  # so that errors use these names
         return expression
 
-    def _evaluate(self, variables: Mapping[str, Any], builder: Builder) -> Any:
+    def evaluate(self, variables: Mapping[str, Any], call: Callable[..., Any], scope: Scope | None = None) -> Any:
+        """`call(name, *args, **kwargs)` runs a function. With a scope, numbers become its nodes."""
         stack: list[Any] = []
         for step in self._steps:
-            if isinstance(step, _Apply):
+            if isinstance(step, _Apply | _Call):
                 args = stack[-step.count :]
                 del stack[-step.count :]
-                _check_growth(step.function, [builder.values.get(getattr(arg, "node", -1)) for arg in args])
-                value = step.function(*args)
+                if scope:
+                    operation = step.function if isinstance(step, _Apply) else None
+                    _check_growth(operation, [scope.values.get(getattr(arg, "node", -1)) for arg in args])
+                value = step.function(*args) if isinstance(step, _Apply) else step.run(call, args)
             else:
                 value = variables[step] if isinstance(step, str) else step.value
-            stack.append(TracedNumber(builder, builder.literal(value)) if type(value) in (int, float) else value)
+            stack.append(scope.wrap(scope.literal(value)) if scope and type(value) in (int, float) else value)
         return stack[0]
 
     def _postfix(self, tree: ast.expr) -> Iterator[Step]:
@@ -138,8 +154,8 @@ class Expression:
             case ast.Name(name) | ast.Attribute(ast.Name("tm"), name) if node.args:
                 if name not in FUNCTIONS:
                     raise TraceError(f"There is no function {name[:40]!r}. The functions are {', '.join(FUNCTIONS)}.")
-                function = partial(_with_keywords, partial(FUNCTIONS[name], **keywords), list(computed))
-                return _Apply(function, len(node.args) + len(computed)), [*node.args, *computed.values()]
+                args = [*node.args, *computed.values()]
+                return _Call(name, keywords, list(computed), len(args)), args
             case ast.Attribute(value, name) if name in _METHODS and not computed:
                 method = operator.methodcaller(name, *map(self._constant, node.args), **keywords)
                 return _Apply(method, 1), (value,)
@@ -170,10 +186,8 @@ class Expression:
         )
 
 
-def _with_keywords(function: Callable[..., Any], names: Sequence[str], *args: Any) -> Any:
-    """The last arguments go by these names."""
-    count = len(args) - len(names)
-    return function(*args[:count], **dict(zip(names, args[count:], strict=True)))
+def _call_ours(name: str, *args: Any, **kwargs: Any) -> Any:
+    return FUNCTIONS[name](*args, **kwargs)
 
 
 def _parse(text: str) -> ast.expr:
@@ -189,7 +203,7 @@ def _parse(text: str) -> ast.expr:
         ) from None
 
 
-def _check_growth(function: Callable[..., Any], numbers: Sequence[Any]) -> None:
+def _check_growth(function: object, numbers: Sequence[Any]) -> None:
     """Python's ints have no limit, and working out a huge one would take for ever."""
     whole = [number for number in numbers if isinstance(number, int)]
     grows = function in (operator.pow, operator.lshift) and len(whole) == 2 and whole[1] > _NUMBER_BITS

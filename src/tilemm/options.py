@@ -8,9 +8,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from tilemm.errors import OptionError
-from tilemm.ir.dtypes import resolve
-from tilemm.ir.graph import PRECISIONS
-from tilemm.tracing.trace import ResultTypes
+from tilemm.ir.dtypes import ResultTypes, resolve
+from tilemm.ir.primitives import PRECISIONS
 
 FAMILIES = ("naive", "shared", "register", "mma", "wgmma")  # the ladder, from rung 1
 _DEVICE = re.compile(r"cpu|cuda(:\d+)?|emulator(:sm_(75|80|90))?")

@@ -73,7 +73,7 @@ def test_a_dropped_wait_or_a_wrong_swizzle_shows(plant, kernel, old, new):
             "wgmma",
             "Arrays * loaded * kRowBytes)",
             "Arrays * loaded * kRowBytes + 16)",
-            r"(?si)deadlock.*wgmma_ring\.cuh:\d+",
+            r"(?si)deadlock.*pipeline\.cuh:\d+",
         ),
         (
             "naive",
@@ -91,7 +91,7 @@ def test_a_dropped_wait_or_a_wrong_swizzle_shows(plant, kernel, old, new):
             "mma",
             "line(0) * pitch() + position()",
             "line(0) * pitch() + position() + 1",
-            r"mma_loader\.cuh:\d+.*misaligned",
+            r"loader\.cuh:\d+.*misaligned",
         ),
         (
             "register",

@@ -106,7 +106,7 @@ def stored_programs():
 def places_in(value):
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
         yield value, key
-        if isinstance(item, list):
+        if isinstance(item, list | dict):
             yield from places_in(item)
 
 

@@ -10,8 +10,8 @@ from harness import assert_exact, wide
 
 import tilemm as tm
 from tilemm.ir.dtypes import FLOAT32, INT32
-from tilemm.ir.graph import STRUCTURAL_OPS
 from tilemm.ir.ops import OPS
+from tilemm.ir.primitives import PRIMITIVES
 from tilemm.ir.values import apply
 from tilemm.testing.accuracy import ulp
 from tilemm.tracing.trace import ArraySpec, trace
@@ -92,10 +92,10 @@ def check_all(backend, pairs, *values):
 @pytest.mark.on("cpu")
 def test_these_tests_reach_every_op(backend):
     def ops_of(function, dtype, count):
-        return {node.op for node in trace(function, (ArraySpec(dtype, (2,)),) * count, {}, None).program.nodes}
+        return {str(node.op) for node in trace(function, (ArraySpec(dtype, (2,)),) * count, {}, None).program.nodes}
 
     reached = ops_of(all_of([*SMOOTH.values(), *UNARY], 1), FLOAT32, 2) | ops_of(all_of(BINARY + BITWISE, 2), INT32, 3)
-    assert reached - set(STRUCTURAL_OPS) == set(OPS)
+    assert reached - set(PRIMITIVES) == set(OPS)
 
 
 @pytest.mark.parametrize("dtype", [tm.float16, tm.bfloat16], ids=str)

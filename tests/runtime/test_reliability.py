@@ -113,9 +113,9 @@ def repeated(step):
 
 GROWING = {
     "pointwise": lambda z, a, w, i: z * z + a,
-    "layers": lambda z, a, w, i: tm.relu(z @ w),
+    "layers": lambda z, a, w, i: np.maximum(z @ w, 0),
     "a sum of products": lambda z, a, w, i: z + a[:, 8 * i : 8 * i + 8] @ w[:8],
-    "a recurrence with products": lambda z, a, w, i: tm.tanh(z) * (a[:, 8 * i : 8 * i + 8] @ w[:8]) + z,
+    "a recurrence with products": lambda z, a, w, i: np.tanh(z) * (a[:, 8 * i : 8 * i + 8] @ w[:8]) + z,
     "transposes between products": lambda z, a, w, i: z.T + a[:, 8 * i : 8 * i + 8] @ w[:8],
     "reductions in a row": lambda z, a, w, i: z - z.max(axis=1, keepdims=True),
     "reductions side by side": lambda z, a, w, i: z + (a * i).sum(axis=1, keepdims=True),
@@ -135,7 +135,7 @@ FUNCTIONS = {name: repeated(step) for name, step in GROWING.items()} | {"a tree 
 def test_a_long_function_is_cut_rightly(name):
     a, w = (integers(56, 56, dtype=np.float64, seed=seed) / 16 for seed in (0, 1))
     function = partial(FUNCTIONS[name], 7)
-    assert Reference(function, (a, w)).check([tm.fuse(function)(a, w)]).right
+    assert Reference(function, function, (a, w)).check([tm.fuse(function)(a, w)]).right
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

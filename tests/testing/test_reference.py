@@ -8,7 +8,6 @@ import tilemm as tm
 from tilemm.bench.cases import Case, Function
 from tilemm.ir.dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32, INT8, INT64
 from tilemm.testing import accuracy
-from tilemm.testing.reference import Reference
 
 
 def test_the_check_sees_one_wrong_element():
@@ -48,7 +47,7 @@ def test_a_reference_passes_the_right_result_and_fails_a_wrong_corner(text, dtyp
     case = Case(300, 260, 40, dtype, function=Function(text, (("v", "n"),) * ("v" in text.replace("inf", ""))))
     arrays = case.arrays()
     reference, got = (
-        Reference(case.function.python, arrays, case.axes),
+        case.reference(arrays),
         np.array(tm.fuse(case.function.python)(*arrays)),
     )
     assert reference.check([got]).right
@@ -75,4 +74,4 @@ def test_a_reference_passes_the_right_result_and_fails_a_wrong_corner(text, dtyp
 def test_a_reference_allows_for_overflow_and_for_maths_that_turns_or_jumps(text, dtype):
     case = Case(300, 260, 40, dtype, function=Function(text))
     arrays = case.arrays()
-    assert Reference(case.function.python, arrays, case.axes).check([tm.fuse(case.function.python)(*arrays)]).right
+    assert case.reference(arrays).check([tm.fuse(case.function.python)(*arrays)]).right

@@ -7,7 +7,7 @@ from harness import normal
 from torch.nn import functional as F
 
 import tilemm as tm
-from tilemm.tracing.trace import leaves
+from tilemm.tracing.pytree import leaves
 
 IN_TORCH = """
 torch.relu(x @ w.t()), F.relu(x), F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.sigmoid(x), F.tanh(x)

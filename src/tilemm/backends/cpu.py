@@ -48,7 +48,7 @@ class CpuBackend:
 
 class CpuExecutable:
     def __init__(self, folded: list[tuple[Problem, int]], options: Options) -> None:
-        self.problems = [p if options.batch_invariant or p.steady else p.row_major() for p, _ in folded]
+        self.problems = [p if options.batch_invariant or p.fixed_order else p.row_major() for p, _ in folded]
         self.workspace_bytes = max((temporaries for _, temporaries in folded), default=0)
         self._options = options
 
@@ -70,7 +70,7 @@ class CpuExecutable:
         ]
         if problem.products and problem.precision_under(self._options.precision) == "tf32":
             operands = [(_rounded(a), _rounded(b)) for a, b in operands]
-        invariance = self._options.batch_invariant, problem.steady
+        invariance = self._options.batch_invariant, problem.fixed_order
         for block in _blocks(_whole(problem.sizes), _block_of(problem)):
             sums = [
                 multiply(a[block[:3]], b[(*block[:2], block[3])], problem.formula.sum_types[0], *invariance)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
@@ -19,6 +19,8 @@ from tilemm.ir.shapes import Shape
 from tilemm.options import Config
 from tilemm.plan.tensors import Layout
 from tilemm.runtime.binding import Binder, Binding
+from tilemm.testing import plain
+from tilemm.testing.reference import Reference
 
 VENDOR = None  # kernel 0
 Kernel = Config | None
@@ -51,10 +53,18 @@ class Function:
             if isinstance(axes, str)
         }
 
+    @property
+    def _numbers(self) -> dict[str, float]:
+        return {name: value for name, value in self.inputs if not isinstance(value, str)}
+
     @cached_property
     def python(self) -> Callable[..., Any]:
-        numbers = {name: value for name, value in self.inputs if not isinstance(value, str)}
-        return self.expression.function(["a", "b", *self.array_axes], numbers)
+        return self.expression.function(["a", "b", *self.array_axes], self._numbers)
+
+    def in_numpy(self, *arrays: Any) -> Any:
+        """On the arrays of testing/plain.py."""
+        variables = self._numbers | dict(zip(["a", "b", *self.array_axes], arrays, strict=True))
+        return self.expression.evaluate(variables, plain.call)
 
 
 PLAIN = Function("a @ b", in_torch=lambda torch, a, b: a @ b)
@@ -91,6 +101,9 @@ class Case:
 
     def fused(self, kernel: Config, device: str | None = None) -> Fused:
         return fuse(self.function.python, kernel=kernel, precision=self.precision, device=device)
+
+    def reference(self, arrays: Sequence[NDArray[Any]]) -> Reference:
+        return Reference(self.function.python, self.function.in_numpy, arrays, self.axes, self.precision)
 
     def binding(self) -> Binding:
         """For planning: it needs no data."""

@@ -14,7 +14,6 @@ from tilemm.bench.results import Row
 from tilemm.options import Config
 from tilemm.plan.tensors import Layout
 from tilemm.testing.accuracy import Accuracy
-from tilemm.testing.reference import Reference
 
 POISON = 0xFF  # NaN in every float type
 
@@ -23,7 +22,7 @@ class Checker:
     def __init__(self, case: Case) -> None:
         self.case = case
         self.data = [case.arrays(), case.arrays(non_negative=True)]
-        self.references = [Reference(case.function.python, arrays, case.axes, case.precision) for arrays in self.data]
+        self.references = list(map(case.reference, self.data))
         self.result_layouts = [case.result_layout(*result[:2]) for result in self.references[0].results]
 
     def row(self, kernel: str, results_on: Callable[[int], Sequence[NDArray[Any]]]) -> Row:

@@ -14,7 +14,7 @@ from tilemm.api import fuse
 from tilemm.cli import arguments, files
 from tilemm.errors import OptionError
 from tilemm.expression import Expression
-from tilemm.tracing.trace import leaves
+from tilemm.tracing.pytree import leaves
 
 
 def run(

@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 from tilemm.autodiff.passes import Gradient
 from tilemm.backends.base import blank_view
 from tilemm.errors import DTypeError, TraceError
-from tilemm.ir.dtypes import DType
+from tilemm.ir.dtypes import DType, ResultTypes
 from tilemm.ir.graph import Program
-from tilemm.ir.host_numbers import Numbers
-from tilemm.ir.shapes import Shape, infer_shapes
+from tilemm.ir.shapes import Shape
 from tilemm.ir.values import as_number
 from tilemm.plan.tensors import Layout
 from tilemm.runtime.binding import Binder, shapes_and_numbers
 from tilemm.tracing.outside import changed_while_traced, selects_trace
-from tilemm.tracing.trace import ArraySpec, ResultTypes, Trace, filled, substituted
+from tilemm.tracing.pytree import filled, substituted
+from tilemm.tracing.trace import ArraySpec, Trace
 
 Describe = Callable[[Any], ArraySpec | None]  # None for what is not one of the framework's arrays
 
 
-class Staged(NamedTuple):
+class Deferred(NamedTuple):
     trace: Trace
     shapes: list[Shape]  # of the program's nodes
     arrays: list[Any]
@@ -36,16 +36,16 @@ class Staged(NamedTuple):
         return filled(self.trace.form, iter(results))
 
 
-def stage(
+def defer(
     binder: Binder, arguments: Any, describe: Describe, library: str, dtype: ResultTypes, autocast: DType | None = None
-) -> Staged:
+) -> Deferred:
     """`arguments` is (args, kwargs)."""
     arrays, with_specs = split(arguments, describe, library)
-    trace, _, shapes = binder.trace(with_specs[0], with_specs[1], dtype, autocast)
+    trace, shapes = binder.trace(with_specs[0], with_specs[1], dtype, autocast)
     outside = trace.outside_numbers()
     if outside is None:
         raise changed_while_traced()
-    return Staged(trace, shapes, arrays, shapes_and_numbers(with_specs)[1] + outside)
+    return Deferred(trace, shapes, arrays, shapes_and_numbers(with_specs)[1] + outside)
 
 
 def split(arguments: Any, describe: Describe, library: str) -> tuple[list[Any], Any]:
@@ -80,12 +80,4 @@ def with_host_arrays(arguments: Any, describe: Describe, library: str) -> Any:
     return substituted(split(arguments, describe, library)[1], blank)
 
 
-@lru_cache(maxsize=1024)
-def gradient_of(
-    program: Program, shapes: tuple[Shape, ...], numbers: tuple[Any, ...], wanted: tuple[int, ...]
-) -> Gradient:
-    """`shapes` are the arrays'."""
-    node_shapes = infer_shapes(program, shapes)
-    values = Numbers(program, node_shapes).evaluate(numbers)
-    assert values is not None, "the call has passed the same guards"
-    return Gradient(program, node_shapes, values, wanted)
+gradient_of = lru_cache(maxsize=1024)(Gradient)

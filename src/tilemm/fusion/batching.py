@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilemm.fusion.chain import Buffer, Chain, Maths, Stage
+from tilemm.fusion.chain import Buffer, Chain, Fusion, Maths
 from tilemm.fusion.views import Access, Walk
 
 
@@ -18,12 +18,12 @@ def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
     def access(old: Access) -> Access:
         has_axis = old.buffer is not None and (old.buffer >= chain.arrays or batched[old.buffer])
         view = (walk._replace(axis=shifted(walk.axis)) for walk in old.view)
-        return old._replace(view=(*[Walk(0)] * has_axis, *view))
+        return old._replace(view=(Walk(0), *view) if has_axis else tuple(view))
 
     def maths(old: Maths) -> Maths:
         return old._replace(inputs=tuple(map(access, old.inputs)), outputs=tuple(map(access, old.outputs)))
 
-    def stage(old: Stage) -> Stage:
+    def fusion(old: Fusion) -> Fusion:
         products = tuple(
             p._replace(a=access(p.a), b=access(p.b), row_axis=shifted(p.row_axis), column_axis=shifted(p.column_axis))
             for p in old.products
@@ -36,5 +36,5 @@ def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
     def buffers(old: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
         return tuple(buffer._replace(shape=(size, *buffer.shape)) for buffer in old)
 
-    stages = tuple(map(stage, chain.stages)) if size else ()
-    return replace(chain, results=buffers(chain.results), temporaries=buffers(chain.temporaries), stages=stages)
+    fusions = tuple(map(fusion, chain.fusions)) if size else ()
+    return replace(chain, results=buffers(chain.results), temporaries=buffers(chain.temporaries), fusions=fusions)

@@ -1,4 +1,4 @@
-"""A Chain: a Program for given shapes, cut into stages that each run as one main kernel. cutting.py makes it."""
+"""A Chain: a Program for given shapes, cut into fusions that each run as one main kernel. cutting.py makes it."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
 
 
-class Product(NamedTuple):
-    """The summed axes are numbered after the stage's last one. Where there are several, they merge into one."""
+class TileProduct(NamedTuple):
+    """The summed axes are numbered after the fusion's last one. Where there are several, they merge into one."""
 
     a: Access
     b: Access
@@ -21,7 +21,7 @@ class Product(NamedTuple):
     column_axis: int | None
     precision: str | None  # its own, which overrides the option
 
-    def swapped(self) -> Product:
+    def swapped(self) -> TileProduct:
         return self._replace(a=self.b, b=self.a, row_axis=self.column_axis, column_axis=self.row_axis)
 
 
@@ -35,7 +35,7 @@ class Maths(NamedTuple):
 
 
 class Finish(NamedTuple):
-    """Merges the partials of the stage's reductions over these axes, and does the maths that follows them."""
+    """Merges the partials of the fusion's reductions over these axes, and does the maths that follows them."""
 
     axes: tuple[int, ...]
     reductions: tuple[int, ...]
@@ -43,12 +43,12 @@ class Finish(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stage:
+class Fusion:
     shape: Shape
-    products: tuple[Product, ...]  # none, one, or two over the same tile
+    products: tuple[TileProduct, ...]  # none, one, or two over the same tile
     maths: Maths
     finishes: tuple[Finish, ...] = ()
-    steady: bool = False  # its product is computed elsewhere too, and the two must agree to the bit
+    fixed_order: bool = False  # its product is computed elsewhere too, and the two must agree to the bit
 
     @property
     def accesses(self) -> list[Access]:
@@ -70,5 +70,5 @@ class Chain:
     arrays: int
     results: tuple[Buffer, ...]
     temporaries: tuple[Buffer, ...]
-    stages: tuple[Stage, ...]
+    fusions: tuple[Fusion, ...]
     scalars: tuple[tuple[int, DType], ...]  # the program's number nodes, and the types they are used in

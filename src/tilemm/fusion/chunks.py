@@ -1,6 +1,6 @@
-"""Runs the stages around a large operand in chunks of its rows, so that only one chunk is ever in memory.
+"""Runs the fusions around a large operand in chunks of its rows, so that only one chunk is ever in memory.
 
-The first stage writes the operand, and each of those after it is a bare product that reads it. A product that
+The first fusion writes the operand, and each of those after it is a bare product that reads it. A product that
 sums over the rows adds each chunk's share to what it has so far.
 """
 
@@ -11,23 +11,47 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilemm.fusion.chain import Maths, Stage
+from tilemm.fusion.chain import Fusion, Maths
 from tilemm.fusion.formula import Formula, Output, Step
+from tilemm.fusion.jobs import Job, Jobs
 from tilemm.fusion.views import Access
 from tilemm.ir.dtypes import DType
+from tilemm.ir.primitives import Convert
 from tilemm.ir.shapes import Shape
 
 SMALLEST_BYTES, LARGEST_BYTES = 32 << 20, 256 << 20
 _TILE_ROWS = 256
 
 
-class Stream(NamedTuple):
+class ChunkedOperand(NamedTuple):
     buffer: int
     shape: Shape
     chunk: Shape
+    users: list[Job]  # that store the products which read it
 
 
-def chunk_shape(shape: Shape, dtype: DType, sums_bytes: int) -> Shape:
+def find_chunked_operands(jobs: Jobs) -> dict[Job, ChunkedOperand]:
+    """By the job that writes each. That has a fusion to itself, and so has each product that uses it."""
+    found = {}
+    for operand, users in jobs.users.items():
+        node, shape = jobs.nodes[operand], jobs.shapes[operand]
+        if node.op != Convert(chunked=True):
+            continue
+        sums_bytes = sum(math.prod(jobs.shapes[user]) * node.dtype.compute.size for user in users)
+        if (chunk := _chunk_shape(shape, node.dtype, sums_bytes)) == shape:
+            continue
+        home, first = jobs.rounded[operand, node.dtype], len(jobs.all)
+        assert home.access.buffer is not None
+        maker = jobs.all[home.jobs.bit_length() - 1]
+        for user in users:
+            jobs.require(user)
+        for job in jobs.all[first:]:
+            maker.after |= jobs.needs(job) & ~maker.bit
+        found[maker] = ChunkedOperand(home.access.buffer, shape, chunk, jobs.all[first:])
+    return found
+
+
+def _chunk_shape(shape: Shape, dtype: DType, sums_bytes: int) -> Shape:
     """Each chunk costs a pass over the running sums, so it is about as large as they are."""
     rows = max(1, min(max(sums_bytes, SMALLEST_BYTES), LARGEST_BYTES) // max(1, shape[-1] * dtype.size))
     if math.prod(shape[:-1]) <= rows or 0 in shape:
@@ -39,24 +63,28 @@ def chunk_shape(shape: Shape, dtype: DType, sums_bytes: int) -> Shape:
     return tuple(chunk)
 
 
-def in_chunks(stages: list[Stage], stream: Stream) -> list[Stage]:
-    group = [number for number, stage in enumerate(stages) if any(a.buffer == stream.buffer for a in stage.accesses)]
+def in_chunks(fusions: list[Fusion], operand: ChunkedOperand) -> list[Fusion]:
+    group = [
+        number for number, fusion in enumerate(fusions) if any(a.buffer == operand.buffer for a in fusion.accesses)
+    ]
     first, end = group[0], group[-1] + 1
     assert len(group) == end - first
-    corners = itertools.product(*(range(0, size, step) for size, step in zip(stream.shape, stream.chunk, strict=True)))
-    pieces = [_restricted(stage, stream, corner) for corner in corners for stage in stages[first:end]]
-    return [*stages[:first], *pieces, *stages[end:]]
+    corners = itertools.product(
+        *(range(0, size, step) for size, step in zip(operand.shape, operand.chunk, strict=True))
+    )
+    pieces = [_restricted(fusion, operand, corner) for corner in corners for fusion in fusions[first:end]]
+    return [*fusions[:first], *pieces, *fusions[end:]]
 
 
-def _restricted(stage: Stage, stream: Stream, corner: tuple[int, ...]) -> Stage:
-    own = next(access for access in stage.accesses if access.buffer == stream.buffer)
+def _restricted(fusion: Fusion, operand: ChunkedOperand, corner: tuple[int, ...]) -> Fusion:
+    own = next(access for access in fusion.accesses if access.buffer == operand.buffer)
     starts, sizes = {}, {}
-    for walk, start, size, step in zip(own.view, corner, stream.shape, stream.chunk, strict=True):
+    for walk, start, size, step in zip(own.view, corner, operand.shape, operand.chunk, strict=True):
         if walk.axis is not None:
             starts[walk.axis], sizes[walk.axis] = start, min(step, size - start)
 
     def moved(access: Access) -> Access:
-        if access.buffer == stream.buffer:
+        if access.buffer == operand.buffer:
             return access
         view = (walk._replace(start=walk.start + walk.step * starts.get(walk.axis, 0)) for walk in access.view)  # type: ignore[arg-type]
         return access._replace(view=tuple(view))
@@ -64,12 +92,12 @@ def _restricted(stage: Stage, stream: Stream, corner: tuple[int, ...]) -> Stage:
     def cut(shape: Shape, first_axis: int) -> Shape:
         return tuple(sizes.get(axis, size) for axis, size in enumerate(shape, first_axis))
 
-    ndim = len(stage.shape)
-    products = tuple(p._replace(a=moved(p.a), b=moved(p.b), depth=cut(p.depth, ndim)) for p in stage.products)
-    inputs, outputs = (tuple(map(moved, accesses)) for accesses in (stage.maths.inputs, stage.maths.outputs))
-    maths = stage.maths._replace(inputs=inputs, outputs=outputs)
+    ndim = len(fusion.shape)
+    products = tuple(p._replace(a=moved(p.a), b=moved(p.b), depth=cut(p.depth, ndim)) for p in fusion.products)
+    inputs, outputs = (tuple(map(moved, accesses)) for accesses in (fusion.maths.inputs, fusion.maths.outputs))
+    maths = fusion.maths._replace(inputs=inputs, outputs=outputs)
     if any(start for axis, start in starts.items() if axis >= ndim):
         dtype = outputs[0].dtype
         steps = Step("product", (), dtype), Step("input", (), dtype), Step("add", (0, 1), dtype)
         maths = Maths(Formula(steps, (Output(2, dtype),)), outputs, outputs, ())
-    return replace(stage, shape=cut(stage.shape, 0), products=products, maths=maths)
+    return replace(fusion, shape=cut(fusion.shape, 0), products=products, maths=maths)

@@ -36,7 +36,7 @@ class Output(NamedTuple):
     dtype: DType  # that it is rounded to on its way to memory
 
 
-class Reduce(NamedTuple):
+class Reduced(NamedTuple):
     step: int
     kind: str
 
@@ -45,7 +45,7 @@ class Reduce(NamedTuple):
 class Formula:
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
-    reductions: tuple[Reduce, ...] = ()
+    reductions: tuple[Reduced, ...] = ()
     fast: bool = False  # all that comes of it is short enough to hide the error of the approximate instructions
 
     @staticmethod

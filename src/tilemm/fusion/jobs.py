@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from tilemm.fusion import views
 from tilemm.fusion.chain import Buffer
+from tilemm.fusion.lowering import arguments_of
 from tilemm.fusion.views import Access, View
 from tilemm.ir.dtypes import DType
-from tilemm.ir.graph import PRODUCT_OPS, Program, without_views
+from tilemm.ir.graph import Node, Program, without_views
+from tilemm.ir.primitives import Array, Assemble, Convert, Gram, Product, Reduce, Transpose
 from tilemm.ir.shapes import Shape
 
 
@@ -23,7 +25,7 @@ class Job:
     node: int | None  # None writes zeros
     shape: Shape
     target: Access | None = None  # in the node's own axes
-    reduction: int | None = None  # the reduce node, for a job with no target
+    reduction: tuple[int, Reduce] | None = None  # the node and its primitive, for a job with no target
     after: int = 0  # the jobs that must run first, beside those that its values need
 
 
@@ -34,18 +36,26 @@ class Home(NamedTuple):
     jobs: int
 
 
+def _operands_of(product: Node) -> list[tuple[int, bool]]:
+    return [(argument, isinstance(product.op, Gram)) for argument in product.args]
+
+
+def _is_done_by_the_store(node: Node, target: Access) -> bool:
+    return isinstance(node.op, Convert) and not node.op.chunked and node.dtype is target.dtype
+
+
 class Jobs:
     def __init__(self, program: Program, shapes: Sequence[Shape], scattered: Collection[int]) -> None:
         """`scattered` are the arrays whose leading axes cannot be walked as one."""
         self.nodes, self.shapes, self._scattered = program.nodes, shapes, scattered
-        self.arrays = sum(node.op == "array" for node in self.nodes)
+        self.arrays = len(program.inputs(Array))
         self.buffers: list[Buffer] = []
         self.all: list[Job] = []
         self.reductions: dict[int, Job] = {}
         self.rounded: dict[tuple[int, DType], Home] = {}  # each node that some job stores, by its type there
         self.required: dict[int, Home] = {}  # nodes that every reader must take from memory
         self.users: dict[int, list[int]] = {}  # the products of each computed operand
-        self._operands: dict[tuple[int, str], tuple[int, Home]] = {}
+        self._operands: dict[tuple[int, bool], tuple[int, Home]] = {}  # by node, and whether its axes merge
         self._read: set[int] = set()
 
         for result in program.results:
@@ -61,22 +71,16 @@ class Jobs:
     def is_empty_sum(self, position: int) -> bool:
         """Whether it is a product or a reduction over no elements, and so a constant."""
         node = self.nodes[position]
-        if node.op == "reduce":
-            return any(self.shapes[node.args[0]][axis] == 0 for axis in node.detail[1])
-        return node.op in PRODUCT_OPS and 0 in self.depth(position)
-
-    def depth(self, product: int) -> Shape:
-        shape = self.shapes[self.nodes[product].args[0]]
-        return shape[-1:] if self.nodes[product].op == "matmul" else shape[:-1]
+        if isinstance(node.op, Reduce):
+            return any(self.shapes[node.args[0]][axis] == 0 for axis in node.op.axes)
+        return isinstance(node.op, Product) and 0 in node.op.depth(self.shapes[node.args[0]])
 
     def operand(self, product: int, which: int, view: View) -> Access:
-        node = self.nodes[product]
-        position = node.args[which]
-        stored, home = self._operands[position, node.op]
-        while position != stored:
-            argument = self.nodes[position].args[0]
-            view, position = views.of_argument(self.nodes[position], self.shapes[argument], view), argument
-        return home.access.through(view)
+        operand = _operands_of(self.nodes[product])[which]
+        (stored, home), term = self._operands[operand], (operand[0], view)
+        while term[0] != stored:
+            (term,) = arguments_of(self.nodes, self.shapes, term)
+        return home.access.through(term[1])
 
     def new_buffer(self, position: int, dtype: DType, is_operand: bool = False) -> Access:
         self.buffers.append(Buffer(self.shapes[position], dtype, is_operand))
@@ -94,20 +98,20 @@ class Jobs:
         """Transposes and assembled pieces are written through a view of the target, so they cost no pass."""
         homes = [(position, target)]
         node = self.nodes[position]
-        while node.op == "transpose" or (node.op == "astype" and node.dtype is target.dtype and not node.detail):
-            if node.op == "transpose":
-                target = target.through(tuple(map(views.Walk, node.detail)))
+        while isinstance(node.op, Transpose) or _is_done_by_the_store(node, target):
+            if isinstance(node.op, Transpose):
+                target = target.through(tuple(map(views.Walk, node.op.axes)))
             position = node.args[0]
             node = self.nodes[position]
             homes.append((position, target))
 
         shape = self.shapes[position]
-        if node.op == "assemble":
+        if isinstance(node.op, Assemble):
             pieces = node.args[1:]
             if sum(math.prod(self.shapes[piece]) for piece in pieces) < math.prod(shape):
                 after |= self._add(None, shape, target, after=after).bit
             jobs = after
-            for piece, subscripts in zip(pieces, node.detail, strict=True):
+            for piece, subscripts in zip(pieces, node.op.places, strict=True):
                 part = views.subscripted(subscripts, shape, views.identity(self.nodes[piece].ndim))
                 jobs |= self._write(piece, target.through(part), after)
         else:
@@ -124,15 +128,15 @@ class Jobs:
 
     def _visit(self, position: int) -> None:
         node = self.nodes[position]
-        if node.op in PRODUCT_OPS:
-            for argument in node.args:
-                if (argument, node.op) not in self._operands:
-                    self._operands[argument, node.op] = self._place_operand(argument, node.op == "gram")
-                self.users.setdefault(self._operands[argument, node.op][0], []).append(position)
-        elif node.op == "reduce":
+        if isinstance(node.op, Product):
+            for operand in _operands_of(node):
+                if operand not in self._operands:
+                    self._operands[operand] = self._place_operand(*operand)
+                self.users.setdefault(self._operands[operand][0], []).append(position)
+        elif isinstance(node.op, Reduce):
             job = self.reductions[position] = self._add(node.args[0], self.shapes[node.args[0]])
-            job.reduction = position
-        elif node.op == "assemble":
+            job.reduction = position, node.op
+        elif isinstance(node.op, Assemble):
             self.require(position)
         else:
             self._read.update(node.reads)
@@ -141,8 +145,8 @@ class Jobs:
         stored = position if merges_axes else without_views(self.nodes, position)
         node = self.nodes[stored]
         plain = views.identity(node.ndim)
-        if node.op == "array" and not (merges_axes and node.detail[0] in self._scattered):
-            return stored, Home(Access(node.detail[0], node.dtype, plain), 0)
+        if isinstance(node.op, Array) and not (merges_axes and node.op.number in self._scattered):
+            return stored, Home(Access(node.op.number, node.dtype, plain), 0)
         home = self.rounded.get((stored, node.dtype))
         if home is None or (merges_axes and home.access.view != plain):
             home = self.store(stored, node.dtype, is_operand=True)
@@ -154,12 +158,12 @@ class Jobs:
             node = self.nodes[position]
             if self.is_empty_sum(position):
                 continue
-            if node.op in PRODUCT_OPS:
-                for argument in node.args:
-                    needs[position] |= self._operands[argument, node.op][1].jobs
-            elif node.op == "reduce":
+            if isinstance(node.op, Product):
+                for operand in _operands_of(node):
+                    needs[position] |= self._operands[operand][1].jobs
+            elif isinstance(node.op, Reduce):
                 needs[position] = self.reductions[position].bit
-            elif node.op == "assemble":
+            elif isinstance(node.op, Assemble):
                 needs[position] = self.required[position].jobs
             else:
                 for argument in node.reads:

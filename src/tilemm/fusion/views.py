@@ -1,4 +1,4 @@
-"""Views: how the positions of a stage map to the positions of a value.
+"""Views: how the positions of a fusion map to the positions of a value.
 
 Transposes, slices and broadcasts never run. Each is pushed down to the arrays, and becomes a way of reading one.
 """
@@ -6,15 +6,14 @@ Transposes, slices and broadcasts never run. Each is pushed down to the arrays, 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilemm.ir.dtypes import DType
-from tilemm.ir.graph import Node
-from tilemm.ir.shapes import Shape, selected
+from tilemm.ir.subscripts import Shape, Subscripts, selected
 
 
 class Walk(NamedTuple):
-    """The position along one axis of a value: `start + step * (position along the stage's axis)`."""
+    """The position along one axis of a value: `start + step * (position along the fusion's axis)`."""
 
     axis: int | None
     start: int = 0
@@ -26,7 +25,7 @@ View = tuple[Walk, ...]  # one for each axis of a value
 
 
 class Access(NamedTuple):
-    """How a stage reads or writes a buffer. With no buffer, the value is the position itself, along its one axis."""
+    """How a fusion reads or writes a buffer. With no buffer, the value is the position itself, along its one axis."""
 
     buffer: int | None
     dtype: DType
@@ -45,12 +44,12 @@ class Access(NamedTuple):
 
 
 def squeezed(shape: Shape) -> Shape:
-    """Stages have no axes of size 1, so that values which differ only in those can share one."""
+    """Fusions have no axes of size 1, so that values which differ only in those can share one."""
     return tuple(size for size in shape if size != 1)
 
 
 def whole_view(shape: Shape, axes: Iterable[int] | None = None) -> View:
-    """Visits every element once. The value's longer axes go along these axes of the stage, or along its first ones."""
+    """Visits every element once. The value's longer axes go along these axes of the fusion, or along its first ones."""
     numbers = iter(range(len(shape)) if axes is None else axes)
     return tuple(FIXED if size == 1 else Walk(next(numbers)) for size in shape)
 
@@ -69,14 +68,8 @@ def broadcast(view: View, shape: Shape) -> View:
     return tuple(FIXED if size == 1 else walk for walk, size in zip(walks, shape, strict=True))
 
 
-def of_argument(node: Node, shape: Shape, view: View) -> View:
-    """The view of a transpose's or an index's argument, which has this shape."""
-    if node.op == "transpose":
-        return tuple(view[node.detail.index(axis)] for axis in range(len(view)))
-    return subscripted(node.detail, shape, view)
-
-
-def subscripted(subscripts: tuple[Any, ...], shape: Shape, view: View) -> View:
+def subscripted(subscripts: Subscripts, shape: Shape, view: View) -> View:
+    """The view of a value of this shape, given the view of what the subscripts select from it."""
     inner = []
     walks, sizes = iter(view), iter(shape)
     for subscript in subscripts:

@@ -23,15 +23,13 @@ class Description(NamedTuple):
 
 
 class Differentiable(Protocol):
-    """What a library's autograd gets of a call: see calls/passes.py."""
+    """What a library's autograd gets of a call: see runtime/passes.py."""
 
     differentiable: list[bool]  # for each result
 
-    def forward(
-        self, arrays: Sequence[Any], addresses: list[int], numbers: Sequence[Any]
-    ) -> tuple[list[Any], list[Any]]: ...
+    def forward(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any]]: ...
 
-    def backward(self, saved: Sequence[Any], upstream: Sequence[Any], numbers: Sequence[Any]) -> list[Any]: ...
+    def backward(self, residuals: Sequence[Any], upstream: Sequence[Any]) -> list[Any]: ...
 
 
 class Adapter(ABC):
@@ -75,9 +73,7 @@ class Adapter(ABC):
         """Runs for a new key, so the key must hold the answer."""
         return False
 
-    def record(
-        self, passes: Differentiable, arrays: list[Any], addresses: list[int], numbers: list[Any]
-    ) -> Sequence[Any]:
+    def record(self, passes: Differentiable, arrays: list[Any]) -> Sequence[Any]:
         """Runs the forward pass under the library's autograd. Only a library whose arrays want gradients needs it."""
         raise NotImplementedError
 

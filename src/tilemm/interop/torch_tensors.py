@@ -17,7 +17,7 @@ from tilemm.kernels.kernel import CHUNK_BYTES
 from tilemm.plan.tensors import Layout
 
 _FORWARD_MODE = "forward mode"
-NO_SECOND_DERIVATIVE = (
+_NO_SECOND_DERIVATIVE = (
     "A fused function has no second derivative, so its backward pass cannot run with create_graph=True. "
     "Use plain torch operations for the part that is differentiated twice."
 )
@@ -46,23 +46,23 @@ def _gradient_mode(tensor: Any) -> bool | str:
     return bool(tensor.requires_grad and torch.is_grad_enabled())
 
 
-class _Recorded(torch.autograd.Function):  # type: ignore[misc]
+class Recorded(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, call: tuple[Differentiable, list[int], list[Any]], *tensors: Any) -> tuple[Any, ...]:
-        ctx.passes, addresses, ctx.numbers = call
-        results, saved = ctx.passes.forward(tensors, addresses, ctx.numbers)
-        ctx.save_for_backward(*saved)
+    def forward(ctx: Any, passes: Differentiable, *tensors: Any) -> tuple[Any, ...]:
+        ctx.passes = passes
+        results, residuals = passes.forward(tensors)
+        ctx.save_for_backward(*residuals)
         ctx.set_materialize_grads(False)  # a gradient of zeros would cost work, and could meet an infinity
         ctx.mark_non_differentiable(
-            *(r for r, wanted in zip(results, ctx.passes.differentiable, strict=True) if not wanted)
+            *(r for r, wanted in zip(results, passes.differentiable, strict=True) if not wanted)
         )
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
-            raise TraceError(NO_SECOND_DERIVATIVE)
-        return None, *ctx.passes.backward(ctx.saved_tensors, upstream, ctx.numbers)
+            raise TraceError(_NO_SECOND_DERIVATIVE)
+        return None, *ctx.passes.backward(ctx.saved_tensors, upstream)
 
 
 class TorchAdapter(Adapter):
@@ -109,10 +109,8 @@ class TorchAdapter(Adapter):
     def wants_gradient(self, array: Any, name: str) -> bool:
         return wants_gradient(array, name)
 
-    def record(
-        self, passes: Differentiable, arrays: list[Any], addresses: list[int], numbers: list[Any]
-    ) -> Sequence[Any]:
-        results: Sequence[Any] = _Recorded.apply((passes, addresses, numbers), *arrays)
+    def record(self, passes: Differentiable, arrays: list[Any]) -> Sequence[Any]:
+        results: Sequence[Any] = Recorded.apply(passes, *arrays)
         return results
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:

@@ -51,6 +51,8 @@ class DType:
         return FLOAT32 if self.is_short_float else self
 
 
+ResultTypes = DType | tuple[DType | None, ...] | None  # that a caller asks of a function
+
 BOOL = DType("bool", Kind.BOOL, "bool", 1)
 INT8 = DType("int8", Kind.INTEGER, "i8", 1)
 INT16 = DType("int16", Kind.INTEGER, "i16", 2)

@@ -1,26 +1,35 @@
-"""Arithmetic on Python numbers and sizes. It is done on the host at each call, with Python's meaning."""
+"""Arithmetic on Python numbers and sizes. It is done on the host at each call, with Python's meaning.
+
+Under torch.compile the numbers can be symbols. Converting one to a plain number makes torch check its value before it
+reuses its graph, which is just what a guard needs.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tilemm.errors import DTypeError
-from tilemm.ir.graph import Program, literal_value
+from tilemm.ir.dtypes import NUMBER_TYPES
+from tilemm.ir.graph import Guard, Node, Program, sources
 from tilemm.ir.ops import OPS, Op, Rule
-from tilemm.ir.shapes import Shape
+from tilemm.ir.primitives import Number, Pointwise
+from tilemm.ir.rules import Argument
+from tilemm.ir.subscripts import Shape
+
+_PLAIN = {dtype: kind for kind, dtype in NUMBER_TYPES.items()}
 
 
-def number_function(op: Op) -> Callable[..., Any]:
-    """What `op` does to Python numbers."""
+def number_function(op: Op, kinds: Sequence[type]) -> Callable[..., Any]:
+    """What `op` does to Python numbers of these types."""
     function = op.python or op.numpy
     if getattr(function, "__module__", None) in ("_operator", "builtins"):
         return function
 
     def through_numpy(*values: float) -> Any:
-        arrays = [np.asarray(value) for value in values]
+        arrays = [np.asarray(kind(value)) for kind, value in zip(kinds, values, strict=True)]
         if op.rule is Rule.FLOAT:
             arrays = [array.astype(np.float64) for array in arrays]
         with np.errstate(all="ignore"):
@@ -36,44 +45,61 @@ def checked_real(value: Any) -> Any:
 
 
 class Numbers:
-    """A program's number nodes for one set of shapes. What does not depend on the call is computed once."""
+    """Some number nodes, with the guards, for one set of shapes. What does not depend on the call is computed once."""
 
-    def __init__(self, program: Program, shapes: Sequence[Shape]) -> None:
-        self._values: dict[int, Any] = {}
+    def __init__(
+        self, nodes: Sequence[Node], shapes: Sequence[Shape], wanted: Iterable[int], guards: Sequence[Guard] = ()
+    ) -> None:
+        self.fixed: dict[int, Any] = {}
+        self.possible = True  # false if the sizes alone break a guard
         self._supplied: list[tuple[int, int]] = []
         # Each step is (node, function, arguments), or a guard as (node, None, value), in the order of the
         # nodes: a guard such as `if n != 0` must be checked before the division that it protects.
         self._steps: list[tuple[int, Any, Any]] = []
-        self.possible = True  # false if the sizes alone break a guard
-        guards = {guard.node: guard.value for guard in program.guards}
-        for position, node in enumerate(program.nodes):
-            if not node.dtype.is_number:
-                continue
-            if node.op == "number":
-                self._supplied.append((position, node.detail[0]))
-            elif node.op == "literal":
-                self._values[position] = literal_value(node)
-            elif node.op == "size":
-                self._values[position] = shapes[node.args[0]][node.detail[0]]
-            elif all(arg in self._values for arg in node.args):
-                self._values[position] = number_function(OPS[node.op])(*(self._values[a] for a in node.args))
+        expected = {guard.node: guard.value for guard in guards}
+        self._kinds = {position: _PLAIN[nodes[position].dtype] for position in expected}
+        for position in sorted(sources(nodes, (*wanted, *expected))):
+            op, args = nodes[position].op, nodes[position].args
+            if isinstance(op, Number):
+                self._supplied.append((position, op.number))
+            elif not isinstance(op, Pointwise):
+                self.fixed[position] = op.numpy(*(Argument(nodes[arg].name, shapes[arg]) for arg in args))
             else:
-                self._steps.append((position, number_function(OPS[node.op]), node.args))
-            if position in guards:
-                if position not in self._values:
-                    self._steps.append((position, None, guards[position]))
-                elif repr(self._values[position]) != guards[position]:
+                function = number_function(OPS[op.function], [_PLAIN[nodes[arg].dtype] for arg in args])
+                if all(arg in self.fixed for arg in args):
+                    self.fixed[position] = function(*(self.fixed[arg] for arg in args))
+                else:
+                    self._steps.append((position, function, args))
+            if position in expected:
+                if position not in self.fixed:
+                    self._steps.append((position, None, expected[position]))
+                elif self._text(position, self.fixed[position]) != expected[position]:
                     self.possible = False
                     return
 
+    @staticmethod
+    def of(program: Program, shapes: Sequence[Shape]) -> Numbers:
+        """All of a program's."""
+        wanted = [position for position, node in enumerate(program.nodes) if node.dtype.is_number]
+        return Numbers(program.nodes, shapes, wanted, program.guards)
+
     def evaluate(self, supplied: Sequence[float]) -> dict[int, Any] | None:
-        """The value of every number node, or None if a guard fails."""
-        values = self._values.copy()
+        """The value of each node, or None if a guard fails."""
+        if not self.possible:
+            return None
+        values = self.fixed.copy()
         for node, position in self._supplied:
             values[node] = supplied[position]
         for node, function, args in self._steps:
             if function is not None:
                 values[node] = checked_real(function(*[values[arg] for arg in args]))
-            elif repr(values[node]) != args:
+            elif self._text(node, values[node]) != args:
                 return None
         return values
+
+    def _text(self, node: int, value: Any) -> str:
+        return repr(value if type(value) in NUMBER_TYPES else self._kinds[node](value))
+
+
+def guards_hold(program: Program, shapes: Sequence[Shape], supplied: Sequence[Any]) -> bool:
+    return Numbers(program.nodes, shapes, (), program.guards).evaluate(supplied) is not None

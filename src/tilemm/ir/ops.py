@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from enum import Enum, auto
 from typing import Any
 
@@ -41,7 +41,8 @@ class Rule(Enum):
 @dataclass(frozen=True)
 class Op:
     name: str
-    arity: int
+    _: KW_ONLY
+    arity: int = 1
     rule: Rule
     numpy: Callable[..., Any]
     cuda: str
@@ -75,9 +76,11 @@ class Op:
         return (common,) * self.arity, common
 
 
-def _operator(name: str, rule: Rule, symbol: str, function: Callable[..., Any], *gradients: Derivative) -> Op:
+def _operator(
+    name: str, symbol: str, *, rule: Rule, numpy: Callable[..., Any], gradients: tuple[Derivative, ...] = ()
+) -> Op:
     wrapping = f"T(Unsigned<T>(x) {symbol} Unsigned<T>(y))" if gradients else None
-    return Op(name, 2, rule, function, f"x {symbol} y", gradients, wrapping)
+    return Op(name, arity=2, rule=rule, numpy=numpy, cuda=f"x {symbol} y", cuda_integer=wrapping, gradients=gradients)
 
 
 def _unchanged(f: Any, g: Any, *_: Any) -> Any:
@@ -137,15 +140,31 @@ _LOG2_E = math.log2(math.e)
 _NORMAL_CDF = f"erfc(x * T({-math.sqrt(0.5)})) * T(0.5)"
 
 _TABLE = (
-    _operator("add", Rule.COMMON, "+", operator.add, _unchanged, _unchanged),
-    _operator("subtract", Rule.SIGNED, "-", operator.sub, _unchanged, lambda f, g, out, x, y: -g),
-    _operator("multiply", Rule.COMMON, "*", operator.mul, lambda f, g, out, x, y: g * y, lambda f, g, out, x, y: g * x),
-    Op(
-        "divide", 2, Rule.FLOAT, operator.truediv, "x / y",
-        (lambda f, g, out, x, y: g / y, lambda f, g, out, x, y: -g * (x / y / y)), cost=10,
+    _operator("add", "+", rule=Rule.COMMON, numpy=operator.add, gradients=(_unchanged, _unchanged)),
+    _operator(
+        "subtract", "-", rule=Rule.SIGNED, numpy=operator.sub, gradients=(_unchanged, lambda f, g, out, x, y: -g)
+    ),
+    _operator(
+        "multiply",
+        "*",
+        rule=Rule.COMMON,
+        numpy=operator.mul,
+        gradients=(lambda f, g, out, x, y: g * y, lambda f, g, out, x, y: g * x),
     ),
     Op(
-        "floor_divide", 2, Rule.NUMERIC, operator.floordiv,
+        "divide",
+        arity=2,
+        rule=Rule.FLOAT,
+        numpy=operator.truediv,
+        cuda="x / y",
+        gradients=(lambda f, g, out, x, y: g / y, lambda f, g, out, x, y: -g * (x / y / y)),
+        cost=10,
+    ),
+    Op(
+        "floor_divide",
+        arity=2,
+        rule=Rule.NUMERIC,
+        numpy=operator.floordiv,
         cuda="""if (y == 0) return x / y;
   T rest = fmod(x, y), quotient = (x - rest) / y;
   if (rest != 0 && (rest < 0) != (y < 0)) quotient -= 1;
@@ -158,119 +177,238 @@ _TABLE = (
         cost=80,
     ),
     Op(
-        "remainder", 2, Rule.NUMERIC, operator.mod,
+        "remainder",
+        arity=2,
+        rule=Rule.NUMERIC,
+        numpy=operator.mod,
         cuda="""T rest = fmod(x, y);
   if (rest == 0) return copysign(T(0), y);
   return (rest < 0) != (y < 0) ? rest + y : rest;""",
         cuda_integer="""if (y == 0 || (y < 0 && y == T(-1))) return 0;
   T rest = x % y;
   return rest != 0 && (rest < 0) != (y < 0) ? T(rest + y) : rest;""",
-        gradients=(_unchanged, lambda f, g, out, x, y: -g * (x // y)), cost=60,
+        gradients=(_unchanged, lambda f, g, out, x, y: -g * (x // y)),
+        cost=60,
     ),
     Op(
-        "power", 2, Rule.NUMERIC, _power, "pow(x, y)",
-        (
-            lambda f, g, out, x, y: f.where(y == 0, 0, g * y * x ** (y - 1.0)),
-            lambda f, g, out, x, y: f.where((x == 0) & (y >= 0), 0, g * out * f.log(x)),
-        ),
+        "power",
+        arity=2,
+        rule=Rule.NUMERIC,
+        numpy=_power,
+        python=operator.pow,
+        cuda="pow(x, y)",
         cuda_integer="""if (y < 0) return x == 1 || x == T(-1) ? (y & 1 ? x : T(1)) : T(0);
   Unsigned<T> result = 1, base = x;
   for (; y != 0; y >>= 1, base *= base) result *= y & 1 ? base : 1;
   return T(result);""",
-        python=operator.pow, cost=80,
-    ),
-    Op("negative", 1, Rule.SIGNED, operator.neg, "-x", (lambda f, g, out, x: -g,), "T(0 - Unsigned<T>(x))"),
-    Op(
-        "abs", 1, Rule.COMMON, abs, "fabs(x)", (lambda f, g, out, x: g * f.sign(x),),
-        "x < 0 ? T(0 - Unsigned<T>(x)) : x",
-    ),
-    Op(
-        "square", 1, Rule.NUMERIC, lambda x: x * x, "x * x", (lambda f, g, out, x: g * (x + x),),
-        "T(Unsigned<T>(x) * Unsigned<T>(x))",
-    ),
-    Op("sign", 1, Rule.NUMERIC, np.sign, "x != x ? x : T((x > 0) - (x < 0))", cost=4),
-    Op("floor", 1, Rule.COMMON, _floor, "floor(x)", cuda_integer="x"),
-    Op("round", 1, Rule.COMMON, _round, "rint(x)", cuda_integer="x"),
-    _operator("less", Rule.COMPARE, "<", operator.lt),
-    _operator("less_equal", Rule.COMPARE, "<=", operator.le),
-    _operator("greater", Rule.COMPARE, ">", operator.gt),
-    _operator("greater_equal", Rule.COMPARE, ">=", operator.ge),
-    _operator("equal", Rule.COMPARE, "==", operator.eq),
-    _operator("not_equal", Rule.COMPARE, "!=", operator.ne),
-    _operator("bitwise_and", Rule.BITS, "&", operator.and_),
-    _operator("bitwise_or", Rule.BITS, "|", operator.or_),
-    _operator("bitwise_xor", Rule.BITS, "^", operator.xor),
-    Op("invert", 1, Rule.BITS, operator.invert, "is_same<T, bool> ? T(!x) : T(~Unsigned<T>(x))"),
-    Op("left_shift", 2, Rule.SHIFT, operator.lshift, "u64(y) < 8 * sizeof(T) ? T(Unsigned<T>(x) << y) : T(0)"),
-    Op("right_shift", 2, Rule.SHIFT, operator.rshift, "u64(y) < 8 * sizeof(T) ? T(x >> y) : T(x < 0 ? -1 : 0)"),
-    Op("maximum", 2, Rule.COMMON, np.maximum, "max_or_nan(x, y)", _choice(operator.lt)),
-    Op("minimum", 2, Rule.COMMON, np.minimum, "min_or_nan(x, y)", _choice(operator.gt)),
-    Op(
-        "where", 3, Rule.SELECT, np.where, "x ? y : z",
-        (None, lambda f, g, out, x, y, z: f.where(x, g, 0), lambda f, g, out, x, y, z: f.where(x, 0, g)),
+        gradients=(
+            lambda f, g, out, x, y: f.where(y == 0, 0, g * y * x ** (y - 1.0)),
+            lambda f, g, out, x, y: f.where((x == 0) & (y >= 0), 0, g * out * f.log(x)),
+        ),
+        cost=80,
     ),
     Op(
-        "relu", 1, Rule.COMMON, lambda x: np.maximum(x, x.dtype.type(0)), "max_or_nan(x, T(0))",
-        (lambda f, g, out, x: f.where(out <= 0, 0, g),),
+        "negative",
+        rule=Rule.SIGNED,
+        numpy=operator.neg,
+        cuda="-x",
+        cuda_integer="T(0 - Unsigned<T>(x))",
+        gradients=(lambda f, g, out, x: -g,),
     ),
     Op(
-        "leaky_relu", 2, Rule.FLOAT, lambda x, y: np.where(x < 0, x * y, x), "x < 0 ? x * y : x",
-        (lambda f, g, out, x, y: f.where(x > 0, g, g * y), lambda f, g, out, x, y: f.where(x > 0, 0, g * x)), cost=2,
+        "abs",
+        rule=Rule.COMMON,
+        numpy=abs,
+        cuda="fabs(x)",
+        cuda_integer="x < 0 ? T(0 - Unsigned<T>(x)) : x",
+        gradients=(lambda f, g, out, x: g * f.sign(x),),
     ),
     Op(
-        "exp", 1, Rule.FLOAT, np.exp, "exp(x)", (lambda f, g, out, x: g * out,), cost=8, fast_cost=4,
+        "square",
+        rule=Rule.NUMERIC,
+        numpy=lambda x: x * x,
+        cuda="x * x",
+        cuda_integer="T(Unsigned<T>(x) * Unsigned<T>(x))",
+        gradients=(lambda f, g, out, x: g * (x + x),),
+    ),
+    Op("sign", rule=Rule.NUMERIC, numpy=np.sign, cuda="x != x ? x : T((x > 0) - (x < 0))", cost=4),
+    Op("floor", rule=Rule.COMMON, numpy=_floor, cuda="floor(x)", cuda_integer="x"),
+    Op("round", rule=Rule.COMMON, numpy=_round, cuda="rint(x)", cuda_integer="x"),
+    _operator("less", "<", rule=Rule.COMPARE, numpy=operator.lt),
+    _operator("less_equal", "<=", rule=Rule.COMPARE, numpy=operator.le),
+    _operator("greater", ">", rule=Rule.COMPARE, numpy=operator.gt),
+    _operator("greater_equal", ">=", rule=Rule.COMPARE, numpy=operator.ge),
+    _operator("equal", "==", rule=Rule.COMPARE, numpy=operator.eq),
+    _operator("not_equal", "!=", rule=Rule.COMPARE, numpy=operator.ne),
+    _operator("bitwise_and", "&", rule=Rule.BITS, numpy=operator.and_),
+    _operator("bitwise_or", "|", rule=Rule.BITS, numpy=operator.or_),
+    _operator("bitwise_xor", "^", rule=Rule.BITS, numpy=operator.xor),
+    Op("invert", rule=Rule.BITS, numpy=operator.invert, cuda="is_same<T, bool> ? T(!x) : T(~Unsigned<T>(x))"),
+    Op(
+        "left_shift",
+        arity=2,
+        rule=Rule.SHIFT,
+        numpy=operator.lshift,
+        cuda="u64(y) < 8 * sizeof(T) ? T(Unsigned<T>(x) << y) : T(0)",
+    ),
+    Op(
+        "right_shift",
+        arity=2,
+        rule=Rule.SHIFT,
+        numpy=operator.rshift,
+        cuda="u64(y) < 8 * sizeof(T) ? T(x >> y) : T(x < 0 ? -1 : 0)",
+    ),
+    Op("maximum", arity=2, rule=Rule.COMMON, numpy=np.maximum, cuda="max_or_nan(x, y)", gradients=_choice(operator.lt)),
+    Op("minimum", arity=2, rule=Rule.COMMON, numpy=np.minimum, cuda="min_or_nan(x, y)", gradients=_choice(operator.gt)),
+    Op(
+        "where",
+        arity=3,
+        rule=Rule.SELECT,
+        numpy=np.where,
+        cuda="x ? y : z",
+        gradients=(None, lambda f, g, out, x, y, z: f.where(x, g, 0), lambda f, g, out, x, y, z: f.where(x, 0, g)),
+    ),
+    Op(
+        "relu",
+        rule=Rule.COMMON,
+        numpy=lambda x: np.maximum(x, x.dtype.type(0)),
+        cuda="max_or_nan(x, T(0))",
+        gradients=(lambda f, g, out, x: f.where(out <= 0, 0, g),),
+    ),
+    Op(
+        "leaky_relu",
+        arity=2,
+        rule=Rule.FLOAT,
+        numpy=lambda x, y: np.where(x < 0, x * y, x),
+        cuda="x < 0 ? x * y : x",
+        gradients=(lambda f, g, out, x, y: f.where(x > 0, g, g * y), lambda f, g, out, x, y: f.where(x > 0, 0, g * x)),
+        cost=2,
+    ),
+    Op(
+        "exp",
+        rule=Rule.FLOAT,
+        numpy=np.exp,
+        cuda="exp(x)",
         # The instruction flushes subnormal results, which bfloat16 can hold. Squaring keeps them.
         cuda_fast=f"T root = ptx::exp2_approx(x * {_LOG2_E / 2}f);\n  return root * root;",
-    ),
-    Op("exp2", 1, Rule.FLOAT, np.exp2, "exp2(x)", (lambda f, g, out, x: g * out * math.log(2),), cost=5),
-    Op("log", 1, Rule.FLOAT, np.log, "log(x)", (lambda f, g, out, x: g / x,), cost=25),
-    Op("log1p", 1, Rule.FLOAT, np.log1p, "log1p(x)", (lambda f, g, out, x: g / (1 + x),), cost=30),
-    Op(
-        "sqrt", 1, Rule.FLOAT, np.sqrt, "sqrt(x)", (lambda f, g, out, x: g / (out + out),),
-        cuda_fast="ptx::sqrt_approx(x)", cost=10, fast_cost=5,
+        gradients=(lambda f, g, out, x: g * out,),
+        cost=8,
+        fast_cost=4,
     ),
     Op(
-        "rsqrt", 1, Rule.FLOAT, lambda x: 1 / np.sqrt(x), "rsqrt(x)",
-        (lambda f, g, out, x: g * -0.5 * out * out * out,), cost=5,
+        "exp2",
+        rule=Rule.FLOAT,
+        numpy=np.exp2,
+        cuda="exp2(x)",
+        gradients=(lambda f, g, out, x: g * out * math.log(2),),
+        cost=5,
     ),
-    Op("sin", 1, Rule.FLOAT, np.sin, "sin(x)", (lambda f, g, out, x: g * f.cos(x),), cost=100),
-    Op("cos", 1, Rule.FLOAT, np.cos, "cos(x)", (lambda f, g, out, x: -g * f.sin(x),), cost=100),
-    Op("tanh", 1, Rule.FLOAT, np.tanh, "tanh(x)", (lambda f, g, out, x: g * (1 - out * out),), cost=18),
+    Op("log", rule=Rule.FLOAT, numpy=np.log, cuda="log(x)", gradients=(lambda f, g, out, x: g / x,), cost=25),
     Op(
-        "erf", 1, Rule.FLOAT, special.erf, "erf(x)",
-        (lambda f, g, out, x: g * f.exp(-(x * x)) * (2 / math.sqrt(math.pi)),), cost=28,
-    ),
-    Op(
-        "softplus", 1, Rule.FLOAT, lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
-        "max_or_nan(x, T(0)) + log1p(exp(-fabs(x)))", (lambda f, g, out, x: g * f.sigmoid(x),), cost=40,
-    ),
-    Op(
-        "sigmoid", 1, Rule.FLOAT, _sigmoid, "logistic(x)", (lambda f, g, out, x: g * out * (1 - out),),
-        cuda_fast=f"logistic_base2_approx(x * {-_LOG2_E}f)", cost=20, fast_cost=6,
+        "log1p",
+        rule=Rule.FLOAT,
+        numpy=np.log1p,
+        cuda="log1p(x)",
+        gradients=(lambda f, g, out, x: g / (1 + x),),
+        cost=30,
     ),
     Op(
-        "silu", 1, Rule.FLOAT, lambda x: x * _sigmoid(x), "x * logistic(x)", (_silu_derivative,),
-        cuda_fast=f"x * logistic_base2_approx(x * {-_LOG2_E}f)", cost=22, fast_cost=8,
+        "sqrt",
+        rule=Rule.FLOAT,
+        numpy=np.sqrt,
+        cuda="sqrt(x)",
+        cuda_fast="ptx::sqrt_approx(x)",
+        gradients=(lambda f, g, out, x: g / (out + out),),
+        cost=10,
+        fast_cost=5,
     ),
     Op(
-        "gelu_tanh", 1, Rule.FLOAT, lambda x: x * _sigmoid(x * (_TANH_GELU[0] + _TANH_GELU[1] * x * x)),
-        f"x * logistic(x * fma(x * x, T({_TANH_GELU[1]}), T({_TANH_GELU[0]})))", (_gelu_tanh_derivative,),
+        "rsqrt",
+        rule=Rule.FLOAT,
+        numpy=lambda x: 1 / np.sqrt(x),
+        cuda="rsqrt(x)",
+        gradients=(lambda f, g, out, x: g * -0.5 * out * out * out,),
+        cost=5,
+    ),
+    Op("sin", rule=Rule.FLOAT, numpy=np.sin, cuda="sin(x)", gradients=(lambda f, g, out, x: g * f.cos(x),), cost=100),
+    Op("cos", rule=Rule.FLOAT, numpy=np.cos, cuda="cos(x)", gradients=(lambda f, g, out, x: -g * f.sin(x),), cost=100),
+    Op(
+        "tanh",
+        rule=Rule.FLOAT,
+        numpy=np.tanh,
+        cuda="tanh(x)",
+        gradients=(lambda f, g, out, x: g * (1 - out * out),),
+        cost=18,
+    ),
+    Op(
+        "erf",
+        rule=Rule.FLOAT,
+        numpy=special.erf,
+        cuda="erf(x)",
+        gradients=(lambda f, g, out, x: g * f.exp(-(x * x)) * (2 / math.sqrt(math.pi)),),
+        cost=28,
+    ),
+    Op(
+        "softplus",
+        rule=Rule.FLOAT,
+        numpy=lambda x: np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x))),
+        cuda="max_or_nan(x, T(0)) + log1p(exp(-fabs(x)))",
+        gradients=(lambda f, g, out, x: g * f.sigmoid(x),),
+        cost=40,
+    ),
+    Op(
+        "sigmoid",
+        rule=Rule.FLOAT,
+        numpy=_sigmoid,
+        cuda="logistic(x)",
+        cuda_fast=f"logistic_base2_approx(x * {-_LOG2_E}f)",
+        gradients=(lambda f, g, out, x: g * out * (1 - out),),
+        cost=20,
+        fast_cost=6,
+    ),
+    Op(
+        "silu",
+        rule=Rule.FLOAT,
+        numpy=lambda x: x * _sigmoid(x),
+        cuda="x * logistic(x)",
+        cuda_fast=f"x * logistic_base2_approx(x * {-_LOG2_E}f)",
+        gradients=(_silu_derivative,),
+        cost=22,
+        fast_cost=8,
+    ),
+    Op(
+        "gelu_tanh",
+        rule=Rule.FLOAT,
+        numpy=lambda x: x * _sigmoid(x * (_TANH_GELU[0] + _TANH_GELU[1] * x * x)),
+        cuda=f"x * logistic(x * fma(x * x, T({_TANH_GELU[1]}), T({_TANH_GELU[0]})))",
         cuda_fast=f"""T slope = fma(x * x, {-_LOG2_E * _TANH_GELU[1]}f, {-_LOG2_E * _TANH_GELU[0]}f);
   return x * logistic_base2_approx(x * slope);""",
-        cost=25, fast_cost=10,
+        gradients=(_gelu_tanh_derivative,),
+        cost=25,
+        fast_cost=10,
     ),
     Op(
-        "gelu", 1, Rule.FLOAT, lambda x: x * _normal_cdf(x), f"x * ({_NORMAL_CDF})",
-        (lambda f, g, out, x: g * (f.normal_cdf(x) + x * _normal_density(f, x)),),
+        "gelu",
+        rule=Rule.FLOAT,
+        numpy=lambda x: x * _normal_cdf(x),
+        cuda=f"x * ({_NORMAL_CDF})",
         # gelu(x) = relu(x) - t Phi(-t) with t = |x|.
         cuda_fast="""T t = fabs(min_or_nan(x, 13.5f));
   return fma(-t, normal_tail_approx(t), max_or_nan(x, 0.0f));""",
-        cost=50, fast_cost=14,
+        gradients=(lambda f, g, out, x: g * (f.normal_cdf(x) + x * _normal_density(f, x)),),
+        cost=50,
+        fast_cost=14,
     ),
     Op(
-        "normal_cdf", 1, Rule.FLOAT, _normal_cdf, _NORMAL_CDF, (lambda f, g, out, x: g * _normal_density(f, x),),
-        cuda_fast="T tail = normal_tail_approx(fabs(x));\n  return x < 0 ? tail : 1 - tail;", cost=48, fast_cost=14,
+        "normal_cdf",
+        rule=Rule.FLOAT,
+        numpy=_normal_cdf,
+        cuda=_NORMAL_CDF,
+        cuda_fast="T tail = normal_tail_approx(fabs(x));\n  return x < 0 ? tail : 1 - tail;",
+        gradients=(lambda f, g, out, x: g * _normal_density(f, x),),
+        cost=48,
+        fast_cost=14,
     ),
-)  # fmt: skip
+)
 
 OPS = {op.name: op for op in _TABLE}

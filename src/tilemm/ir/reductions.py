@@ -1,4 +1,4 @@
-"""The kinds of reduction: their types, their meaning in NumPy, and their struct in cuda/reductions.cuh.
+"""The kinds of reduction: their types, their meaning in NumPy, and their struct in kernels/epilogue/reductions.cuh.
 
 A reduction turns each block of values into a state, which is a tuple of arrays, and merges the states in order.
 """
@@ -36,6 +36,11 @@ class Reduction:
         return self.state_values * max(4, value_type.size)
 
 
+def axes_at_once(axes: Axes, ndim: int) -> int:
+    """How many of the last of these axes one kernel can reduce: two, and the innermost one beside them."""
+    return 3 if ndim - 1 in axes else 2
+
+
 def _sum_type(dtype: DType) -> DType:
     return dtype.compute if dtype.kind is Kind.FLOAT or dtype is UINT64 else INT64
 
@@ -44,7 +49,7 @@ def _float_type(dtype: DType) -> DType:
     return dtype.compute if dtype.kind is Kind.FLOAT else FLOAT32
 
 
-def _total(values: Any, axes: Axes) -> Any:
+def _sum(values: Any, axes: Axes) -> Any:
     return values.sum(axes, np.float64 if values.dtype.kind == "f" else values.dtype, keepdims=True)
 
 
@@ -56,7 +61,7 @@ def _extreme(cuda: str, better: np.ufunc) -> Reduction:
     )
 
 
-def _place(cuda: str, find: Callable[..., Any], beats: np.ufunc) -> Reduction:
+def _arg_extreme(cuda: str, find: Callable[..., Any], beats: np.ufunc) -> Reduction:
     def of(values: Any, axes: Axes, first: int) -> State:
         if not axes:
             return values, np.zeros(values.shape, np.int64)
@@ -78,7 +83,7 @@ def _shift(largest: Any) -> Any:
 def _exponentials(cuda: str, finish: Callable[[State], Any], empty: float) -> Reduction:
     def of(values: Any, axes: Axes, _: int) -> State:
         largest = values.max(axes, keepdims=True)
-        return largest, _total(np.exp(values - _shift(largest)), axes)
+        return largest, _sum(np.exp(values - _shift(largest)), axes)
 
     def merge(a: State, b: State) -> State:
         largest = np.maximum(a[0], b[0])
@@ -90,17 +95,17 @@ def _exponentials(cuda: str, finish: Callable[[State], Any], empty: float) -> Re
 
 REDUCTIONS = {
     "sum": Reduction(
-        "Total",
-        lambda values, axes, _: (_total(values, axes),),
+        "Sum",
+        lambda values, axes, _: (_sum(values, axes),),
         lambda a, b: (a[0] + b[0],),
         value_type=_sum_type,
         empty=0,
     ),
-    "max": _extreme("Largest", np.maximum),
-    "min": _extreme("Smallest", np.minimum),
-    "argmax": _place("PlaceOfLargest", np.argmax, np.greater),
-    "argmin": _place("PlaceOfSmallest", np.argmin, np.less),
-    "logsumexp": _exponentials("LogExpTotal", lambda state: _shift(state[0]) + np.log(state[1]), -np.inf),
+    "max": _extreme("Max", np.maximum),
+    "min": _extreme("Min", np.minimum),
+    "argmax": _arg_extreme("Argmax", np.argmax, np.greater),
+    "argmin": _arg_extreme("Argmin", np.argmin, np.less),
+    "logsumexp": _exponentials("LogSumExp", lambda state: _shift(state[0]) + np.log(state[1]), -np.inf),
     # Softmax's divisor, the sum of exp(x - max x), in the same pass as that maximum.
-    "exp_sum": _exponentials("ExpTotal", lambda state: state[1] + (state[0] - state[0]), 0),
+    "exp_sum": _exponentials("SumExp", lambda state: state[1] + (state[0] - state[0]), 0),
 }

@@ -1,19 +1,39 @@
-"""The stand-ins that a function receives while it is traced, in place of its arrays and numbers."""
+"""Nodes with Python's operators, so that maths can be written on them. Derivatives are, and so are users' functions."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from tilemm.errors import DTypeError, ShapeError, TraceError
 from tilemm.ir.builder import Builder, user_place
-from tilemm.ir.dtypes import ARRAY_TYPES, DType, Kind, resolve
+from tilemm.ir.dtypes import ARRAY_TYPES, INT32, INT64, DType, Kind, product_type
 from tilemm.ir.host_numbers import number_function
-from tilemm.ir.ops import OPS, Rule
+from tilemm.ir.ops import OPS
+from tilemm.ir.primitives import Index, Matmul, Position, Reduce, Transpose
+from tilemm.ir.reductions import REDUCTIONS, axes_at_once
+from tilemm.ir.rules import Primitive
+from tilemm.ir.subscripts import Shape, Slice
+
+
+class Scope(Builder):
+    """A builder whose nodes are handed out as values."""
+
+    is_open = True
+
+    def wrap(self, node: int) -> Any:
+        return NumberValue(self, node) if node in self.values else ArrayValue(self, node)
+
+    def matmul(self, a: int, b: int, result: DType | None = None, precision: str | None = None) -> int:
+        """Integers are summed in int64 if they are on their way to a `result` of that type."""
+        left, right = self.nodes[a], self.nodes[b]
+        dtype = product_type(left.dtype, right.dtype, left.name, right.name)
+        return self.add(Matmul(precision), (a, b), INT64 if (dtype, result) == (INT32, INT64) else dtype)
 
 
 def as_number(value: object) -> float | None:
@@ -28,51 +48,51 @@ def as_number(value: object) -> float | None:
 
 
 def apply(name: str, *args: Any) -> Any:
-    """A pointwise op on traced values and plain numbers."""
+    """A pointwise op on values and plain numbers."""
     numbers = [as_number(arg) for arg in args]
     if None not in numbers:
-        return number_function(OPS[name])(*numbers)
-    builder, nodes = nodes_of(name, *args)
+        return number_function(OPS[name], list(map(type, numbers)))(*numbers)
+    scope, nodes = nodes_of(name, *args)
     try:
-        return wrap(builder, builder.pointwise(name, *nodes))
+        return scope.wrap(scope.pointwise(name, *nodes))
     except DTypeError as error:
         raise DTypeError(f"{user_place()}: {error}") from None
 
 
-def multiply_matrices(a: Any, b: Any, result: DType | None = None) -> Traced:
-    builder, (left, right) = nodes_of("matmul", a, b)
+def multiply_matrices(a: Any, b: Any, result: DType | None = None) -> Any:
+    scope, (left, right) = nodes_of("matmul", a, b)
     try:
-        return Traced(builder, builder.matmul(left, right, result))
+        return scope.wrap(scope.matmul(left, right, result))
     except DTypeError as error:
         raise DTypeError(f"{user_place()}: {error}") from None
 
 
-def nodes_of(what: str, *args: Any) -> tuple[Builder, list[int]]:
-    builders = {arg.builder for arg in args if isinstance(arg, Tracer)}
-    if not builders:
+def nodes_of(what: str, *args: Any) -> tuple[Scope, list[int]]:
+    scopes = {arg.scope for arg in args if isinstance(arg, Value)}
+    if not scopes:
         raise TraceError(
             f"{user_place()}: tm.{what} works on the arguments of a fused function, and got "
             f"{type(args[0]).__name__}. Put @tm.fuse on the function, and pass every array as an argument."
         )
-    builder = builders.pop()
-    if builders or not builder.open:
+    scope = scopes.pop()
+    if scopes or not scope.is_open:
         raise TraceError(
             f"{user_place()}: {what} got a value that was kept from another trace. "
             "Return it from the fused function that made it, and pass it as an argument."
         )
-    return builder, [arg.node if isinstance(arg, Tracer) else _literal(builder, what, arg) for arg in args]
+    return scope, [arg.node if isinstance(arg, Value) else _literal(scope, what, arg) for arg in args]
 
 
-def array_argument(what: str, value: Any) -> Traced:
+def array_argument(what: str, value: Any) -> ArrayValue:
     nodes_of(what, value)
-    if not isinstance(value, Traced):
+    if not isinstance(value, ArrayValue):
         raise TraceError(f"{user_place()}: {what} needs an array, and got a number.")
     return value
 
 
-def _literal(builder: Builder, what: str, value: object) -> int:
+def _literal(scope: Scope, what: str, value: object) -> int:
     if (number := as_number(value)) is not None:
-        return builder.literal(number)
+        return scope.literal(number)
     if isinstance(value, complex | np.generic):
         raise DTypeError(f"{user_place()}: {what} got {value!r}. Numbers must be bools, ints or floats.")
     if hasattr(value, "shape"):
@@ -83,10 +103,6 @@ def _literal(builder: Builder, what: str, value: object) -> int:
     raise TraceError(f"{user_place()}: {what} needs arrays or numbers, and got {type(value).__name__}.")
 
 
-def wrap(builder: Builder, node: int) -> Tracer:
-    return TracedNumber(builder, node) if node in builder.values else Traced(builder, node)
-
-
 def _forward(name: str) -> Callable[..., Any]:
     return lambda *args: apply(name, *args)
 
@@ -95,14 +111,25 @@ def _reflected(name: str) -> Callable[..., Any]:
     return lambda self, other: apply(name, other, self)
 
 
-class Tracer:
-    """What traced arrays and traced numbers share: their operators."""
+class _Ops:
+    def __getattr__(self, name: str) -> Any:
+        if name not in OPS:
+            raise AttributeError(name)
+        return partial(apply, name)
 
-    __array_priority__ = 1000
 
-    def __init__(self, builder: Builder, node: int) -> None:
-        self.builder = builder
+class Value:
+    """What arrays and numbers share: their operators."""
+
+    ops = _Ops()  # the op table's entries, as functions of values
+
+    def __init__(self, scope: Scope, node: int) -> None:
+        self.scope = scope
         self.node = node
+
+    @property
+    def type_(self) -> DType:
+        return self.scope.nodes[self.node].dtype
 
     __add__, __radd__ = _forward("add"), _reflected("add")
     __sub__, __rsub__ = _forward("subtract"), _reflected("subtract")
@@ -126,41 +153,21 @@ class Tracer:
     def __ne__(self, other: object) -> Any:
         return NotImplemented if other is None or isinstance(other, str) else apply("not_equal", self, other)
 
-    def __pos__(self) -> Tracer:
+    def __pos__(self) -> Any:
         return self
 
-    def __matmul__(self, other: Any) -> Traced:
+    def __matmul__(self, other: Any) -> Any:
         return multiply_matrices(self, other)
 
-    def __rmatmul__(self, other: Any) -> Traced:
+    def __rmatmul__(self, other: Any) -> Any:
         return multiply_matrices(other, self)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        # `np.float32(1) < z` arrives with the scalar as an array of no dimensions.
-        if name in OPS and OPS[name].rule is Rule.COMPARE and type(args[0]) is np.ndarray and not args[0].ndim:
-            args = (args[0][()], args[1])
-        return _spellings().call("np", name, args, kwargs)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return _spellings().call("np", function.__name__, args, kwargs)
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _spellings().call("torch", function.__name__, args, kwargs or {})
-
-
-def _spellings() -> Any:
-    from tilemm.tracing import spellings  # it is built on this module
-
-    return spellings
-
-
-class TracedNumber(Tracer):
-    """A run-time number. Wherever Python needs its value, the trace is specialised to that value."""
+class NumberValue(Value):
+    """A run-time number. Wherever Python needs its value, the program is specialised to that value."""
 
     def _value(self) -> Any:
-        return self.builder.specialise(self.node)
+        return self.scope.specialise(self.node)
 
     def __bool__(self) -> bool:
         # Only the truth is fixed, so `if alpha:` does not trace again for each alpha.
@@ -197,93 +204,88 @@ class TracedNumber(Tracer):
         return repr(self._value())
 
 
-class Traced(Tracer):
+class ArrayValue(Value):
     """An array whose type and number of dimensions are known, but not its values."""
 
     __hash__ = object.__hash__
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.builder.nodes[self.node].dtype.numpy
+    def label(self) -> str:
+        """What the user would call it."""
+        return self.scope.nodes[self.node].name
 
     @property
     def ndim(self) -> int:
-        return self.builder.nodes[self.node].ndim
+        return self.scope.nodes[self.node].ndim
+
+    @property
+    def sizes(self) -> Shape:
+        """In the call at hand. Unlike `shape`, what depends on these is not checked in later calls."""
+        return self.scope.shapes[self.node]
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(TracedNumber(self.builder, self.builder.size(self.node, axis)) for axis in range(self.ndim))
+        return tuple(self.scope.wrap(self.scope.size(self.node, axis)) for axis in range(self.ndim))
 
     @property
-    def T(self) -> Traced:
+    def T(self) -> Any:
         if self.ndim > 2:
             raise ShapeError(
-                f"{user_place()}: {self.name}.T would reverse all {self.ndim} axes. "
-                f"Write {self.name}.mT to swap the last two."
+                f"{user_place()}: {self.label}.T would reverse all {self.ndim} axes. "
+                f"Write {self.label}.mT to swap the last two."
             )
-        return self.derived("transpose", (1, 0), ".T") if self.ndim == 2 else self
+        return self.derived(Transpose((1, 0)), ".T") if self.ndim == 2 else self
 
     @property
-    def mT(self) -> Traced:
+    def mT(self) -> Any:
         if self.ndim < 2:
-            raise ShapeError(f"{user_place()}: .mT needs two dimensions, but {self.name} has {self.ndim}.")
-        return self.derived("transpose", (*range(self.ndim - 2), self.ndim - 1, self.ndim - 2), ".mT")
+            raise ShapeError(f"{user_place()}: .mT needs two dimensions, but {self.label} has {self.ndim}.")
+        return self.derived(Transpose((*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)), ".mT")
 
-    def astype(self, dtype: object) -> Traced:
-        return Traced(self.builder, self.builder.astype(self.node, resolve(dtype, f"{user_place()}: the type")))
-
-    def __getitem__(self, key: Any) -> Traced:
+    def __getitem__(self, key: Any) -> Any:
         given = key if isinstance(key, tuple) else (key,)
         ellipses = [position for position, entry in enumerate(given) if entry is ...]
         missing = self.ndim - sum(entry is not None and entry is not ... for entry in given)
         if missing < 0 or len(ellipses) > 1:
-            raise ShapeError(f"{user_place()}: too many subscripts for {self.name}, which has {self.ndim} axes.")
+            raise ShapeError(f"{user_place()}: too many subscripts for {self.label}, which has {self.ndim} axes.")
         at = ellipses[0] if ellipses else len(given)
         entries = (*given[:at], *[slice(None)] * missing, *given[at + 1 :])
-        return self.derived("index", tuple(map(_subscript, entries)), "[...]")
+        return self.derived(Index(tuple(map(_subscript, entries))), "[...]")
 
-    def __len__(self) -> int:
-        return operator.index(self.shape[0])
+    def sibling(self, op: Primitive, *args: Value, name: str = "") -> Any:
+        """A new value of this one's type."""
+        return self.scope.wrap(self.scope.add(op, tuple(arg.node for arg in args), self.type_, name))
 
-    def __iter__(self) -> Iterator[Traced]:
-        return (self[position] for position in range(len(self)))
+    def derived(self, op: Primitive, suffix: str = "") -> Any:
+        """The same elements in another arrangement, or in another role."""
+        return self.sibling(op, self, name=self.label + suffix)
 
-    def __repr__(self) -> str:
-        return f"<traced {self.dtype} array of shape {self.builder.shapes[self.node]}>"
+    def converted(self, dtype: DType) -> Any:
+        return self.scope.wrap(self.scope.convert(self.node, dtype))
 
-    def __bool__(self, *_: Any, **__: Any) -> NoReturn:
-        raise TraceError(
-            f"{user_place()}: Python needs the value of {self.name} here, but arrays have no values while a "
-            "function is traced. Use tm.where(condition, x, y) in place of `if`, and & or | for `and` or `or`."
-        )
+    def position(self, axis: int) -> Any:
+        return self.scope.wrap(self.scope.add(Position(axis), (self.node,), INT64))
 
-    __float__ = __int__ = __array__ = __bool__
-
-    def __setitem__(self, *_: Any) -> NoReturn:
-        raise TraceError(f"{user_place()}: a fused function cannot assign into {self.name}. Use tm.where.")
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return _spellings().method(self, name)
-
-    @property
-    def name(self) -> str:
-        """What the user would call it."""
-        return self.builder.nodes[self.node].name
-
-    def derived(self, op: str, detail: tuple[Any, ...], suffix: str) -> Traced:
-        dtype = self.builder.nodes[self.node].dtype
-        return Traced(self.builder, self.builder.add(op, (self.node,), dtype, detail, self.name + suffix))
+    def reduced(self, kind: str, axes: tuple[int, ...], other: Value | None = None) -> Any:
+        """The axes stay, with size 1. More of them than one kernel can reduce take several nodes."""
+        scope, node = self.scope, self.node
+        while True:
+            count, dtype = axes_at_once(axes, self.ndim), REDUCTIONS[kind].result_type(scope.nodes[node].dtype)
+            args = (node,) if other is None else (node, other.node)
+            node, axes = scope.add(Reduce(kind, axes[-count:]), args, dtype, f"the result of {kind}"), axes[:-count]
+            if not axes:
+                return scope.wrap(node)
 
 
-def _subscript(entry: Any) -> Any:
+def _subscript(entry: Any) -> Slice | int | None:
     try:
         if isinstance(entry, slice):
-            bounds = tuple(None if b is None else operator.index(b) for b in (entry.start, entry.stop, entry.step))
-            if bounds[2] == 0:
+            start, stop, step = (
+                None if b is None else operator.index(b) for b in (entry.start, entry.stop, entry.step)
+            )
+            if step == 0:
                 raise ShapeError(f"{user_place()}: a slice's step cannot be 0.")
-            return bounds
+            return start, stop, step
         if not isinstance(entry, bool):
             return None if entry is None else operator.index(entry)
     except TypeError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilemm.fusion.formula import Formula, Output, Reduce, Step
+from tilemm.fusion.formula import Formula, Output, Reduced, Step
 from tilemm.ir.dtypes import BOOL, FLOAT32, DType
 from tilemm.kernels.auxiliary.config import RealignConfig, RepackConfig
 from tilemm.kernels.common.methods import LINE_BYTES, Form
@@ -32,7 +32,7 @@ _LARGEST_FINITE_SIZE = Formula(
         Step("where", (3, 1, 4), FLOAT32),
     ),
     (),
-    (Reduce(5, "max"),),
+    (Reduced(5, "max"),),
 )
 _AS_REDUCED = Formula((Step("reduced", (), FLOAT32),), (Output(0, FLOAT32),))
 

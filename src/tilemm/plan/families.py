@@ -47,7 +47,7 @@ def choose_family(problem: Problem, target: Target, options: Options, precision:
         if isinstance(method := method_of(family), Method):
             # Floats would get other bits, and so would a reduction of floats after an integer product.
             same_bits = dtype.kind is Kind.INTEGER and not problem.mergings
-            may_choose = unpinned and (same_bits or not (options.batch_invariant or problem.steady))
+            may_choose = unpinned and (same_bits or not (options.batch_invariant or problem.fixed_order))
             if not may_choose or _splitting_pays(problem, method, target, options):
                 return Family(family, method, why)
             why = "too small for splitting its operands to pay"

@@ -1,4 +1,4 @@
-"""Folds a chain's stages, with their arrays' strides, into Problems, and places its temporaries in the workspace."""
+"""Folds a chain's fusions, with their arrays' strides, into Problems, and places its temporaries in the workspace."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilemm.fusion.chain import Buffer, Chain, Maths, Stage
+from tilemm.fusion.chain import Buffer, Chain, Fusion, Maths
 from tilemm.fusion.views import Access
 from tilemm.ir.shapes import MAX_DIMENSION, Shape
 from tilemm.kernels.kernel import CHUNK_BYTES, ceil_div
@@ -36,10 +36,10 @@ def fold(chain: Chain, layouts: Sequence[Layout]) -> Iterator[tuple[Problem, int
     `layouts` are the arrays' and the results'. A temporary's memory is used again after its last reader.
     """
     places = dict(enumerate(places_of(layouts)))
-    used = [[access.buffer for access in stage.accesses if access.buffer is not None] for stage in chain.stages]
+    used = [[access.buffer for access in fusion.accesses if access.buffer is not None] for fusion in chain.fusions]
     last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
     live: dict[int, tuple[int, int]] = {}
-    for number, stage in enumerate(chain.stages):
+    for number, fusion in enumerate(chain.fusions):
         for buffer in used[number]:
             if buffer not in places:
                 layout = _temporary_layout(chain.temporaries[buffer - len(layouts)])
@@ -48,7 +48,7 @@ def fold(chain: Chain, layouts: Sequence[Layout]) -> Iterator[tuple[Problem, int
                 live[buffer] = start, start + size
                 places[buffer] = Place(len(layouts), start // layout.dtype.size, layout)
         occupied = max((end for _, end in live.values()), default=0)
-        yield from ((problem, occupied) for problem in _fold_stage(stage, places))
+        yield from ((problem, occupied) for problem in _fold_fusion(fusion, places))
         live = {buffer: extent for buffer, extent in live.items() if last_use[buffer] > number}
 
 
@@ -69,7 +69,7 @@ def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
 
 
 def tensor_of(access: Access, places: Sequence[Place] | dict[int, Place], sizes: Shape) -> Tensor:
-    """What the access touches, with a stride for each of the stage's axes."""
+    """What the access touches, with a stride for each of the fusion's axes."""
     place = Place(0, 0, Layout((), (1,), access.dtype)) if access.buffer is None else places[access.buffer]
     strides, offset = [0] * len(sizes), place.offset
     for walk, stride in zip(access.view, place.layout.strides, strict=True):
@@ -86,17 +86,17 @@ class _Axis(NamedTuple):
     reduced: tuple[bool, ...]  # by each finish
 
 
-def _fold_stage(stage: Stage, places: dict[int, Place]) -> Iterator[Problem]:
-    """One problem, unless the stage has more than two batch axes that cannot be merged."""
+def _fold_fusion(fusion: Fusion, places: dict[int, Place]) -> Iterator[Problem]:
+    """One problem, unless the fusion has more than two batch axes that cannot be merged."""
     tensors, depth_strides = [], []
-    for product in stage.products:
+    for product in fusion.products:
         for access in (product.a, product.b):
-            tensors.append(tensor_of(access, places, (*stage.shape, *product.depth)))
-            summed = zip(product.depth, tensors[-1].strides[len(stage.shape) :], strict=True)
+            tensors.append(tensor_of(access, places, (*fusion.shape, *product.depth)))
+            summed = zip(product.depth, tensors[-1].strides[len(fusion.shape) :], strict=True)
             depth_strides.append([0, *(stride for size, stride in summed if size > 1)][-1])
     operands = len(tensors)
-    tensors += [tensor_of(access, places, stage.shape) for access in stage.accesses[operands:]]
-    *looped, outer, inner, row, column = _choose_axes(stage, tensors)
+    tensors += [tensor_of(access, places, fusion.shape) for access in fusion.accesses[operands:]]
+    *looped, outer, inner, row, column = _choose_axes(fusion, tensors)
     axes = outer, inner, row, column
 
     for position in itertools.product(*(range(axis.size) for axis in looped)):
@@ -107,11 +107,11 @@ def _fold_stage(stage: Stage, places: dict[int, Place]) -> Iterator[Problem]:
                 strides[2:] = strides[2 + i % 2], depth_strides[i]
             offset = tensor.offset + sum(at * axis.strides[i] for at, axis in zip(position, looped, strict=True))
             folded.append(replace(tensor, offset=offset, strides=tuple(strides)))
-        yield _problem(stage, axes, iter(folded))
+        yield _problem(fusion, axes, iter(folded))
 
 
-def _problem(stage: Stage, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -> Problem:
-    """The tensors come in the order of `Stage.accesses`."""
+def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -> Problem:
+    """The tensors come in the order of `Fusion.accesses`."""
 
     def take(count: int) -> tuple[Tensor, ...]:
         return tuple(itertools.islice(tensors, count))
@@ -120,27 +120,29 @@ def _problem(stage: Stage, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -> 
         arrays = {"inputs": take(len(maths.inputs)), "results": take(len(maths.outputs))}
         return {"batch": (outer, inner), "m": m, "n": n, **arrays, "formula": maths.formula, "scalars": maths.scalars}
 
-    products = tuple(Operands(next(tensors), next(tensors), math.prod(product.depth)) for product in stage.products)
-    main = fields(stage.maths, *(axis.size for axis in axes))
+    products = tuple(Operands(next(tensors), next(tensors), math.prod(product.depth)) for product in fusion.products)
+    main = fields(fusion.maths, *(axis.size for axis in axes))
     mergings = []
-    for number, finish in enumerate(stage.finishes):
+    for number, finish in enumerate(fusion.finishes):
         after = fields(finish.maths, *(1 if axis.reduced[number] else axis.size for axis in axes))
         reduced = tuple(axis.reduced[number] for axis in axes)
         mergings.append(Merging(**after, reduced=reduced, reductions=finish.reductions))
-    precision = stage.products[0].precision if products else None
-    return Problem(**main, products=products, mergings=tuple(mergings), steady=stage.steady, precision=precision)
+    precision = fusion.products[0].precision if products else None
+    return Problem(
+        **main, products=products, mergings=tuple(mergings), fixed_order=fusion.fixed_order, precision=precision
+    )
 
 
-def _choose_axes(stage: Stage, tensors: Sequence[Tensor]) -> list[_Axis]:
+def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
     """Any axes to loop over, and then the two of the batch, the rows and the columns. It merges all that it can."""
-    unit = _Axis(1, (0,) * len(tensors), (False,) * len(stage.finishes))
+    unit = _Axis(1, (0,) * len(tensors), (False,) * len(fusion.finishes))
     axes = {
-        number: _Axis(size, tuple(t.strides[number] for t in tensors), tuple(number in f.axes for f in stage.finishes))
-        for number, size in enumerate(stage.shape)
+        number: _Axis(size, tuple(t.strides[number] for t in tensors), tuple(number in f.axes for f in fusion.finishes))
+        for number, size in enumerate(fusion.shape)
         if size > 1
     }
-    products = stage.products
-    in_tile = (products[0].row_axis, products[0].column_axis) if products else (None, len(stage.shape) - 1)
+    products = fusion.products
+    in_tile = (products[0].row_axis, products[0].column_axis) if products else (None, len(fusion.shape) - 1)
     row, column = (unit if number is None else axes.pop(number, unit) for number in in_tile)
 
     def can_be_rows(axis: _Axis) -> bool:

@@ -37,7 +37,12 @@ def add_shared(draft: Draft, problem: Problem, pinned: Config, why: str) -> None
 def slice_length(problem: Problem, family: str, target: Target, options: Options) -> int:
     """For `register` and `mma`: the K of each slice, where the tiles alone would leave the device idle. Otherwise 0."""
     # A rung that is asked for by name runs as one plain kernel.
-    if family not in ("register", "mma") or options.kernel != Config() or options.batch_invariant or problem.steady:
+    if (
+        family not in ("register", "mma")
+        or options.kernel != Config()
+        or options.batch_invariant
+        or problem.fixed_order
+    ):
         return 0
     # The blocks that keep an SM busy, and the least k that is worth one.
     blocks, unit = (4, 32) if family == "register" else (2, 2 * problem.method.line)

@@ -1,4 +1,4 @@
-"""Plans a chain, stage by stage: its family, its operands' copies, and its launches."""
+"""Plans a chain, fusion by fusion: its family, its operands' copies, and its launches."""
 
 from __future__ import annotations
 

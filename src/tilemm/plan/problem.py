@@ -58,7 +58,7 @@ class Merging(Elementwise):
 class Problem(Elementwise):
     products: tuple[Operands, ...] = ()
     mergings: tuple[Merging, ...] = ()
-    steady: bool = False  # its sums must have the same bits in any tile, so K is never split
+    fixed_order: bool = False  # its sums must have the same bits in any tile, so K is never split
     interleaved: bool = False  # `products` has one entry, with 2 n columns: two products, column by column in turn
     slice_k: int = 0  # on the lower rungs: the outer batch axis counts slices of K, of this length
     precision: str | None = None  # its own, which overrides the option

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from tilemm.errors import DTypeError, TraceError
 from tilemm.interop.base import Adapter
 from tilemm.interop.registry import ADAPTERS, SUPPORTED, find_adapter
-from tilemm.ir.values import Tracer, as_number
+from tilemm.ir.values import Value, as_number
+from tilemm.tracing import pytree
 from tilemm.tracing.outside import selects_trace
-from tilemm.tracing.trace import ArraySpec
 
 
 class InsideTrace(Exception):
@@ -51,14 +51,11 @@ class Flattened:
     def _add_other(self, value: Any) -> None:
         if selects_trace(value):
             self.key.append(value)
-        elif isinstance(value, Tracer):
+        elif isinstance(value, Value):
             raise InsideTrace
-        elif isinstance(value, dict):
-            self.key.append((dict, *value))
-            self.add(value.values())
-        elif isinstance(value, tuple | list):
-            self.key.append((type(value), len(value)))
-            self.add(value)
+        elif isinstance(value, pytree.NESTS):
+            self.key.append(pytree.outline(value))
+            self.add(value.values() if isinstance(value, dict) else value)
         elif (number := as_number(value)) is not None:
             self.add([number])
         elif find_adapter(type(value)):
@@ -74,23 +71,3 @@ class Flattened:
 
 def adapter_of(array: Any) -> Adapter:
     return ADAPTERS.get(type(array)) or find_adapter(type(array))  # type: ignore[return-value]
-
-
-def array_names(name: str, value: Any) -> Iterator[str]:
-    """What the user calls each array in an argument, in the order of `Flattened.arrays`."""
-    if isinstance(value, tuple | list | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from array_names(f"{name}[{key!r}]", item)
-    elif type(value) in ADAPTERS:
-        yield name
-
-
-def structure(value: Any) -> Any:
-    """What a trace depends on in a value whose arrays are specs: neither their sizes, nor any number's value."""
-    if isinstance(value, dict):
-        return dict, *((key, structure(item)) for key, item in value.items())
-    if isinstance(value, tuple | list):
-        return type(value), *map(structure, value)
-    if isinstance(value, ArraySpec):
-        return value.dtype, len(value.shape)
-    return value if selects_trace(value) else type(as_number(value))

@@ -3,25 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tilemm.errors import DTypeError, ShapeError, TraceError
 from tilemm.fusion.chain import Chain
-from tilemm.fusion.cutting import lower
+from tilemm.fusion.rewrites import rewritten
 from tilemm.interop.base import Adapter
 from tilemm.interop.registry import ADAPTERS, SUPPORTED
-from tilemm.ir.dtypes import DType
+from tilemm.ir.dtypes import DType, ResultTypes
 from tilemm.ir.graph import Program
-from tilemm.ir.host_numbers import Numbers
+from tilemm.ir.host_numbers import guards_hold
+from tilemm.ir.primitives import Array, Number
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.values import as_number
 from tilemm.plan.tensors import Layout
-from tilemm.runtime.arguments import Flattened, adapter_of, array_names, structure
+from tilemm.runtime.arguments import Flattened, adapter_of
+from tilemm.runtime.lowered import Lowered
 from tilemm.runtime.overlap import overlaps_itself
 from tilemm.runtime.placement import common_device
 from tilemm.tracing.outside import selects_trace
-from tilemm.tracing.trace import ArraySpec, ResultTypes, Trace, argument_names, leaves, substituted, trace
+from tilemm.tracing.pytree import leaves, named_leaves, structure, substituted
+from tilemm.tracing.trace import ArraySpec, Trace, argument_names, trace
 
 MAX_VARIANTS = 64  # traces of one function that differ only in the numbers they were specialised to
 
@@ -33,17 +36,17 @@ class Binding:
     adapter: Adapter
     device: int
     names: list[str]  # of the arrays, and then of the outs
-    layouts: list[Layout]  # of the arrays, and then of the results
     trace: Trace
-    shapes: list[Shape]  # of the program's nodes
-    numbers: Numbers
-    chain: Chain
+    lowered: Lowered
 
+    @property
+    def chain(self) -> Chain:
+        return self.lowered.chain
 
-def chain_for(program: Program, shapes: list[Shape], arrays: list[Layout]) -> tuple[Chain, list[Layout]]:
-    """The program's stages on these arrays, and the layouts of the arrays and of newly allocated results."""
-    chain = lower(program, shapes, [number for number, layout in enumerate(arrays) if layout.has_scattered_rows])
-    return chain, [*arrays, *(Layout.contiguous(result.shape, result.dtype) for result in chain.results)]
+    @property
+    def layouts(self) -> list[Layout]:
+        """Of the arrays, and then of the results."""
+        return self.lowered.layouts
 
 
 def outs_of(out: Any) -> Sequence[Any]:
@@ -52,7 +55,6 @@ def outs_of(out: Any) -> Sequence[Any]:
 
 class Specialised(NamedTuple):
     trace: Trace
-    numbers: Numbers
     shapes: list[Shape]  # of the program's nodes
 
 
@@ -66,7 +68,7 @@ class Binder:
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, dtype: ResultTypes) -> Binding:
         flat = Flattened(args, kwargs)
         named = [*zip(argument_names(self.function, len(args)), args, strict=True), *kwargs.items()]
-        names = [found for name, value in named for found in array_names(name, value)]
+        names = [name for pair in named for name, leaf in named_leaves(*pair) if type(leaf) in ADAPTERS]
         if not names:
             raise TraceError(f"None of the arguments is an array. Pass {SUPPORTED} arrays, not lists or numbers.")
         outs = outs_of(out)
@@ -84,15 +86,15 @@ class Binder:
 
         specs = iter([ArraySpec(layout.dtype, layout.shape) for layout in layouts])
         args, kwargs = substituted((args, kwargs), lambda leaf: next(specs) if type(leaf) in ADAPTERS else leaf)
-        found, numbers, shapes = self.trace(args, kwargs, dtype, adapter.autocast(device))
-        chain, all_layouts = chain_for(found.program, shapes, layouts)
-        for name, layout, result in zip(names[len(layouts) :], given, chain.results, strict=False):
+        found = self.trace(args, kwargs, dtype, adapter.autocast(device)).trace
+        lowered = Lowered.of(found.program, layouts)
+        for name, layout, result in zip(names[len(layouts) :], given, lowered.chain.results, strict=False):
             _check_out(name, layout, result.shape)
-        return Binding(adapter, device, names, layouts + given if given else all_layouts, found, shapes, numbers, chain)
+        return Binding(adapter, device, names, found, lowered._replace(layouts=layouts + given) if given else lowered)
 
     def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, autocast: DType | None = None) -> Specialised:
         """For arguments whose arrays are ArraySpecs. It traces only if no known trace holds."""
-        key = structure((args, kwargs)), dtype, autocast
+        key = structure((args, kwargs), _traced_as), dtype, autocast
         array_shapes, supplied = shapes_and_numbers((args, kwargs))
         known = self._traces.get(key, [])
         for found in known:
@@ -100,13 +102,13 @@ class Binder:
                 shapes = infer_shapes(found.program, array_shapes)
             except ShapeError:  # perhaps only on a branch that these sizes do not take: tracing again will tell
                 continue
-            numbers, outside = Numbers(found.program, shapes), found.outside_numbers()
-            if numbers.possible and outside is not None and numbers.evaluate(supplied + outside) is not None:
-                return Specialised(found, numbers, shapes)
+            outside = found.outside_numbers()
+            if outside is not None and guards_hold(found.program, shapes, supplied + outside):
+                return Specialised(found, shapes)
         found = trace(self.function, args, kwargs, dtype, autocast)
+        found = replace(found, program=rewritten(found.program))
         self._traces[key] = [found, *known[: MAX_VARIANTS - 1]]
-        shapes = infer_shapes(found.program, array_shapes)
-        return Specialised(found, Numbers(found.program, shapes), shapes)
+        return Specialised(found, infer_shapes(found.program, array_shapes))
 
 
 class ProgramBinder(Binder):
@@ -118,21 +120,27 @@ class ProgramBinder(Binder):
 
     def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, autocast: DType | None = None) -> Specialised:
         program, (array_shapes, supplied) = self._trace.program, shapes_and_numbers(args)
-        traced = [(node.dtype, node.ndim) for node in program.inputs("array")]
+        traced = [(node.dtype, node.ndim) for node in program.inputs(Array)]
         given = [(spec.dtype, len(spec.shape)) for spec in args if isinstance(spec, ArraySpec)]
-        if given != traced or len(supplied) != len(program.inputs("number")):
+        if given != traced or len(supplied) != len(program.inputs(Number)):
             raise TraceError(
                 f"This program was traced for arrays of these types and dimensions: {traced}. "
                 f"It got {given} and {len(supplied)} numbers. Trace or export it again."
             )
         shapes = infer_shapes(program, array_shapes)
-        numbers = Numbers(program, shapes)
-        if not numbers.possible or numbers.evaluate(supplied) is None:
+        if not guards_hold(program, shapes, supplied):
             raise TraceError(
                 "This program holds only for the sizes and numbers that steered its function when it was traced, "
                 f"and not for {array_shapes} and {supplied}. Trace or export it again."
             )
-        return Specialised(self._trace, numbers, shapes)
+        return Specialised(self._trace, shapes)
+
+
+def _traced_as(leaf: Any) -> Any:
+    """A trace depends neither on an array's sizes, nor on a number's value."""
+    if isinstance(leaf, ArraySpec):
+        return leaf.dtype, len(leaf.shape)
+    return leaf if selects_trace(leaf) else type(as_number(leaf))
 
 
 def shapes_and_numbers(arguments: Any) -> tuple[list[Shape], list[Any]]:

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tilemm.autodiff.passes import Gradient
 from tilemm.errors import ShapeError, TraceError
+from tilemm.ir.primitives import Number
 from tilemm.options import Options
 from tilemm.runtime.arguments import Flattened, InsideTrace, adapter_of
 from tilemm.runtime.binding import MAX_VARIANTS, Binder, Binding, outs_of
+from tilemm.runtime.eager_passes import EagerPasses, PreparedPasses
 from tilemm.runtime.overlap import Hazards, any_overlap
-from tilemm.runtime.passes import Passes
 from tilemm.runtime.placement import backend_for
 from tilemm.runtime.runner import Runner
 from tilemm.tracing.outside import Variable, changed_while_traced
-from tilemm.tracing.trace import filled, inline
+from tilemm.tracing.pytree import filled
+from tilemm.tracing.trace import inline
 
 _MAX_SIGNATURES = 4096
 
@@ -22,15 +25,15 @@ _MAX_SIGNATURES = 4096
 class Ready:
     """Everything that calls with the same key share."""
 
-    def __init__(self, binding: Binding, options: Options, passes: Passes | None, has_out: bool) -> None:
+    def __init__(self, binding: Binding, options: Options, passes: PreparedPasses | None, has_out: bool) -> None:
         self.binding, self.passes, self.form = binding, passes, binding.trace.form
         if passes is None:
-            self.runner = Runner(binding.adapter, binding.device, binding.chain, binding.layouts, options)
+            self.runner = Runner(binding.adapter, binding.device, binding.lowered, options)
         if has_out:
             self.hazards = Hazards(binding.chain, binding.layouts)
         trace = binding.trace
         self._fixed_scalars: list[Any] | None = None
-        if not (trace.selectors or any(node.op == "number" for node in trace.program.nodes)):
+        if not (trace.selectors or trace.program.inputs(Number)):
             self._fixed_scalars = self.scalars([])
 
     def scalars(self, numbers: list[Any]) -> list[Any] | None:
@@ -39,9 +42,9 @@ class Ready:
             return self._fixed_scalars
         if (outside := self.binding.trace.outside_numbers()) is None:
             return None
-        if (values := self.binding.numbers.evaluate(numbers := numbers + outside)) is None:
+        if (values := self.binding.lowered.numbers.evaluate(numbers := numbers + outside)) is None:
             return None
-        return numbers if self.passes else self.runner.scalars(values)
+        return numbers if self.passes else self.binding.lowered.scalars_from(values)
 
 
 class Dispatcher:
@@ -67,16 +70,11 @@ class Dispatcher:
             targets = [adapter.read(one) if (adapter := adapter_of(one)) else (None, 0, None) for one in outs]
             flat.key.append(("out", *[target[2] for target in targets]))
 
-        for ready in self._ready.get(tuple(flat.key), ()):
-            if (scalars := ready.scalars(flat.numbers)) is not None:
-                break
-        else:
-            ready, scalars = self._prepare(args, kwargs, out, flat)
-
+        ready, scalars = self._look_up(args, kwargs, out, flat)
         if out is not None:
             results = self._run_into(ready, flat.addresses, scalars, outs, targets, (args, kwargs))
         elif ready.passes:
-            results = ready.binding.adapter.record(ready.passes, flat.arrays, flat.addresses, scalars)
+            results = ready.binding.adapter.record(EagerPasses(ready.passes, flat.addresses, scalars), flat.arrays)
         else:
             results = ready.runner.run(flat.addresses, scalars)
         return results[0] if ready.form == 0 else filled(ready.form, iter(results))
@@ -91,13 +89,10 @@ class Dispatcher:
         """Both passes at once, for a library that keeps nothing between them. One entry for each array."""
         flat = Flattened(args, kwargs)
         flat.key.append(("gradients", wanted))
-        for ready in self._ready.get(tuple(flat.key), ()):
-            if (numbers := ready.scalars(flat.numbers)) is not None:
-                break
-        else:
-            ready, numbers = self._prepare(args, kwargs, None, flat, wanted)
+        ready, numbers = self._look_up(args, kwargs, None, flat, wanted)
         assert ready.passes
-        return ready.passes.backward(ready.passes.forward(flat.arrays, flat.addresses, numbers)[1], upstream, numbers)
+        passes = EagerPasses(ready.passes, flat.addresses, numbers)
+        return passes.backward(passes.forward(flat.arrays)[1], upstream)
 
     def _run_into(
         self,
@@ -132,20 +127,22 @@ class Dispatcher:
                 out[...] = temporary
         return outs
 
-    def _prepare(
+    def _look_up(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, flat: Flattened, wanted: Sequence[int] = ()
     ) -> tuple[Ready, list[Any]]:
+        for ready in self._ready.get(key := tuple(flat.key), ()):
+            if (scalars := ready.scalars(flat.numbers)) is not None:
+                return ready, scalars
         binding = self.binder.bind(args, kwargs, out, self.options.out_dtype)
         ready = Ready(binding, self.options, self._passes(binding, flat, out, wanted), out is not None)
         if (scalars := ready.scalars(flat.numbers)) is None:
             raise changed_while_traced()
         if len(self._ready) >= _MAX_SIGNATURES:
             self._ready.clear()
-        key = tuple(flat.key)
         self._ready[key] = [ready, *self._ready.get(key, [])[: MAX_VARIANTS - 1]]
         return ready, scalars
 
-    def _passes(self, binding: Binding, flat: Flattened, out: Any, wanted: Sequence[int] = ()) -> Passes | None:
+    def _passes(self, binding: Binding, flat: Flattened, out: Any, wanted: Sequence[int] = ()) -> PreparedPasses | None:
         """None unless an array wants a gradient."""
         named = enumerate(zip([*flat.arrays, *outs_of(out)], binding.names, strict=True))
         wanted = wanted or [number for number, (array, name) in named if binding.adapter.wants_gradient(array, name)]
@@ -157,9 +154,10 @@ class Dispatcher:
                 "Leave out= away, or call under torch.no_grad()."
             )
         outside = binding.trace.outside_numbers()
-        if outside is None or (values := binding.numbers.evaluate(flat.numbers + outside)) is None:
+        if outside is None or binding.lowered.numbers.evaluate(numbers := flat.numbers + outside) is None:
             raise changed_while_traced()
-        return Passes(binding, self.options, values, wanted)
+        shapes = [layout.shape for layout in binding.lowered.arrays]
+        return PreparedPasses(binding, self.options, Gradient(binding.trace.program, shapes, numbers, wanted))
 
 
 _COPY = Dispatcher(Binder(lambda values: values), Options())

@@ -42,7 +42,7 @@ class Hazards:
     def __init__(self, chain: Chain, layouts: Sequence[Layout]) -> None:
         self._layouts = layouts
         self._pairs: list[tuple[int, int, int, int, int | None]] = []
-        used = {access.buffer for stage in chain.stages for access in stage.accesses}
+        used = {access.buffer for fusion in chain.fusions for access in fusion.accesses}
         for array, out in itertools.product(range(chain.arrays), range(chain.arrays, len(layouts))):
             if array in used:
                 (start, end), (out_start, out_end) = layouts[array].span, layouts[out].span
@@ -61,14 +61,14 @@ class Hazards:
 
 def _in_place_distance(chain: Chain, layouts: Sequence[Layout], array: int, out: int) -> int | None:
     """The distance of `out` from the array at which each element is read only by the thread that then writes it."""
-    stage = chain.stages[-1]
-    if len(stage.maths.outputs) != 1 or stage.finishes or stage.maths.outputs[0].buffer != out:
+    fusion = chain.fusions[-1]
+    if len(fusion.maths.outputs) != 1 or fusion.finishes or fusion.maths.outputs[0].buffer != out:
         return None
-    reads = [access for access in stage.accesses if access.buffer == array]
-    written_earlier = any(access.buffer == out for earlier in chain.stages[:-1] for access in earlier.accesses)
-    if len(reads) != 1 or reads[0] not in stage.maths.inputs or written_earlier:
+    reads = [access for access in fusion.accesses if access.buffer == array]
+    written_earlier = any(access.buffer == out for earlier in chain.fusions[:-1] for access in earlier.accesses)
+    if len(reads) != 1 or reads[0] not in fusion.maths.inputs or written_earlier:
         return None
-    read, write = (tensor_of(access, places_of(layouts), stage.shape) for access in (reads[0], *stage.maths.outputs))
+    read, write = (tensor_of(access, places_of(layouts), fusion.shape) for access in (reads[0], *fusion.maths.outputs))
     same = read.strides == write.strides and read.dtype.size == write.dtype.size
     return (read.offset - write.offset) * read.dtype.size if same else None
 

@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tilemm.backends.cuda import driver
-from tilemm.fusion.chain import Chain
 from tilemm.interop.base import HOST, Adapter
-from tilemm.ir.rounding import convert_number
 from tilemm.options import Options
-from tilemm.plan.tensors import Layout
+from tilemm.runtime.lowered import Lowered
 from tilemm.runtime.placement import backend_for
 
 
 class Runner:
-    def __init__(
-        self, adapter: Adapter, device: int, chain: Chain, layouts: Sequence[Layout], options: Options
-    ) -> None:
-        self._executable = backend_for(options.device, device).prepare(chain, layouts, options)
+    def __init__(self, adapter: Adapter, device: int, lowered: Lowered, options: Options) -> None:
+        self.lowered, chain = lowered, lowered.chain
+        self._executable = backend_for(options.device, device).prepare(chain, lowered.layouts, options)
         self.allocators = [adapter.allocator(result.shape, result.dtype, device) for result in chain.results]
         workspace = self._executable.workspace_bytes
         self._allocate_workspace = adapter.workspace_allocator(workspace, device) if workspace else None
         self._stream = adapter.stream_getter(device)
-        self._scalars = chain.scalars
         self._awaited = driver.device(device) if adapter.waits and device != HOST else None
-
-    def scalars(self, values: Mapping[int, Any]) -> list[Any]:
-        """From the values of the program's number nodes to what the kernels take."""
-        return [convert_number(values[node], dtype) for node, dtype in self._scalars]
 
     def run(self, addresses: list[int], scalars: Sequence[Any], has_outs: bool = False) -> list[Any]:
         """Appends to `addresses`. It returns the results that it allocates, which with outs is none."""

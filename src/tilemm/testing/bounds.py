@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from tilemm.ir.dtypes import BOOL, DType, Kind
-from tilemm.ir.graph import Node
+from tilemm.ir.primitives import Reduce
 from tilemm.ir.reductions import REDUCTIONS
 from tilemm.ir.rounding import convert
 from tilemm.testing import accuracy
@@ -39,7 +39,7 @@ def converted(given: Bounded, dtype: DType, rounds: bool = True) -> Bounded:
     value = saturated(value.astype(np.float64), dtype)
     exact = (given.error == 0) & (convert(value, dtype) == value)
     rounding = np.where(exact, 0, accuracy.ulp(np.abs(value) + given.error, dtype.numpy) / 2)
-    return overflowed(Bounded(value, given.error + rounding), dtype) if rounds else Bounded(value, given.error)
+    return Bounded(value, given.error + rounding if rounds else given.error)
 
 
 def overflowed(given: Bounded, dtype: DType) -> Bounded:
@@ -74,39 +74,38 @@ def carried(function: Callable[..., Any], args: Sequence[Bounded]) -> Bounded:
     return Bounded(value, np.nan_to_num(reduce(np.fmax, moves), posinf=np.inf))
 
 
-def between_the_ends(node: Node, operands: Sequence[Bounded]) -> Any:
+def between_the_ends(function: str, operands: Sequence[Bounded], distinct: bool) -> Any:
     """How far an op that turns or jumps can move, where the ends of its arguments' errors do not show it."""
     x, y = operands[0], operands[-1]
-    match node.op:
+    match function:
         case "sin" | "cos":
             return np.minimum(x.error, 2)
         case "remainder":
             return np.where(carried(np.floor_divide, operands).error, np.abs(y.value) + y.error, 0)
         case "divide" | "floor_divide":
             return np.where(np.abs(y.value) < y.error, np.inf, 0)
-        case "equal" | "not_equal" if node.args[0] != node.args[1]:
+        case "equal" | "not_equal" if distinct:
             return distance(x.value, y.value) < x.error + y.error
     return 0
 
 
-def reduced(node: Node, given: Bounded) -> Bounded:
-    name, axes = node.detail
-    kind = REDUCTIONS[name]
+def reduced(op: Reduce, dtype: DType, given: Bounded) -> Bounded:
+    name, axes, kind = op.kind, op.axes, REDUCTIONS[op.kind]
     if not given.value.size:
-        return Bounded(np.asarray(kind.empty or 0, given.value.dtype))
+        return Bounded(op.numpy(given.value))
     error = np.broadcast_to(given.error, given.value.shape)
-    value, moved = carried(lambda x: kind.finish(kind.of(x, axes, 0)), [given])
+    value, moved = carried(op.numpy, [given])
     if kind.gives_position and axes:
         best, margin = (np.take_along_axis(part, value, axes[0]) for part in (given.value, error))
         rivals = distance(given.value, best) <= np.where(error + margin > 0, error + margin, -1)
         away = np.abs(np.indices(given.value.shape, sparse=True)[axes[0]] - value)
         return Bounded(value, np.where(rivals, away, 0).max(axes, keepdims=True))
-    if node.dtype.kind is not Kind.FLOAT or name in ("max", "min"):
+    if dtype.kind is not Kind.FLOAT or name in ("max", "min"):
         return Bounded(value, moved)
     terms = math.prod(given.value.shape[axis] for axis in axes)
-    share = (2 * math.sqrt(terms) + 8 * STEP_ULPS) * np.finfo(node.dtype.numpy).eps
+    share = (2 * math.sqrt(terms) + 8 * STEP_ULPS) * np.finfo(dtype.numpy).eps
     if name == "sum":
-        return overflowed(Bounded(value, moved + share * np.abs(given.value).sum(axes, keepdims=True)), node.dtype)
+        return Bounded(value, moved + share * np.abs(given.value).sum(axes, keepdims=True))
     if name == "exp_sum":  # moving all its terms alike would not move it
         moved = value * np.expm1(2 * error.max(axes, keepdims=True))
     return Bounded(value, moved + share * (1 + np.abs(value)))

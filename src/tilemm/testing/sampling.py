@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilemm.fusion.rewrites.slices import WHOLE
-from tilemm.ir.graph import Node, Program
-from tilemm.ir.shapes import Shape
+from tilemm.ir.graph import Node, Program, sources
+from tilemm.ir.primitives import Array, Position, Size
+from tilemm.ir.shapes import Shape, infer_shapes
 
 _COUNTS = {"b": 3, "m": 192, "n": 192}  # batches, rows and columns. Axes of any other name stay whole.
 _NO_NAME = "."
@@ -25,11 +24,17 @@ def spread(size: int, count: int = _COUNTS["m"]) -> NDArray[Any]:
 class Sample:
     """`axes` has a letter for each axis of each array. A letter is sampled unless the program needs all of it."""
 
-    def __init__(self, program: Program, shapes: Sequence[Shape], axes: Sequence[str] | None) -> None:
-        self._shapes, self._whole = shapes, set[str]()
+    def __init__(self, program: Program, array_shapes: Sequence[Shape], axes: Sequence[str] | None) -> None:
+        self._shapes, self._whole = infer_shapes(program, array_shapes), set[str]()
         self._letters: list[str] = []
-        for node, shape in zip(program.nodes, shapes, strict=True):
-            given = axes[node.detail[0]] if axes and node.op == "array" else self._letters_of(node)
+        used = sources(program.nodes, (*program.results, *(guard.node for guard in program.guards)))
+        for position, (node, shape) in enumerate(zip(program.nodes, self._shapes, strict=True)):
+            if isinstance(node.op, Size | Position) and position in used:
+                self._whole.add(self._letters[node.args[0]][node.op.axis])
+            if isinstance(node.op, Array):
+                given = axes[node.op.number] if axes else _NO_NAME * node.ndim
+            else:
+                given = "" if node.dtype.is_number else self._letters_of(node, shape)
             self._letters.append("".join(_NO_NAME if size == 1 else x for x, size in zip(given, shape, strict=True)))
 
     def of(self, position: int, values: NDArray[Any]) -> NDArray[Any]:
@@ -45,31 +50,13 @@ class Sample:
             for letter, size in zip(self._letters[position], self._shapes[position], strict=True)
         ]
 
-    def _letters_of(self, node: Node) -> str:
-        args = [self._letters[arg] for arg in node.args]
-        match node.op:
-            case "array" | "size" | "number" | "literal":
-                return "?" * node.ndim
-            case "matmul":
-                a, b = args
-                self._whole |= {a[-1], b[-2:][0]}
-                return self._matched([a[:-2], b[:-2]]) + a[-2:-1] + (b[-1] if len(b) > 1 else "")
-            case "transpose":
-                return "".join(args[0][axis] for axis in node.detail)
-            case "index":
-                letters = iter(args[0])
-                taken = [(entry, _NO_NAME if entry is None else next(letters)) for entry in node.detail]
-                self._whole |= {letter for entry, letter in taken if entry != WHOLE}
-                return "".join(letter for entry, letter in taken if not isinstance(entry, int))
-            case "position" | "reduce":
-                self._whole |= {args[0][axis] for axis in (node.detail[1] if node.op == "reduce" else node.detail)}
-        return self._matched(args)
-
-    def _matched(self, args: Sequence[str]) -> str:
-        """Broadcasting. Axes of different names that meet must both stay whole."""
-        letters = []
-        for together in itertools.zip_longest(*map(reversed, args), fillvalue=_NO_NAME):
-            named = set(together) - {_NO_NAME}
-            self._whole |= named if len(named) > 1 else set()
-            letters.append(min(named, default=_NO_NAME))
-        return "".join(reversed(letters))
+    def _letters_of(self, node: Node, shape: Shape) -> str:
+        """An axis can be sampled where it could be divided among devices with nothing to combine."""
+        maps = node.op.axis_maps(shape, *(self._shapes[arg] for arg in node.args))
+        meeting: list[set[str]] = [set() for _ in shape]
+        for arg, axes in zip(node.args, maps, strict=True):
+            free = {theirs: own for own, theirs in axes.items() if own >= 0}
+            for axis, letter in enumerate(self._letters[arg]):
+                (meeting[free[axis]] if axis in free else self._whole).add(letter)
+        self._whole.update(*(letters for letters in meeting if len(letters) > 1))
+        return "".join(min(letters, default=_NO_NAME) for letters in meeting)

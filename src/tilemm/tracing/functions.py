@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from tilemm.errors import OptionError, ShapeError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import INT64, promote
-from tilemm.ir.values import Traced, apply, array_argument, nodes_of
+from tilemm.ir.dtypes import promote, resolve
+from tilemm.ir.primitives import Broadcast, Detach
+from tilemm.ir.values import ArrayValue, apply, array_argument, nodes_of
 
 
 def relu(x: Any) -> Any:
@@ -151,9 +152,13 @@ def col_index(z: Any) -> Any:
 
 def like(x: Any, other: Any) -> Any:
     """x with the shape and type of `x + other`. `other` is not read."""
-    builder, nodes = nodes_of("like", x, other)
-    dtype = promote([(builder.nodes[node].dtype, builder.nodes[node].ndim) for node in nodes])
-    return Traced(builder, builder.add("like", tuple(nodes), dtype))
+    scope, nodes = nodes_of("like", x, other)
+    dtype = promote([(scope.nodes[node].dtype, scope.nodes[node].ndim) for node in nodes])
+    return scope.wrap(scope.add(Broadcast(), tuple(nodes), dtype))
+
+
+def astype(x: ArrayValue, dtype: object) -> Any:
+    return x.converted(resolve(dtype, f"{user_place()}: the type"))
 
 
 def scaled_sum(product: Any, c: Any, alpha: Any, beta: Any) -> Any:
@@ -169,15 +174,11 @@ def scaled_sum(product: Any, c: Any, alpha: Any, beta: Any) -> Any:
 def detach(x: Any) -> Any:
     """x, through which no gradient flows."""
     x = array_argument("detach", x)
-    return x.derived("detach", (), "")
+    return x.derived(Detach())
 
 
-def position(z: Traced, axis: int) -> Traced:
-    return Traced(z.builder, z.builder.add("position", (z.node,), INT64, (axis,)))
-
-
-def _position(what: str, z: Any, axis: int) -> Traced:
+def _position(what: str, z: Any, axis: int) -> Any:
     z = array_argument(what, z)
     if z.ndim < -axis:
-        raise ShapeError(f"{user_place()}: tm.{what} needs {-axis} or more axes, but {z.name} has {z.ndim}.")
-    return position(z, z.ndim + axis)
+        raise ShapeError(f"{user_place()}: tm.{what} needs {-axis} or more axes, but {z.label} has {z.ndim}.")
+    return z.position(z.ndim + axis)

@@ -7,11 +7,12 @@ import operator
 from typing import Any, NamedTuple
 
 from tilemm.errors import ShapeError
-from tilemm.fusion.rewrites.slices import WHOLE
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import Kind
-from tilemm.ir.reductions import REDUCTIONS
-from tilemm.ir.values import Traced, array_argument
+from tilemm.ir.primitives import Broadcast, Index
+from tilemm.ir.reductions import axes_at_once
+from tilemm.ir.subscripts import WHOLE
+from tilemm.ir.values import ArrayValue, array_argument
 from tilemm.tracing import functions
 
 Axis = int | tuple[int, ...] | None
@@ -76,11 +77,11 @@ def extreme(kind: str, x: Any, axis: int, keepdims: bool) -> Extreme:
     """As in torch, the gradient goes to the one element that `indices` names."""
     x = array_argument(kind, x)
     axes = checked_axes(x, operator.index(axis))
-    indices = _node(f"arg{kind}", x, axes)
-    return Extreme(_dropped(_node(kind, x, axes, indices), axes, keepdims), _dropped(indices, axes, keepdims))
+    indices = x.reduced(f"arg{kind}", axes)
+    return Extreme(_dropped(x.reduced(kind, axes, indices), axes, keepdims), _dropped(indices, axes, keepdims))
 
 
-def checked_axes(x: Traced, axis: Any) -> tuple[int, ...]:
+def checked_axes(x: ArrayValue, axis: Any) -> tuple[int, ...]:
     if axis is None:
         return tuple(range(x.ndim))
     try:
@@ -89,52 +90,37 @@ def checked_axes(x: Traced, axis: Any) -> tuple[int, ...]:
         raise ShapeError(f"{user_place()}: the axis is {axis!r}. Give an int, a tuple of ints, or None.") from None
     if any(not -x.ndim <= entry < x.ndim for entry in given) or len({entry % x.ndim for entry in given}) < len(given):
         raise ShapeError(
-            f"{user_place()}: the axis is {axis!r}, but {x.name} has {x.ndim} axes. "
+            f"{user_place()}: the axis is {axis!r}, but {x.label} has {x.ndim} axes. "
             f"Name each at most once, by a number from {-x.ndim} to {x.ndim - 1}."
         )
     return tuple(sorted(entry % x.ndim for entry in given))
 
 
-def _node(kind: str, x: Traced, axes: tuple[int, ...], sibling: Traced | None = None) -> Traced:
-    dtype = REDUCTIONS[kind].result_type(x.builder.nodes[x.node].dtype)
-    args = (x.node,) if sibling is None else (x.node, sibling.node)
-    return Traced(x.builder, x.builder.add("reduce", args, dtype, (kind, axes), f"the result of {kind}"))
-
-
-def _at_once(x: Traced, axes: tuple[int, ...]) -> int:
-    """How many of the last of these axes one kernel can reduce: two, and the innermost one beside them."""
-    return 3 if x.ndim - 1 in axes else 2
-
-
-def _reduce(kind: str, x: Any, axis: Axis, keepdims: bool) -> Traced:
+def _reduce(kind: str, x: Any, axis: Axis, keepdims: bool) -> Any:
     x = array_argument(kind, x)
-    axes = left = checked_axes(x, axis)
-    while True:
-        count = _at_once(x, left)
-        x, left = _node(kind, x, left[-count:]), left[:-count]
-        if not left:
-            return _dropped(x, axes, keepdims)
+    axes = checked_axes(x, axis)
+    return _dropped(x.reduced(kind, axes), axes, keepdims)
 
 
-def _dropped(x: Traced, axes: tuple[int, ...], keepdims: bool) -> Traced:
+def _dropped(x: ArrayValue, axes: tuple[int, ...], keepdims: bool) -> Any:
     if keepdims or not axes:
         return x
     subscripts = tuple(0 if axis in axes else WHOLE for axis in range(x.ndim))
-    return x.derived("index", subscripts, "")
+    return x.derived(Index(subscripts))
 
 
-def _position(kind: str, x: Any, axis: int | None, keepdims: bool) -> Traced:
+def _position(kind: str, x: Any, axis: int | None, keepdims: bool) -> Any:
     x = array_argument(f"arg{kind}", x)
     if isinstance(axis, tuple | list):
         raise ShapeError(f"{user_place()}: arg{kind}'s axis is {axis!r}. Give one int, or None for all of them.")
     axes = checked_axes(x, axis)
     if len(axes) < 2:
-        return _dropped(_node(f"arg{kind}", x, axes), axes, keepdims)
+        return _dropped(x.reduced(f"arg{kind}", axes), axes, keepdims)
     # Each row's best, and then the first of the best rows: the large array is read once.
     last = x.ndim - 1
-    values, flat = _node(kind, x, (last,)), _node(f"arg{kind}", x, (last,))
+    values, flat = x.reduced(kind, (last,)), x.reduced(f"arg{kind}", (last,))
     for number in range(last):
-        flat = flat + functions.position(values, number) * math.prod(x.shape[number + 1 :])
+        flat = flat + values.position(number) * math.prod(x.shape[number + 1 :])
     is_best = (values == _reduce(kind, values, None, True)) | (values != values)
     return _reduce("min", functions.where(is_best, flat, 2**63 - 1), None, keepdims)
 
@@ -143,24 +129,16 @@ def _shifted(what: str, x: Any, axis: Axis) -> tuple[Any, Any]:
     """x less its maximum, and the sum of that's exponentials. The maximum cancels, so it needs no gradient."""
     x = array_argument(what, x)
     axes = checked_axes(x, axis)
-    if x.builder.nodes[x.node].dtype.kind is not Kind.FLOAT:
+    if x.type_.kind is not Kind.FLOAT:
         x = x * 1.0
     if not all(x.shape[number] for number in axes):  # empty, and so is the result
         return x, 1
     largest = _reduce("max", x, axes, True)
     shifted = x - functions.detach(largest)
-    if len(axes) > _at_once(x, axes):
+    if len(axes) > axes_at_once(axes, x.ndim):
         return shifted, sum(functions.exp(shifted), axes, True)
-    return shifted, exp_sum(x, axes, largest)
+    return shifted, x.reduced("exp_sum", axes, largest)
 
 
-def exp_sum(x: Traced, axes: tuple[int, ...], largest: Traced) -> Traced:
-    """The sum of exp(x - largest), in the same pass as that maximum, which counts as a constant."""
-    return _node("exp_sum", x, axes, largest)
-
-
-def _in_type_of(value: Traced, x: Traced) -> Traced:
-    dtype = x.builder.nodes[x.node].dtype
-    if dtype.kind is not Kind.FLOAT:
-        return value
-    return Traced(x.builder, x.builder.add("like", (value.node, x.node), dtype, (), "the softmax"))
+def _in_type_of(value: ArrayValue, x: ArrayValue) -> Any:
+    return x.sibling(Broadcast(), value, x, name="the softmax") if x.type_.kind is Kind.FLOAT else value

@@ -12,12 +12,13 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.ops import OPS
-from tilemm.ir.values import Traced, apply, multiply_matrices
+from tilemm.ir.primitives import Broadcast, Transpose
+from tilemm.ir.values import ArrayValue, apply, multiply_matrices
 from tilemm.tracing import functions, reducing
 
 Spelling = Callable[..., Any]
@@ -58,7 +59,7 @@ def call(library: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -
     return spelling(*args, **given)
 
 
-def method(x: Traced, name: str) -> Spelling:
+def method(x: ArrayValue, name: str) -> Spelling:
     if name not in _SHARED and f".{name}" not in _BY_LIBRARY:
         raise _UnknownAttribute(_unsupported("", name))
     return lambda *args, **kwargs: call("", name, (x, *args), kwargs)
@@ -123,98 +124,96 @@ def _softmax(function: Spelling) -> Spelling:
 def _torch_extreme(kind: str, x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     if axis is None:
         return getattr(reducing, kind)(x)
-    return apply(f"{kind}imum", x, axis) if isinstance(axis, Traced) else reducing.extreme(kind, x, axis, keepdims)
+    return apply(f"{kind}imum", x, axis) if isinstance(axis, ArrayValue) else reducing.extreme(kind, x, axis, keepdims)
 
 
 def _extreme_method(
     kind: str, x: Any, which: Any = None, /, keepdims: bool = False, *, axis: Any = None, dim: Any = None
 ) -> Any:
-    if dim is not None or isinstance(which, Traced):
+    if dim is not None or isinstance(which, ArrayValue):
         return _torch_extreme(kind, x, which if dim is None else dim, keepdims)
     values = getattr(reducing, kind)(x, axis if which is None else which, keepdims)
     if which is None or isinstance(which, tuple):
         return values
-    return _ValuesOrPair(values, kind, reducing.extreme(kind, x, which, keepdims))
+    values.pair = TorchPair(kind, *reducing.extreme(kind, x, which, keepdims))
+    return values
 
 
-class _ValuesOrPair(Traced):
-    """`z.max(-1)` is an array in NumPy and a pair in torch. What both could mean is refused."""
+class TorchPair(NamedTuple):
+    """What `z.max(-1)` would be in torch."""
 
-    def __init__(self, values: Traced, kind: str, pair: reducing.Extreme) -> None:
-        super().__init__(values.builder, values.node)
-        self._kind, (self.values, self.indices) = kind, pair
+    kind: str
+    values: Any
+    indices: Any
 
-    def __getitem__(self, key: Any) -> Traced:
-        return self.__iter__() if isinstance(key, int) else super().__getitem__(key)
-
-    def __iter__(self) -> NoReturn:
-        raise TraceError(
-            f"{user_place()}: .{self._kind}(n) is an array in NumPy and a pair in torch. "
-            f"Write .{self._kind}(axis=n) for the array, or .{self._kind}(dim=n) for the pair."
+    def ambiguity(self) -> TraceError:
+        return TraceError(
+            f"{user_place()}: .{self.kind}(n) is an array in NumPy and a pair in torch. "
+            f"Write .{self.kind}(axis=n) for the array, or .{self.kind}(dim=n) for the pair."
         )
 
 
-def _axis(x: Traced, axis: Any) -> int:
+def _axis(x: ArrayValue, axis: Any) -> int:
     return reducing.checked_axes(x, operator.index(axis))[0]
 
 
-def _permute(x: Traced, *axes: Any) -> Traced:
+def _permute(x: ArrayValue, *axes: Any) -> Any:
     given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes
     order = tuple(_axis(x, axis) for axis in given) if given else tuple(reversed(range(x.ndim)))
     if sorted(order) != list(range(x.ndim)):
-        raise ShapeError(f"{user_place()}: {given} must name each of the {x.ndim} axes of {x.name} once.")
-    return x.derived("transpose", order, ".transpose(...)")
+        raise ShapeError(f"{user_place()}: {given} must name each of the {x.ndim} axes of {x.label} once.")
+    return x.derived(Transpose(order), ".transpose(...)")
 
 
-def _swap(x: Traced, dim0: Any, dim1: Any) -> Traced:
+def _swap(x: ArrayValue, dim0: Any, dim1: Any) -> Any:
     order, first, second = list(range(x.ndim)), _axis(x, dim0), _axis(x, dim1)
     order[first], order[second] = second, first
     return _permute(x, order)
 
 
-def _transpose_method(x: Traced, *axes: Any) -> Traced:
+def _transpose_method(x: ArrayValue, *axes: Any) -> Any:
     """Two ints are torch's, and swap those axes. All else is NumPy's."""
     return _swap(x, *axes) if len(axes) == 2 else _permute(x, *axes)
 
 
-def _unsqueeze(x: Traced, axis: Any) -> Traced:
+def _unsqueeze(x: ArrayValue, axis: Any) -> Any:
     return x[(slice(None),) * _axis(x[None], axis) + (None,)]
 
 
-def _squeeze(x: Traced, axis: Any = None) -> Traced:
+def _squeeze(x: ArrayValue, axis: Any = None) -> Any:
     axes = reducing.checked_axes(x, axis)
     return x[tuple(0 if number in axes and x.shape[number] == 1 else slice(None) for number in range(x.ndim))]
 
 
-def _pieces(x: Traced, axis: int, cuts: Sequence[Any]) -> tuple[Traced, ...]:
+def _pieces(x: ArrayValue, axis: int, cuts: Sequence[Any]) -> tuple[ArrayValue, ...]:
     bounds = itertools.pairwise((0, *cuts, None))
     return tuple(x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in bounds)
 
 
-def _split(x: Traced, split_size_or_sections: Any, axis: Any = 0) -> tuple[Traced, ...]:
+def _split(x: ArrayValue, split_size_or_sections: Any, axis: Any = 0) -> tuple[ArrayValue, ...]:
     axis, sizes = _axis(x, axis), split_size_or_sections
     if not isinstance(sizes, tuple | list):
         return _pieces(x, axis, range(sizes, x.shape[axis], max(1, sizes)))
     if sum(sizes) != x.shape[axis]:
-        raise ShapeError(f"{user_place()}: the sizes {sizes} must add up to {x.name}'s, which is {x.shape[axis]}.")
+        raise ShapeError(f"{user_place()}: the sizes {sizes} must add up to {x.label}'s, which is {x.shape[axis]}.")
     return _pieces(x, axis, list(itertools.accumulate(sizes[:-1])))
 
 
-def _chunk(x: Traced, chunks: Any, axis: Any = 0) -> tuple[Traced, ...]:
+def _chunk(x: ArrayValue, chunks: Any, axis: Any = 0) -> tuple[ArrayValue, ...]:
     return _split(x, -(-x.shape[_axis(x, axis)] // chunks), axis)
 
 
-def _numpy_split(x: Traced, indices_or_sections: Any, axis: Any = 0) -> list[Traced]:
+def _numpy_split(x: ArrayValue, indices_or_sections: Any, axis: Any = 0) -> list[ArrayValue]:
     axis, cuts = _axis(x, axis), indices_or_sections
     if isinstance(cuts, tuple | list):
         return list(_pieces(x, axis, cuts))
     if x.shape[axis] % cuts:
-        raise ShapeError(f"{user_place()}: {x.name}'s size of {x.shape[axis]} does not split into {cuts} equal parts.")
+        raise ShapeError(f"{user_place()}: {x.label}'s size of {x.shape[axis]} does not split into {cuts} equal parts.")
     return list(_pieces(x, axis, [x.shape[axis] // cuts * part for part in range(1, cuts)]))
 
 
 def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
-    product = multiply_matrices(x, weight.T if isinstance(weight, Traced) else weight)
+    product = multiply_matrices(x, weight.T if isinstance(weight, ArrayValue) else weight)
     return product if bias is None else product + bias
 
 
@@ -233,11 +232,7 @@ def _softplus(x: Any, beta: Any = 1) -> Any:
 
 
 def _filled(value: int) -> Spelling:
-    def like(x: Traced) -> Traced:
-        dtype = x.builder.nodes[x.node].dtype
-        return Traced(x.builder, x.builder.add("like", (x.builder.literal(value), x.node), dtype))
-
-    return like
+    return lambda x: x.sibling(Broadcast(), x.scope.wrap(x.scope.literal(value)), x)
 
 
 _ALIASES = {
@@ -266,7 +261,7 @@ _SHARED: dict[str, Spelling] = {
     **dict.fromkeys(("matmul", "mm", "bmm", "mv"), lambda x, other: multiply_matrices(x, other)),
     **dict.fromkeys(("contiguous", "clone", "copy", "positive"), lambda x: x),
     **dict.fromkeys(
-        ("to", "type", "astype"), lambda x, dtype: x.astype(dtype.dtype if isinstance(dtype, Traced) else dtype)
+        ("to", "type", "astype"), lambda x, dtype: x.astype(dtype.type_ if isinstance(dtype, ArrayValue) else dtype)
     ),
     **dict.fromkeys(("unsqueeze", "expand_dims"), _unsqueeze),
     "amax": _reduction(reducing.max),

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from tilemm.errors import OptionError, TraceError
-from tilemm.ir.builder import Builder
-from tilemm.ir.dtypes import INT32, DType
+from tilemm.errors import OptionError, TraceError, counted
+from tilemm.ir.dtypes import INT32, DType, ResultTypes
 from tilemm.ir.graph import MAX_ARRAYS, Program
+from tilemm.ir.primitives import Matmul
 from tilemm.ir.shapes import Shape
-from tilemm.ir.values import Traced, TracedNumber, as_number, nodes_of
+from tilemm.ir.values import ArrayValue, NumberValue, as_number, nodes_of
 from tilemm.tracing import outside
-
-ResultTypes = DType | tuple[DType | None, ...] | None
+from tilemm.tracing.pytree import filled, leaves, named_leaves
+from tilemm.tracing.scope import TracingScope
 
 
 @dataclass(frozen=True)
@@ -51,23 +51,24 @@ class Trace:
 
 class _Tracing:
     def __init__(self, autocast: DType | None) -> None:
-        self.builder = Builder(autocast)
+        self.scope = TracingScope(autocast)
         self.variables: list[tuple[outside.Variable, type]] = []
         self.selectors: list[tuple[outside.Variable, object]] = []
         self.arrays = 0
         self.result_type: DType | None = None
+
+    def stand_ins(self, name: str, nest: Any) -> Any:
+        return filled(nest, (self.stand_in(*leaf) for leaf in named_leaves(name, nest)))
 
     def stand_in(self, name: str, value: Any) -> Any:
         if isinstance(value, ArraySpec):
             self.arrays += 1
             if self.arrays > MAX_ARRAYS:
                 raise TraceError(f"A fused function can take {MAX_ARRAYS} arrays. Split it into several.")
-            return Traced(self.builder, self.builder.array(name, value.dtype, value.shape))
-        if isinstance(value, tuple | list | dict):
-            return map_items(value, lambda key, item: self.stand_in(f"{name}[{key!r}]", item))
+            return self.scope.wrap(self.scope.array(name, value.dtype, value.shape))
         if outside.selects_trace(value) or (number := as_number(value)) is None:
             return value
-        return TracedNumber(self.builder, self.builder.number(name, number))
+        return self.scope.wrap(self.scope.number(name, number))
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: ResultTypes) -> Any:
         stand_ins = []
@@ -99,12 +100,12 @@ def trace(
     token = _current.set(tracing)
     try:
         names = argument_names(function, len(args))
-        stand_ins = [tracing.stand_in(name, value) for name, value in zip(names, args, strict=True)]
-        result = tracing.call(function, stand_ins, {k: tracing.stand_in(k, v) for k, v in kwargs.items()}, dtype)
+        stand_ins = [tracing.stand_ins(name, value) for name, value in zip(names, args, strict=True)]
+        result = tracing.call(function, stand_ins, {k: tracing.stand_ins(k, v) for k, v in kwargs.items()}, dtype)
         results = _typed_results(function, result, dtype)
-        program = tracing.builder.finish([value.node for value in results])
+        program = tracing.scope.finish([value.node for value in results])
     finally:
-        tracing.builder.open = False
+        tracing.scope.is_open = False
         _current.reset(token)
     return Trace(program, filled(result, iter(range(len(results)))), tuple(tracing.variables), tuple(tracing.selectors))
 
@@ -114,12 +115,12 @@ def inline(
 ) -> Any:
     """Calls one fused function inside the trace of another. With no precision of its own, it has the other's."""
     if tracing := _current.get():
-        enclosing = tracing.builder.precision
-        tracing.builder.precision = precision or enclosing
+        enclosing = tracing.scope.precision
+        tracing.scope.precision = precision or enclosing
         try:
             result = tracing.call(function, args, kwargs, dtype)
         finally:
-            tracing.builder.precision = enclosing
+            tracing.scope.precision = enclosing
     else:
         result = function(*args, **kwargs)
     return result if dtype is None else filled(result, iter(_typed_results(function, result, dtype)))
@@ -131,60 +132,32 @@ def result_type() -> DType | None:
     return tracing.result_type if tracing else None
 
 
-def leaves(value: Any) -> list[Any]:
-    """What nested tuples, lists and dicts hold, in order."""
-    if not isinstance(value, tuple | list | dict):
-        return [value]
-    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
-
-
-def substituted(value: Any, change: Callable[[Any], Any]) -> Any:
-    """The same nest, with each leaf changed, in the order of `leaves`."""
-    if isinstance(value, tuple | list | dict):
-        return map_items(value, lambda _, item: substituted(item, change))
-    return change(value)
-
-
-def filled(form: Any, values: Iterator[Any]) -> Any:
-    """The same nest, with the next value in place of each leaf."""
-    return substituted(form, lambda _: next(values))
-
-
-def _typed_results(function: Callable[..., Any], result: Any, dtype: ResultTypes) -> list[Traced]:
+def _typed_results(function: Callable[..., Any], result: Any, dtype: ResultTypes) -> list[ArrayValue]:
     name, results = getattr(function, "__name__", "the function"), leaves(result)
     for value in results or [result]:
-        if not isinstance(value, Traced):
-            found = "a number" if isinstance(value, TracedNumber) else type(value).__name__
+        if not isinstance(value, ArrayValue):
+            found = "a number" if isinstance(value, NumberValue) else type(value).__name__
             raise TraceError(f"{name} returns {found}. Return arrays that are computed from its arguments.")
     if len(results) > MAX_ARRAYS:
         raise TraceError(f"{name} returns {len(results)} arrays, and the limit is {MAX_ARRAYS}. Split it into several.")
     types: Sequence[DType | None] = dtype if isinstance(dtype, tuple) else [dtype] * (1 if dtype else len(results))
     if len(types) != len(results):
         raise OptionError(
-            f"{name} returns {len(results)} array{'s' * (len(results) > 1)}, but out or out_dtype has {len(types)}. "
+            f"{name} returns {counted(len(results), 'array')}, but out or out_dtype has {len(types)}. "
             "Give a tuple with an entry for each."
         )
     return [_typed(value, wanted) for value, wanted in zip(results, types, strict=True)]
 
 
-def _typed(result: Traced, dtype: DType | None) -> Traced:
-    builder, (node,) = nodes_of("return", result)
+def _typed(result: ArrayValue, dtype: DType | None) -> ArrayValue:
+    scope, (position,) = nodes_of("return", result)
     if dtype is None:
         return result
-    if (builder.nodes[node].op, builder.nodes[node].dtype) == ("matmul", INT32):
-        a, b = builder.nodes[node].args
-        node = builder.matmul(a, b, dtype)  # a function that is just `a @ b` means the same as tm.matmul
-    return Traced(builder, builder.astype(node, dtype))
-
-
-def map_items(container: Any, function: Callable[[Any, Any], Any]) -> Any:
-    """A container of the same kind, with `function(key, item)` for each item."""
-    if isinstance(container, dict):
-        return {key: function(key, item) for key, item in container.items()}
-    items = [function(position, item) for position, item in enumerate(container)]
-    if hasattr(container, "_make"):
-        return container._make(items)
-    return items if isinstance(container, list) else tuple(items)
+    node = scope.nodes[position]
+    if isinstance(node.op, Matmul) and node.dtype is INT32:
+        a, b = node.args
+        position = scope.matmul(a, b, dtype)  # a function that is just `a @ b` means the same as tm.matmul
+    return scope.wrap(scope.convert(position, dtype))  # type: ignore[no-any-return]
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:

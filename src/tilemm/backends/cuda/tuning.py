@@ -45,7 +45,7 @@ def _key(device: Device, problem: Problem, options: Options) -> str:
             [[store.name for store in traits.stores], [result.dtype.name for result in problem.results]],
             [[reducer.kind, reducer.down, reducer.across] for reducer in epilogue.reductions],
             [[step.op for step in epilogue.formula.steps], [[i.dtype.name, i.role.value] for i in epilogue.inputs]],
-            [options.batch_invariant, problem.steady, options.kernel.tile, options.kernel.stages],
+            [options.batch_invariant, problem.fixed_order, options.kernel.tile, options.kernel.stages],
         ]
     )
 
@@ -104,7 +104,7 @@ class TunedExecutable:
         self._inputs, self._results = chain.arrays, layouts[chain.arrays :]
         self._executable = CudaExecutable(device, first)
         self._trials = {key: {c: plan_with({key: c}) for c in choices} for key, choices in recall.untuned.items()}
-        # Stages share their workspace, so no mix of these choices needs more than the largest.
+        # Fusions share their workspace, so no mix of these choices needs more than the largest.
         plans = [first, *(trial for trials in self._trials.values() for trial in trials.values())]
         self.workspace_bytes = max(found.workspace_bytes for found in plans)
 

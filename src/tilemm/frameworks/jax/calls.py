@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -14,20 +14,19 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from tilemm.backends.base import Executable
 from tilemm.errors import DeviceError
-from tilemm.frameworks.deferred import gradient_of, refuse_out, stage
+from tilemm.frameworks.deferred import defer, gradient_of, refuse_out
 from tilemm.fusion.batching import with_batch
 from tilemm.interop import dlpack
 from tilemm.interop.base import HOST
 from tilemm.ir.dtypes import DType, Kind, resolve
 from tilemm.ir.graph import Program
-from tilemm.ir.host_numbers import Numbers
-from tilemm.ir.rounding import convert_number
 from tilemm.ir.shapes import infer_shapes
 from tilemm.kernels.kernel import CHUNK_BYTES
 from tilemm.options import Options
 from tilemm.plan.tensors import Layout
-from tilemm.runtime.binding import chain_for
 from tilemm.runtime.dispatch import Dispatcher
+from tilemm.runtime.lowered import Lowered
+from tilemm.runtime.passes import Passes
 from tilemm.runtime.placement import backend_for, device_name
 from tilemm.tracing.trace import ArraySpec
 
@@ -48,16 +47,16 @@ def _held_as(dtype: DType) -> DType:
 
 def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     refuse_out(out, LIBRARY)
-    staged = stage(dispatcher.binder, (args, kwargs), describe, LIBRARY, dispatcher.options.out_dtype)
-    types = [staged.program.nodes[result].dtype for result in staged.program.results]
+    deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, dispatcher.options.out_dtype)
+    types = [deferred.program.nodes[result].dtype for result in deferred.program.results]
     if types != (held := list(map(_held_as, types))):
-        staged = stage(dispatcher.binder, (args, kwargs), describe, LIBRARY, tuple(held))
-    arrays = _varying_alike([jax.numpy.asarray(array) for array in staged.arrays])
+        deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, tuple(held))
+    arrays = _varying_alike([jax.numpy.asarray(array) for array in deferred.arrays])
     specs = tuple(ArraySpec(resolve(array.dtype, "An array"), array.shape) for array in arrays)
-    numbers = tuple((repr(number), number) for number in staged.numbers)
+    numbers = tuple((repr(number), number) for number in deferred.numbers)
     options = replace(dispatcher.options, out_dtype=None)
-    return staged.returned(
-        _differentiable(_Launch(staged.program, specs, numbers, options, _device_of(arrays)))(*arrays)
+    return deferred.returned(
+        _differentiable(_CustomCall(deferred.program, specs, numbers, options, _device_of(arrays)))(*arrays)
     )
 
 
@@ -83,7 +82,7 @@ def _varying_alike(arrays: Sequence[Any], like: Sequence[Any] = ()) -> list[Any]
 
 
 @dataclass(frozen=True)
-class _Launch:
+class _CustomCall:
     program: Program
     specs: tuple[ArraySpec, ...]
     numbers: tuple[tuple[str, Any], ...]  # each with its repr, since 0.0 equals -0.0
@@ -92,95 +91,92 @@ class _Launch:
     absent: tuple[int, ...] = ()  # the arrays that lend only their shapes, and are not passed
     batches: tuple[tuple[int, tuple[bool, ...]], ...] = ()  # for each vmap, innermost first: its size, and what has it
 
-    def __call__(self, program: Program, specs: Sequence[ArraySpec], arrays: Sequence[Any]) -> list[Any]:
-        """Runs another program under the same numbers and options. An array that is None is absent."""
+    def run(self, program: Program, specs: Sequence[ArraySpec], arrays: Sequence[Any]) -> list[Any]:
+        """Runs a program under the same numbers and options. An array that is None is absent."""
         absent = tuple(number for number, array in enumerate(arrays) if array is None)
         present = [array for array in arrays if array is not None]
         results = _batchable(replace(self, program=program, specs=tuple(specs), absent=absent))(*present)
         return _varying_alike(results, present)
 
 
-@lru_cache(maxsize=1024)
-def _differentiable(launch: _Launch) -> Callable[..., Any]:
-    shapes, numbers = tuple(spec.shape for spec in launch.specs), tuple(value for _, value in launch.numbers)
+class _XlaPasses(Passes):
+    def __init__(self, call: _CustomCall, wanted: Collection[int]) -> None:
+        self._call, self._shapes = call, tuple(spec.shape for spec in call.specs)
+        numbers = tuple(value for _, value in call.numbers)
+        super().__init__(gradient_of(call.program, self._shapes, numbers, tuple(sorted(wanted))))
 
-    floats = {
-        number for number, spec in enumerate(launch.specs) if spec.dtype.kind is Kind.FLOAT and spec.dtype.size > 1
-    }
+    def run_forward(self, arrays: Sequence[Any]) -> list[Any]:
+        return self._call.run(self.gradient.forward, self._call.specs, arrays)
+
+    def run_backward(self, program: Program, arrays: Sequence[Any]) -> list[Any]:
+        forward = self.gradient.forward
+        shapes = infer_shapes(forward, self._shapes)
+        results = [ArraySpec(forward.nodes[result].dtype, shapes[result]) for result in forward.results]
+        return self._call.run(program, self.gradient.backward_inputs([*self._call.specs, *results]), arrays)
+
+
+@lru_cache(maxsize=1024)
+def _differentiable(call: _CustomCall) -> Callable[..., Any]:
+    floats = {number for number, spec in enumerate(call.specs) if spec.dtype.kind is Kind.FLOAT and spec.dtype.size > 1}
 
     # JAX keeps one structure of residuals for a traced call, whichever arrays are differentiated. So they are always
     # those for every float array, and the wanted ones travel as bits in the shape of an empty residual.
     def forward(*primals: Any) -> Any:
         arrays, wanted = [p.value for p in primals], {i for i, p in enumerate(primals) if p.perturbed}
-        gradient = gradient_of(launch.program, shapes, numbers, tuple(sorted(floats | wanted)))
-        results = launch(gradient.forward, launch.specs, arrays)
-        marker = jax.numpy.zeros((0, sum(1 << number for number in wanted)), bool)
-        return results[: len(launch.program.results)], (marker, gradient.residuals(arrays, results))
+        results, residuals = _XlaPasses(call, floats | wanted).forward(arrays)
+        return results, (jax.numpy.zeros((0, sum(1 << number for number in wanted)), bool), residuals)
 
-    def backward(residuals: Any, upstream: Sequence[Any]) -> tuple[Any, ...]:
-        gradient = gradient_of(launch.program, shapes, numbers, tuple(sorted(floats)))
-        given = [
-            has and not isinstance(one, SymbolicZero)
-            for one, has in zip(upstream, gradient.differentiable, strict=True)
-        ]
-        program, gives = gradient.backward(given).only(lambda number: residuals[0].shape[-1] >> number & 1)
-        arrays = gradient.backward_arrays(
-            residuals[1], [one if has else None for one, has in zip(upstream, given, strict=True)]
-        )
-        types = [node.dtype for node in program.inputs("array")]
-        stored = infer_shapes(gradient.forward, shapes)
-        results = [stored[result] for result in gradient.forward.results]
-        specs = map(ArraySpec, types, (*shapes, *results[: len(upstream)], *(results[i] for i in gradient.saved)))
-        found = dict(zip(gives, launch(program, list(specs), arrays), strict=True)) if gives else {}
-        return tuple(map(found.get, range(len(shapes))))
+    def backward(saved: Any, upstream: Sequence[Any]) -> tuple[Any, ...]:
+        marker, residuals = saved
+        wanted = {number for number in floats if marker.shape[-1] >> number & 1}
+        given = [None if isinstance(one, SymbolicZero) else one for one in upstream]
+        return tuple(_XlaPasses(call, floats).backward(residuals, given, wanted))
 
-    function = jax.custom_vjp(lambda *arrays: launch(launch.program, launch.specs, arrays))
+    function = jax.custom_vjp(lambda *arrays: call.run(call.program, call.specs, arrays))
     function.defvjp(forward, backward, symbolic_zeros=True)
     return jax.jit(function)  # type: ignore[no-any-return]
 
 
 @lru_cache(maxsize=1024)
-def _batchable(launch: _Launch) -> Callable[..., Any]:
-    function = jax.custom_batching.custom_vmap(_custom_call(launch))
+def _batchable(call: _CustomCall) -> Callable[..., Any]:
+    function = jax.custom_batching.custom_vmap(_callback(call))
 
     @function.def_vmap  # type: ignore[untyped-decorator]
     def over_a_batch(size: int, batched: Sequence[bool], *arrays: Any) -> Any:
         flags = iter(batched)
-        has_axis = tuple(number not in launch.absent and next(flags) for number in range(len(launch.specs)))
-        results = _batchable(replace(launch, batches=(*launch.batches, (size, has_axis))))(*arrays)
+        has_axis = tuple(number not in call.absent and next(flags) for number in range(len(call.specs)))
+        results = _batchable(replace(call, batches=(*call.batches, (size, has_axis))))(*arrays)
         return results, [True] * len(results)
 
     return function  # type: ignore[no-any-return]
 
 
-def _custom_call(launch: _Launch) -> Callable[..., Any]:
-    program, array_shapes = launch.program, [spec.shape for spec in launch.specs]
-    shapes = infer_shapes(program, array_shapes)
-    chain, _ = chain_for(program, shapes, [Layout.contiguous(spec.shape, spec.dtype) for spec in launch.specs])
-    for size, batched in launch.batches:
+def _callback(call: _CustomCall) -> Callable[..., Any]:
+    lowered = Lowered.of(call.program, [Layout.contiguous(spec.shape, spec.dtype) for spec in call.specs])
+    chain, array_shapes = lowered.chain, [spec.shape for spec in call.specs]
+    for size, batched in call.batches:
         chain = with_batch(chain, size, batched)
         array_shapes = [(size, *shape) if has else shape for shape, has in zip(array_shapes, batched, strict=True)]
-    layouts = [Layout.contiguous(shape, spec.dtype) for shape, spec in zip(array_shapes, launch.specs, strict=True)]
+    layouts = [Layout.contiguous(shape, spec.dtype) for shape, spec in zip(array_shapes, call.specs, strict=True)]
     layouts += [Layout.contiguous(result.shape, result.dtype) for result in chain.results]
-    values = Numbers(program, shapes).evaluate([value for _, value in launch.numbers]) or {}
-    scalars = [convert_number(values[node], dtype) for node, dtype in chain.scalars]
+    scalars = lowered.scalars([value for _, value in call.numbers])
 
     @cache
     def executable(device: int) -> Executable:
-        return backend_for(launch.options.device, device).prepare(chain, layouts, launch.options)
+        return backend_for(call.options.device, device).prepare(chain, layouts, call.options)
 
-    workspace_bytes = executable(launch.device).workspace_bytes
+    workspace_bytes = executable(call.device).workspace_bytes
     not_empty = [number for number, layout in enumerate(layouts) if 0 not in layout.shape]
 
     def run(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         places = [dlpack.locate(buffer.__dlpack__()) for buffer in (*inputs, *outputs)]
         addresses, device = [address for address, _ in places], places[-1][1]
-        if (device == HOST) != (launch.device == HOST) or executable(device).workspace_bytes > workspace_bytes:
+        if (device == HOST) != (call.device == HOST) or executable(device).workspace_bytes > workspace_bytes:
             raise DeviceError(
-                f"This call was traced for {device_name(launch.device)}, and XLA runs it on {device_name(device)}. "
+                f"This call was traced for {device_name(call.device)}, and XLA runs it on {device_name(device)}. "
                 "Trace it under jax.default_device."
             )
-        for number in launch.absent:
+        for number in call.absent:
             addresses.insert(number, 0)
         if any(addresses[number] % CHUNK_BYTES for number in not_empty):
             raise DeviceError("XLA passed a buffer that is not on 16 bytes. Copy the array inside JAX first.")

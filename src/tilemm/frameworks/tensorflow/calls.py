@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from tilemm.errors import DeviceError, DTypeError, ShapeError, TraceError
-from tilemm.frameworks.deferred import Staged, refuse_out, stage
+from tilemm.frameworks.deferred import Deferred, defer, refuse_out
 from tilemm.interop import dlpack
 from tilemm.interop.base import HOST
 from tilemm.interop.foreign_arrays import ForeignAdapter
@@ -20,7 +20,8 @@ from tilemm.interop.registry import ADAPTERS
 from tilemm.ir.dtypes import BOOL, DType, resolve
 from tilemm.ir.shapes import Shape
 from tilemm.runtime.dispatch import Dispatcher
-from tilemm.tracing.trace import ArraySpec, leaves, substituted
+from tilemm.tracing.pytree import leaves, substituted
+from tilemm.tracing.trace import ArraySpec
 
 LIBRARY = "TensorFlow"
 _SAMPLE_SIZES = (5040, 7560)  # stand in for sizes that a graph does not know yet
@@ -79,9 +80,9 @@ ADAPTERS[_Exported] = _Adapter(_Exported)
 
 def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     refuse_out(out, LIBRARY)
-    staged, shapes = _infer(dispatcher, (args, kwargs))
-    types = [staged.program.nodes[result].dtype for result in staged.program.results]
-    inputs = [tf.convert_to_tensor(array) for array in staged.arrays]
+    deferred, shapes = _infer(dispatcher, (args, kwargs))
+    types = [deferred.program.nodes[result].dtype for result in deferred.program.results]
+    inputs = [tf.convert_to_tensor(array) for array in deferred.arrays]
     floats = tuple(number for number, tensor in enumerate(inputs) if tensor.dtype.is_floating)
 
     def arguments(tensors: Sequence[Any]) -> Any:
@@ -119,7 +120,7 @@ def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
 
         return results, gradients
 
-    return staged.returned(function(*inputs))
+    return deferred.returned(function(*inputs))
 
 
 def _in_python(
@@ -134,19 +135,19 @@ def _in_python(
     return [tf.ensure_shape(result, shape) for result, (_, shape) in zip(results, forms, strict=True)]
 
 
-def _infer(dispatcher: Dispatcher, arguments: Any) -> tuple[Staged, list[list[int | None]]]:
+def _infer(dispatcher: Dispatcher, arguments: Any) -> tuple[Deferred, list[list[int | None]]]:
     """The results' shapes. A size is known if it does not change with the sizes that are unknown."""
 
-    def sample(unknown: int) -> tuple[Staged, list[Shape]]:
+    def sample(unknown: int) -> tuple[Deferred, list[Shape]]:
         types = dispatcher.options.out_dtype
-        staged = stage(dispatcher.binder, arguments, lambda leaf: describe(leaf, unknown), LIBRARY, types)
-        return staged, [staged.shapes[result] for result in staged.program.results]
+        deferred = defer(dispatcher.binder, arguments, lambda leaf: describe(leaf, unknown), LIBRARY, types)
+        return deferred, [deferred.shapes[result] for result in deferred.program.results]
 
     sizes = [size for leaf in leaves(arguments) if describe(leaf) for size in leaf.shape]
     try:
-        staged, first = sample(_SAMPLE_SIZES[0])
+        deferred, first = sample(_SAMPLE_SIZES[0])
         second = sample(_SAMPLE_SIZES[1])[1] if None in sizes else first
-        return staged, [
+        return deferred, [
             [a if a == b else None for a, b in zip(*pair, strict=True)] for pair in zip(first, second, strict=True)
         ]
     except ShapeError:
@@ -154,6 +155,6 @@ def _infer(dispatcher: Dispatcher, arguments: Any) -> tuple[Staged, list[list[in
             dict.fromkeys(filter(None, sizes)) if None in sizes else ()
         ):  # an unknown size must match a known one
             with suppress(ShapeError):
-                staged, first = sample(size)
-                return staged, [[None] * len(shape) for shape in first]
+                deferred, first = sample(size)
+                return deferred, [[None] * len(shape) for shape in first]
         raise

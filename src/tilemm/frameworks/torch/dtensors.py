@@ -13,14 +13,14 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from tilemm.errors import DeviceError, DTypeError
-from tilemm.frameworks.sharding import SUMMED, Split, axis_maps, local_box, mapped, propagate, settled
+from tilemm.frameworks.sharding import Split, local_box, mapped, propagate, settled
 from tilemm.frameworks.torch import op as torch_op
-from tilemm.ir.builder import Builder
 from tilemm.ir.dtypes import INT64, resolve
-from tilemm.ir.graph import VIEW_OPS, Program, literal_value
+from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
+from tilemm.ir.primitives import Array, Broadcast, Literal, Position, Reduce
 from tilemm.ir.shapes import infer_shapes
-from tilemm.ir.values import Traced
+from tilemm.ir.values import Scope
 from tilemm.options import Options
 from tilemm.plan.tensors import Layout
 from tilemm.tracing import functions, reducing
@@ -49,7 +49,7 @@ class _Call:
         self.program, self.nodes, self.options, self.tensors = program, program.nodes, options, tensors
         self.mesh = tensors[0].device_mesh
         self.shapes = infer_shapes(program, [tuple(map(int, tensor.shape)) for tensor in tensors])
-        self.values = Numbers(program, self.shapes).evaluate(numbers) or {}
+        self.values = Numbers.of(program, self.shapes).evaluate(numbers) or {}
         splits = [tuple(p.dim if type(p) is Shard else None for p in tensor.placements) for tensor in tensors]
         self.shardings = propagate(self.nodes, self.shapes, splits, self.mesh.shape)
         self._whole: dict[int, Any] = {}
@@ -88,29 +88,27 @@ class _Call:
 
     def _compute(self, position: int) -> Any:
         node, split = self.nodes[position], self.shardings[position].split
-        if node.op == "array":
-            return self.tensors[node.detail[0]]
-        if node.op == "reduce" and SUMMED in split:
-            return self._reduce_across_devices(position)
+        if isinstance(node.op, Array):
+            return self.tensors[node.op.number]
+        if isinstance(node.op, Reduce) and self.shardings[position].is_partial:
+            return self._reduce_across_devices(position, node.op.kind, node.op.axes)
         segment = _Segment(self)
         (value,) = segment.add([self.use(position, split)])
-        (local,) = segment.run([segment.builder.astype(value, node.dtype.compute)])
+        (local,) = segment.run([segment.scope.convert(value, node.dtype.compute)])
         return self.assembled(local, self.shapes[position], split)
 
-    def _reduce_across_devices(self, position: int) -> Any:
+    def _reduce_across_devices(self, position: int, kind: str, axes: tuple[int, ...]) -> Any:
         """Each device reduces its part, and then each reduces all those results."""
         node, sharding, segment = self.nodes[position], self.shardings[position], _Segment(self)
-        (kind, axes), (split,), builder = node.detail, sharding.arguments, segment.builder
-        (part,) = (Traced(builder, value) for value in segment.add([self.use(node.args[0], split)]))
+        split, scope = sharding.arguments[0], segment.scope
+        (part,) = map(scope.wrap, segment.add([self.use(node.args[0], split)]))
         first = {"argmax": "max", "argmin": "min", "exp_sum": "max"}.get(kind, kind)
         partials = [getattr(reducing, first)(part, axes, True)]
         if kind == "exp_sum":
-            partials = [functions.detach(partials[0]), reducing.exp_sum(part, axes, partials[0])]
+            partials = [functions.detach(partials[0]), part.reduced("exp_sum", axes, partials[0])]
         elif kind != first:
             start = segment.number(self.box(node.args[0], split)[0][axes[0]])
-            partials.append(
-                Traced(builder, builder.pointwise("add", getattr(reducing, kind)(part, axes[0], True).node, start))
-            )
+            partials.append(part.reduced(kind, axes) + scope.wrap(start))
 
         shape = list(self.shapes[position])
         for axis, count in zip(split, self.mesh.shape, strict=True):
@@ -119,8 +117,7 @@ class _Call:
         kept, last = settled(sharding.split), _Segment(self)
         gathered = [self.assembled(local, shape, split) for local in segment.run([p.node for p in partials])]
         values, *rest = (
-            Traced(last.builder, last.array(one.redistribute(placements=_placements(kept)).to_local()))
-            for one in gathered
+            last.scope.wrap(last.array(one.redistribute(placements=_placements(kept)).to_local())) for one in gathered
         )
         result = getattr(reducing, first)(values, axes, True)
         if kind == "exp_sum":
@@ -151,23 +148,21 @@ class _Segment:
 
     def __init__(self, call: _Call) -> None:
         self._call = call
-        self.builder = Builder.continuing(Program((), ()), [], {})
+        self.scope = Scope()
         self._arrays: list[Any] = []
         self._numbers: list[Any] = []
 
     def array(self, tensor: Any) -> int:
         self._arrays.append(_NeverNone.apply(tensor) if tensor.requires_grad else tensor)
-        return self.builder.array("a part", resolve(tensor.dtype, "a part"), tuple(map(int, tensor.shape)))
+        return self.scope.array("a part", resolve(tensor.dtype, "a part"), tuple(map(int, tensor.shape)))
 
     def number(self, value: Any) -> int:
         self._numbers.append(int(value) if isinstance(value, bool) else value)
-        number = self.builder.number("a number", self._numbers[-1])
-        return (
-            self.builder.pointwise("not_equal", number, self.builder.literal(0)) if isinstance(value, bool) else number
-        )
+        number = self.scope.number("a number", self._numbers[-1])
+        return self.scope.pointwise("not_equal", number, self.scope.literal(0)) if isinstance(value, bool) else number
 
     def run(self, results: Sequence[int]) -> list[Any]:
-        return torch_op.run(self.builder.finish(results), self._call.options, self._arrays, self._numbers)
+        return torch_op.run(self.scope.finish(results), self._call.options, self._arrays, self._numbers)
 
     def add(self, roots: Sequence[_Use]) -> list[int]:
         wanted: dict[int, dict[_Use, None]] = {}
@@ -187,15 +182,15 @@ class _Segment:
     def _arguments(self, use: _Use) -> list[_Use] | None:
         """None for a value that comes from outside this segment."""
         call, node = self._call, self._call.nodes[use.node]
-        if node.dtype.is_number or node.op == "position":
+        if node.dtype.is_number or isinstance(node.op, Position):
             return []
         needed = call.shardings[use.node].arguments
-        if node.op in VIEW_OPS:  # the array beneath it can be divided in its stead
-            (axes,) = axis_maps(node, call.shapes[use.node], [call.shapes[node.args[0]]])
+        if node.op.is_view:  # the array beneath it can be divided in its stead
+            axes = node.op.axis_maps(call.shapes[use.node], *(call.shapes[arg] for arg in node.args))[0]
             if any(axis is not None and axis not in axes for axis in use.split):
                 return None
             needed = (mapped(use.split, axes),)
-        elif node.op == "array" or use.split != call.shardings[use.node].split:
+        elif isinstance(node.op, Array) or use.split != call.shardings[use.node].split:
             return None
         return [
             _Use(
@@ -210,24 +205,25 @@ class _Segment:
         ]
 
     def _make(self, use: _Use, made: dict[_Use, int]) -> int:
-        call, builder, node = self._call, self.builder, self._call.nodes[use.node]
+        call, scope, node = self._call, self.scope, self._call.nodes[use.node]
         if node.dtype.is_number:
-            return builder.literal(literal_value(node)) if node.op == "literal" else self.number(call.values[use.node])
-        if node.op == "position":
-            position = builder.add("position", (self._shape_of(use),), INT64, node.detail)
-            return builder.pointwise("add", position, self.number(call.box(use.node, use.split)[0][node.detail[0]]))
+            return (scope.literal if isinstance(node.op, Literal) else self.number)(call.values[use.node])
+        if isinstance(node.op, Position):
+            position = scope.add(node.op, (self._shape_of(use),), INT64)
+            return scope.pointwise("add", position, self.number(call.box(use.node, use.split)[0][node.op.axis]))
         arguments = self._arguments(use)
         if arguments is None:
             gradient = [Partial() if s else p for p, s in zip(_placements(use.split), use.shared, strict=True)]
             value = self.array(call.divided(use.node, use.split).to_local(grad_placements=gradient))
             return (
-                value if builder.nodes[value].dtype is node.dtype else builder.add("like", (value, value), node.dtype)
+                value if scope.nodes[value].dtype is node.dtype else scope.add(Broadcast(), (value, value), node.dtype)
             )
-        args = [made[one] if one.node in node.reads else self._shape_of(one) for one in arguments]
-        if node.op == "reduce" and len(node.args) > 1:
-            sibling = call.nodes[node.args[1]]
-            args.append(builder.add("reduce", (args[0],), sibling.dtype, sibling.detail))
-        return builder.add(node.op, tuple(args), node.dtype, node.detail, node.name)
+        if isinstance(node.op, Reduce):
+            part, others = made[arguments[0]], (call.nodes[arg] for arg in node.args[1:])
+            args = [part, *(scope.add(other.op, (part,), other.dtype) for other in others)]
+        else:
+            args = [made[one] if one.node in node.reads else self._shape_of(one) for one in arguments]
+        return scope.add(node.op, tuple(args), node.dtype, node.name)
 
     def _shape_of(self, use: _Use) -> int:
         model, shape = self._call.tensors[0].to_local(), self._call.box(use.node, use.split)[1]
@@ -235,4 +231,4 @@ class _Segment:
 
 
 def _placements(split: Split) -> tuple[Any, ...]:
-    return tuple(Replicate() if axis is None else Partial() if axis == SUMMED else Shard(axis) for axis in split)
+    return tuple(Replicate() if axis is None else Partial() if axis < 0 else Shard(axis) for axis in split)

@@ -14,7 +14,7 @@ from tilemm.frameworks.torch import calls as torch_calls
 from tilemm.runtime.binding import outs_of
 from tilemm.runtime.registry import DISPATCHERS, dispatcher_of
 from tilemm.tracing.outside import Variable, named_variables, names_in
-from tilemm.tracing.trace import filled
+from tilemm.tracing.pytree import filled
 
 _forms: dict[str, Any] = {}  # of the latest call that was traced. Dynamo traces one frame at a time.
 
@@ -51,6 +51,6 @@ def _latest_form(key: str) -> str:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _opaque(key: str, args: Any, kwargs: Any, outs: list[Any], values: list[Any]) -> tuple[Any, ...]:
     variables = dict(zip(map(torch_calls.identity, DISPATCHERS[key].variables), values, strict=True))
-    staged, results = torch_calls.compute(DISPATCHERS[key], (args, kwargs), outs, variables)
-    _forms[key] = staged.trace.form
+    deferred, results = torch_calls.compute(DISPATCHERS[key], (args, kwargs), outs, variables)
+    _forms[key] = deferred.trace.form
     return tuple(results)

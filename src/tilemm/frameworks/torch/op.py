@@ -13,14 +13,16 @@ import torch
 from tilemm.autodiff.passes import Gradient
 from tilemm.errors import DeviceError, TraceError
 from tilemm.frameworks.deferred import gradient_of
-from tilemm.interop.torch_tensors import NO_SECOND_DERIVATIVE, NO_TRANSFORMS, wants_gradient
+from tilemm.interop.torch_tensors import NO_TRANSFORMS, Recorded, wants_gradient
 from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import Program
+from tilemm.ir.primitives import Number
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.stored import from_json, to_json
 from tilemm.options import Config, Options
 from tilemm.runtime.binding import ProgramBinder
 from tilemm.runtime.dispatch import Dispatcher
+from tilemm.runtime.passes import Passes
 
 FORMAT_VERSION = 1
 _STORED_OPTIONS = ("device", "precision", "batch_invariant", "tune")
@@ -78,7 +80,7 @@ def _numbers(program: Program, ints: Sequence[Any], floats: Sequence[float]) -> 
     if not ints and not floats:
         return []
     sources = {Kind.INTEGER: iter(ints), Kind.FLOAT: iter(floats)}
-    return [next(sources[node.dtype.kind], None) for node in program.inputs("number")]
+    return [next(sources[node.dtype.kind], None) for node in program.inputs(Number)]
 
 
 def _real(arrays: list[Any], ints: list[int], floats: list[float], text: str) -> Any:
@@ -121,35 +123,28 @@ def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[
             for size in shape:  # the derivative depends on this, and asking makes torch check it
                 bool(size > 1 or size == 1)
     examples = tuple(tuple(map(example, shape)) for shape in shapes), tuple(map(example, numbers))
-    return list(_Recorded.apply((gradient_of(program, *examples, wanted), dispatcher.options, numbers), *arrays))
+    return list(
+        Recorded.apply(_OpPasses(gradient_of(program, *examples, wanted), dispatcher.options, numbers), *arrays)
+    )
 
 
-class _Recorded(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Gradient, Options, list[Any]], *arrays: Any) -> tuple[Any, ...]:
-        gradient, options, numbers = ctx.call = call
-        returned = run(gradient.forward, options, arrays, numbers)
-        results = returned[: len(gradient.differentiable)]
-        ctx.forms, ctx.inputs = [(tuple(t.shape), t.dtype) for t in (*arrays, *results)], len(arrays)
-        ctx.save_for_backward(*gradient.residuals(arrays, returned))
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(r for r, has in zip(results, gradient.differentiable, strict=True) if not has))
-        return tuple(results)
+class _OpPasses(Passes):
+    """Each pass is the op again, so that torch can trace it."""
 
-    @staticmethod
-    def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise TraceError(NO_SECOND_DERIVATIVE)
-        gradient, options, numbers = ctx.call
-        given = tuple(one is not None for one in upstream)
-        found = {}
-        if any(given):
-            program, gives = gradient.backward(given)
-            model = upstream[given.index(True)]
-            arrays = gradient.backward_arrays(ctx.saved_tensors, upstream)
-            arrays = [shape_only(model, *ctx.forms[i]) if array is None else array for i, array in enumerate(arrays)]
-            found = dict(zip(gives, run(program, options, arrays, numbers), strict=True)) if gives else {}
-        return None, *map(found.get, range(ctx.inputs))
+    def __init__(self, gradient: Gradient, options: Options, numbers: list[Any]) -> None:
+        super().__init__(gradient)
+        self._options, self._numbers = options, numbers
+
+    def run_forward(self, arrays: Sequence[Any]) -> list[Any]:
+        returned = run(self.gradient.forward, self._options, arrays, self._numbers)
+        self._forms = self.gradient.backward_inputs([(tuple(t.shape), t.dtype) for t in (*arrays, *returned)])
+        return returned
+
+    def run_backward(self, program: Program, arrays: Sequence[Any]) -> list[Any]:
+        model = next(array for array in arrays if array is not None)
+        forms = zip(arrays, self._forms, strict=True)
+        tensors = [shape_only(model, *form) if array is None else array for array, form in forms]
+        return run(program, self._options, tensors, self._numbers)
 
 
 def shape_only(model: Any, shape: Shape, dtype: Any) -> Any:

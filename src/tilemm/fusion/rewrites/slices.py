@@ -12,10 +12,10 @@ from typing import Any
 
 from tilemm.ir.builder import Builder
 from tilemm.ir.graph import Node
-from tilemm.ir.ops import OPS
+from tilemm.ir.primitives import Convert, Detach, Index, Matmul, Pointwise, Reduce
 from tilemm.ir.shapes import Shape
+from tilemm.ir.subscripts import WHOLE
 
-WHOLE = (None, None, None)
 Cut = tuple[Any, ...]  # a (start, stop, step) for each axis
 
 
@@ -27,17 +27,17 @@ def push_slices(builder: Builder, results: Sequence[int]) -> list[int]:
         return (WHOLE,) * nodes[position].ndim
 
     def passes_on(node: Node) -> bool:
-        return node.op in OPS or node.op in ("astype", "detach", "matmul")
+        return isinstance(node.op, Pointwise | Convert | Detach | Matmul)
 
     def needs(position: int, cut: Cut) -> list[tuple[int, Cut] | None]:
         """What it takes of each argument. None for a number, and for a node that only lends its shape."""
         node = nodes[position]
-        if node.op == "index" and passes_on(nodes[node.args[0]]):
-            return [(node.args[0], tuple(_as_slice(entry) for entry in node.detail if entry is not None))]
-        pointwise = passes_on(node) and node.op != "matmul"
+        if isinstance(node.op, Index) and passes_on(nodes[node.args[0]]):
+            return [(node.args[0], tuple(_as_slice(entry) for entry in node.op.subscripts if entry is not None))]
+        pointwise = passes_on(node) and not isinstance(node.op, Matmul)
         return [
             (arg, _broadcast(cut, shapes[position], shapes[arg]) if pointwise else whole(arg))
-            if not nodes[arg].dtype.is_number and (arg in node.reads or node.op == "reduce")
+            if not nodes[arg].dtype.is_number and (arg in node.reads or isinstance(node.op, Reduce))
             else None
             for arg in node.args
         ]
@@ -50,20 +50,20 @@ def push_slices(builder: Builder, results: Sequence[int]) -> list[int]:
 
     def sliced(position: int, cut: Cut) -> int:
         node = builder.nodes[position]
-        return position if set(cut) <= {WHOLE} else builder.add("index", (position,), node.dtype, cut, node.name)
+        return position if set(cut) <= {WHOLE} else builder.add(Index(cut), (position,), node.dtype, node.name)
 
     made: dict[tuple[int, Cut], int] = {}
     for position in sorted(wanted):
         node = nodes[position]
         for cut in wanted[position]:
             args = [made[need] if need else arg for arg, need in zip(node.args, needs(position, cut), strict=True)]
-            if node.op == "index" and passes_on(nodes[node.args[0]]):
-                rest = tuple(WHOLE if isinstance(entry, tuple) else entry and 0 for entry in node.detail)
+            if isinstance(node.op, Index) and passes_on(nodes[node.args[0]]):
+                rest = tuple(WHOLE if isinstance(entry, tuple) else entry and 0 for entry in node.op.subscripts)
                 made[position, cut] = sliced(sliced(args[0], rest), cut)
                 continue
-            if node.op == "matmul":
+            if isinstance(node.op, Matmul):
                 args = list(map(sliced, args, _operand_cuts(cut, shapes[position], *(shapes[arg] for arg in args))))
-            remade = builder.add(node.op, tuple(args), node.dtype, node.detail, node.name)
+            remade = builder.add(node.op, tuple(args), node.dtype, node.name)
             made[position, cut] = remade if passes_on(node) else sliced(remade, cut)
     return [made[result, whole(result)] for result in results]
 

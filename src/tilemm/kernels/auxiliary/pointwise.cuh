@@ -7,11 +7,11 @@ namespace tilemm {
 
 template <class Cfg, class Epilogue>
 struct Pointwise {
-  using Sum = typename Epilogue::Sum;
-  using Run = Vector<Sum, 4>;
+  using Accumulator = typename Epilogue::Accumulator;
+  using Run = Vector<Accumulator, 4>;
 
   struct Params {
-    Matrix<Sum> partials;  // the outer batch axis counts slices, and rows are padded to whole runs
+    Matrix<Accumulator> partials;  // the outer batch axis counts slices, and rows are padded to whole runs
     alignas(8) u32 slices;
     Sizes sizes;
     TileOrder order;
@@ -30,8 +30,8 @@ struct Pointwise {
   };
 
   static TM_DEVICE Run add_slices(const Params& p, Batch batch, u32 row, u32 column) {
-    constexpr u32 kGroup = 64 / sizeof(Sum);  // a group's loads are all under way before an addition has to wait
-    const Sum* next = p.partials.at({0, batch.inner}, row, column);
+    constexpr u32 kGroup = 64 / sizeof(Accumulator);  // a group's loads are all under way before an addition has to wait
+    const Accumulator* next = p.partials.at({0, batch.inner}, row, column);
     Run sums{};
 #pragma unroll 1
     for (u32 first = 0; first < p.slices; first += kGroup) {
@@ -58,7 +58,7 @@ struct Pointwise {
       if (column < p.sizes.n) sums = add_slices(p, origin.batch, origin.row, column);
     }
     finish_runs<WarpLayout>(p.epilogue, p.sizes, origin,
-                            [&](int, int j) { return typename Epilogue::Sums{{sums.at[j]}}; });
+                            [&](int, int j) { return typename Epilogue::Accumulators{{sums.at[j]}}; });
   }
 };
 

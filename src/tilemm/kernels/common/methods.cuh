@@ -54,20 +54,20 @@ TM_DEVICE void for_each_term(u32 k_blocks, Visit visit) {
 #pragma unroll 1
       for (u32 a = 0; a < Cfg::planes; ++a)
 #pragma unroll 1
-        for (u32 b = 0; b < smaller<u32>(Cfg::planes, sizeof(typename Cfg::Sum) - a); ++b)
+        for (u32 b = 0; b < smaller<u32>(Cfg::planes, sizeof(typename Cfg::Accumulator) - a); ++b)
           visit(Term{a, b, first, smaller(kSpan, k_blocks - first)});
   }
 }
 
-template <int First, int Count, class Sum, int Strips, int All>
-TM_DEVICE void clear_sums(Sum (&sums)[Strips][All]) {
+template <int First, int Count, class Accumulator, int Strips, int All>
+TM_DEVICE void clear_sums(Accumulator (&sums)[Strips][All]) {
 #pragma unroll
   for (int i = 0; i < Strips * Count; ++i) sums[i / Count][First + i % Count] = 0;
 }
 
 // Sets sums[...][First, First + Count). `multiply(partial, term, types)` must set `partial` to the term's sums.
-template <class Cfg, int First, int Count, class Sum, int Strips, int All, class Multiply>
-TM_DEVICE void sum_byte_products(Sum (&sums)[Strips][All], u32 k_blocks, Multiply multiply) {
+template <class Cfg, int First, int Count, class Accumulator, int Strips, int All, class Multiply>
+TM_DEVICE void sum_byte_products(Accumulator (&sums)[Strips][All], u32 k_blocks, Multiply multiply) {
   using A = typename Cfg::A;
   using B = typename Cfg::B;
   clear_sums<First, Count>(sums);
@@ -80,11 +80,11 @@ TM_DEVICE void sum_byte_products(Sum (&sums)[Strips][All], u32 k_blocks, Multipl
     else if (a_top) multiply(partial, term, Types<A, u8>{});
     else if (b_top) multiply(partial, term, Types<u8, B>{});
     else multiply(partial, term, Types<u8, u8>{});
-    const Sum weight = Sum(1) << 8 * (term.a_plane + term.b_plane);
+    const Accumulator weight = Accumulator(1) << 8 * (term.a_plane + term.b_plane);
 #pragma unroll
     for (int i = 0; i < Strips * Count; ++i) {
-      Sum& sum = sums[i / Count][First + i % Count];
-      sum = multiply_add<Sum>(partial[i / Count][i % Count], weight, sum);
+      Accumulator& sum = sums[i / Count][First + i % Count];
+      sum = multiply_add<Accumulator>(partial[i / Count][i % Count], weight, sum);
     }
   });
 }
@@ -94,8 +94,8 @@ TM_DEVICE void sum_byte_products(Sum (&sums)[Strips][All], u32 k_blocks, Multipl
 //
 // `multiply(first, count)` must set sums[...][First, First + Count) to the product over that range of the `depth`.
 // With no `Span` it runs once. The totals are needed so seldom that they live in memory, and take no registers.
-template <int Span, int First, int Count, class Sum, int Strips, int All, class Multiply>
-TM_DEVICE void sum_in_spans(Sum (&sums)[Strips][All], u32 depth, Multiply multiply) {
+template <int Span, int First, int Count, class Accumulator, int Strips, int All, class Multiply>
+TM_DEVICE void sum_in_spans(Accumulator (&sums)[Strips][All], u32 depth, Multiply multiply) {
   if constexpr (Span == 0) {
     multiply(0, depth);
   } else {

@@ -74,7 +74,7 @@ class Method:
         return replace(self, a=self.b, b=self.a, mirrored=self.summing is Summing.HALVES and not self.mirrored)
 
     def constants(self) -> dict[str, Constant]:
-        types = {"A": self.a, "B": self.b, "Sum": self.sum_type}
+        types = {"A": self.a, "B": self.b, "Accumulator": self.sum_type}
         return {**types, "summing": self.summing, "planes": self.planes, "mirrored": self.mirrored}
 
     def __str__(self) -> str:

@@ -27,7 +27,7 @@ TM_DEVICE void reduce_in_block(const Plan& plan, Sizes sizes, Tile tile, T value
 
 // All the block's threads call this. `shared` has room for a state of each, if there are reductions.
 template <int Rows, int Columns, class Epilogue>
-TM_DEVICE void finish_element(const Epilogue& epilogue, Sizes sizes, Tile tile, typename Epilogue::Sums sums,
+TM_DEVICE void finish_element(const Epilogue& epilogue, Sizes sizes, Tile tile, typename Epilogue::Accumulators sums,
                               u8* shared) {
   const u32 row = tile.row + ptx::thread_index() / Columns, column = tile.column + ptx::thread_index() % Columns;
   typename Epilogue::Values values[1] = {};

@@ -1,10 +1,10 @@
 // How a kernel uses the Epilogue that epilogue.py generates from the user's function. An Epilogue has:
 //
-//   Sum, Sums          the type of a product, and one value of each product
+//   Accumulator, Accumulators          the type of a product, and one value of each product
 //   load_row           the inputs that are the same along a row, as a Row
 //   load_column        the inputs that are the same down a column, as a Column
 //   load_element       the other inputs, as an Element, each through a function that the kernel supplies
-//   apply              the maths, from those three and the Sums to the Values
+//   apply              the maths, from those three and the Accumulators to the Values
 //   result(i)          where Values::result(i) is stored
 //   reduction(i)       how Values::reduction(i) is reduced, and where its partials go
 //

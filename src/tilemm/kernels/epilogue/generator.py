@@ -120,8 +120,8 @@ class Epilogue:
         lines = [
             *(_define(name, OPS[op], body) for name, op, body in used),
             "struct Epilogue {",
-            f"  using Sum = {(*formula.sum_types, FLOAT32)[0].cuda};",
-            "  using Sums = Vector<Sum, 2>;",
+            f"  using Accumulator = {(*formula.sum_types, FLOAT32)[0].cuda};",
+            "  using Accumulators = Vector<Accumulator, 2>;",
             f"  static constexpr int {', '.join(f'{name} = {count}' for name, count in counts.items())};",
             f"  static constexpr int fetched_bytes = {self.fetched_bytes};",
             *(f"  static constexpr bool {name} = {str(value).lower()};" for name, value in traits.items()),
@@ -139,7 +139,7 @@ class Epilogue:
             "  };",
             "",
             f"  {'TM_OUTLINED' if self.outlined else 'TM_DEVICE'} "
-            "Values apply(Sums products, Row row, Column column, Element element) const {",
+            "Values apply(Accumulators products, Row row, Column column, Element element) const {",
             *(f"    const {step.dtype.compute.cuda} v{i} = {self._expression(i)};" for i, step in enumerate(steps)),
             f"    return {{{', '.join(f'v{step}' for step in (*values[0], *values[1]))}}};",
             "  }",

@@ -30,26 +30,26 @@ struct Folding {
 };
 
 template <class T>
-struct Total : Folding<T, Total<T>> {
+struct Sum : Folding<T, Sum<T>> {
   static TM_DEVICE T padding() { return 0; }
   static TM_DEVICE T combine(T a, T b) { return add_wrapping(a, b); }
 };
 
 template <class T>
-struct Largest : Folding<T, Largest<T>> {
+struct Max : Folding<T, Max<T>> {
   static TM_DEVICE T padding() { return lowest<T>(); }
   static TM_DEVICE T combine(T a, T b) { return max_or_nan(a, b); }
 };
 
 template <class T>
-struct Smallest : Folding<T, Smallest<T>> {
+struct Min : Folding<T, Min<T>> {
   static TM_DEVICE T padding() { return highest<T>(); }
   static TM_DEVICE T combine(T a, T b) { return min_or_nan(a, b); }
 };
 
 // The position of the first extreme value. NaN beats every number. Padding comes last, and so loses its ties.
 template <class T, bool Highest>
-struct PlaceOfExtreme {
+struct ArgExtreme {
   struct alignas(sizeof(T) == 8 ? 16 : 8) State {
     T value;
     u32 position;
@@ -68,7 +68,7 @@ struct PlaceOfExtreme {
   template <int N, class Position>
   static TM_DEVICE State of(const T (&values)[N], Position position) {
     if constexpr (is_same<T, float> && N >= 8) {
-      const float best = Choose<Highest, Largest<T>, Smallest<T>>::of(values, position).value;
+      const float best = Choose<Highest, Max<T>, Min<T>>::of(values, position).value;
       return {best, position(first_equal(values, best))};
     } else {
       State states[N];
@@ -94,12 +94,12 @@ struct PlaceOfExtreme {
   }
 };
 
-template <class T> using PlaceOfLargest = PlaceOfExtreme<T, true>;
-template <class T> using PlaceOfSmallest = PlaceOfExtreme<T, false>;
+template <class T> using Argmax = ArgExtreme<T, true>;
+template <class T> using Argmin = ArgExtreme<T, false>;
 
 // The sum of exp(x - max x), in one pass: a state's sum is scaled down whenever its maximum grows.
 template <class T>
-struct ExpTotal {
+struct SumExp {
   struct alignas(2 * sizeof(T)) State { T largest, sum; };
 
   static TM_DEVICE T padding() { return lowest<T>(); }
@@ -116,18 +116,18 @@ struct ExpTotal {
 
   template <int N, class Position>
   static TM_DEVICE State of(const T (&values)[N], Position position) {
-    const T largest = Largest<T>::of(values, position).value, by = shift(largest);
+    const T largest = Max<T>::of(values, position).value, by = shift(largest);
     T terms[N];
 #pragma unroll
     for (int i = 0; i < N; ++i) terms[i] = term(values[i] - by);
-    return {largest, Total<T>::of(terms, position).value};
+    return {largest, Sum<T>::of(terms, position).value};
   }
 };
 
 template <class T>
-struct LogExpTotal : ExpTotal<T> {
-  static TM_DEVICE T finish(typename ExpTotal<T>::State state) {
-    return ExpTotal<T>::shift(state.largest) + log(state.sum);
+struct LogSumExp : SumExp<T> {
+  static TM_DEVICE T finish(typename SumExp<T>::State state) {
+    return SumExp<T>::shift(state.largest) + log(state.sum);
   }
 };
 

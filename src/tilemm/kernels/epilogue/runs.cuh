@@ -16,10 +16,10 @@ TM_DEVICE T read_in_run(const InRuns<T>& input, Sizes sizes, Batch batch, u32 ro
       .at[i];
 }
 
-// `Layout` is as in warp_reductions.cuh, with patches 4 columns wide. `sums(i, j)` gives the Sums of the thread's
+// `Layout` is as in warp_reductions.cuh, with patches 4 columns wide. `sums(i, j)` gives the Accumulators of the thread's
 // i-th row and j-th column. Positions outside the matrix read its edge, and their values go nowhere.
-template <class Layout, class Epilogue, class Sums>
-TM_DEVICE void finish_runs(const Epilogue& epilogue, const Sizes& sizes, Tile origin, Sums sums) {
+template <class Layout, class Epilogue, class Accumulators>
+TM_DEVICE void finish_runs(const Epilogue& epilogue, const Sizes& sizes, Tile origin, Accumulators sums) {
   WarpReductions<Epilogue, Layout> reductions;
 #pragma unroll
   for (int across = 0; across < Layout::patches_across; ++across) {

@@ -26,8 +26,8 @@ class MmaFragments {
                                                   Steps<Cfg>::b_k(step));
   }
 
-  template <int First, class Operands, class Sums>
-  TM_DEVICE void multiply_into(Sums& sums) const {
+  template <int First, class Operands, class Accumulators>
+  TM_DEVICE void multiply_into(Accumulators& sums) const {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i)
 #pragma unroll
@@ -62,8 +62,8 @@ class MmaFragments {
   }
 
   // One block of 16x8 sums, from `half` of B's square. Older cards need several instructions for it.
-  template <class A, class B, class Sum>
-  static TM_DEVICE void multiply(Sum* d, const Square& a, const Square& b, int half) {
+  template <class A, class B, class Accumulator>
+  static TM_DEVICE void multiply(Accumulator* d, const Square& a, const Square& b, int half) {
     if constexpr (kDouble && TM_ARCH >= 90) {
       ptx::mma_f64(d, a[0], a[1], b[half]);
     } else if constexpr (kDouble) {
@@ -71,7 +71,7 @@ class MmaFragments {
       ptx::mma_f64(d + 2, a[1], b[half]);
     } else if constexpr (TM_ARCH >= 80) {
       ptx::mma<A, B>(d, a, b[2 * half], b[2 * half + 1]);
-    } else if constexpr (is_float<Sum>) {
+    } else if constexpr (is_float<Accumulator>) {
       ptx::mma_turing(d, a[0], a[1], b[2 * half]);
       ptx::mma_turing(d, a[2], a[3], b[2 * half + 1]);
     } else {

@@ -18,7 +18,7 @@ struct MmaGemm {
   static constexpr int kStrips = Cfg::warp_m / 16, kSteps = Steps<Cfg>::count;
   static constexpr int kStageBytes = LoaderA::Layout::bytes + LoaderB::Layout::bytes;
   static constexpr int kLoopSums = Cfg::warp_n / 2;
-  using Sums = typename Cfg::Sum[kStrips][kMainLoops * kLoopSums];
+  using Accumulators = typename Cfg::Accumulator[kStrips][kMainLoops * kLoopSums];
   static_assert(Cfg::stages * kStageBytes == Cfg::shared_bytes);
 
   // A ring of stages, of which all but one are being filled while that one is read.
@@ -107,7 +107,7 @@ struct MmaGemm {
   }
 
   template <int First>
-  static TM_DEVICE void sum_product(Sums& sums, const Operands<Cfg>& operands, const Place& at) {
+  static TM_DEVICE void sum_product(Accumulators& sums, const Operands<Cfg>& operands, const Place& at) {
     const u32 k = operands.depth(at.tile.batch), plane = operands.k;
     if constexpr (Cfg::summing == Summing::bytes) {
       const u32 k_blocks = (k + Cfg::block_k - 1) / Cfg::block_k;
@@ -130,7 +130,7 @@ struct MmaGemm {
     constexpr int warps_across = Cfg::block_n / Cfg::warp_n;
     const u32 row = warp / warps_across * Cfg::warp_m, column = warp % warps_across * Cfg::warp_n;
 
-    Sums sums;
+    Accumulators sums;
     const Place at{{p.sizes.m, kSpread * p.sizes.n}, {tile.batch, tile.row, kSpread * tile.column}, row, column, shared};
     for_each_index<kMainLoops>([&](auto loop) { sum_product<loop.value * kLoopSums>(sums, p.operands[loop.value], at); });
 

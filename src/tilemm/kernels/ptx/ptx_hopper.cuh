@@ -132,8 +132,8 @@ TM_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" :
 // Starts d[64 x N] = a b + (accumulate ? d : 0) over 32 bytes of k, given descriptors of shared memory. Only 16-bit
 // operands can be other than K-major. The instruction names each register, so wgmma.py spells it for the kernel's N.
 #ifdef TM_WGMMA_TEXT
-template <class A, class B, int N, bool AIsKMajor, bool BIsKMajor, class Sum>
-TM_DEVICE void wgmma(Sum* d, u64 a, u64 b, bool accumulate) {
+template <class A, class B, int N, bool AIsKMajor, bool BIsKMajor, class Accumulator>
+TM_DEVICE void wgmma(Accumulator* d, u64 a, u64 b, bool accumulate) {
 #define TM_WGMMA(First, Second, k, names, sums, kept)                                                      \
   if constexpr (is_same<A, First> && is_same<B, Second>)                                                   \
     asm volatile(TM_WGMMA_TEXT(k sums names) : TM_WGMMA_SUMS(kept, d)                                      \

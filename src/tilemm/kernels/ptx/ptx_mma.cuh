@@ -34,8 +34,8 @@ TM_DEVICE void store_matrices(void* row, const u32 (&r)[4]) {
   X(u8, i8, "k32", ".u8.s8", ".s32", "+r") X(u8, u8, "k32", ".u8.u8", ".s32", "+r")
 
 // d[16x8] += a b, over 32 bytes of k. From sm_80, and float8 from sm_89. Integer sums wrap.
-template <class A, class B, class Sum>
-TM_DEVICE void mma(Sum* d, const u32 (&a)[4], u32 b0, u32 b1) {
+template <class A, class B, class Accumulator>
+TM_DEVICE void mma(Accumulator* d, const u32 (&a)[4], u32 b0, u32 b1) {
 #define TM_MMA(First, Second, k, names, sums, kept)                                                        \
   if constexpr (is_same<A, First> && is_same<B, Second>)                                                   \
     asm("mma.sync.aligned.m16n8" k ".row.col" sums names sums                                              \

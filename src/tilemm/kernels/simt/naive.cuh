@@ -7,12 +7,12 @@ namespace tilemm {
 template <class Cfg, class Epilogue>
 struct NaiveGemm {
   using Params = PointerParams<Cfg, Epilogue>;
-  using Sum = typename Epilogue::Sum;
+  using Accumulator = typename Epilogue::Accumulator;
 
-  static TM_DEVICE Sum multiply(const Operands<Cfg>& operands, Batch batch, u32 row, u32 column) {
-    Sum sum = 0;
+  static TM_DEVICE Accumulator multiply(const Operands<Cfg>& operands, Batch batch, u32 row, u32 column) {
+    Accumulator sum = 0;
     for (u32 k = 0; k < operands.k; ++k)
-      sum = multiply_add<Sum>(widen(operands.a.load(batch, row, k)), widen(operands.b.load(batch, column, k)), sum);
+      sum = multiply_add<Accumulator>(widen(operands.a.load(batch, row, k)), widen(operands.b.load(batch, column, k)), sum);
     return sum;
   }
 
@@ -22,7 +22,7 @@ struct NaiveGemm {
     const u32 row = tile.row + ptx::thread_index() / Cfg::block_n;
     const u32 column = tile.column + ptx::thread_index() % Cfg::block_n;
 
-    typename Epilogue::Sums sums = {};
+    typename Epilogue::Accumulators sums = {};
     if (row < p.sizes.m && column < p.sizes.n) {
 #pragma unroll
       for (int i = 0; i < Epilogue::products; ++i) sums.at[i] = multiply(p.operands[i], tile.batch, row, column);

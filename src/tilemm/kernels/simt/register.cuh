@@ -10,9 +10,9 @@ namespace tilemm {
 template <class Cfg, class Epilogue>
 struct RegisterGemm {
   using Params = PointerParams<Cfg, Epilogue>;
-  using Sum = typename Epilogue::Sum;
-  using LoaderA = RegisterLoader<Cfg, typename Cfg::A, Sum, Cfg::block_m, Cfg::a_k_major, Cfg::a_wide>;
-  using LoaderB = RegisterLoader<Cfg, typename Cfg::B, Sum, Cfg::block_n, Cfg::b_k_major, Cfg::b_wide>;
+  using Accumulator = typename Epilogue::Accumulator;
+  using LoaderA = RegisterLoader<Cfg, typename Cfg::A, Accumulator, Cfg::block_m, Cfg::a_k_major, Cfg::a_wide>;
+  using LoaderB = RegisterLoader<Cfg, typename Cfg::B, Accumulator, Cfg::block_n, Cfg::b_k_major, Cfg::b_wide>;
 
   struct Buffer {
     typename LoaderA::SharedTile a;
@@ -37,17 +37,17 @@ struct RegisterGemm {
   };
 
   struct Fragments {
-    Vector<Sum, 4> a[2], b[2];
+    Vector<Accumulator, 4> a[2], b[2];
 
     TM_DEVICE void load(const Buffer& from, int k, u32 row, u32 column) {
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
-        a[run] = ptx::load_shared(reinterpret_cast<const Vector<Sum, 4>*>(&from.a[k][row + run * kRowGap]));
-        b[run] = ptx::load_shared(reinterpret_cast<const Vector<Sum, 4>*>(&from.b[k][column + run * kColumnGap]));
+        a[run] = ptx::load_shared(reinterpret_cast<const Vector<Accumulator, 4>*>(&from.a[k][row + run * kRowGap]));
+        b[run] = ptx::load_shared(reinterpret_cast<const Vector<Accumulator, 4>*>(&from.b[k][column + run * kColumnGap]));
       }
     }
 
-    TM_DEVICE void multiply_into(Sum (&sums)[8][8]) const {
+    TM_DEVICE void multiply_into(Accumulator (&sums)[8][8]) const {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
 #pragma unroll
@@ -56,7 +56,7 @@ struct RegisterGemm {
   };
 
   // `row` and `column` are the thread's first in the tile.
-  static TM_DEVICE void multiply(Sum (&sums)[8][8], const Operands<Cfg>& operands, Sizes sizes, Tile tile, u32 row,
+  static TM_DEVICE void multiply(Accumulator (&sums)[8][8], const Operands<Cfg>& operands, Sizes sizes, Tile tile, u32 row,
                                  u32 column, Buffer* buffers) {
     // The short k-block comes first, so that the loop needs no bounds checks.
     const u32 depth = operands.depth(tile.batch), k_blocks = (depth + Cfg::block_k - 1) / Cfg::block_k;
@@ -101,7 +101,7 @@ struct RegisterGemm {
     const u32 warp = ptx::thread_index() / kWarpSize;
     const u32 row = warp / warps_across * WarpLayout::rows, column = warp % warps_across * WarpLayout::columns;
 
-    Sum sums[Epilogue::products][8][8] = {};
+    Accumulator sums[Epilogue::products][8][8] = {};
 #pragma unroll
     for (int i = 0; i < Epilogue::products; ++i) {
       if (i > 0) ptx::sync_block();  // the first product's buffers are free
@@ -110,7 +110,7 @@ struct RegisterGemm {
     }
 
     finish_runs<WarpLayout>(p.epilogue, p.sizes, {tile.batch, tile.row + row, tile.column + column}, [&](int i, int j) {
-      return typename Epilogue::Sums{{sums[0][i][j], sums[Epilogue::products - 1][i][j]}};
+      return typename Epilogue::Accumulators{{sums[0][i][j], sums[Epilogue::products - 1][i][j]}};
     });
   }
 };

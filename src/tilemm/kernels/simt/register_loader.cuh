@@ -7,7 +7,7 @@ namespace tilemm {
 
 // A thread moves runs of 4 elements. `Wide` promises that a run is contiguous and aligned, and that the
 // contiguous axis is a whole number of runs. Otherwise runs go along k, one element at a time.
-template <class Cfg, class T, class Sum, int Rows, bool KMajor, bool Wide>
+template <class Cfg, class T, class Accumulator, int Rows, bool KMajor, bool Wide>
 class RegisterLoader {
   static constexpr bool kAlongK = KMajor || !Wide;
   static constexpr int kTileRuns = Rows * Cfg::block_k / 4;
@@ -16,7 +16,7 @@ class RegisterLoader {
  public:
   // A warp's transposing stores touch 16 rows at two values of k that are 4 apart. The padding puts those
   // two groups 16 banks apart.
-  using SharedTile = Sum[Cfg::block_k][Rows + 4];
+  using SharedTile = Accumulator[Cfg::block_k][Rows + 4];
 
   // Loads the k-block that starts at `first_k`, which can be negative: that part is zero. Rows past the end
   // repeat the last ones, and their sums are never stored.
@@ -49,13 +49,13 @@ class RegisterLoader {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
       const Place place = place_of(i);
-      Vector<Sum, 4> run;
+      Vector<Accumulator, 4> run;
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
-        run.at[e] = Sum(widen(held_[i].at[e]));
+        run.at[e] = Accumulator(widen(held_[i].at[e]));
         if constexpr (kAlongK) ptx::store_shared(&to[place.k + e][place.row], run.at[e]);
       }
-      if constexpr (!kAlongK) ptx::store_shared(reinterpret_cast<Vector<Sum, 4>*>(&to[place.k][place.row]), run);
+      if constexpr (!kAlongK) ptx::store_shared(reinterpret_cast<Vector<Accumulator, 4>*>(&to[place.k][place.row]), run);
     }
   }
 

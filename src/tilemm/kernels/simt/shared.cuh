@@ -8,10 +8,10 @@ namespace tilemm {
 template <class Cfg, class Epilogue>
 struct SharedGemm {
   using Params = PointerParams<Cfg, Epilogue>;
-  using Sum = typename Epilogue::Sum;
+  using Accumulator = typename Epilogue::Accumulator;
 
   // The odd pitch puts the elements of a column in different banks.
-  template <int Rows> using SharedTile = Sum[Rows][Cfg::block_k + 1];
+  template <int Rows> using SharedTile = Accumulator[Rows][Cfg::block_k + 1];
   struct Shared {
     SharedTile<Cfg::block_m> a;
     SharedTile<Cfg::block_n> b;
@@ -26,13 +26,13 @@ struct SharedGemm {
       const u32 row = KMajor ? i / Cfg::block_k : i % Rows;
       const u32 k = KMajor ? i % Cfg::block_k : i / Rows;
       const bool inside = first_row + row < rows && first_k + k < depth;
-      ptx::store_shared(&to[row][k], inside ? Sum(widen(from.load(batch, first_row + row, first_k + k))) : Sum(0));
+      ptx::store_shared(&to[row][k], inside ? Accumulator(widen(from.load(batch, first_row + row, first_k + k))) : Accumulator(0));
     }
   }
 
-  static TM_DEVICE Sum multiply(const Operands<Cfg>& operands, Sizes sizes, Tile tile, Shared& shared) {
+  static TM_DEVICE Accumulator multiply(const Operands<Cfg>& operands, Sizes sizes, Tile tile, Shared& shared) {
     const u32 row = ptx::thread_index() / Cfg::block_n, column = ptx::thread_index() % Cfg::block_n;
-    Sum sum = 0;
+    Accumulator sum = 0;
     for (u32 first_k = 0; first_k < operands.k; first_k += Cfg::block_k) {
       copy_tile<Cfg::a_k_major, Cfg::block_m>(shared.a, operands.a, tile.batch, tile.row, sizes.m, first_k, operands.k);
       copy_tile<Cfg::b_k_major, Cfg::block_n>(shared.b, operands.b, tile.batch, tile.column, sizes.n, first_k,
@@ -49,7 +49,7 @@ struct SharedGemm {
   static TM_DEVICE void run(const Params& p) {
     u8* const shared = ptx::shared_memory();
     const Tile tile = begin_block(p.order);
-    typename Epilogue::Sums sums;
+    typename Epilogue::Accumulators sums;
 #pragma unroll
     for (int i = 0; i < Epilogue::products; ++i)
       sums.at[i] = multiply(p.operands[i], p.sizes, tile, *reinterpret_cast<Shared*>(shared));

@@ -7,17 +7,17 @@ namespace tilemm {
 // The tile's warps are dealt out to the blocks, and each warp sends its sums to the block that owns it. The
 // owner adds them in the order of the slices, so the bits do not depend on timing. Returns whether this warp
 // now holds finished sums. `memory` is the ring, which is idle: such a block has one tile only.
-template <class Sum, int Strips, int Count>
-TM_DEVICE bool gather_partials(Sum (&sums)[Strips][Count], u8* memory, const Divisor& slices, u32 warp) {
-  constexpr int kLength = sizeof(Chunk) / sizeof(Sum), kChunks = Strips * Count / kLength;
-  using Run = Vector<Sum, kLength>;
+template <class Accumulator, int Strips, int Count>
+TM_DEVICE bool gather_partials(Accumulator (&sums)[Strips][Count], u8* memory, const Divisor& slices, u32 warp) {
+  constexpr int kLength = sizeof(Chunk) / sizeof(Accumulator), kChunks = Strips * Count / kLength;
+  using Run = Vector<Accumulator, kLength>;
   u32 owner = warp;
   const u32 inbox = slices.take_quotient(owner), rank = ptx::rank_in_cluster();
   const auto place = [&](u32 slice, int chunk) {
     return reinterpret_cast<Chunk*>(memory) + ((inbox * slices.value + slice) * kChunks + chunk) * kWarpSize +
            ptx::lane_index();
   };
-  const auto sum = [&](int chunk, int i) -> Sum& { return sums[chunk * kLength / Count][chunk * kLength % Count + i]; };
+  const auto sum = [&](int chunk, int i) -> Accumulator& { return sums[chunk * kLength / Count][chunk * kLength % Count + i]; };
 
   ptx::sync_cluster<true>();  // every main loop is done with its ring
 #pragma unroll
@@ -36,7 +36,7 @@ TM_DEVICE bool gather_partials(Sum (&sums)[Strips][Count], u8* memory, const Div
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const Run partial = bit_cast<Run>(ptx::load_shared(place(slice, chunk)));
 #pragma unroll
-      for (int i = 0; i < kLength; ++i) sum(chunk, i) = add_wrapping<Sum>(slice ? sum(chunk, i) : 0, partial.at[i]);
+      for (int i = 0; i < kLength; ++i) sum(chunk, i) = add_wrapping<Accumulator>(slice ? sum(chunk, i) : 0, partial.at[i]);
     }
   return true;
 }

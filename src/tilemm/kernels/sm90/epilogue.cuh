@@ -29,7 +29,7 @@ class WarpEpilogue {
     return fragments;
   }
 
-  TM_DEVICE void finish(Fragments& fragments, typename Cfg::Sum (&sums)[Cfg::strips][Cfg::block_n / 2]) {
+  TM_DEVICE void finish(Fragments& fragments, typename Cfg::Accumulator (&sums)[Cfg::strips][Cfg::block_n / 2]) {
     for_each_index<kPanels>([&](auto number) {
       constexpr int strip = strip_of(number.value), panel = panel_of(number.value);
       if constexpr (Cfg::products == Products::interleaved && panel == 0) separate_columns(sums[strip]);

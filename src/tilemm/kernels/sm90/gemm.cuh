@@ -105,7 +105,7 @@ struct WgmmaGemm {
       const Tile origin{work.tile.batch, work.tile.row + group_row + warp % kGroupWarps * kStripRows, work.tile.column};
       auto inputs = finisher.prefetch(origin);
 
-      typename Loop::Sums sums;
+      typename Loop::Accumulators sums;
       if constexpr (Cfg::ping_pong) turns.wait(group, visited / 2);
       Loop::multiply(sums, ring, k_blocks, group_row, [&] {
         if constexpr (Cfg::ping_pong) turns.pass(group);

@@ -10,7 +10,7 @@ struct Mainloop {
   static constexpr int kColumns = Cfg::block_n / loops, kLoopSums = kColumns / 2;
   using A = StagedOperand<Cfg, Cfg::block_m, Cfg::a_k_major, 0>;
   using B = StagedOperand<Cfg, kColumns, Cfg::b_k_major, A::Layout::bytes, Cfg::products == Products::stacked ? 2 : 1>;
-  using Sums = typename Cfg::Sum[Cfg::strips][loops * kLoopSums];
+  using Accumulators = typename Cfg::Accumulator[Cfg::strips][loops * kLoopSums];
   using OwnTypes = Types<typename Cfg::A, typename Cfg::B>;
   using Step = Steps<Cfg>;
   static constexpr int stage_bytes = A::Layout::bytes + B::Layout::bytes;
@@ -18,7 +18,7 @@ struct Mainloop {
 
   // Computes this warpgroup's rows of the tile. `all_issued` runs when the tensor cores have their last work.
   template <class Callback>
-  static TM_DEVICE void multiply(Sums& sums, Ring<Cfg>& ring, const u32 (&k_blocks)[2], u32 first_row,
+  static TM_DEVICE void multiply(Accumulators& sums, Ring<Cfg>& ring, const u32 (&k_blocks)[2], u32 first_row,
                                  Callback all_issued) {
     for_each_index<loops>([&](auto loop) {
       constexpr int first_sum = loop.value * kLoopSums;
@@ -65,7 +65,7 @@ struct Mainloop {
 
   // The strips take turns at one set of partial sums. While this warpgroup adds them, the other has the tensor cores.
   template <int First>
-  static TM_DEVICE void multiply_and_promote(Sums& sums, Ring<Cfg>& ring, u32 k_blocks, u32 first_row) {
+  static TM_DEVICE void multiply_and_promote(Accumulators& sums, Ring<Cfg>& ring, u32 k_blocks, u32 first_row) {
     clear_sums<First, kLoopSums>(sums);
     float partial[1][kLoopSums];
 #pragma unroll 1
@@ -105,8 +105,8 @@ struct Mainloop {
   }
 
   // The compiler does not know that a wait defines the sums.
-  template <int First, class Sum, int Strips, int All>
-  static TM_DEVICE void pin(Sum (&sums)[Strips][All]) {
+  template <int First, class Accumulator, int Strips, int All>
+  static TM_DEVICE void pin(Accumulator (&sums)[Strips][All]) {
 #pragma unroll
     for (int i = 0; i < Strips * kLoopSums; ++i) ptx::pin_register(sums[i / kLoopSums][First + i % kLoopSums]);
   }

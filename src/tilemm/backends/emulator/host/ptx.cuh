@@ -107,8 +107,8 @@ inline float sqrt_approx(float x) { return sqrt(x); }
 template <bool Transpose>
 void load_matrices(u32 (&r)[4], const void* row, TM_HERE) { emu::load_matrices(r, row, Transpose, site); }
 inline void store_matrices(void* row, const u32 (&r)[4], TM_HERE) { emu::store_matrices(row, r, site); }
-template <class A, class B, class Sum>
-void mma(Sum* d, const u32 (&a)[4], u32 b0, u32 b1, TM_HERE) {
+template <class A, class B, class Accumulator>
+void mma(Accumulator* d, const u32 (&a)[4], u32 b0, u32 b1, TM_HERE) {
   emu::mma({d, {a[0], a[1], a[2], a[3]}, {b0, b1}, kType<A>, kType<B>, 16, 32}, site);
 }
 inline void mma_turing(float* d, u32 a0, u32 a1, u32 b, TM_HERE) {
@@ -160,8 +160,8 @@ template <int Pending> void wait_tma_stores_read() { emu::wait_groups(emu::Queue
 inline void wgmma_fence(TM_HERE) { emu::wgmma_fence(site); }
 inline void wgmma_commit() { emu::commit(emu::Queue::wgmma); }
 template <int Pending> void wgmma_wait(TM_HERE) { emu::wgmma_wait(Pending, site); }
-template <class A, class B, int N, bool AIsKMajor, bool BIsKMajor, class Sum>
-void wgmma(Sum* d, u64 a, u64 b, bool accumulate, TM_HERE) {
+template <class A, class B, int N, bool AIsKMajor, bool BIsKMajor, class Accumulator>
+void wgmma(Accumulator* d, u64 a, u64 b, bool accumulate, TM_HERE) {
   emu::wgmma({d, a, b, kType<A>, kType<B>, N, AIsKMajor, BIsKMajor, accumulate}, site);
 }
 #endif

@@ -1,0 +1,83 @@
+"""What one kernel can do, and which values must be stored first so that a job fits."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from tilemm.fusion import views
+from tilemm.fusion.chain import TileProduct
+from tilemm.fusion.emitter import MAX_INPUTS, Term
+from tilemm.fusion.jobs import Jobs
+from tilemm.fusion.lowering import arguments_of
+from tilemm.fusion.offers import Accumulated, Offer
+from tilemm.ir.dtypes import FLOAT32
+
+MAX_PRODUCTS = 2
+MAX_REDUCTIONS = 8  # more would crowd the accumulators out of the registers
+MAX_JOINED_INPUTS = MAX_INPUTS // 2  # beyond this, sharing a kernel no longer pays
+_MAX_PART_INPUTS = MAX_INPUTS // 3  # an op has up to three arguments
+_MAX_REDUCED_BATCH_AXES = 2  # a kernel has no more
+
+
+def parts_to_store(offer: Offer, jobs: Jobs) -> set[int]:
+    """Of a job with too many products or inputs for one kernel, such as a long sum, the parts to store first."""
+    if len(offer.products) <= MAX_PRODUCTS and offer.inputs <= MAX_INPUTS:
+        return set()
+    stored, parts = set(offer.stored), set[int]()
+    products: dict[Term, frozenset[Accumulated]] = {}
+    inputs: dict[Term, frozenset[Term]] = {}
+
+    def gather(term: Term, below: Sequence[Term], own: Sequence[Accumulated] = ()) -> None:
+        products[term] = frozenset(own).union(*(products.get(arg, ()) for arg in below))
+        inputs[term] = frozenset(() if below or own else [term]).union(*(inputs.get(arg, ()) for arg in below))
+
+    def store(term: Term) -> None:
+        gather(term, ())
+        if jobs.nodes[term[0]].op.is_view:
+            store(*arguments_of(jobs.nodes, jobs.shapes, term))
+        else:
+            parts.add(term[0])
+
+    for term in offer.terms:
+        below = [] if term in stored else arguments_of(jobs.nodes, jobs.shapes, term)
+        gather(term, below, [offer.products[term]] if term in offer.products else [])
+        while len(products[term]) > MAX_PRODUCTS:
+            store(max(below, key=lambda arg: len(products.get(arg, ()))))
+            gather(term, below)
+        if below and term != offer.terms[-1] and len(inputs[term]) > _MAX_PART_INPUTS:
+            store(term)
+    return parts
+
+
+def misfits(offer: Offer) -> set[int]:
+    """The products that one kernel cannot compute for this job. They get fusions of their own."""
+    kept: list[Accumulated] = []
+    found = set()
+    for (position, view), product in reversed(offer.products.items()):
+        repeats = views.axes_of(view) != views.axes_of(offer.view)
+        if repeats or slot_of(kept, product) is None or not can_reduce(offer.axes, kept, len(offer.view)):
+            found.add(position)
+    return found
+
+
+def slot_of(products: list[Accumulated], wanted: Accumulated) -> int | None:
+    """The product's number among a kernel's, to which it is added if it is new. None if it cannot be."""
+    product, accumulator = wanted
+
+    def form(product: TileProduct) -> tuple[object, ...]:
+        return product.row_axis, product.column_axis, product.a.dtype, product.b.dtype, product.precision
+
+    # A split float32 product adds its two small parts in the order of its operands, so that must stay.
+    if products and form(product) != form(products[0][0]) and product.a.dtype is not FLOAT32:
+        product = product.swapped()
+    if (product, accumulator) not in products:
+        alike = all((form(product), accumulator) == (form(other), dtype) for other, dtype in products)
+        if len(products) == MAX_PRODUCTS or not alike:
+            return None
+        products.append((product, accumulator))
+    return products.index((product, accumulator))
+
+
+def can_reduce(axes: Collection[int], products: list[Accumulated], fusion_axes: int) -> bool:
+    in_tile = (products[0][0].row_axis, products[0][0].column_axis) if products else (fusion_axes - 1,)
+    return sum(axis not in in_tile for axis in axes) <= _MAX_REDUCED_BATCH_AXES

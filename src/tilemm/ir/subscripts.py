@@ -1,0 +1,95 @@
+"""Subscripts, as an Index or an Assemble holds them: one entry for each, with no `...`.
+
+Under torch.compile sizes can be symbols. So this code only compares them and computes with them, and never hashes one.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tilemm.errors import ShapeError
+
+Shape = tuple[int, ...]
+Slice = tuple[int | None, int | None, int | None]  # start, stop, step
+Subscripts = tuple[Slice | int | None, ...]
+
+WHOLE: Slice = (None, None, None)
+MAX_DIMENSION = 2**31 - 1
+
+
+def selected(entry: Slice, size: int) -> range:
+    """The positions that a slice takes from an axis."""
+    return range(size)[slice(*entry)]
+
+
+def as_key(subscripts: Subscripts) -> tuple[Any, ...]:
+    """What Python would write between the brackets."""
+    return tuple(slice(*entry) if isinstance(entry, tuple) else entry for entry in subscripts)
+
+
+def subscripted_shape(subscripts: Subscripts, name: str, shape: Shape) -> Shape:
+    result = []
+    sizes = iter(shape)
+    for entry in subscripts:
+        if entry is None:
+            result.append(1)
+        elif isinstance(entry, tuple):
+            result.append(_slice_length(entry, next(sizes)))
+        elif not -(size := next(sizes)) <= entry < size:
+            raise ShapeError(f"index {entry} is outside {name}, which is {shape}.")
+    return tuple(result)
+
+
+def _slice_length(entry: Slice, size: int) -> int:
+    start, stop, step = entry
+    if type(size) is int or (step or 1) < 0:
+        return len(selected(entry, size))
+    first = 0 if start is None else min(start, size) if start >= 0 else max(start + size, 0)
+    end = size if stop is None else min(stop, size) if stop >= 0 else max(stop + size, 0)
+    return 0 if end <= first else (end - first + (step or 1) - 1) // (step or 1)
+
+
+def whole_axes(subscripts: Subscripts) -> dict[int, int]:
+    """From each axis of the result that takes all of an axis of the argument, to that axis."""
+    kept = [number for number, entry in enumerate(subscripts) if not isinstance(entry, int)]
+    taken = [number for number, entry in enumerate(subscripts) if entry is not None]
+    return {kept.index(number): taken.index(number) for number in taken if subscripts[number] == WHOLE}
+
+
+def inverse(subscripts: Subscripts, shape: Shape) -> Subscripts | None:
+    """The subscripts that undo these, if they only add and drop axes of size 1."""
+    axes = zip((entry for entry in subscripts if entry is not None), shape, strict=True)
+    if not all(entry == WHOLE if isinstance(entry, tuple) else size == 1 for entry, size in axes):
+        return None
+    return tuple(0 if entry is None else WHOLE if isinstance(entry, tuple) else None for entry in subscripts)
+
+
+def are_disjoint(first: Subscripts, second: Subscripts) -> bool:
+    """Whether they select no element in common, whatever the sizes are."""
+
+    def taken(entry: Slice | int) -> range:
+        start, stop, step = entry if isinstance(entry, tuple) else (entry, entry + 1, 1)
+        if (start or 0) < 0 or (step or 1) < 0:
+            return range(MAX_DIMENSION)
+        return range(start or 0, MAX_DIMENSION if stop is None or stop < 0 else stop, step or 1)
+
+    def disjoint(a: range, b: range) -> bool:
+        return bool((a.start - b.start) % math.gcd(a.step, b.step)) or a.stop <= b.start or b.stop <= a.start
+
+    ranges = ([taken(entry) for entry in subscripts if entry is not None] for subscripts in (first, second))
+    return any(map(disjoint, *ranges))
+
+
+def are_well_formed(entries: Any, taken: int, given: int) -> bool:
+    """Whether these are subscripts that take a value of `taken` axes, and give one of `given`."""
+
+    def is_slice(entry: Any) -> bool:
+        return (
+            isinstance(entry, tuple) and len(entry) == 3 and entry[2] != 0 and {*map(type, entry)} <= {int, type(None)}
+        )
+
+    if not isinstance(entries, tuple):
+        return False
+    slices, ints, added = sum(map(is_slice, entries)), sum(type(entry) is int for entry in entries), entries.count(None)
+    return (slices + ints + added, slices + ints, slices + added) == (len(entries), taken, given)

@@ -1,0 +1,41 @@
+"""A Program for one set of layouts: its chain, and the way from a call's numbers to its kernels' scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tilemm.fusion.chain import Chain
+from tilemm.fusion.cutting import cut
+from tilemm.ir.graph import Program
+from tilemm.ir.host_numbers import Numbers
+from tilemm.ir.rounding import convert_number
+from tilemm.ir.shapes import infer_shapes
+from tilemm.plan.tensors import Layout
+
+
+class Lowered(NamedTuple):
+    chain: Chain
+    layouts: list[Layout]  # of the arrays, and then of the results
+    numbers: Numbers
+
+    @staticmethod
+    def of(program: Program, arrays: Sequence[Layout]) -> Lowered:
+        """With results that are newly allocated."""
+        shapes = infer_shapes(program, [layout.shape for layout in arrays])
+        chain = cut(program, shapes, [number for number, layout in enumerate(arrays) if layout.has_scattered_rows])
+        results = [Layout.contiguous(result.shape, result.dtype) for result in chain.results]
+        return Lowered(chain, [*arrays, *results], Numbers.of(program, shapes))
+
+    @property
+    def arrays(self) -> list[Layout]:
+        return self.layouts[: self.chain.arrays]
+
+    def scalars(self, numbers: Sequence[Any]) -> list[Any]:
+        values = self.numbers.evaluate(numbers)
+        assert values is not None, "the call has passed the same guards"
+        return self.scalars_from(values)
+
+    def scalars_from(self, values: Mapping[int, Any]) -> list[Any]:
+        """`values` are those of the program's number nodes."""
+        return [convert_number(values[node], dtype) for node, dtype in self.chain.scalars]
