@@ -33,7 +33,7 @@ def pytest_generate_tests(metafunc):
         mark = metafunc.definition.get_closest_marker("on")
         names = [name for name in BACKENDS if not mark or any(word in name for word in mark.args)]
         names += [name for name in LATER_BACKENDS if mark and name.partition("-")[2] in mark.args]
-        params = [pytest.param(name, marks=[pytest.mark.gpu] * name.startswith("gpu")) for name in names]
+        params = [pytest.param(name, marks=[pytest.mark.gpu] if name.startswith("gpu") else []) for name in names]
         metafunc.parametrize("backend", params, indirect=True)
 
 

@@ -96,9 +96,9 @@ class Backend:
         if not self.multiplies(dtype, precision):
             pytest.skip(f"{self.kernel} does not multiply {dtype}")
 
-    def force(self, choice):
+    def force(self, schedule):
         """Makes the planner take this Hopper schedule."""
-        self._monkeypatch.setattr(ranking, "ranked", lambda *args: [choice])
+        self._monkeypatch.setattr(ranking, "ranked", lambda *args: [schedule])
 
     def fuse(self, function, **options):
         """A fused function that takes and returns NumPy arrays."""

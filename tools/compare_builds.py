@@ -77,14 +77,14 @@ def machine_code(kernel: Kernel, arch: str) -> str:
 
 
 def described(launch: Launch, code: str) -> dict[str, object]:
-    arguments = launch.arguments
+    parameters = launch.parameters
     return {
         "kernel": launch.kernel.name,
         "grid": [launch.blocks, launch.kernel.config.threads, launch.cluster, launch.shared_bytes],
-        "parameters": arguments.data.hex(),
-        "pointers": arguments.pointers,
-        "tensor maps": [(place, astuple(tensor_map)) for place, tensor_map in arguments.maps],
-        "scalars": [(place, number, dtype.name) for place, number, dtype in arguments.scalars],
+        "parameters": parameters.data.hex(),
+        "pointers": parameters.pointers,
+        "tensor maps": [(place, astuple(tensor_map)) for place, tensor_map in parameters.maps],
+        "scalars": [(place, number, dtype.name) for place, number, dtype in parameters.scalars],
         "machine code": code,
     }
 

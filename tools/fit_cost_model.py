@@ -14,15 +14,15 @@ from typing import NamedTuple
 import numpy as np
 from measure_schedules import FUNCTIONS, H100, bind, listed
 
+from tilemm.backends.cuda.tuning import stored_form
 from tilemm.bench.cases import Case
 from tilemm.ir.dtypes import ARRAY_TYPES
-from tilemm.kernels.sm90.config import Tiling
 from tilemm.options import Config
 from tilemm.plan.sm90 import cost, ranking
-from tilemm.plan.sm90.schedules import Choice, Cluster
+from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.sm90.work import Work, count_work
 
-Measurements = dict[Case, dict[Choice, float]]
+Measurements = dict[Case, dict[Schedule, float]]
 _MEMBERS, _UNITS = 5, 12  # members are fitted apart, and their mean is again one layer
 _STEPS, _DECAY = 2000, 2e-5
 
@@ -40,13 +40,13 @@ class Table(NamedTuple):
         rows = [
             (
                 count_work(candidate, H100),
-                np.log(times[candidate.choice]),
+                np.log(times[candidate.schedule]),
                 number,
-                np.log(times[candidate.choice] / min(times.values())),
+                np.log(times[candidate.schedule] / min(times.values())),
             )
             for number, (case, times) in enumerate(measurements.items())
             for candidate in listed(case)
-            if candidate.choice in times
+            if candidate.schedule in times
         ]
         return Table(*map(np.array, zip(*rows, strict=True)))
 
@@ -59,20 +59,20 @@ class Table(NamedTuple):
 def load(path: Path) -> Measurements:
     found = {}
     for entry in json.loads(path.read_text()):
-        times = {
-            Choice(Tiling(*s["tiling"]), s["swap"], Cluster(s["cluster"]), s["slices"]): s["time"]
-            for s in entry.pop("schedules")
-        }
-        found[Case(**entry | {"dtype": ARRAY_TYPES[entry["dtype"]], "function": FUNCTIONS[entry["function"]]})] = times
+        timed = entry.pop("schedules")
+        case = Case(**entry | {"dtype": ARRAY_TYPES[entry["dtype"]], "function": FUNCTIONS[entry["function"]]})
+        known = {json.dumps(stored_form(candidate.schedule)): candidate.schedule for candidate in listed(case)}
+        times = [(form.pop("time"), json.dumps(form)) for form in timed]
+        found[case] = {known[form]: time for time, form in times if form in known}
     return found
 
 
 def losses(measurements: Measurements) -> np.ndarray:
-    """For each problem, how much slower the planner's choice is than the best one that was timed."""
+    """For each problem, how much slower the planner's schedule is than the best one that was timed."""
     found = []
     for case, times in measurements.items():
-        choice = ranking.ranked(bind(case)[1], H100, Config(), False)[0]
-        found.append(times.get(choice, max(times.values())) / min(times.values()) - 1)
+        schedule = ranking.ranked(bind(case)[1], H100, Config(), False)[0]
+        found.append(times.get(schedule, max(times.values())) / min(times.values()) - 1)
     return np.array(found)
 
 

@@ -13,7 +13,7 @@ import multiprocessing
 import random
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from tilemm.backends.cuda import driver, nvrtc
 from tilemm.backends.cuda.graphs import Stream, take_turns
 from tilemm.backends.cuda.launcher import CudaExecutable
 from tilemm.backends.cuda.memory import DeviceBuffer
+from tilemm.backends.cuda.tuning import stored_form
 from tilemm.bench import cases, suites
 from tilemm.bench.cases import Case
 from tilemm.bench.timing import set_count
@@ -30,12 +31,12 @@ from tilemm.kernels.common.methods import Method
 from tilemm.kernels.kernel import Kernel
 from tilemm.options import Config
 from tilemm.plan.folding import fold
-from tilemm.plan.launch import Draft, Plan
+from tilemm.plan.launch import Plan, PlanBuilder
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90 import cost
 from tilemm.plan.sm90.candidates import Candidate, candidates
 from tilemm.plan.sm90.launches import add_wgmma
-from tilemm.plan.sm90.schedules import Choice
+from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import TYPICAL
 from tilemm.runtime.binding import Binding
 
@@ -80,26 +81,26 @@ SETS: dict[str, Callable[[], list[Case]]] = {
 def bind(case: Case) -> tuple[Binding, Problem]:
     binding = case.binding()
     problem = next(fold(binding.chain, binding.layouts))[0]
-    return binding, replace(problem, staged_for=Method(case.dtype, case.dtype, FLOAT32))
+    return binding, replace(problem, prepared_for=Method(case.dtype, case.dtype, FLOAT32))
 
 
 def listed(case: Case) -> list[Candidate]:
     return candidates(bind(case)[1], H100, Config(), False)
 
 
-def promising(case: Case, within: float) -> list[Choice]:
+def promising(case: Case, within: float) -> list[Schedule]:
     found = listed(case)
     times = cost.predict(found, H100)
-    return [found[number].choice for number in np.argsort(times) if times[number] <= within * times.min()]
+    return [found[number].schedule for number in np.argsort(times) if times[number] <= within * times.min()]
 
 
-def plans_of(case: Case, choices: Iterable[Choice]) -> dict[Choice, Plan]:
+def plans_of(case: Case, schedules: Iterable[Schedule]) -> dict[Schedule, Plan]:
     binding, problem = bind(case)
     plans = {}
-    for choice in choices:
-        draft = Draft(H100, len(binding.layouts))
-        add_wgmma(draft, problem, choice, "")
-        plans[choice] = draft.finish()
+    for schedule in schedules:
+        builder = PlanBuilder(H100, len(binding.layouts))
+        add_wgmma(builder, problem, schedule, "")
+        plans[schedule] = builder.finish()
     return plans
 
 
@@ -126,8 +127,8 @@ class Rig:
                 pool.upload(values.ctypes.data, values.nbytes, offset)
 
     def time(
-        self, case: Case, plans: dict[Choice, Plan], rounds: int, replay_microseconds: float
-    ) -> dict[Choice, float]:
+        self, case: Case, plans: dict[Schedule, Plan], rounds: int, replay_microseconds: float
+    ) -> dict[Schedule, float]:
         sizes = [-(-layout.span[1] // 512) * 512 for layout in bind(case)[0].layouts[:-1]]
         sets = [
             [self.pools[case.dtype].address + number * sum(sizes) + sum(sizes[:i]) for i in range(len(sizes))]
@@ -150,19 +151,19 @@ class Rig:
             estimate = timer(next(iter(plans.values())), 2)()
             calls = len(sets) * max(1, round(replay_microseconds / estimate / len(sets)))
             rest = calls * estimate * 2e-6 if estimate > 15 else 0
-            return take_turns({choice: timer(plan, calls) for choice, plan in plans.items()}, rounds, rest)
+            return take_turns({schedule: timer(plan, calls) for schedule, plan in plans.items()}, rounds, rest)
 
 
-def record(case: Case, times: dict[Choice, float]) -> dict[str, object]:
+def record(case: Case, times: dict[Schedule, float]) -> dict[str, object]:
     problem = {name: getattr(case, name) for name in ("m", "n", "k", "layout", "batch", "batched_b")}
-    schedules = [asdict(choice) | {"cluster": choice.cluster.value, "time": round(t, 3)} for choice, t in times.items()]
+    schedules = [stored_form(schedule) | {"time": round(t, 3)} for schedule, t in times.items()]
     return problem | {"dtype": case.dtype.name, "function": case.function.name, "schedules": schedules}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--set", choices=SETS, default="fitting")
+    parser.add_argument("--set", schedules=SETS, default="fitting")
     parser.add_argument(
         "--within", type=float, default=1.4, help="skip schedules predicted to be this much slower than the best"
     )

@@ -60,9 +60,9 @@ def suite_table(suite: str, with_mean: bool = False) -> str:
         ]
         for row in rows
     ]
-    text = table([*labels, "tilemm", *peers, "Ratio", *["Memory, MB"] * with_memory], lines, len(labels))
+    text = table([*labels, "tilemm", *peers, "Ratio", *(["Memory, MB"] if with_memory else [])], lines, len(labels))
     lowest = min(row.ratio for row in rows)
-    return text + f"\n\nGeometric mean **{mean_ratio(rows):.3f}**, lowest {lowest:.3f}." * with_mean
+    return text + (f"\n\nGeometric mean **{mean_ratio(rows):.3f}**, lowest {lowest:.3f}." if with_mean else "")
 
 
 def ladder() -> str:

@@ -181,7 +181,7 @@ class Expression:
     def _refusal(self, node: ast.expr, fault: str = "is not plain maths") -> TraceError:
         part = ast.get_source_segment(self.text, node) or ""
         return TraceError(
-            f"`{part[:60]}{'...' * (len(part) > 60)}` {fault}. An expression has names, numbers, operators, "
+            f"`{part[:60]}{'...' if len(part) > 60 else ''}` {fault}. An expression has names, numbers, operators, "
             "subscripts, .T and tilemm's functions, as in 'relu(a @ b.T + bias)'."
         )
 

@@ -39,7 +39,7 @@ def test_with_no_fault_it_is_right(kernel):
 @pytest.mark.parametrize(
     ("kernel", "old", "new"),
     [
-        ("wgmma", "    ring.wait_filled();\n", "\n"),
+        ("wgmma", "    pipeline.wait_full();\n", "\n"),
         ("wgmma", "ptx::wgmma_wait<1>();", ""),
         ("mma", "ptx::wait_copies<Cfg::stages - 2>();", ""),
         ("shared", "ptx::sync_block();  // the tiles are complete", ""),
@@ -71,8 +71,8 @@ def test_a_dropped_wait_or_a_wrong_swizzle_shows(plant, kernel, old, new):
     [
         (
             "wgmma",
-            "Arrays * loaded * kRowBytes)",
-            "Arrays * loaded * kRowBytes + 16)",
+            "Shared::arrays * loaded * kRowBytes)",
+            "Shared::arrays * loaded * kRowBytes + 16)",
             r"(?si)deadlock.*pipeline\.cuh:\d+",
         ),
         (

@@ -95,7 +95,7 @@ def test_a_call_allocates_only_its_result():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_stats()["requested_bytes.all.current"]
         function(*args, out=out)
-        assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == args[3].nbytes * (out is None)
+        assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == (args[3].nbytes if out is None else 0)
 
 
 def test_a_loss_never_holds_its_logits():

@@ -7,7 +7,8 @@ from harness import Guarded, assert_close, assert_exact, integers, normal, wide
 import tilemm as tm
 from tilemm.kernels.common import methods
 from tilemm.kernels.sm90.config import Tiling
-from tilemm.plan.sm90.schedules import Choice, Cluster
+from tilemm.plan.problem import SplitK
+from tilemm.plan.sm90.schedules import Multicast, Schedule
 
 
 def check(backend, function, *args, **options):
@@ -49,19 +50,20 @@ def test_two_products_of_unlike_layouts_and_batches(backend):
     ("name", "order"), [("separate", "C"), ("separate", "F"), ("interleaved", "F"), ("unlike depths", "C")]
 )
 @pytest.mark.parametrize("tiling", [Tiling(128, 256, 2), Tiling(128, 192, 2, ping_pong=True)], ids=str)
-@pytest.mark.parametrize("cluster", [Cluster.SHARE_A, Cluster.SHARE_B], ids=lambda cluster: cluster.value)
-def test_two_products_in_each_schedule(backend, name, order, tiling, cluster):
-    backend.force(Choice(tiling, cluster=cluster))
+@pytest.mark.parametrize("multicast", [Multicast.A, Multicast.B], ids=lambda multicast: multicast.value)
+def test_two_products_in_each_schedule(backend, name, order, tiling, multicast):
+    backend.force(Schedule(tiling, multicast=multicast))
     m, n = (2600, 2576) if backend.place == "gpu" else (360, 592)
     check(backend, PAIRS[name], integers(m, 136), integers(n, 136, order=order), integers(n, 136, seed=1, order=order))
 
 
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize(
-    "choice", [Choice(Tiling(64, 64, 1), cluster=Cluster.SUM, slices=4), Choice(Tiling(64, 32, 1), swap=True)]
+    "schedule",
+    [Schedule(Tiling(64, 64, 1), split_k=SplitK(4, in_cluster=True)), Schedule(Tiling(64, 32, 1), swap=True)],
 )
-def test_two_products_with_few_rows(backend, choice):
-    backend.force(choice)
+def test_two_products_with_few_rows(backend, schedule):
+    backend.force(schedule)
     check(backend, PAIRS["separate"], integers(9, 520), integers(136, 520), integers(136, 520, seed=1))
 
 

@@ -41,7 +41,9 @@ def calls(draw, types):
     input_types = st.sampled_from([dtype, tm.float32, tm.int8])
     inputs = [array(draw(shapes), draw(input_types), 2 + number) for number in range(len(steps))]
     out = Guarded(
-        (*batch, m, n), draw(st.sampled_from([dtype] * 2 * (dtype.itemsize > 1) + [tm.float32])), **draw(LAYOUTS)
+        (*batch, m, n),
+        draw(st.sampled_from([dtype, dtype, tm.float32] if dtype.itemsize > 1 else [tm.float32])),
+        **draw(LAYOUTS),
     )
     return array((*a_batch, m, k), dtype, 0), array((*b_batch, k, n), dtype, 1), steps, inputs, out
 

@@ -8,7 +8,8 @@ from harness import assert_close, assert_exact, integers, normal, wide
 
 import tilemm as tm
 from tilemm.kernels.sm90.config import Tiling
-from tilemm.plan.sm90.schedules import Choice, Cluster
+from tilemm.plan.problem import SplitK
+from tilemm.plan.sm90.schedules import Multicast, Schedule
 
 EXACT = ("sum", "max", "min", "argmax", "argmin")
 
@@ -101,18 +102,18 @@ def test_rows_and_columns_beside_the_matrix(backend):
 
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize(
-    "choice",
+    "schedule",
     [
-        Choice(Tiling(128, 208, 2, ping_pong=True), cluster=Cluster.SHARE_A),
-        Choice(Tiling(256, 128, 2), cluster=Cluster.SHARE_B),
-        Choice(Tiling(64, 16, 1), swap=True),
-        Choice(Tiling(128, 96, 2), cluster=Cluster.SUM, slices=2),
-        Choice(Tiling(64, 64, 1), slices=3),
+        Schedule(Tiling(128, 208, 2, ping_pong=True), multicast=Multicast.A),
+        Schedule(Tiling(256, 128, 2), multicast=Multicast.B),
+        Schedule(Tiling(64, 16, 1), swap=True),
+        Schedule(Tiling(128, 96, 2), split_k=SplitK(2, in_cluster=True)),
+        Schedule(Tiling(64, 64, 1), split_k=SplitK(3)),
     ],
     ids=["ping-pong", "two strips", "swapped", "cluster sum", "workspace"],
 )
-def test_in_each_schedule(backend, choice):
-    backend.force(choice)
+def test_in_each_schedule(backend, schedule):
+    backend.force(schedule)
 
     def function(a, b):
         z = a @ b.T

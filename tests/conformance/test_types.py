@@ -6,7 +6,8 @@ from harness import assert_exact, assert_right, blank, cut_from_nan, families, i
 
 import tilemm as tm
 from tilemm.kernels.sm90.config import Tiling
-from tilemm.plan.sm90.schedules import Choice, Cluster
+from tilemm.plan.problem import SplitK
+from tilemm.plan.sm90.schedules import Multicast, Schedule
 from tilemm.plan.target import TYPICAL
 
 E4M3, E5M2 = tm.float8_e4m3fn, tm.float8_e5m2
@@ -88,24 +89,24 @@ def test_two_products_and_a_reduction(backend, kind):
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize("kind", ON_WGMMA)
 @pytest.mark.parametrize(
-    "choice",
+    "schedule",
     [
-        Choice(Tiling(128, 128, 2), cluster=Cluster.SHARE_B),
-        Choice(Tiling(64, 32, 1), True, Cluster.SUM, 3),
-        Choice(Tiling(64, 64, 1), False, Cluster.SHARE_A, 2),
+        Schedule(Tiling(128, 128, 2), multicast=Multicast.B),
+        Schedule(Tiling(64, 32, 1), swap=True, split_k=SplitK(3, in_cluster=True)),
+        Schedule(Tiling(64, 64, 1), False, Multicast.A, SplitK(2)),
     ],
-    ids=["pairs", "swapped and summed in a cluster", "slices"],
+    ids=["multicast", "swapped and split in a cluster", "split"],
 )
-def test_schedules(backend, kind, choice):
-    backend.force(choice)
-    (a, b), (exact_a, exact_b) = exact_operands(kind, (30 if choice.swap else 136, 656), (72, 656))
+def test_schedules(backend, kind, schedule):
+    backend.force(schedule)
+    (a, b), (exact_a, exact_b) = exact_operands(kind, (30 if schedule.swap else 136, 656), (72, 656))
     assert_exact(backend.run(lambda a, b: a @ b.T, a, b, precision=KINDS[kind][1]), exact_a @ exact_b.T)
 
 
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize("kind", ["e4m3", "split"])
 def test_strips_that_share_their_partial_sums(backend, kind):
-    backend.force(Choice(Tiling(256, 128, 2)))
+    backend.force(Schedule(Tiling(256, 128, 2)))
     (a, b), (exact_a, exact_b) = exact_operands(kind, (300, 272), (136, 272))
     assert_exact(backend.run(lambda a, b: a @ b.T, a, b, precision=KINDS[kind][1]), exact_a @ exact_b.T)
 
@@ -186,7 +187,7 @@ def test_the_planner_splits_a_deep_k_on_the_lower_rungs_too(backend, kind):
     for m, k, orders in ((70, 2100, "CF"), (3, 1003, "FC"))[: 1 if backend.place == "emulator" else 2]:
         a, b = integers(m, k, dtype=dtype, order=orders[0]), integers(k, 40, dtype=dtype, order=orders[1])
         options = {"kernel": "auto", "precision": precision}
-        assert "K in slices" in str(plan_of(product, (a, b), TYPICAL[80], **options))
+        assert "split-K" in str(plan_of(product, (a, b), TYPICAL[80], **options))
         assert_exact(backend.run(lambda a, b: tm.relu(a @ b), a, b, **options), np.maximum(wide(a) @ wide(b), 0))
 
 
@@ -267,7 +268,7 @@ def test_split_has_the_same_bits_when_its_operands_are_swapped(backend):
     a, b = normal(32, 512, dtype=np.float32), normal(512, 128, dtype=np.float32)
     results = set()
     for swap in (False, True):
-        backend.force(Choice(Tiling(64, 32, 1), swap))
+        backend.force(Schedule(Tiling(64, 32, 1), swap))
         results.add(backend.run(product, a, b, precision="split").tobytes())
     assert len(results) == 1
 

@@ -37,10 +37,14 @@ def assert_clean(plan, parked=96):
 
 
 def check_tiling(
-    tiling, function, args, wanted=lambda choice: not choice.swap and not choice.through_workspace, **options
+    tiling,
+    function,
+    args,
+    wanted=lambda schedule: not schedule.swap and not schedule.split_k.through_workspace,
+    **options,
 ):
     def choose(problem, ranked):
-        found = [choice for choice in ranked if choice.tiling == tiling and wanted(choice)]
+        found = [schedule for schedule in ranked if schedule.tiling == tiling and wanted(schedule)]
         return (found or ranked)[0], "offered" if found else ""
 
     plan = plan_of(function, args, choose=choose, **options)
@@ -63,7 +67,9 @@ CALLS = {
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)
 def test_every_hopper_tiling(tiling):
     """Those with the most sums take every call, and the others two of them in turn."""
-    calls = list(CALLS.values())[slice(None) if tiling.sums >= 192 else slice(TILINGS.index(tiling) % 3, None, 3)]
+    calls = list(CALLS.values())[
+        slice(None) if tiling.accumulators >= 192 else slice(TILINGS.index(tiling) % 3, None, 3)
+    ]
     assert sum(check_tiling(tiling, *call) for call in calls)
 
 
@@ -72,7 +78,10 @@ def test_every_hopper_tiling(tiling):
 def test_swapped_and_split(tiling, through_workspace):
     args = blank(tiling.n, 8192), blank(1024, 8192), VECTOR
     assert check_tiling(
-        tiling, CALLS["gelu"][0], args, lambda choice: choice.swap and choice.through_workspace == through_workspace
+        tiling,
+        CALLS["gelu"][0],
+        args,
+        lambda schedule: schedule.swap and schedule.split_k.through_workspace == through_workspace,
     )
 
 

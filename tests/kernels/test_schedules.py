@@ -8,10 +8,9 @@ from harness import assert_exact, integers, normal, wide
 
 import tilemm as tm
 from tilemm.kernels.sm90.config import Tiling
+from tilemm.plan.problem import SplitK
 from tilemm.plan.sm90.candidates import TILINGS
-from tilemm.plan.sm90.schedules import Choice, Cluster
-
-PAIRINGS = [Cluster.NONE, Cluster.SHARE_A, Cluster.SHARE_B]
+from tilemm.plan.sm90.schedules import Multicast, Schedule
 
 
 def layer(a, b, rows, columns, full):
@@ -32,9 +31,9 @@ def ragged(backend, tiling):
 
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)
-@pytest.mark.parametrize("cluster", PAIRINGS, ids=lambda cluster: cluster.value)
-def test_every_tiling(backend, tiling, cluster):
-    backend.force(Choice(tiling, cluster=cluster))
+@pytest.mark.parametrize("multicast", Multicast, ids=lambda multicast: multicast.value)
+def test_every_tiling(backend, tiling, multicast):
+    backend.force(Schedule(tiling, multicast=multicast))
     check(backend, *ragged(backend, tiling), 328)
 
 
@@ -43,40 +42,40 @@ def test_every_tiling(backend, tiling, cluster):
     "tiling", [Tiling(128, 256, 2), Tiling(128, 160, 2, ping_pong=True), Tiling(64, 32, 1)], ids=str
 )
 @pytest.mark.parametrize("orders", ["CCC", "FCC", "FFC"])
-@pytest.mark.parametrize("cluster", PAIRINGS, ids=lambda cluster: cluster.value)
-def test_operands_that_are_not_k_major(backend, tiling, orders, cluster):
-    backend.force(Choice(tiling, cluster=cluster))
+@pytest.mark.parametrize("multicast", Multicast, ids=lambda multicast: multicast.value)
+def test_operands_that_are_not_k_major(backend, tiling, orders, multicast):
+    backend.force(Schedule(tiling, multicast=multicast))
     check(backend, *ragged(backend, tiling), 136, orders, dtype=tm.bfloat16)
 
 
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize("tiling", [Tiling(128, 256, 2), Tiling(128, 208, 2, ping_pong=True)], ids=str)
 def test_a_result_with_an_odd_pitch(backend, tiling):
-    backend.force(Choice(tiling, cluster=Cluster.SHARE_B))
+    backend.force(Schedule(tiling, multicast=Multicast.B))
     m, n = ragged(backend, tiling)
     check(backend, m + 1, n + 1, 72)
 
 
 @pytest.mark.on("wgmma")
-@pytest.mark.parametrize("tiling", [tiling for tiling in TILINGS if tiling.sums_in_cluster], ids=str)
-@pytest.mark.parametrize(("slices", "swap"), [(2, False), (3, True), (8, False)])
-def test_slices_of_k_summed_in_a_cluster(backend, tiling, slices, swap):
-    backend.force(Choice(tiling, swap, Cluster.SUM, slices))
+@pytest.mark.parametrize("tiling", [tiling for tiling in TILINGS if tiling.splits_in_cluster], ids=str)
+@pytest.mark.parametrize(("splits", "swap"), [(2, False), (3, True), (8, False)])
+def test_split_k_in_a_cluster(backend, tiling, splits, swap):
+    backend.force(Schedule(tiling, swap, split_k=SplitK(splits, in_cluster=True)))
     check(backend, 72, 136, 1000, batch=(2,))
 
 
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize("tiling", [Tiling(128, 128, 2), Tiling(64, 16, 1)], ids=str)
-@pytest.mark.parametrize(("cluster", "swap"), list(itertools.product(PAIRINGS, (False, True))), ids=str)
-def test_slices_of_k_through_the_workspace(backend, tiling, cluster, swap):
-    backend.force(Choice(tiling, swap, cluster, slices=17))
+@pytest.mark.parametrize(("multicast", "swap"), list(itertools.product(Multicast, (False, True))), ids=str)
+def test_split_k_through_the_workspace(backend, tiling, multicast, swap):
+    backend.force(Schedule(tiling, swap, multicast, split_k=SplitK(17)))
     check(backend, 70, 137, 2120, batch=(2,))
 
 
 @pytest.mark.on("wgmma")
-@pytest.mark.parametrize("cluster", [Cluster.SUM, Cluster.NONE], ids=lambda cluster: cluster.value)
-def test_a_split_gives_the_same_bits_every_time(backend, cluster):
-    backend.force(Choice(Tiling(64, 64, 1), cluster=cluster, slices=4))
+@pytest.mark.parametrize("in_cluster", [True, False])
+def test_a_split_gives_the_same_bits_every_time(backend, in_cluster):
+    backend.force(Schedule(Tiling(64, 64, 1), split_k=SplitK(4, in_cluster)))
     a, b = normal(64, 2048), normal(2048, 128)
     function = backend.fuse(lambda a, b: a @ b, out_dtype=tm.float32)
     assert len({function(a, b).tobytes() for _ in range(20 if backend.place == "gpu" else 2)}) == 1
@@ -84,7 +83,7 @@ def test_a_split_gives_the_same_bits_every_time(backend, cluster):
 
 @pytest.mark.on("wgmma")
 def test_many_fetched_inputs_of_different_sizes(backend):
-    backend.force(Choice(Tiling(128, 128, 2, ping_pong=True)))
+    backend.force(Schedule(Tiling(128, 128, 2, ping_pong=True)))
     a, b = integers(400, 72), integers(72, 272)
     inputs = [
         integers(400, 272, dtype=dtype, seed=seed)

@@ -76,7 +76,7 @@ def test_workspace_is_bounded_and_odd_pitches_stay_on_the_tensor_cores(case):
     a, b = blank(case.batch, case.m, case.k), blank(case.n, case.k)
     plan = plan_of(lambda a, b: a @ b.T, (a, b))
     assert "wgmma" in families(lambda a, b: a @ b.T, a, b)
-    assert plan.workspace_bytes <= (64 << 20) + 1.02 * (a.nbytes + b.nbytes) * bool(case.k % 8)
+    assert plan.workspace_bytes <= (64 << 20) + (1.02 * (a.nbytes + b.nbytes) if case.k % 8 else 0)
 
 
 @pytest.mark.parametrize(("n", "k", "step"), [(4096, 4096, 7), (768, 3072, 29), (14336, 4096, 29), (512, 16384, 29)])
@@ -94,13 +94,13 @@ def test_stages_that_fit_only_a_small_tile():
 
 def test_batch_invariance_never_splits_k():
     args = blank(16, 65536), blank(256, 65536)
-    assert "slices" in str(plan_of(lambda a, b: a @ b.T, args))
-    assert "slices" not in str(plan_of(lambda a, b: a @ b.T, args, batch_invariant=True))
+    assert "split-K" in str(plan_of(lambda a, b: a @ b.T, args))
+    assert "split-K" not in str(plan_of(lambda a, b: a @ b.T, args, batch_invariant=True))
 
 
 def test_a_product_that_is_compared_with_its_own_maximum_is_summed_alike_both_times():
     args = blank(16, 65536), blank(256, 65536)
-    assert "slices" not in str(plan_of(lambda a, b: ((z := a @ b.T) == z.max(axis=1, keepdims=True)).sum(1), args))
+    assert "split-K" not in str(plan_of(lambda a, b: ((z := a @ b.T) == z.max(axis=1, keepdims=True)).sum(1), args))
 
 
 def test_explain_names_each_launch_and_why():

@@ -1,6 +1,5 @@
 """The project around the code: its layers, its docs, and its packages."""
 
-import ast
 import os
 import re
 import runpy
@@ -16,32 +15,17 @@ from harness import ROOT, python
 
 import tilemm as tm
 
-LAYERS = [
-    "errors",
-    "program",
-    "kernels",
-    "plan",
-    "backends",
-    "interop",
-    "calls",
-    "frameworks",
-    "api",
-    "expression",
-    "bench",
-    "cli",
-]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_imports_go_downwards_only():
-    for level, layer in enumerate(LAYERS):
-        paths = [*(ROOT / "src/tilemm").glob(f"{layer}.py"), *(ROOT / "src/tilemm" / layer).rglob("*.py")]
-        assert paths
-        for path in paths:
-            modules = [
-                node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
-            ]
-            assert {m.split(".")[1] for m in modules if m.startswith("tilemm.")} <= set(LAYERS[: level + 1]), path
+@pytest.mark.parametrize("line", ["import tilemm", "from tilemm.runtime import binding", "import tilemm.ir.values"])
+def test_the_import_contracts_see_an_import_that_goes_upwards(line, tmp_path):
+    shutil.copytree(ROOT / "src/tilemm", tmp_path / "tilemm")
+    with open(tmp_path / "tilemm/ir/graph.py", "a") as file:
+        file.write(f"{line}\n")
+    script = "import sys; from importlinter.cli import lint_imports; sys.exit(lint_imports(sys.argv[1]))"
+    done = python("-c", script, ROOT / "pyproject.toml", cwd=tmp_path, PYTHONPATH=str(tmp_path))
+    assert done.returncode == 1 and "BROKEN" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
-"""Tuned choices and benchmark results. Each released format has a sample in `stored`, which must never change."""
+"""Tuned schedules and benchmark results. Each released format has a sample in `stored`, which must never change."""
 
 import json
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from harness import ROOT, blank, plan_of
 
@@ -11,8 +12,11 @@ import tilemm as tm
 from tilemm.backends import cache
 from tilemm.backends.cuda import tuning
 from tilemm.bench.results import Results
+from tilemm.ir.stored import from_json, to_json
 from tilemm.options import Options
 from tilemm.plan.target import TYPICAL
+from tilemm.runtime.binding import ProgramBinder
+from tilemm.runtime.dispatch import Dispatcher
 
 STORED = ROOT / "tests/stored"
 
@@ -38,10 +42,10 @@ def test_a_tuned_choice_of_version_1_is_used(recall):
 
 
 def test_a_size_that_its_buckets_choice_cannot_run_is_tuned_again(recall):
-    ((key, choices),) = recall()[1].items()
-    tuning._remember(key, replace(choices[0], swap=True))
-    assert recall()[1] == {key: choices}
-    tuning._remember(key, choices[-1])
+    ((key, schedules),) = recall()[1].items()
+    tuning._remember(key, replace(schedules[0], swap=True))
+    assert recall()[1] == {key: schedules}
+    tuning._remember(key, schedules[-1])
     assert (recall()[1], len(tuning._winners(key))) == ({}, 2)
 
 
@@ -54,3 +58,14 @@ def test_results_of_a_later_version_are_refused(tmp_path):
     (tmp_path / "later.json").write_text('{"version": 99}')
     with pytest.raises(tm.OptionError, match="Upgrade"):
         Results.read(tmp_path / "later.json")
+
+
+def test_a_backward_program_of_version_1_is_migrated():
+    """It has the ops and the marks that a forward program cannot, with the results that 0.1.0 gave."""
+    sample = json.loads((STORED / "backward_v1.json").read_text())
+    program = from_json(json.dumps(sample["program"]))
+    assert from_json(to_json(program)) == program
+    arrays = tuple(np.array(values, np.float32) for values in sample["arrays"])
+    got = Dispatcher(ProgramBinder(program), Options()).call(arrays, {}, None)
+    for found, expected in zip(got, sample["results"], strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-5)

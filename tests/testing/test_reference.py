@@ -1,13 +1,18 @@
 """The check that tests and `bench` share. It must pass what is right, and fail what is not."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from harness import normal, wide
 
 import tilemm as tm
+from tilemm import expression
 from tilemm.bench.cases import Case, Function
 from tilemm.ir.dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32, INT8, INT64
-from tilemm.testing import accuracy
+from tilemm.ir.ops import OPS
+from tilemm.ir.values import Value
+from tilemm.testing import accuracy, plain
 
 
 def test_the_check_sees_one_wrong_element():
@@ -44,7 +49,7 @@ def test_the_check_sees_one_wrong_element():
     ],
 )
 def test_a_reference_passes_the_right_result_and_fails_a_wrong_corner(text, dtype):
-    case = Case(300, 260, 40, dtype, function=Function(text, (("v", "n"),) * ("v" in text.replace("inf", ""))))
+    case = Case(300, 260, 40, dtype, function=Function(text, (("v", "n"),) if "v" in text else ()))
     arrays = case.arrays()
     reference, got = (
         case.reference(arrays),
@@ -75,3 +80,18 @@ def test_a_reference_allows_for_overflow_and_for_maths_that_turns_or_jumps(text,
     case = Case(300, 260, 40, dtype, function=Function(text))
     arrays = case.arrays()
     assert case.reference(arrays).check([tm.fuse(case.function.python)(*arrays)]).right
+
+
+@pytest.mark.parametrize("fault", ["op table", "tracer"])
+def test_a_fault_in_what_it_judges_does_not_reach_the_reference(monkeypatch, fault):
+    if fault == "op table":
+        monkeypatch.setitem(OPS, "silu", replace(OPS["silu"], numpy=OPS["gelu"].numpy))
+    else:
+        monkeypatch.setattr(Value, "__sub__", Value.__rsub__)
+    case = Case(30, 20, 8, FLOAT32, function=Function("silu(a @ b) - v", (("v", "n"),)))
+    arrays = case.arrays()
+    assert not case.reference(arrays).check([tm.fuse(case.function.python)(*arrays)]).right
+
+
+def test_every_function_has_a_plain_twin():
+    assert set(plain.FUNCTIONS) == set(expression.FUNCTIONS)

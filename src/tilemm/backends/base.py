@@ -41,5 +41,5 @@ def host_view(address: int, layout: Layout) -> NDArray[Any]:
     """A NumPy array over memory that someone else keeps alive."""
     start, end = layout.span
     memory: Any = (ctypes.c_char * (end - start)).from_address(address + start) if end else bytearray()
-    strides = [stride * bool(end) for stride in layout.byte_strides]
+    strides = [stride if end else 0 for stride in layout.byte_strides]
     return np.ndarray(layout.shape, layout.dtype.numpy, memory, -start, strides)

@@ -41,7 +41,7 @@ class CpuBackend:
         lines = ["On the CPU, since that is where the arrays are or what was asked for"]
         for number, problem in enumerate(self.prepare(chain, layouts, options).problems, start=1):
             notes = [f"{number}. {problem} in blocks of {'x'.join(map(str, _block_of(problem)[2:]))}"]
-            notes += [f"summed in {dtype} by NumPy's BLAS" for dtype in problem.formula.sum_types[:1]]
+            notes += [f"summed in {dtype} by NumPy's BLAS" for dtype in problem.formula.accumulator_types[:1]]
             lines.append(", ".join([*notes, *(f"reduced by {kind}" for _, kind in problem.formula.reductions)]))
         return "\n".join(lines)
 
@@ -72,13 +72,13 @@ class CpuExecutable:
             operands = [(_rounded(a), _rounded(b)) for a, b in operands]
         invariance = self._options.batch_invariant, problem.fixed_order
         for block in _blocks(_whole(problem.sizes), _block_of(problem)):
-            sums = [
-                multiply(a[block[:3]], b[(*block[:2], block[3])], problem.formula.sum_types[0], *invariance)
+            accumulators = [
+                multiply(a[block[:3]], b[(*block[:2], block[3])], problem.formula.accumulator_types[0], *invariance)
                 for a, b in operands
             ]
             for part in _parts(block):
                 inside = tuple(slice(p.start - b.start, p.stop - b.start) for p, b in zip(part, block, strict=True))
-                for number, values in enumerate(maths.run(part, [product[inside] for product in sums])):
+                for number, values in enumerate(maths.run(part, [product[inside] for product in accumulators])):
                     running[number].add(part, values)
         for merging in problem.mergings:
             after, finished = _Maths(merging, addresses, scalars), [running[i].finish() for i in merging.reductions]
@@ -94,10 +94,12 @@ class _Maths:
         self._inputs = [(tensor, _view(tensor, problem.sizes, addresses)) for tensor in problem.inputs]
         self._results = [_view(tensor, problem.sizes, addresses) for tensor in problem.results]
 
-    def run(self, part: Block, sums: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    def run(self, part: Block, accumulators: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         """Stores this part of the results, and returns the values that are to be reduced."""
         formula = self._formula
-        values = _evaluate(formula, sums, [_read(tensor, view, part) for tensor, view in self._inputs], self._scalars)
+        values = _evaluate(
+            formula, accumulators, [_read(tensor, view, part) for tensor, view in self._inputs], self._scalars
+        )
         for result, output in zip(self._results, formula.outputs, strict=True):
             result[part] = convert(values[output.step], output.dtype)
         return [values[reduction.step] for reduction in formula.reductions]
@@ -128,11 +130,11 @@ class _Running:
 
 
 def _evaluate(
-    formula: Formula, sums: Sequence[Any], inputs: Sequence[NDArray[Any]], scalars: Sequence[Any]
+    formula: Formula, accumulators: Sequence[Any], inputs: Sequence[NDArray[Any]], scalars: Sequence[Any]
 ) -> dict[int, NDArray[Any]]:
     last_use = {arg: position for position, step in enumerate(formula.steps) for arg in step.args}
     last_use |= {step: len(formula.steps) for step, _ in (*formula.outputs, *formula.reductions)}
-    given = {"product": sums, "reduced": sums, "input": inputs, "scalar": scalars}
+    given = {"product": accumulators, "reduced": accumulators, "input": inputs, "scalar": scalars}
     values: dict[int, Any] = {}
     for position, step in enumerate(formula.steps):
         args = [values[arg] for arg in step.args]

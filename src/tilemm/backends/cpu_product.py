@@ -14,7 +14,7 @@ _LIMB_BITS = 16
 _FIXED = 8  # in larger blocks, OpenBLAS sums an element differently by its position
 
 
-def multiply(a: NDArray[Any], b: NDArray[Any], sum_type: DType, any_m: bool, any_shape: bool) -> NDArray[Any]:
+def multiply(a: NDArray[Any], b: NDArray[Any], accumulator_type: DType, any_m: bool, any_shape: bool) -> NDArray[Any]:
     """a @ b.mT for arrays of four axes.
 
     BLAS picks its kernel, and so its order of summing, by shape and layout. For the same bits with `any_m`, A is
@@ -30,10 +30,10 @@ def multiply(a: NDArray[Any], b: NDArray[Any], sum_type: DType, any_m: bool, any
         else:
             left, right = left[:, :, None], right[:, :, None]
         left, right = left[:, :, :, None], right[:, :, None]
-        if sum_type.kind is Kind.FLOAT:
-            part = _for_blas(left, sum_type.numpy) @ _for_blas(right, sum_type.numpy).mT
+        if accumulator_type.kind is Kind.FLOAT:
+            part = _for_blas(left, accumulator_type.numpy) @ _for_blas(right, accumulator_type.numpy).mT
         else:
-            part = _integer_product(left, right, sum_type)
+            part = _integer_product(left, right, accumulator_type)
         total = part if total is None else np.add(total, part, out=total)
     assert total is not None
     outer, inner, down, across, rows, columns = total.shape
@@ -53,14 +53,14 @@ def _for_blas(x: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     return x.astype(dtype, copy=False) if addressable else np.ascontiguousarray(x, dtype)
 
 
-def _integer_product(a: NDArray[Any], b: NDArray[Any], sum_type: DType) -> NDArray[Any]:
+def _integer_product(a: NDArray[Any], b: NDArray[Any], accumulator_type: DType) -> NDArray[Any]:
     total: Any = 0
     b_limbs = _limbs(b)
     for i, left in enumerate(_limbs(a)):
         for j, right in enumerate(b_limbs):
-            if (shift := (i + j) * _LIMB_BITS) < 8 * sum_type.size:
+            if (shift := (i + j) * _LIMB_BITS) < 8 * accumulator_type.size:
                 total = total + ((left @ right.mT).astype(np.int64) << shift)
-    return np.asarray(total.astype(sum_type.numpy))
+    return np.asarray(total.astype(accumulator_type.numpy))
 
 
 def _limbs(x: NDArray[Any]) -> list[NDArray[Any]]:

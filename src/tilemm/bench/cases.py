@@ -23,7 +23,7 @@ from tilemm.testing import plain
 from tilemm.testing.reference import Reference
 
 VENDOR = None  # kernel 0
-Kernel = Config | None
+Entrant = Config | None  # one of our kernels, or the vendor's
 INPUT_AXES = ("m", "n", "mn")
 
 
@@ -81,13 +81,13 @@ class Case:
     batch: int = 1
     batched_b: bool = True  # otherwise one B serves the whole batch
     precision: str = "ieee"
-    kernels: tuple[Kernel, ...] = (Config(),)
+    kernels: tuple[Entrant, ...] = (Config(),)
     peers: tuple[str, ...] = ("eager torch",)  # beside the vendor's library
 
     @property
     def shape(self) -> str:
         sizes = f"{self.m}x{self.n}x{self.k}"
-        return sizes if self.batch == 1 else f"{self.batch} of {sizes}{', one B' * (not self.batched_b)}"
+        return sizes if self.batch == 1 else f"{self.batch} of {sizes}{'' if self.batched_b else ', one B'}"
 
     @property
     def flops(self) -> int:
@@ -96,8 +96,8 @@ class Case:
     @property
     def axes(self) -> list[str]:
         """A letter for each axis of A, B and the inputs."""
-        lead = "b" * (self.batch > 1)
-        return [f"{lead}mk", f"{lead * self.batched_b}kn", *self.function.array_axes.values()]
+        lead = "b" if self.batch > 1 else ""
+        return [f"{lead}mk", f"{lead}kn" if self.batched_b else "kn", *self.function.array_axes.values()]
 
     def fused(self, kernel: Config, device: str | None = None) -> Fused:
         return fuse(self.function.python, kernel=kernel, precision=self.precision, device=device)

@@ -43,4 +43,4 @@ def poisoned(layout: Layout) -> NDArray[Any]:
 
 
 def name_of(kernel: Config) -> str:
-    return " ".join([kernel.kernel, *["x".join(map(str, kernel.tile or ()))] * bool(kernel.tile)])
+    return f"{kernel.kernel} {'x'.join(map(str, kernel.tile))}" if kernel.tile else kernel.kernel

@@ -17,7 +17,7 @@ from tilemm.interop.numpy_arrays import layout_from_bytes
 from tilemm.interop.registry import ADAPTERS
 from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
-from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.tensors import Layout
 
 
@@ -58,10 +58,10 @@ class DeviceArrayAdapter(Adapter):
         self.stream = stream
 
     def read(self, array: DeviceArray) -> tuple[Any, int, tuple[Any, ...]]:
-        return array, array.address, (self, array.layout, array.address % CHUNK_BYTES)
+        return array, array.address, (self, array.layout, array.address % VECTOR_BYTES)
 
     def describe(self, array: DeviceArray, name: str) -> Description:
-        return Description(array.layout._replace(misalignment=array.address % CHUNK_BYTES), array.buffer.device.index)
+        return Description(array.layout._replace(misalignment=array.address % VECTOR_BYTES), array.buffer.device.index)
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
         made: list[DeviceArray] = []

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tilemm.backends.cuda.graphs import Stream
 from tilemm.bench import cublaslt, framework_peers
-from tilemm.bench.cases import PLAIN, VENDOR, Case, Kernel
+from tilemm.bench.cases import PLAIN, VENDOR, Case, Entrant
 from tilemm.bench.checks import POISON, Checker, name_of
 from tilemm.bench.cublaslt import Call
 from tilemm.bench.device_arrays import DeviceArray
@@ -60,7 +60,7 @@ class _Rig:
 
 def run_on_gpu(stream: Stream, case: Case) -> list[Row]:
     rig = _Rig(stream, case)
-    rows: dict[Kernel, Row] = {}
+    rows: dict[Entrant, Row] = {}
     entrants: dict[Any, Contender] = {}
     for kernel in filter(None, case.kernels):
         call = partial(lambda function, inputs: function(*inputs, out=rig.outs), case.fused(kernel))

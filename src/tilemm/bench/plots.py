@@ -50,7 +50,9 @@ def speeds(rows: Sequence[Row], device: str, file_format: str) -> bytes:
     several = len({row.types for row in rows}) > 1
     for row in rows:
         for name, time in (row.peer_microseconds | {row.kernel: row.microseconds or 0}).items():
-            lines.setdefault(name + f", {row.dtype}" * several, {})[(row.flops / 2) ** (1 / 3)] = row.flops / time / 1e6
+            lines.setdefault(name + (f", {row.dtype}" if several else ""), {})[(row.flops / 2) ** (1 / 3)] = (
+                row.flops / time / 1e6
+            )
     for name, points in lines.items():
         is_ours = any(name.startswith(row.kernel) and row.kernel not in row.peer_microseconds for row in rows)
         style = ("o-" if is_ours else "x--") if len(points) > 1 else ("D" if is_ours else "x")

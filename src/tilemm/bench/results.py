@@ -30,7 +30,8 @@ class Row:
 
     @property
     def types(self) -> str:
-        return f"{self.dtype}{f' {self.precision}' * (self.precision != 'ieee')} {self.layout}"
+        dtype = self.dtype if self.precision == "ieee" else f"{self.dtype} {self.precision}"
+        return f"{dtype} {self.layout}"
 
     @property
     def fastest_peer(self) -> str | None:

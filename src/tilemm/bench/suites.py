@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilemm.bench.cases import VENDOR, Case, Function, Kernel
+from tilemm.bench.cases import VENDOR, Case, Entrant, Function
 from tilemm.ir.dtypes import E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64
 from tilemm.options import FAMILIES, Config
 
@@ -35,7 +35,7 @@ RBF = Function(
 )
 
 TORCH_PEERS = ("eager torch", "torch.compile", "max-autotune")
-_RUNGS: tuple[Kernel, ...] = (VENDOR, *map(Config, FAMILIES))
+_RUNGS: tuple[Entrant, ...] = (VENDOR, *map(Config, FAMILIES))
 _CUBES = 128, 256, 512, 1024, 2048, 4096, 8192
 _WIDE = 4096, 8192, 4096
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from tilemm.backends.cuda import driver
-from tilemm.bench.cases import INPUT_AXES, VENDOR, Case, Function, Kernel
+from tilemm.bench.cases import INPUT_AXES, VENDOR, Case, Entrant, Function
 from tilemm.errors import OptionError
 from tilemm.expression import Expression
 from tilemm.ir.dtypes import PRODUCT_TYPES
@@ -92,10 +92,10 @@ def named_values(pairs: Sequence[str], expression: Expression, example: str) -> 
     return found
 
 
-def kernels_of(names: Sequence[str] | None, tile: str | None) -> tuple[Kernel, ...]:
+def kernels_of(names: Sequence[str] | None, tile: str | None) -> tuple[Entrant, ...]:
     sizes = sizes_of("--tile", tile, "128x128x16") if tile is not None else None
     numbered = {str(number): name for number, name in enumerate(_KERNELS)}
-    found: list[Kernel] = []
+    found: list[Entrant] = []
     for given in names or ["auto"]:
         if (name := numbered.get(given, given)) not in ("auto", *_KERNELS):
             raise OptionError(f"There is no kernel {given!r}. The kernels are auto, {_KERNEL_LIST}.")
@@ -103,7 +103,7 @@ def kernels_of(names: Sequence[str] | None, tile: str | None) -> tuple[Kernel, .
     return tuple(dict.fromkeys(found))
 
 
-def our_kernels(kernels: Sequence[Kernel]) -> list[Config]:
+def our_kernels(kernels: Sequence[Entrant]) -> list[Config]:
     if VENDOR in kernels:
         raise OptionError("Kernel 0, the vendor's library, is only a peer in `tilemm bench`. Choose one from 1 to 5.")
     return list(filter(None, kernels))
@@ -113,7 +113,7 @@ def device_of(name: str | None) -> str:
     return Options().updated({"device": name}).device or ("cuda" if driver.device_count() else "cpu")
 
 
-def check_kernels_can_run(kernels: Sequence[Kernel], device: str) -> None:
+def check_kernels_can_run(kernels: Sequence[Entrant], device: str) -> None:
     if device == "cpu" and set(kernels) - {Config(), VENDOR}:
         raise OptionError(
             "--kernel and --tile choose among GPU kernels, and this would run on the CPU. "
@@ -122,7 +122,7 @@ def check_kernels_can_run(kernels: Sequence[Kernel], device: str) -> None:
 
 
 @dataclass(frozen=True)
-class Problem:
+class CaseOptions:
     expression: str | None
     shapes: list[str] | None
     dtype: str | None

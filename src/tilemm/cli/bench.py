@@ -49,7 +49,7 @@ def bench(
     """Checks and times an expression or a suite. The check is against float64, and the race against the peers."""
     place = arguments.device_of(device)
     kind, _, number = place.partition(":")
-    asked = arguments.Problem(expression, shape, dtype, layout, inputs, precision)
+    asked = arguments.CaseOptions(expression, shape, dtype, layout, inputs, precision)
     tasks = _tasks(asked, suite, kind)
     if kernel or tile is not None:
         if suite == "programs":
@@ -66,7 +66,7 @@ def bench(
     if kind == "cuda":
         gpu = cuda_device(number)
         machine = describe_machine(gpu)
-        console.print(f"On {gpu.target.name}." + f" {NO_CUBLASLT}" * (not cublaslt.library()))
+        console.print(f"On {gpu.target.name}." if cublaslt.library() else f"On {gpu.target.name}. {NO_CUBLASLT}")
         with gpu.current():
             device_arrays.use_stream(stream := Stream(gpu))
             rows = [row for task in _with_progress(tasks) for row in _run_on_gpu(stream, task)]
@@ -87,7 +87,7 @@ def bench(
         raise typer.Exit(1)
 
 
-def _tasks(asked: arguments.Problem, suite: str | None, kind: str) -> Sequence[Task]:
+def _tasks(asked: arguments.CaseOptions, suite: str | None, kind: str) -> Sequence[Task]:
     size = _DEFAULT_SIZES[kind]
     if suite is None:
         return asked.cases(Case(size, size, size, FLOAT16, function=suites.RELU, peers=()))

@@ -36,7 +36,7 @@ def explain(
     source: Annotated[bool, typer.Option("--source", help="Print the CUDA source, with the plan as comments.")] = False,
 ) -> None:
     """Shows each launch that an expression would make, and why. It plans for this GPU, or else an H100."""
-    cases = arguments.Problem(expression, shape, dtype, layout, inputs, precision).cases(_DEFAULT)
+    cases = arguments.CaseOptions(expression, shape, dtype, layout, inputs, precision).cases(_DEFAULT)
     kernels = arguments.our_kernels(arguments.kernels_of(kernel, tile))
     target = _target(arch, device)
     if source and not target:
@@ -49,7 +49,7 @@ def explain(
             planned = target and plan(bound.chain, layouts, target, options)
             launches = planned or backend_for("cpu", HOST).explain(bound.chain, layouts, options)
             text = f"{case.function.name} at {case.shape}, {case.dtype} {case.layout}\n{launches}"
-            print("".join(f"{'// ' * source}{line}\n" for line in text.splitlines()))
+            print("".join(f"// {line}\n" if source else f"{line}\n" for line in text.splitlines()))
             if source and planned:
                 print(planned.source())
 

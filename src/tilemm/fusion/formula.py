@@ -17,7 +17,7 @@ from tilemm.ir.ops import OPS, Rule
 class Step(NamedTuple):
     """`op` is an entry of the op table, or one of:
 
-    product   the finished sum of product number `detail`. Arguments are the peaks by which its operands were scaled.
+    product   the finished sum of product number `detail`. Arguments are the amax by which each operand was scaled.
     reduced   the finished value of reduction number `detail`, after its partials are merged
     input     input number `detail`, widened to its compute type
     scalar    run-time scalar number `detail`
@@ -49,11 +49,11 @@ class Formula:
     fast: bool = False  # all that comes of it is short enough to hide the error of the approximate instructions
 
     @staticmethod
-    def product_alone(sum_type: DType) -> Formula:
-        return Formula((Step("product", (), sum_type),), (Output(0, sum_type),))
+    def product_alone(accumulator_type: DType) -> Formula:
+        return Formula((Step("product", (), accumulator_type),), (Output(0, accumulator_type),))
 
     @cached_property
-    def sum_types(self) -> list[DType]:
+    def accumulator_types(self) -> list[DType]:
         """One for each product. They are all the same."""
         return [step.dtype for step in self.steps if step.op == "product"]
 
@@ -77,9 +77,9 @@ class Formula:
         return steps_behind(self.steps, [*comparisons, *(r.step for r in self.reductions if r.kind != "sum")])
 
     def with_scaled_products(self, first_input: int) -> Formula:
-        """Each product gets two new inputs, numbered from `first_input`: the peak of its row, and of its column."""
-        count = 2 * len(self.sum_types)
-        steps = [Step("input", (), self.sum_types[0], first_input + number) for number in range(count)]
+        """Each product gets two new inputs, numbered from `first_input`: the amax of its row, and of its column."""
+        count = 2 * len(self.accumulator_types)
+        steps = [Step("input", (), self.accumulator_types[0], first_input + number) for number in range(count)]
         for step in self.steps:
             args = tuple(arg + count for arg in step.args)
             if step.op == "product":

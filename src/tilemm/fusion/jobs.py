@@ -95,7 +95,7 @@ class Jobs:
             self.required[position] = self.store(position, self.nodes[position].dtype.compute)
 
     def _write(self, position: int, target: Access, after: int) -> int:
-        """Transposes and assembled pieces are written through a view of the target, so they cost no pass."""
+        """Transposes and assembled pieces are written through a view of the target, so they cost no launch."""
         homes = [(position, target)]
         node = self.nodes[position]
         while isinstance(node.op, Transpose) or _is_done_by_the_store(node, target):

@@ -12,7 +12,7 @@ from tilemm.interop.base import Adapter, Description
 from tilemm.interop.numpy_arrays import layout_from_bytes
 from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
-from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.kernel import VECTOR_BYTES
 
 
 class CupyAdapter(Adapter):
@@ -21,7 +21,7 @@ class CupyAdapter(Adapter):
     def read(self, array: Any) -> tuple[Any, int, tuple[Any, ...]]:
         memory = array.data
         address = memory.ptr
-        return array, address, (self, array.shape, array.strides, array.dtype, memory.device_id, address % CHUNK_BYTES)
+        return array, address, (self, array.shape, array.strides, array.dtype, memory.device_id, address % VECTOR_BYTES)
 
     def describe(self, array: Any, name: str) -> Description:
         layout = layout_from_bytes(array, array.data.ptr, name)

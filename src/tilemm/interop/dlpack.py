@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tilemm.errors import DeviceError, DTypeError
 from tilemm.interop.base import HOST
 from tilemm.ir.dtypes import resolve
-from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.tensors import Layout
 
 _HOST_DEVICES, _GPU_DEVICES = (1, 3), (2, 13)  # plain and pinned; plain and managed
@@ -89,4 +89,4 @@ def read(capsule: Any) -> Memory:
     dtype = resolve(_TYPE_NAMES.get(tensor.code, f"DLPack's type {tensor.code}").format(tensor.bits), "An array")
     (address, device), shape = _place_of(tensor), tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else Layout.contiguous(shape, dtype).strides
-    return Memory(address, Layout(shape, strides, dtype, address % CHUNK_BYTES), device, not flags & _READ_ONLY)
+    return Memory(address, Layout(shape, strides, dtype, address % VECTOR_BYTES), device, not flags & _READ_ONLY)

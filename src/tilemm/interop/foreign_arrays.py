@@ -20,7 +20,7 @@ from tilemm.interop.dlpack import Memory
 from tilemm.interop.numpy_arrays import NumpyAdapter
 from tilemm.ir.dtypes import DType, resolve
 from tilemm.ir.shapes import Shape
-from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.tensors import Layout
 
 
@@ -35,7 +35,7 @@ def _memory_of(array: Any) -> Memory:
     dtype = resolve(getattr(array, "dtype", None) or interface["typestr"], "An array")
     if not np.dtype(interface["typestr"]).isnative or any(s % dtype.size for s in interface.get("strides") or ()):
         raise DTypeError(f"The elements of a {type(array).__name__} are byte-swapped or misaligned. Copy it first.")
-    layout = Layout.contiguous(shape, dtype)._replace(misalignment=address % CHUNK_BYTES)
+    layout = Layout.contiguous(shape, dtype)._replace(misalignment=address % VECTOR_BYTES)
     if interface.get("strides"):
         layout = layout._replace(strides=tuple(stride // dtype.size for stride in interface["strides"]))
     device = driver.device_of(address) if address else driver.current_device_index()

@@ -12,7 +12,7 @@ from tilemm.errors import DTypeError, ShapeError
 from tilemm.interop.base import HOST, Adapter, Description
 from tilemm.ir.dtypes import DType, resolve
 from tilemm.ir.shapes import Shape
-from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.tensors import Layout
 
 
@@ -20,7 +20,7 @@ def layout_from_bytes(array: Any, address: int, name: str) -> Layout:
     """For libraries whose strides count bytes."""
     dtype = resolve(array.dtype.name, name)
     strides = tuple(stride // dtype.size for stride in array.strides)
-    return Layout(tuple(array.shape), strides, dtype, address % CHUNK_BYTES)
+    return Layout(tuple(array.shape), strides, dtype, address % VECTOR_BYTES)
 
 
 class NumpyAdapter(Adapter):
@@ -30,7 +30,7 @@ class NumpyAdapter(Adapter):
         if not (array.dtype.isnative and array.flags.aligned):
             array = array.astype(array.dtype.newbyteorder("="))
         address = array.ctypes.data
-        return array, address, (type(array), array.shape, array.strides, array.dtype, address % CHUNK_BYTES)
+        return array, address, (type(array), array.shape, array.strides, array.dtype, address % VECTOR_BYTES)
 
     def describe(self, array: Any, name: str) -> Description:
         if hasattr(array, "mask"):
@@ -40,9 +40,9 @@ class NumpyAdapter(Adapter):
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
         def allocate() -> tuple[Any, int]:
             array = np.empty(shape, dtype.numpy)
-            if array.ctypes.data % CHUNK_BYTES:  # malloc aligns this far on common systems only
-                spare = np.empty(math.prod(shape) * dtype.size + CHUNK_BYTES, np.uint8)
-                array = np.ndarray(shape, dtype.numpy, spare, -spare.ctypes.data % CHUNK_BYTES)
+            if array.ctypes.data % VECTOR_BYTES:  # malloc aligns this far on common systems only
+                spare = np.empty(math.prod(shape) * dtype.size + VECTOR_BYTES, np.uint8)
+                array = np.ndarray(shape, dtype.numpy, spare, -spare.ctypes.data % VECTOR_BYTES)
             return array, array.ctypes.data
 
         return allocate

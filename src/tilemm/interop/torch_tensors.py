@@ -13,7 +13,7 @@ from tilemm.errors import DeviceError, ShapeError, TraceError
 from tilemm.interop.base import HOST, Adapter, Description, Differentiable, Diverted
 from tilemm.ir.dtypes import DType, resolve
 from tilemm.ir.shapes import Shape
-from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.tensors import Layout
 
 _FORWARD_MODE = "forward mode"
@@ -79,7 +79,7 @@ class TorchAdapter(Adapter):
                 array.stride(),
                 array.dtype,
                 array.device,
-                address % CHUNK_BYTES,
+                address % VECTOR_BYTES,
                 _gradient_mode(array),
             )
         except RuntimeError:
@@ -91,7 +91,7 @@ class TorchAdapter(Adapter):
             raise Diverted("torch.calls")
         if array.device.type not in ("cpu", "cuda"):
             raise DeviceError(f"{name} is on {array.device}. Move it to the CPU or a CUDA device.")
-        layout = Layout(tuple(array.shape), array.stride(), resolve(array.dtype, name), array.data_ptr() % CHUNK_BYTES)
+        layout = Layout(tuple(array.shape), array.stride(), resolve(array.dtype, name), array.data_ptr() % VECTOR_BYTES)
         return Description(layout, array.device.index if array.is_cuda else HOST)
 
     def check_type(self, kind: Any) -> None:

@@ -1,4 +1,4 @@
-"""Conversions between types on the host. kernels/cuda/numbers.cuh follows the same rules."""
+"""Conversions between types on the host. kernels/common/numbers.cuh follows the same rules."""
 
 from __future__ import annotations
 

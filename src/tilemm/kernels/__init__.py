@@ -1,1 +1,1 @@
-"""The kernels: their CUDA C++ in `cuda/` and `ptx/`, each family's config, and the epilogue's generator."""
+"""The kernels: a folder for each family, with its config beside its CUDA C++, and for what the families share."""

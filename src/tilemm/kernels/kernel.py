@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -12,14 +13,15 @@ from typing import ClassVar, NamedTuple
 
 from tilemm.ir.dtypes import DType
 from tilemm.kernels.epilogue.generator import Epilogue
+from tilemm.kernels.structs import Constant
 
 WARP_SIZE = 32
-CHUNK_BYTES = 16  # the widest access, and the alignment that TMA and cp.async need
+VECTOR_BYTES = 16  # the widest access, and the alignment that TMA and cp.async need
 KERNEL_HEADERS = Path(__file__).parent
 GPU_WRAPPERS = Path(__file__).parent / "ptx"
 
 _INCLUDE = re.compile(r'#include "(.+)"')
-Constant = int | bool | DType | Enum
+_FIELDS = re.compile(r"TM_FIELDS\((\w+)\);")
 
 
 class Part(NamedTuple):
@@ -53,6 +55,13 @@ class KernelConfig(ABC):
     def macros(self) -> str:
         return ""
 
+    def headers(self) -> list[str]:
+        return [self.header]
+
+    def instance(self, has_epilogue: bool) -> str:
+        """The struct with `Params` and `run`."""
+        return f"{self.struct}<Cfg, Epilogue>" if has_epilogue else f"{self.struct}<Cfg>"
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -70,11 +79,12 @@ class Kernel:
         members = "".join(map(_member, (config.constants() | {"threads": config.threads}).items()))
         generated = (
             f"namespace tilemm {{\n\nstruct Cfg {{\n{members}}};\n\n{self.epilogue.cuda() if self.epilogue else ''}\n"
-            f"using Kernel = {config.struct}<Cfg{', Epilogue' if self.epilogue else ''}>;\n\n"
+            f"using Kernel = {config.instance(bool(self.epilogue))};\n\n"
             "}  // namespace tilemm\n\n"
             f"TM_KERNEL({self.name}, tilemm::Kernel, {config.threads}, {config.blocks_per_sm})\n"
         )
-        headers = with_headers(config.header, (wrappers, KERNEL_HEADERS))
+        seen: set[str] = set()
+        headers = "".join(with_headers(name, (wrappers, KERNEL_HEADERS), seen) for name in config.headers())
         return f'#define TM_ARCH {self.generation}\n{config.macros()}{headers}#line 1 "generated.cu"\n{generated}'
 
 
@@ -95,7 +105,10 @@ def with_headers(name: str, folders: tuple[Path, ...], seen: set[str] | None = N
 
 @cache
 def read_header(name: str, folders: tuple[Path, ...]) -> str:
-    return next(folder / name for folder in folders if (folder / name).exists()).read_text(encoding="utf-8")
+    """With the fields of its structs in place: see structs.py."""
+    text = next(folder / name for folder in folders if (folder / name).exists()).read_text(encoding="utf-8")
+    params = f"{__package__}.{Path(name).parent}.params"
+    return _FIELDS.sub(lambda match: getattr(importlib.import_module(params), match[1]).cuda(), text)
 
 
 def _member(item: tuple[str, Constant]) -> str:

@@ -1,21 +1,25 @@
-"""Plans the passes that copy an operand into the workspace, in the form in which a kernel reads it."""
+"""Plans the launches that copy an operand into the workspace, in the form in which a kernel reads it."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from tilemm.fusion.formula import Formula, Output, Reduced, Step
 from tilemm.ir.dtypes import BOOL, FLOAT32, DType
 from tilemm.kernels.auxiliary.config import RealignConfig, RepackConfig
+from tilemm.kernels.auxiliary.params import RealignParams, RepackParams
 from tilemm.kernels.common.methods import LINE_BYTES, Form
-from tilemm.kernels.kernel import CHUNK_BYTES, Kernel, ceil_div
+from tilemm.kernels.common.params import Sizes
+from tilemm.kernels.kernel import VECTOR_BYTES, Kernel, ceil_div
 from tilemm.plan.epilogues import add_pointwise
-from tilemm.plan.launch import Draft, Launch
-from tilemm.plan.parameters import Packer, TileOrder
+from tilemm.plan.launch import Launch, PlanBuilder
+from tilemm.plan.parameters import matrix, pack, tile_order
 from tilemm.plan.problem import Merging, Problem
-from tilemm.plan.tensors import Tensor
+from tilemm.plan.tensors import Layout, Tensor
 
+_LONG_ROW_BYTES = 8 * LINE_BYTES  # from here on, padding a row to whole cache lines adds an eighth at most
 _PURPOSES = {
     Form.SAME: "K-major {}",
     Form.TF32: "values rounded to tf32",
@@ -50,25 +54,25 @@ class Lines(NamedTuple):
         """What is broadcast over a batch is copied once."""
         return Lines(tensor, tensor.own_batch(batch), rows, length)
 
-    def reserve(self, draft: Draft, dtype: DType, pitch: int) -> Tensor:
-        (outer, inner), matrix = self.batch, self.rows * pitch
-        strides = (inner * matrix * (outer > 1), matrix * (inner > 1), pitch * (self.rows > 1), int(pitch > 1))
-        return draft.reserve(dtype, outer * inner * matrix, strides)
+    def reserve(self, builder: PlanBuilder, dtype: DType, pitch: int) -> Tensor:
+        shape = (*self.batch, self.rows, pitch)
+        dense = zip(shape, Layout.contiguous(shape, dtype).strides, strict=True)
+        return builder.reserve(dtype, math.prod(shape), tuple(stride if size > 1 else 0 for size, stride in dense))
 
 
 def _pitch(length: int, dtype: DType) -> int:
-    unit = (LINE_BYTES if length * dtype.size >= 8 * LINE_BYTES else CHUNK_BYTES) // dtype.size
+    unit = (LINE_BYTES if length * dtype.size >= _LONG_ROW_BYTES else VECTOR_BYTES) // dtype.size
     return ceil_div(length, unit) * unit
 
 
-def add_realign(draft: Draft, lines: Lines) -> Tensor:
+def add_realign(builder: PlanBuilder, lines: Lines) -> Tensor:
     source, batch, count, length = lines
     pitch, config = _pitch(length, source.dtype), RealignConfig(source.dtype)
-    copy = lines.reserve(draft, source.dtype, pitch)
-    order = TileOrder.covering(batch, count, length, config.tile, band=1)
-    arguments = Packer().matrix(source).matrix(copy).words(count, length).tile_order(order).finish()
+    copy = lines.reserve(builder, source.dtype, pitch)
+    order = tile_order(batch, count, length, config.tile, band=1)
+    parameters = pack(RealignParams(matrix(source), matrix(copy), Sizes(count, length), order))
     why = f"copies a {count}x{length} operand to a pitch of {pitch}, since its lines are not dense and on 16 bytes"
-    draft.launches.append(Launch(Kernel(config, None, draft.target.generation), order.count, arguments, why))
+    builder.launches.append(Launch(Kernel(config, None, builder.target.generation), order.count, parameters, why))
     return copy
 
 
@@ -79,32 +83,32 @@ def plane_length(depth: int, form: Form) -> int:
     return ceil_div(depth, LINE_BYTES) * LINE_BYTES if form is Form.BYTES else depth
 
 
-def add_repack(draft: Draft, lines: Lines, form: Form, dtype: DType) -> tuple[Tensor, Tensor]:
-    """The copy, and for halves the peak of each row."""
+def add_repack(builder: PlanBuilder, lines: Lines, form: Form, dtype: DType) -> tuple[Tensor, Tensor | None]:
+    """The copy, and for halves the amax of each row."""
     source, batch, count, length = lines
-    padded = plane_length(length, form) // (1 + (form is Form.HALVES))
+    padded = plane_length(length, form) // (2 if form is Form.HALVES else 1)
     if form in (Form.SAME, Form.TF32):
         padded = pitch = _pitch(length, dtype)
     else:
         pitch = padded * source.dtype.size // dtype.size
-    peaks = _add_peaks(draft, lines) if form is Form.HALVES else Tensor(None, FLOAT32, 0, (0, 0, 0, 0))
-    copy = lines.reserve(draft, dtype, pitch)
+    amax = _add_amax(builder, lines) if form is Form.HALVES else None
+    copy = lines.reserve(builder, dtype, pitch)
 
     config = RepackConfig(source.dtype, dtype, form, source.runs_along_rows)
     dense, extent = (source, length) if config.k_major else (source.transposed(), count)
     config = replace(config, aligned=dense.has_aligned_rows(extent, config.vector_bytes))
-    order = TileOrder.covering(batch, count, padded, config.tile, band=1)
-    packer = Packer().matrix(source).matrix(copy).matrix(peaks).words(count, length).words(padded).tile_order(order)
+    order = tile_order(batch, count, padded, config.tile, band=1)
+    params = RepackParams(matrix(source), matrix(copy), matrix(amax), Sizes(count, length), padded, order)
     why = f"copies a {count}x{length} {source.dtype} operand as {_PURPOSES[form].format(dtype)}"
-    draft.launches.append(Launch(Kernel(config, None, draft.target.generation), order.count, packer.finish(), why))
-    return copy, peaks
+    builder.launches.append(Launch(Kernel(config, None, builder.target.generation), order.count, pack(params), why))
+    return copy, amax
 
 
-def _add_peaks(draft: Draft, lines: Lines) -> Tensor:
+def _add_amax(builder: PlanBuilder, lines: Lines) -> Tensor:
     source, batch, count, length = lines
-    peaks = lines.reserve(draft, FLOAT32, 1)
-    merging = Merging(batch, count, 1, (), (peaks,), _AS_REDUCED, (), (False, False, False, True), (0,))
+    amax = lines.reserve(builder, FLOAT32, 1)
+    merging = Merging(batch, count, 1, (), (amax,), _AS_REDUCED, (), (False, False, False, True), (0,))
     problem = Problem(batch, count, length, (source,), (), _LARGEST_FINITE_SIZE, (), mergings=(merging,))
-    with draft.briefly():
-        add_pointwise(draft, problem.row_major(), f"finds the peak of each row of a {count}x{length} operand")
-    return peaks
+    with builder.briefly():
+        add_pointwise(builder, problem.row_major(), f"finds the amax of each row of a {count}x{length} operand")
+    return amax

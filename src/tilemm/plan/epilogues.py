@@ -1,28 +1,55 @@
-"""Plans what every kernel has after its sums: the epilogue's form, and the partials and launches of reductions."""
+"""Plans what every kernel has after its main loop: the epilogue's form, and the partials and launches of reductions."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tilemm.ir.dtypes import UINT8
 from tilemm.kernels.auxiliary.config import FinishConfig, PointwiseConfig
+from tilemm.kernels.auxiliary.params import FinishParams, PointwiseParams
+from tilemm.kernels.common.params import Batch, Scalar, ScalarSlot, Sizes
 from tilemm.kernels.epilogue.generator import Epilogue, Input, Reducer, Role
-from tilemm.kernels.kernel import CHUNK_BYTES, WARP_SIZE, Kernel, Part, ceil_div
-from tilemm.plan.launch import Draft, Launch
-from tilemm.plan.parameters import Packer, Partials, TileOrder
+from tilemm.kernels.epilogue.params import Generated, Partials, Reduction
+from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, Part, ceil_div
+from tilemm.plan.launch import Launch, PlanBuilder
+from tilemm.plan.parameters import address_of, matrix, matrix_or_position, pack, tile_order
 from tilemm.plan.problem import Elementwise, Merging, Problem
 from tilemm.plan.tensors import Tensor
 
 _FETCHED_BYTES = 8  # an element, over all inputs: more would crowd the stages out of shared memory
-_RUN = 4
-_PARTS_A_HELPER = 8
+RUN = 4  # the neighbours that a thread of the pointwise and register kernels holds
+_PARTS_A_HELPER = 8  # as many as it loads at once
+# The rows that a warp of the pointwise kernel takes. Many make few partials of a reduction down columns. A few keep
+# more loads in flight, where the maths is so light that memory sets the pace.
+_ROWS_WHEN_REDUCING_DOWN, _ROWS_WHEN_LIGHT, _LIGHT_COST = 16, 4, 32
+
+
+class States(NamedTuple):
+    """One reduction's partials in the workspace."""
+
+    tensor: Tensor  # its offset counts bytes, and its strides count states
+    reduced: tuple[bool, ...]
+
+
+def epilogue_params(epilogue: Epilogue, problem: Elementwise, states: Sequence[States] = ()) -> Generated:
+    """`states` are those that it writes, or for a finishing kernel those that it merges."""
+    written, merged = (states, ()) if epilogue.reductions else ((), states)
+    return epilogue.params(
+        result=list(map(matrix, problem.results)),
+        input=list(map(matrix_or_position, problem.inputs)),
+        reduction=[Reduction(matrix(tensor), Batch(*reduced[:2])) for tensor, reduced in written],
+        partials=[Partials(address_of(tensor)) for tensor, _ in merged],
+        scalar=[Scalar(ScalarSlot(*slot)) for slot in zip(problem.scalars, epilogue.scalars, strict=True)],
+    )
 
 
 def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> Epilogue:
     """`width` is the neighbours that a thread holds. The layouts decide whether they can move together."""
 
     def comes_in_runs(tensor: Tensor, length: int) -> bool:
-        aligned = tensor.has_aligned_rows(problem.n, min(length * tensor.dtype.size, CHUNK_BYTES))
+        aligned = tensor.has_aligned_rows(problem.n, min(length * tensor.dtype.size, VECTOR_BYTES))
         return tensor.buffer is not None and problem.n % length == 0 and aligned
 
     inputs = []
@@ -30,9 +57,9 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
     for tensor in problem.inputs:
         role = Role.ROW if tensor.column_stride == 0 else Role.COLUMN if tensor.row_stride == 0 else Role.ELEMENT
         size = tensor.dtype.size
-        if role is Role.ELEMENT and size <= room and comes_in_runs(tensor, CHUNK_BYTES // size):
+        if role is Role.ELEMENT and size <= room and comes_in_runs(tensor, VECTOR_BYTES // size):
             role, room = Role.FETCHED, room - size
-        elif role is Role.ELEMENT and width == _RUN and comes_in_runs(tensor, _RUN):
+        elif role is Role.ELEMENT and width == RUN and comes_in_runs(tensor, RUN):
             role = Role.IN_RUNS
         inputs.append(Input(tensor.dtype, role, is_position=tensor.buffer is None))
     widths = tuple(width if comes_in_runs(result, width) else 1 for result in problem.results)
@@ -65,7 +92,7 @@ def partial_bytes(problem: Problem, epilogue: Epilogue, part: Part) -> int:
     )
 
 
-def reserve_partials(draft: Draft, problem: Problem, part: Part) -> list[Partials]:
+def reserve_partials(builder: PlanBuilder, problem: Problem, part: Part) -> list[States]:
     """For each reduction, its states as [part][element of the reduced result]."""
     found, reducers, counts = {}, _reducers(problem), _partial_counts(problem, part)
     for merging in problem.mergings:
@@ -74,44 +101,50 @@ def reserve_partials(draft: Draft, problem: Problem, part: Part) -> list[Partial
             strides[axis] = states
             states *= counts[axis] if merging.reduced[axis] else problem.sizes[axis]
         for number in merging.reductions:
-            memory = draft.reserve(UINT8, states * reducers[number].state_bytes, tuple(strides))
-            found[number] = Partials(memory, merging.reduced)
+            memory = builder.reserve(UINT8, states * reducers[number].state_bytes, tuple(strides))
+            found[number] = States(memory, merging.reduced)
     return [found[number] for number in sorted(found)]
 
 
-def add_finishes(draft: Draft, problem: Problem, part: Part, partials: list[Partials]) -> None:
+def add_finishes(builder: PlanBuilder, problem: Problem, part: Part, partials: list[States]) -> None:
     config, reducers = FinishConfig(), _reducers(problem)
     for merging in problem.mergings:
         parts, elements = _parts(problem, merging, part), math.prod(merging.sizes)
         # Helpers shorten the walk over the parts, but a block should still read whole sectors of each.
         helpers = min(WARP_SIZE, _power_of_two_up_to(max(1, parts // _PARTS_A_HELPER)))
-        if elements < _PARTS_A_HELPER and not draft.batch_invariant:
+        if elements < _PARTS_A_HELPER and not builder.batch_invariant:
             helpers = min(config.threads, _power_of_two_up_to(parts))
         width = config.threads // helpers
 
         plain = epilogue_for(merging)
         merged = tuple(Reducer(*reducers[number][:2]) for number in merging.reductions)
         epilogue = Epilogue(plain.formula, plain.inputs, plain.store_widths, partials=merged)
-        packer = Packer().long_words(parts, elements).words(width, merging.batch[1], merging.m, merging.n)
-        arguments = packer.epilogue(epilogue, merging, [partials[number] for number in merging.reductions]).finish()
+        own = epilogue_params(epilogue, merging, [partials[number] for number in merging.reductions])
+        parameters = pack(FinishParams(parts, elements, width, merging.batch[1], Sizes(merging.m, merging.n), own))
         why = f"merges {parts} partials of {' and '.join(r.kind for r in merged)} for each of {elements} elements"
-        kernel = Kernel(config, epilogue, draft.target.generation)
+        kernel = Kernel(config, epilogue, builder.target.generation)
         shared_bytes = config.threads * epilogue.state_bytes
-        draft.launches.append(Launch(kernel, ceil_div(elements, width), arguments, why, shared_bytes))
+        builder.launches.append(Launch(kernel, ceil_div(elements, width), parameters, why, shared_bytes))
 
 
 def _power_of_two_up_to(count: int) -> int:
     return 1 << (count.bit_length() - 1)
 
 
-def add_pointwise(draft: Draft, problem: Problem, why: str, sums: Tensor | None = None, slices: int = 0) -> None:
-    """The epilogue alone. With `sums`, its product is the sum of these slices."""
-    epilogue = epilogue_for(problem, _RUN)
-    down = any(reducer.down for reducer in epilogue.reductions)
-    config = PointwiseConfig(1 if sums else 16 if down else 4 if epilogue.cost < 32 else 1)
-    order = TileOrder.covering(problem.batch, problem.m, problem.n, config.tile, band=1)
-    partials = reserve_partials(draft, problem, config.part)
-    packer = Packer().matrix(sums or Tensor(None, UINT8, 0, (0, 0, 0, 0))).words(slices).words(problem.m, problem.n)
-    arguments = packer.tile_order(order).epilogue(epilogue, problem, partials).finish()
-    draft.launches.append(Launch(Kernel(config, epilogue, draft.target.generation), order.count, arguments, why))
-    add_finishes(draft, problem, config.part, partials)
+def add_pointwise(
+    builder: PlanBuilder, problem: Problem, why: str, partial_sums: Tensor | None = None, splits: int = 0
+) -> None:
+    """The epilogue alone. With `partial_sums`, its product is the sum of that many splits of K."""
+    epilogue = epilogue_for(problem, RUN)
+    if partial_sums:
+        config = PointwiseConfig(warp_rows=1)
+    elif any(reducer.down for reducer in epilogue.reductions):
+        config = PointwiseConfig(_ROWS_WHEN_REDUCING_DOWN)
+    else:
+        config = PointwiseConfig(_ROWS_WHEN_LIGHT if epilogue.cost < _LIGHT_COST else 1)
+    order = tile_order(problem.batch, problem.m, problem.n, config.tile, band=1)
+    partials = reserve_partials(builder, problem, config.part)
+    own = epilogue_params(epilogue, problem, partials)
+    parameters = pack(PointwiseParams(matrix(partial_sums), splits, Sizes(problem.m, problem.n), order, own))
+    builder.launches.append(Launch(Kernel(config, epilogue, builder.target.generation), order.count, parameters, why))
+    add_finishes(builder, problem, config.part, partials)

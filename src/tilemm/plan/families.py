@@ -8,7 +8,7 @@ from tilemm.ir.dtypes import FLOAT32, INT32, INT64, Kind
 from tilemm.kernels.common.methods import LINE_BYTES, Form, Lack, Method, method_for
 from tilemm.kernels.kernel import ceil_div
 from tilemm.options import Options
-from tilemm.plan.ladder import slice_length, tile_count
+from tilemm.plan.ladder import SKINNY_ROWS, SMALL_TILE, split_k_for, tile_count
 from tilemm.plan.launch import refusal
 from tilemm.plan.problem import Problem
 from tilemm.plan.target import Target
@@ -16,11 +16,14 @@ from tilemm.plan.target import Target
 _TENSOR_RUNGS = ("wgmma", "mma")
 
 # Microseconds on an H100, for telling whether splitting the operands pays.
-_PASSES = {Form.BYTES: 2.3, Form.HALVES: 5.5}  # their launches
+_COPY_LAUNCHES = {Form.BYTES: 2.3, Form.HALVES: 5.5}  # that split them
 _BYTE = 0.4e-6  # that they read or write
 _TERM_LINE = 0.15  # of an SM's tensor cores, for one line of one term of a 64x64 tile
 _SCALAR_STEP = {FLOAT32: 0.024, INT32: 0.04, INT64: 0.185}  # and of its other units, for one k
 _LONE_STEP = 0.06  # the same, where a block has its SM to itself
+_CROWDED_STEPS = 3  # and how much longer a step takes where split-K puts several blocks there
+
+_FEW_TILES = 0.25  # for each SM. With fewer, the shared kernel's small tiles use more of the device.
 
 
 class Family(NamedTuple):
@@ -33,7 +36,9 @@ def choose_family(problem: Problem, target: Target, options: Options, precision:
     pinned, dtype = options.kernel, problem.a.dtype
 
     def method_of(family: str) -> Method | Lack:
-        return method_for(family, target.generation, dtype, problem.b.dtype, problem.formula.sum_types[0], precision)
+        return method_for(
+            family, target.generation, dtype, problem.b.dtype, problem.formula.accumulator_types[0], precision
+        )
 
     if pinned.kernel != "auto":
         method = method_of(pinned.kernel) if pinned.kernel in _TENSOR_RUNGS else None
@@ -56,23 +61,24 @@ def choose_family(problem: Problem, target: Target, options: Options, precision:
     is_free = unpinned and not (options.batch_invariant and problem.mergings)
     if (
         is_free
-        and 4 * tile_count(problem, (64, 64, 0)) < target.sms
-        and not slice_length(problem, "register", target, options)
+        and tile_count(problem, SMALL_TILE) < _FEW_TILES * target.sms
+        and split_k_for(problem, "register", target, options).splits == 1
     ):
         return Family("shared", None, "too few tiles to fill the device with the register kernel's")
     return Family("register", None, why)
 
 
 def _splitting_pays(problem: Problem, method: Method, target: Target, options: Options) -> bool:
-    if method.form not in _PASSES:
+    if method.form not in _COPY_LAUNCHES:
         return True
     size, depth = problem.a.dtype.size, sum(product.k for product in problem.products)
-    waves, step = tile_count(problem, (64, 64, 0)) / target.sms, _SCALAR_STEP[method.sum_type]
-    length = slice_length(problem, "register", target, options)
-    alone = _PASSES[Form.BYTES] + 3 * step * length if length else _LONE_STEP * depth
-    scalar = max(waves * depth * step / (1 + (problem.m <= 32)), alone)
+    waves, step = tile_count(problem, SMALL_TILE) / target.sms, _SCALAR_STEP[method.accumulator_type]
+    length = split_k_for(problem, "register", target, options).length
+    alone = _COPY_LAUNCHES[Form.BYTES] + _CROWDED_STEPS * step * length if length else _LONE_STEP * depth
+    scalar = max(waves * depth * step / (2 if problem.m <= SKINNY_ROWS else 1), alone)
 
     lines = ceil_div(depth * size // method.planes, LINE_BYTES)
-    row_bytes = depth * size * (1 + (method.form is Form.HALVES)) + lines * LINE_BYTES * method.planes
-    passes = _PASSES[method.form] + problem.batches * (problem.m + problem.n) * row_bytes * _BYTE
-    return passes + max(1, waves * lines) * method.terms * _TERM_LINE < scalar
+    reads = 2 if method.form is Form.HALVES else 1  # the amax is found first
+    row_bytes = depth * size * reads + lines * LINE_BYTES * method.planes
+    copies = _COPY_LAUNCHES[method.form] + problem.batches * (problem.m + problem.n) * row_bytes * _BYTE
+    return copies + max(1, waves * lines) * method.terms * _TERM_LINE < scalar

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tilemm.fusion.chain import Buffer, Chain, Fusion, Maths
 from tilemm.fusion.views import Access
 from tilemm.ir.shapes import MAX_DIMENSION, Shape
-from tilemm.kernels.kernel import CHUNK_BYTES, ceil_div
+from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
 from tilemm.plan.problem import Merging, Operands, Problem
 from tilemm.plan.tensors import Layout, Tensor
 
@@ -53,8 +53,8 @@ def fold(chain: Chain, layouts: Sequence[Layout]) -> Iterator[tuple[Problem, int
 
 
 def _temporary_layout(buffer: Buffer) -> Layout:
-    """An operand's rows are padded to whole chunks, so that the tensor cores take it as it is."""
-    shape, unit = buffer.shape, CHUNK_BYTES // buffer.dtype.size
+    """An operand's rows are padded to whole vectors, so that the tensor cores take it as it is."""
+    shape, unit = buffer.shape, VECTOR_BYTES // buffer.dtype.size
     padded = (*shape[:-1], ceil_div(shape[-1], unit) * unit) if buffer.is_operand and shape else shape
     return Layout.contiguous(padded, buffer.dtype)._replace(shape=shape)
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tilemm.errors import OptionError
+from tilemm.errors import OptionError, counted
 from tilemm.ir.dtypes import DType
 from tilemm.kernels.kernel import Kernel, ceil_div
 from tilemm.options import Config
 from tilemm.plan.folding import WORKSPACE_ALIGNMENT
-from tilemm.plan.parameters import Arguments
+from tilemm.plan.parameters import Parameters
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
@@ -20,18 +20,16 @@ from tilemm.plan.tensors import Tensor
 class Launch:
     kernel: Kernel
     blocks: int
-    arguments: Arguments
+    parameters: Parameters
     description: str
     shared_bytes: int = 0
     cluster: int = 1
 
     def __str__(self) -> str:
-        return (
-            f"{self.kernel.config.family}: {self.description}\n"
-            f"   {self.blocks} blocks of {self.kernel.config.threads} threads"
-            + f" in clusters of {self.cluster}" * (self.cluster > 1)
-            + f", {self.shared_bytes} bytes of shared memory"
-        )
+        grid = f"{self.blocks} blocks of {self.kernel.config.threads} threads"
+        if self.cluster > 1:
+            grid += f" in clusters of {self.cluster}"
+        return f"{self.kernel.config.family}: {self.description}\n   {grid}, {self.shared_bytes} bytes of shared memory"
 
 
 @dataclass(frozen=True)
@@ -45,10 +43,9 @@ class Plan:
         return "\n".join(f"// ======== {k.name}: a translation unit of its own\n{k.source()}" for k in kernels)
 
     def __str__(self) -> str:
-        count = len(self.launches)
         return "\n".join(
             [
-                f"{count} launch{'es' * (count != 1)} on {self.target.name} ({self.target.arch}), "
+                f"{counted(len(self.launches), 'launch', 'launches')} on {self.target.name} ({self.target.arch}), "
                 f"with {self.workspace_bytes} bytes of workspace",
                 *(f"{number}. {launch}" for number, launch in enumerate(self.launches, start=1)),
             ]
@@ -56,7 +53,7 @@ class Plan:
 
 
 @dataclass
-class Draft:
+class PlanBuilder:
     """A plan while it is being made."""
 
     target: Target

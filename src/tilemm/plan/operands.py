@@ -8,9 +8,9 @@ from functools import cache
 
 from tilemm.ir.dtypes import FLOAT32, DType
 from tilemm.kernels.common.methods import Form, Method
-from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.copies import Lines, add_realign, add_repack, plane_length
-from tilemm.plan.launch import Draft
+from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.tensors import Tensor
 
@@ -31,24 +31,26 @@ def _is_k_major(operands: Sequence[tuple[Tensor, int]], rows: int) -> bool:
     return operands[0][0].runs_along_rows
 
 
-def staged(draft: Draft, problem: Problem, method: Method, by_tma: bool = True) -> Problem:
-    """The problem on operands that the method can read. Without TMA their lines must also end on a chunk."""
+def prepared(builder: PlanBuilder, problem: Problem, method: Method, by_tma: bool = True) -> Problem:
+    """The problem on operands that the method can read. Without TMA their lines must also end on a vector."""
     if method.size == problem.a.dtype.size == 2:
         problem = _with_interleaved_columns(problem)
     form = Form.SAME if by_tma and method.form is Form.TF32 else method.form  # TMA rounds as it loads
-    peaks: dict[Tensor, Tensor] = {}
+    amax: dict[Tensor, Tensor] = {}  # of each copy that is in halves
 
     @cache
     def readable(operand: Tensor, rows: int, depth: int, k_major: bool, dtype: DType) -> Tensor:
         source, count, length = (operand, rows, depth) if k_major else (operand.transposed(), depth, rows)
         lines = Lines.of(source, problem.batch, count, length)
         if form is Form.SAME and dtype is operand.dtype:
-            if source.suits_tma(count, length) and (by_tma or length * dtype.size % CHUNK_BYTES == 0):
+            if source.suits_tma(count, length) and (by_tma or length * dtype.size % VECTOR_BYTES == 0):
                 return operand
             if source.runs_along_rows or not method.needs_k_major:
-                copy = add_realign(draft, lines)
+                copy = add_realign(builder, lines)
                 return copy if k_major else copy.transposed()
-        copy, peaks[copy] = add_repack(draft, lines, form, dtype)
+        copy, amax_of_rows = add_repack(builder, lines, form, dtype)
+        if amax_of_rows:
+            amax[copy] = amax_of_rows
         return copy
 
     rewritten = method.needs_k_major or method.size != problem.a.dtype.size
@@ -61,17 +63,17 @@ def staged(draft: Draft, problem: Problem, method: Method, by_tma: bool = True) 
         )
         for a, b, k in problem.products
     )
-    problem = replace(problem, products=products, staged_for=method)
+    problem = replace(problem, products=products, prepared_for=method)
     if form is not Form.HALVES:
         return problem
-    scales = [scale for a, b, _ in products for scale in (peaks[a], peaks[b].transposed())]
+    scales = [scale for a, b, _ in products for scale in (amax[a], amax[b].transposed())]
     formula = problem.formula.with_scaled_products(len(problem.inputs))
     return replace(problem, inputs=(*problem.inputs, *scales), formula=formula)
 
 
-def rounded_to_tf32(draft: Draft, problem: Problem) -> Problem:
+def rounded_to_tf32(builder: PlanBuilder, problem: Problem) -> Problem:
     """For the rungs with no tensor cores, so that the precision means the same in every kernel."""
-    return staged(draft, problem, Method(FLOAT32, FLOAT32, FLOAT32, form=Form.TF32), by_tma=False)
+    return prepared(builder, problem, Method(FLOAT32, FLOAT32, FLOAT32, form=Form.TF32), by_tma=False)
 
 
 def _with_interleaved_columns(problem: Problem) -> Problem:

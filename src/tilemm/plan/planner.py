@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tilemm.fusion.chain import Chain
 from tilemm.options import Options
@@ -10,17 +11,18 @@ from tilemm.plan import ladder
 from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.families import choose_family
 from tilemm.plan.folding import fold
-from tilemm.plan.launch import Draft, Plan
-from tilemm.plan.operands import rounded_to_tf32, staged
+from tilemm.plan.launch import Plan, PlanBuilder
+from tilemm.plan.operands import prepared, rounded_to_tf32
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90 import ranking
 from tilemm.plan.sm90.launches import add_wgmma
-from tilemm.plan.sm90.schedules import Choice
+from tilemm.plan.sm90.schedules import Schedule
+from tilemm.plan.split_k import add_split_k
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Layout
 
 # Given the problem and the Hopper schedules that suit it, the most promising first: the one to use, and why.
-Chooser = Callable[[Problem, list[Choice]], tuple[Choice, str]]
+Chooser = Callable[[Problem, list[Schedule]], tuple[Schedule, str]]
 
 _LOWER_RUNGS = {
     "naive": ladder.add_naive,
@@ -30,7 +32,7 @@ _LOWER_RUNGS = {
 }
 
 
-def trust_the_model(problem: Problem, ranked: list[Choice]) -> tuple[Choice, str]:
+def trust_the_model(problem: Problem, ranked: list[Schedule]) -> tuple[Schedule, str]:
     return ranked[0], f"the cost model's choice among {len(ranked)} schedules"
 
 
@@ -38,25 +40,24 @@ def plan(
     chain: Chain, layouts: Sequence[Layout], target: Target, options: Options, choose: Chooser = trust_the_model
 ) -> Plan:
     """`layouts` are the arrays' and the results'."""
-    draft = Draft(target, len(layouts), options.batch_invariant)
+    builder = PlanBuilder(target, len(layouts), options.batch_invariant)
     for problem, temporaries in fold(chain, layouts):
-        draft.release_workspace(keep=temporaries)
+        builder.release_workspace(keep=temporaries)
         if not (options.batch_invariant and problem.mergings):  # the layouts at M = 1 must not change the order
             problem = problem.row_major()
         if not problem.products:
-            add_pointwise(draft, problem, f"{problem}, with no product")
+            add_pointwise(builder, problem, f"{problem}, with no product")
             continue
         precision = problem.precision_under(options.precision)
         family, method, why = choose_family(problem, target, options, precision)
         if method:
-            problem = staged(draft, problem, method, by_tma=family == "wgmma")
+            problem = prepared(builder, problem, method, by_tma=family == "wgmma")
         elif precision == "tf32":
-            problem = rounded_to_tf32(draft, problem)
+            problem = rounded_to_tf32(builder, problem)
         if family == "wgmma":
-            choice, reason = choose(problem, ranking.ranked(problem, target, options.kernel, options.batch_invariant))
-            add_wgmma(draft, problem, choice, f"{why}; {reason}")
-        elif length := ladder.slice_length(problem, family, target, options):
-            ladder.add_sliced(draft, problem, length, _LOWER_RUNGS[family], options.kernel, why)
+            schedule, reason = choose(problem, ranking.ranked(problem, target, options.kernel, options.batch_invariant))
+            add_wgmma(builder, problem, schedule, f"{why}; {reason}")
         else:
-            _LOWER_RUNGS[family](draft, problem, options.kernel, why)
-    return draft.finish()
+            add_main = partial(_LOWER_RUNGS[family], builder, pinned=options.kernel, why=why)
+            add_split_k(builder, problem, ladder.split_k_for(problem, family, target, options), add_main)
+    return builder.finish()

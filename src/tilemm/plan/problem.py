@@ -20,6 +20,28 @@ class Operands(NamedTuple):
     k: int
 
 
+class SplitK(NamedTuple):
+    """How K is shared among blocks, where the tiles alone would leave the device idle.
+
+    The splits' partial sums are added in their order: by a cluster that has a block for each, or else by a second
+    launch, through the workspace. The outer batch axis of the first launch then counts the splits.
+    """
+
+    splits: int = 1
+    in_cluster: bool = False
+    length: int = 0  # each takes this much of K in one piece. With 0 they take its k-blocks in turn, as TMA prefers.
+
+    @property
+    def through_workspace(self) -> bool:
+        return self.splits > 1 and not self.in_cluster
+
+    def __str__(self) -> str:
+        return f"split-K by {self.splits} {'in a cluster' if self.in_cluster else 'through the workspace'}"
+
+
+NO_SPLIT = SplitK()
+
+
 @dataclass(frozen=True)
 class Elementwise:
     batch: tuple[int, int]
@@ -58,16 +80,16 @@ class Merging(Elementwise):
 class Problem(Elementwise):
     products: tuple[Operands, ...] = ()
     mergings: tuple[Merging, ...] = ()
-    fixed_order: bool = False  # its sums must have the same bits in any tile, so K is never split
+    fixed_order: bool = False  # its accumulators must have the same bits in any tile, so K is never split
     interleaved: bool = False  # `products` has one entry, with 2 n columns: two products, column by column in turn
-    slice_k: int = 0  # on the lower rungs: the outer batch axis counts slices of K, of this length
+    split_k: SplitK = NO_SPLIT
     precision: str | None = None  # its own, which overrides the option
-    staged_for: Method | None = None  # once its operands are as the tensor cores read them
+    prepared_for: Method | None = None  # once its operands are as the tensor cores read them
 
     @property
     def method(self) -> Method:
-        assert self.staged_for
-        return self.staged_for
+        assert self.prepared_for
+        return self.prepared_for
 
     @property
     def a(self) -> Tensor:
@@ -82,8 +104,13 @@ class Problem(Elementwise):
         return self.products[0].k
 
     @property
+    def spread(self) -> int:
+        """The rows of B for each column of the result."""
+        return 2 if self.interleaved else 1
+
+    @property
     def b_rows(self) -> int:
-        return self.n * (1 + self.interleaved)
+        return self.n * self.spread
 
     @property
     def shares_a(self) -> bool:
@@ -98,7 +125,7 @@ class Problem(Elementwise):
         products = tuple(Operands(b, a, k) for a, b, k in self.products)
         mergings = tuple(merging.transposed() for merging in self.mergings)
         turned = replace(self.with_tensors(Tensor.transposed), m=self.n, n=self.m, products=products, mergings=mergings)
-        return replace(turned, staged_for=self.staged_for and self.staged_for.swapped())
+        return replace(turned, prepared_for=self.prepared_for and self.prepared_for.swapped())
 
     def row_major(self) -> Problem:
         """Kernels store, load and reduce best along rows, so a problem that runs down columns is transposed."""
@@ -110,8 +137,10 @@ class Problem(Elementwise):
         return self.transposed() if down else self
 
     def __str__(self) -> str:
-        method = self.staged_for
-        halves = 1 + bool(method and method.summing is Summing.HALVES)
-        shapes = [f"{self.m}x{self.n}x{product.k // halves}" for product in self.products] * (1 + self.interleaved)
-        sizes = f"{self.batches} of " * (self.batches > 1) + (" and ".join(shapes) or f"{self.m}x{self.n}")
+        method = self.prepared_for
+        halves = 2 if method and method.summing is Summing.HALVES else 1
+        shapes = [f"{self.m}x{self.n}x{product.k // halves}" for product in self.products] * self.spread
+        sizes = " and ".join(shapes) or f"{self.m}x{self.n}"
+        if self.batches > 1:
+            sizes = f"{self.batches} of {sizes}"
         return f"{sizes} {method}" if method else sizes

@@ -1,41 +1,49 @@
-"""Splits K through the workspace: a kernel stores each slice's plain sums, and a second adds them in order."""
+"""Plans split-K, for every kernel family. problem.py has its description."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from tilemm.fusion.formula import Formula
 from tilemm.kernels.kernel import ceil_div
-from tilemm.plan.epilogues import add_pointwise
-from tilemm.plan.launch import Draft
-from tilemm.plan.problem import Problem
+from tilemm.plan.epilogues import RUN, add_pointwise
+from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.problem import Operands, Problem, SplitK
 from tilemm.plan.tensors import Tensor
 
 _MAX_PARTIALS_BYTES = 48 << 20
 
 
-def most_slices(problem: Problem) -> int:
-    """The slices take the outer batch axis, so that must be free."""
-    if problem.batch[0] > 1 or len(problem.formula.sum_types) > 1:
+def most_splits(problem: Problem) -> int:
+    """The splits take the outer batch axis, so that must be free."""
+    if problem.batch[0] > 1 or len(problem.formula.accumulator_types) > 1:
         return 1
-    return max(1, _MAX_PARTIALS_BYTES // (_strides(problem)[0] * problem.formula.sum_types[0].size))
+    return max(1, _MAX_PARTIALS_BYTES // (_strides(problem)[0] * problem.formula.accumulator_types[0].size))
 
 
-def partials_problem(problem: Problem, slices: int, partials: Tensor | None = None) -> Problem:
-    """The first half of a split. For ranking, its partial sums need no place."""
-    partials = partials or Tensor(0, problem.formula.sum_types[0], 0, _strides(problem))
-    formula, sizes = Formula.product_alone(partials.dtype), ((slices, problem.batch[1]), problem.m, problem.n)
-    return Problem(*sizes, (), (partials,), formula, (), problem.products, staged_for=problem.staged_for)
+def partials_problem(problem: Problem, split_k: SplitK, partials: Tensor | None = None) -> Problem:
+    """The first launch's, through the workspace. For ranking, its partial sums need no place."""
+    partials = partials or Tensor(0, problem.formula.accumulator_types[0], 0, _strides(problem))
+    formula, sizes = Formula.product_alone(partials.dtype), ((split_k.splits, problem.batch[1]), problem.m, problem.n)
+    products = problem.products
+    if split_k.length:
+        a, b = (replace(x, strides=(split_k.length * x.column_stride, *x.strides[1:])) for x in (problem.a, problem.b))
+        products = (Operands(a, b, problem.k),)
+    return Problem(*sizes, (), (partials,), formula, (), products, split_k=split_k, prepared_for=problem.prepared_for)
 
 
-def add_in_slices(draft: Draft, problem: Problem, slices: int, add_main: Callable[[Problem], None]) -> None:
-    strides = _strides(problem)
-    partials = draft.reserve(problem.formula.sum_types[0], slices * strides[0], strides)
-    add_main(partials_problem(problem, slices, partials))
-    add_pointwise(draft, problem, f"adds the {slices} slices in order, then runs the epilogue", partials, slices)
+def add_split_k(builder: PlanBuilder, problem: Problem, split_k: SplitK, add_main: Callable[[Problem], None]) -> None:
+    if not split_k.through_workspace:
+        add_main(replace(problem, split_k=split_k))
+        return
+    strides, splits = _strides(problem), split_k.splits
+    partials = builder.reserve(problem.formula.accumulator_types[0], splits * strides[0], strides)
+    add_main(partials_problem(problem, split_k, partials))
+    add_pointwise(builder, problem, f"adds the {splits} splits of K in order, then runs the epilogue", partials, splits)
 
 
 def _strides(problem: Problem) -> tuple[int, int, int, int]:
     """Row-major for the problem as the user gave it, so that the launch which adds them reads along lines."""
-    pitch = ceil_div(problem.n, 4) * 4
+    pitch = ceil_div(problem.n, RUN) * RUN
     return problem.batch[1] * problem.m * pitch, problem.m * pitch, pitch, 1

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
-from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.kernel import VECTOR_BYTES
 
 
 class Layout(NamedTuple):
@@ -18,7 +18,7 @@ class Layout(NamedTuple):
     shape: Shape
     strides: tuple[int, ...]  # in elements
     dtype: DType
-    misalignment: int = 0  # its address modulo CHUNK_BYTES
+    misalignment: int = 0  # its address modulo VECTOR_BYTES
 
     @staticmethod
     def contiguous(shape: Shape, dtype: DType) -> Layout:
@@ -76,7 +76,7 @@ class Tensor:
     def transposed(self) -> Tensor:
         return replace(self, strides=(*self.strides[:2], self.column_stride, self.row_stride))
 
-    def has_aligned_rows(self, columns: int, alignment: int = CHUNK_BYTES) -> bool:
+    def has_aligned_rows(self, columns: int, alignment: int = VECTOR_BYTES) -> bool:
         """Whether each row, of this length, is contiguous and starts on a multiple of `alignment` bytes."""
         size = self.dtype.size
         starts = (self.misalignment + self.offset * size, *(stride * size for stride in self.strides[:3]))

@@ -53,7 +53,7 @@ class Dispatcher:
     def __init__(self, binder: Binder, options: Options, heeds_modes: bool = True) -> None:
         """Beneath a framework's own dispatcher, its modes have had their say already."""
         self.binder, self.options, self._heeds_modes = binder, options, heeds_modes
-        self.variables: list[Variable] = []  # that torch.compile must watch: see frameworks/dynamo.py
+        self.variables: list[Variable] = []  # that torch.compile must watch: see frameworks/torch/dynamo.py
         self._ready: dict[tuple[Any, ...], list[Ready]] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:

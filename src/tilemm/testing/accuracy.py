@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 _PROMOTED_EVERY, _FLOAT8_EPS = 128, 2.0**-13  # Hopper's tensor cores add float8 products with that precision
 _TF32_ROUNDING = 2.0**-10  # of two operands
-_SPLIT_FLOOR = 2.0**-38  # of a row's peak
+_SPLIT_FLOOR = 2.0**-38  # of a row's amax
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,15 @@ def slack(a: NDArray[Any], b: NDArray[Any], dtype: Any, precision: str | None = 
     precision = precision or "ieee" if size == 4 else None
     c = 2 if size == 8 or precision == "ieee" else 6 if precision == "split" else 12  # tensor cores truncate
     share = c * math.sqrt(depth) * float(np.finfo(np.float64 if size == 8 else np.float32).eps)
-    share += _TF32_ROUNDING * (precision == "tf32")
-    share += _FLOAT8_EPS * (min(depth, _PROMOTED_EVERY) + 4) * (size == 1)
+    if precision == "tf32":
+        share += _TF32_ROUNDING
+    if size == 1:
+        share += _FLOAT8_EPS * (min(depth, _PROMOTED_EVERY) + 4)
     allowed = share * (a @ b)
     if precision == "split" and depth:
-        row_peaks = np.broadcast_to(a.max(-1, keepdims=True), a.shape)
-        column_peaks = np.broadcast_to(b.max(-min(2, b.ndim), keepdims=True), b.shape)
-        allowed += _SPLIT_FLOOR * (row_peaks @ b + a @ column_peaks)
+        row_amax = np.broadcast_to(a.max(-1, keepdims=True), a.shape)
+        column_amax = np.broadcast_to(b.max(-min(2, b.ndim), keepdims=True), b.shape)
+        allowed += _SPLIT_FLOOR * (row_amax @ b + a @ column_amax)
     return allowed
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from tilemm.errors import DeviceError
+from tilemm.errors import DeviceError, counted
 from tilemm.plan.target import OLDEST_GENERATION, Target
 
 _ON_THE_CPU = "Host arrays run on the CPU by default, and device='emulator' runs the kernels without a GPU."
@@ -96,9 +96,7 @@ class Device:
     def __init__(self, index: int) -> None:
         driver = api()
         if index >= (count := device_count()):
-            raise DeviceError(
-                f"There is no cuda:{index}: this machine has {count} GPU{'s' * (count != 1)}, numbered from 0."
-            )
+            raise DeviceError(f"There is no cuda:{index}: this machine has {counted(count, 'GPU')}, numbered from 0.")
         self.index = index
         self.handle = check(driver.cuDeviceGet(index), "opening the device")
         name = check(driver.cuDeviceGetName(128, self.handle), "reading its name").split(b"\0")[0].decode()

@@ -89,7 +89,7 @@ class _ReadyMap:
             [driver.cuuint32_t(1)] * 4,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{spec.swizzle_bytes}B"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 gains nothing
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         if not status:
@@ -99,17 +99,17 @@ class _ReadyMap:
 
 class _ReadyLaunch:
     def __init__(self, function: Any, launch: Launch) -> None:
-        driver, arguments = api(), launch.arguments
-        memory = bytearray(len(arguments.data) + TENSOR_MAP_BYTES)
+        driver, parameters = api(), launch.parameters
+        memory = bytearray(len(parameters.data) + TENSOR_MAP_BYTES)
         unaligned = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         skip = -unaligned % TENSOR_MAP_BYTES
-        self._block = memoryview(memory)[skip : skip + len(arguments.data)]
-        self._block[:] = arguments.data
+        self._block = memoryview(memory)[skip : skip + len(parameters.data)]
+        self._block[:] = parameters.data
         self._parameter_list = ctypes.c_void_p(unaligned + skip)
         self._parameters = ctypes.addressof(self._parameter_list)
-        self._pointers = arguments.pointers
-        self._maps = [_ReadyMap(spec, unaligned + skip + place) for place, spec in arguments.maps]
-        self._scalars = [(slice(place, place + dtype.size), number) for place, number, dtype in arguments.scalars]
+        self._pointers = parameters.pointers
+        self._maps = [_ReadyMap(spec, unaligned + skip + place) for place, spec in parameters.maps]
+        self._scalars = [(slice(place, place + dtype.size), number) for place, number, dtype in parameters.scalars]
         self._function, self._config, self._stream = function, _launch_config(launch), 0
         self._launch_kernel, self._replace_address = driver.cuLaunchKernelEx, driver.cuTensorMapReplaceAddress
 

@@ -32,9 +32,8 @@ def wheel_libraries(pattern: str) -> list[Path]:
 @cache
 def _library() -> tuple[Any, tuple[int, int]]:
     major = min(13, driver.version()[0]) if driver.device_count() else 13
-    remedy = (
-        f"Install tilemm with its extra `cu{major}`, or run `pip install nvidia-cuda-nvrtc{'-cu12' * (major == 12)}`."
-    )
+    package = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
+    remedy = f"Install tilemm with its extra `cu{major}`, or run `pip install {package}`."
     if major < 12:
         raise DeviceError(f"This driver runs CUDA {major}, and tilemm needs 12. Install driver 525 or later.")
     # The bindings take the newest NVRTC, even one whose output the driver cannot load, unless one is loaded first.
@@ -74,7 +73,7 @@ def _options(arch: str) -> list[str]:
         "--fmad=false",  # so that an epilogue gives the same bits in every kernel
         "--ptxas-options=-v",
         # NVRTC's own cache returns an empty log.
-        *["--no-cache"] * (version() >= (12, 9)),
+        *(["--no-cache"] if version() >= (12, 9) else []),
     ]
 
 

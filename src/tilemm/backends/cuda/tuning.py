@@ -13,12 +13,12 @@ from tilemm.backends.cuda.graphs import Stream, is_capturing, take_turns
 from tilemm.backends.cuda.launcher import CudaExecutable, load
 from tilemm.backends.cuda.memory import DeviceBuffer
 from tilemm.fusion.chain import Chain
-from tilemm.kernels.kernel import CHUNK_BYTES, ceil_div
+from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
 from tilemm.options import Options
 from tilemm.plan.launch import Plan
 from tilemm.plan.planner import plan, trust_the_model
 from tilemm.plan.problem import Problem
-from tilemm.plan.sm90.schedules import Choice, Traits
+from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
 from tilemm.plan.tensors import Layout
 
 RECORD_VERSION = 1
@@ -50,12 +50,15 @@ def _key(device: Device, problem: Problem, options: Options) -> str:
     )
 
 
-def _entry(choice: Choice) -> dict[str, Any]:
+def stored_form(schedule: Schedule) -> dict[str, Any]:
+    """In the words of version 1."""
+    shared = "none" if schedule.multicast is Multicast.NONE else f"share {schedule.multicast.value}"
+    cluster = "sum" if schedule.split_k.in_cluster else shared
     return {
-        "tiling": list(choice.tiling),
-        "swap": choice.swap,
-        "cluster": choice.cluster.value,
-        "slices": choice.slices,
+        "tiling": list(schedule.tiling),
+        "swap": schedule.swap,
+        "cluster": cluster,
+        "slices": schedule.split_k.splits,
     }
 
 
@@ -65,24 +68,24 @@ def _winners(key: str) -> list[dict[str, Any]]:
     return list(record["winners"]) if record.get("version") == RECORD_VERSION else []
 
 
-def _remember(key: str, winner: Choice) -> None:
-    record = {"version": RECORD_VERSION, "winners": [*_winners(key), _entry(winner)]}
+def _remember(key: str, winner: Schedule) -> None:
+    record = {"version": RECORD_VERSION, "winners": [*_winners(key), stored_form(winner)]}
     cache.write("tuned", key, json.dumps(record).encode())
 
 
 class _Recall:
     """Chooses what is forced, or else what is on record, if that can run the problem. It notes the other problems."""
 
-    def __init__(self, device: Device, options: Options, forced: Mapping[str, Choice] = {}) -> None:
+    def __init__(self, device: Device, options: Options, forced: Mapping[str, Schedule] = {}) -> None:
         self._device, self._options, self._forced = device, options, forced
-        self.untuned: dict[str, list[Choice]] = {}
+        self.untuned: dict[str, list[Schedule]] = {}
 
-    def __call__(self, problem: Problem, ranked: list[Choice]) -> tuple[Choice, str]:
+    def __call__(self, problem: Problem, ranked: list[Schedule]) -> tuple[Schedule, str]:
         key = _key(self._device, problem, self._options)
-        for winner in [_entry(self._forced[key])] if key in self._forced else _winners(key):
-            for choice in ranked:
-                if _entry(choice) == winner:
-                    return choice, "the fastest when it was tuned"
+        for winner in [stored_form(self._forced[key])] if key in self._forced else _winners(key):
+            for schedule in ranked:
+                if stored_form(schedule) == winner:
+                    return schedule, "the fastest when it was tuned"
         self.untuned.setdefault(key, ranked[:_CANDIDATES])
         return trust_the_model(problem, ranked)
 
@@ -92,10 +95,10 @@ def remembered_plan(device: Device, chain: Chain, layouts: Sequence[Layout], opt
 
 
 class TunedExecutable:
-    """Tunes at its first run outside a graph capture. Until then it runs the cost model's choices."""
+    """Tunes at its first run outside a graph capture. Until then it runs the cost model's schedules."""
 
     def __init__(self, device: Device, chain: Chain, layouts: Sequence[Layout], options: Options) -> None:
-        def plan_with(forced: Mapping[str, Choice]) -> Plan:
+        def plan_with(forced: Mapping[str, Schedule]) -> Plan:
             return plan(chain, layouts, device.target, options, _Recall(device, options, forced))
 
         recall = _Recall(device, options)
@@ -103,8 +106,8 @@ class TunedExecutable:
         self._device, self._plan_with = device, plan_with
         self._inputs, self._results = chain.arrays, layouts[chain.arrays :]
         self._executable = CudaExecutable(device, first)
-        self._trials = {key: {c: plan_with({key: c}) for c in choices} for key, choices in recall.untuned.items()}
-        # Fusions share their workspace, so no mix of these choices needs more than the largest.
+        self._trials = {key: {c: plan_with({key: c}) for c in schedules} for key, schedules in recall.untuned.items()}
+        # Fusions share their workspace, so no mix of these schedules needs more than the largest.
         plans = [first, *(trial for trials in self._trials.values() for trial in trials.values())]
         self.workspace_bytes = max(found.workspace_bytes for found in plans)
 
@@ -120,8 +123,8 @@ class TunedExecutable:
         self._executable.run(addresses, scalars, stream)
 
     def _race(
-        self, trials: dict[Choice, Plan], addresses: Sequence[int], scalars: Sequence[Any], stream: int
-    ) -> Choice:
+        self, trials: dict[Schedule, Plan], addresses: Sequence[int], scalars: Sequence[Any], stream: int
+    ) -> Schedule:
         """On the caller's inputs, but into results of our own: theirs can be inputs too."""
         device = self._device
         load(device, (launch.kernel for trial in trials.values() for launch in trial.launches))
@@ -129,8 +132,8 @@ class TunedExecutable:
         own, scratch = list(addresses), []
         for number, result in enumerate(self._results, self._inputs):
             start, end = result.span
-            scratch.append(DeviceBuffer(device, end - start + 2 * CHUNK_BYTES))
-            own[number] = scratch[-1].address - start + (start + result.misalignment) % CHUNK_BYTES
+            scratch.append(DeviceBuffer(device, end - start + 2 * VECTOR_BYTES))
+            own[number] = scratch[-1].address - start + (start + result.misalignment) % VECTOR_BYTES
         timer = Stream(device)
 
         def graph(trial: Plan, calls: int) -> Callable[[], float]:
@@ -144,7 +147,9 @@ class TunedExecutable:
 
         once = graph(next(iter(trials.values())), 1)
         calls = max(1, min(200, int(_REPLAY_MICROSECONDS / min(once(), once()))))
-        times = take_turns({choice: graph(trial, calls) for choice, trial in trials.items()}, _ROUNDS, _REST_SECONDS)
+        times = take_turns(
+            {schedule: graph(trial, calls) for schedule, trial in trials.items()}, _ROUNDS, _REST_SECONDS
+        )
         for buffer in scratch:
             buffer.free()
         return min(times, key=times.__getitem__)

@@ -89,14 +89,14 @@ def _aligned(size: int) -> Any:
 
 
 def _parameter_block(launch: Launch, addresses: Sequence[int], scalars: Sequence[Any]) -> Any:
-    arguments = launch.arguments
-    block = _aligned(len(arguments.data))
-    block[:] = np.frombuffer(arguments.data, np.uint8)
-    for place, buffer, offset in arguments.pointers:
+    parameters = launch.parameters
+    block = _aligned(len(parameters.data))
+    block[:] = np.frombuffer(parameters.data, np.uint8)
+    for place, buffer, offset in parameters.pointers:
         struct.pack_into("Q", block, place, addresses[buffer] + offset)
-    for place, number, dtype in arguments.scalars:
+    for place, number, dtype in parameters.scalars:
         struct.pack_into(f"{dtype.size}s", block, place, scalars[number].tobytes())
-    for place, spec in arguments.maps:  # as host/tma.cpp reads it
+    for place, spec in parameters.maps:  # as host/tma.cpp reads it
         fields = (addresses[spec.buffer] + spec.offset, spec.element_bytes, *spec.sizes, *spec.strides, *spec.box)
         struct.pack_into("12Q", block, place, *fields, spec.rounds_to_tf32)
     return block

@@ -67,7 +67,7 @@ def _built(source: str, flags: tuple[str, ...], linked: bytes) -> bytes:
         with tempfile.TemporaryDirectory(prefix="tilemm-") as folder:
             (Path(folder) / "unit.cpp").write_text(source, encoding="utf-8")
             (Path(folder) / "linked.o").write_bytes(linked)
-            arguments = [*command, *_FLAGS, *flags, "unit.cpp", *["linked.o"] * bool(linked), "-o", "built"]
+            arguments = [*command, *_FLAGS, *flags, "unit.cpp", *(["linked.o"] if linked else []), "-o", "built"]
             done = subprocess.run(arguments, cwd=folder, capture_output=True, text=True)
             if done.returncode:
                 raise DeviceError(

@@ -21,7 +21,7 @@ from tilemm.interop.base import HOST
 from tilemm.ir.dtypes import DType, Kind, resolve
 from tilemm.ir.graph import Program
 from tilemm.ir.shapes import infer_shapes
-from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.options import Options
 from tilemm.plan.tensors import Layout
 from tilemm.runtime.dispatch import Dispatcher
@@ -178,7 +178,7 @@ def _callback(call: _CustomCall) -> Callable[..., Any]:
             )
         for number in call.absent:
             addresses.insert(number, 0)
-        if any(addresses[number] % CHUNK_BYTES for number in not_empty):
+        if any(addresses[number] % VECTOR_BYTES for number in not_empty):
             raise DeviceError("XLA passed a buffer that is not on 16 bytes. Copy the array inside JAX first.")
         executable(device).run(addresses, scalars, 0 if device == HOST else context.stream)
 

@@ -7,7 +7,8 @@ from enum import Enum, auto
 
 from tilemm.ir.dtypes import DType
 from tilemm.kernels.common.methods import Form
-from tilemm.kernels.kernel import CHUNK_BYTES, WARP_SIZE, Constant, KernelConfig, Part
+from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, KernelConfig, Part
+from tilemm.kernels.structs import Constant
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class RealignConfig(KernelConfig):
 
     @property
     def tile(self) -> tuple[int, int]:
-        return 32, WARP_SIZE * CHUNK_BYTES // self.dtype.size
+        return 32, WARP_SIZE * VECTOR_BYTES // self.dtype.size
 
     @property
     def threads(self) -> int:
@@ -91,12 +92,13 @@ class RepackConfig(KernelConfig):
 
     @property
     def patch(self) -> tuple[int, int]:
-        return min(4, CHUNK_BYTES // self.source.size), CHUNK_BYTES // self.copy.size
+        return min(4, VECTOR_BYTES // self.source.size), VECTOR_BYTES // self.copy.size
 
     @property
     def vector_bytes(self) -> int:
         """The alignment that its wide loads need."""
-        return min(CHUNK_BYTES, self.patch[self.k_major] * self.source.size)
+        rows, depth = self.patch
+        return min(VECTOR_BYTES, (depth if self.k_major else rows) * self.source.size)
 
     @property
     def threads_along_k(self) -> int:

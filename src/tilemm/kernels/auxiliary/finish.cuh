@@ -9,12 +9,7 @@ namespace tilemm {
 
 template <class Cfg, class Epilogue>
 struct Finish {
-  struct Params {
-    u64 parts, elements;
-    u32 width, inner_batches;
-    Sizes sizes;
-    Epilogue epilogue;
-  };
+  struct Params { TM_FIELDS(FinishParams); };
 
   struct Place {
     u64 element;

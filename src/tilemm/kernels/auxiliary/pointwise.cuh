@@ -1,5 +1,5 @@
 // An epilogue with no main loop. It serves a stage with no product, and a split of K: there its product is the
-// sum of the slices' partial sums, in their order.
+// sum of the splits' partial sums, in their order.
 #pragma once
 #include "epilogue/runs.cuh"
 
@@ -10,13 +10,7 @@ struct Pointwise {
   using Accumulator = typename Epilogue::Accumulator;
   using Run = Vector<Accumulator, 4>;
 
-  struct Params {
-    Matrix<Accumulator> partials;  // the outer batch axis counts slices, and rows are padded to whole runs
-    alignas(8) u32 slices;
-    Sizes sizes;
-    TileOrder order;
-    Epilogue epilogue;
-  };
+  struct Params { TM_FIELDS(PointwiseParams); };
 
   // A warp takes some whole rows of the tile, and a thread a run of 4 columns in each.
   struct WarpLayout {
@@ -29,22 +23,23 @@ struct Pointwise {
     static TM_DEVICE u32 column(u32 j) { return 4 * ptx::lane_index() + j; }
   };
 
-  static TM_DEVICE Run add_slices(const Params& p, Batch batch, u32 row, u32 column) {
-    constexpr u32 kGroup = 64 / sizeof(Accumulator);  // a group's loads are all under way before an addition has to wait
+  static TM_DEVICE Run add_splits(const Params& p, Batch batch, u32 row, u32 column) {
+    // A group's loads are all under way before an addition has to wait.
+    constexpr u32 kGroup = 64 / sizeof(Accumulator);
     const Accumulator* next = p.partials.at({0, batch.inner}, row, column);
-    Run sums{};
+    Run acc{};
 #pragma unroll 1
-    for (u32 first = 0; first < p.slices; first += kGroup) {
+    for (u32 first = 0; first < p.splits; first += kGroup) {
       Run group[kGroup];
 #pragma unroll
       for (u32 i = 0; i < kGroup; ++i, next += p.partials.strides.outer)
-        group[i] = first + i < p.slices ? ptx::load_global(reinterpret_cast<const Run*>(next)) : Run{};
+        group[i] = first + i < p.splits ? ptx::load_global(reinterpret_cast<const Run*>(next)) : Run{};
 #pragma unroll
       for (const Run& partial : group)
 #pragma unroll
-        for (int j = 0; j < 4; ++j) sums.at[j] = add_wrapping(sums.at[j], partial.at[j]);
+        for (int j = 0; j < 4; ++j) acc.at[j] = add_wrapping(acc.at[j], partial.at[j]);
     }
-    return sums;
+    return acc;
   }
 
   static TM_DEVICE void run(const Params& p) {
@@ -52,13 +47,13 @@ struct Pointwise {
     origin.row += ptx::thread_index() / kWarpSize * WarpLayout::rows;
     if (origin.row >= p.sizes.m) return;
     const u32 column = origin.column + WarpLayout::column(0);
-    Run sums = {};
+    Run acc = {};
     if constexpr (Epilogue::products > 0) {
       static_assert(WarpLayout::rows == 1);
-      if (column < p.sizes.n) sums = add_slices(p, origin.batch, origin.row, column);
+      if (column < p.sizes.n) acc = add_splits(p, origin.batch, origin.row, column);
     }
     finish_runs<WarpLayout>(p.epilogue, p.sizes, origin,
-                            [&](int, int j) { return typename Epilogue::Accumulators{{sums.at[j]}}; });
+                            [&](int, int j) { return typename Epilogue::Accumulators{{acc.at[j]}}; });
   }
 };
 

@@ -1,9 +1,9 @@
-// The staging pass: rewrites an operand with any strides as K-major rows of what the tensor cores read.
+// Rewrites an operand with any strides as K-major rows of what the tensor cores read.
 //
-// A thread takes a patch of a few rows, and of as many k as fill a chunk of the copy. Whichever way the operand lies,
+// A thread takes a patch of a few rows, and of as many k as fill a vector of the copy. Whichever way the operand lies,
 // a warp then reads and writes whole sectors, so transposing needs no shared memory.
 #pragma once
-#include "epilogue/epilogue.cuh"
+#include "common/tile_order.cuh"
 
 namespace tilemm {
 
@@ -21,42 +21,35 @@ template <class Cfg>
 struct Repack {
   using From = typename Cfg::From;
   using To = typename Cfg::To;
-  static constexpr int kRows = Cfg::patch_rows, kRun = sizeof(Chunk) / sizeof(To);
+  static constexpr int kRows = Cfg::patch_rows, kRun = sizeof(Vector128) / sizeof(To);
   static constexpr int kPlanes = Cfg::form == Form::halves ? 2 : Cfg::form == Form::bytes ? sizeof(From) : 1;
   static constexpr u32 kHalfLine = 32;
   using Patch = From[kRows][kRun];
 
-  struct Params {
-    Matrix<From> from;
-    Matrix<To> to;
-    Matrix<float> peaks;  // for halves: each row's largest finite size
-    Sizes sizes;
-    alignas(8) u32 padded_k;  // of one plane, which is filled up with zeros
-    TileOrder order;
-  };
+  struct Params { TM_FIELDS(RepackParams); };
 
   static TM_DEVICE void load(Patch& patch, const Params& p, Batch batch, u32 row, u32 k) {
     const bool inside = row + kRows <= p.sizes.m && k + kRun <= p.sizes.n;
     if (Cfg::along == Along::k && inside) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        const auto run = ptx::load_global(reinterpret_cast<const Vector<From, kRun>*>(p.from.at(batch, row + i, k)));
+        const auto run = ptx::load_global(reinterpret_cast<const Vector<From, kRun>*>(p.source.at(batch, row + i, k)));
 #pragma unroll
         for (int j = 0; j < kRun; ++j) patch[i][j] = run.at[j];
       }
     } else if (Cfg::along == Along::rows && inside) {
 #pragma unroll
       for (int j = 0; j < kRun; ++j) {
-        const auto run = ptx::load_global(reinterpret_cast<const Vector<From, kRows>*>(p.from.at(batch, row, k + j)));
+        const auto run = ptx::load_global(reinterpret_cast<const Vector<From, kRows>*>(p.source.at(batch, row, k + j)));
 #pragma unroll
         for (int i = 0; i < kRows; ++i) patch[i][j] = run.at[i];
       }
     } else {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
-        const From* next = p.from.at(batch, smaller(row + i, p.sizes.m - 1), k);
+        const From* next = p.source.at(batch, smaller(row + i, p.sizes.m - 1), k);
 #pragma unroll
-        for (int j = 0; j < kRun; ++j, next += p.from.strides.column)
+        for (int j = 0; j < kRun; ++j, next += p.source.strides.column)
           patch[i][j] = k + j < p.sizes.n ? ptx::load_global(next) : From{};
       }
     }
@@ -91,7 +84,7 @@ struct Repack {
     int exponents[kRows] = {};
 #pragma unroll
     for (int i = 0; i < kRows * halves; ++i)
-      exponents[i] = split_exponent(p.peaks.load(tile.batch, smaller(row + i, p.sizes.m - 1), 0));
+      exponents[i] = split_exponent(p.amax.load(tile.batch, smaller(row + i, p.sizes.m - 1), 0));
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       if (row + i >= p.sizes.m) break;
@@ -100,7 +93,7 @@ struct Repack {
         Vector<To, kRun> pieces;
 #pragma unroll
         for (int j = 0; j < kRun; ++j) pieces.at[j] = piece(patch[i][j], plane, exponents[i]);
-        To* to = p.to.at(tile.batch, row + i, 0) + first + plane * plane_gap;
+        To* to = p.copy.at(tile.batch, row + i, 0) + first + plane * plane_gap;
         ptx::store_global(reinterpret_cast<Vector<To, kRun>*>(to), pieces);
       }
     }

@@ -1,18 +1,14 @@
-// Arrays in global memory, as a kernel's parameters describe them. plan/arguments.py packs these structs.
+// Arrays in global memory, as a kernel's parameters describe them. params.py declares the fields.
 #pragma once
 #include "common/numbers.cuh"
 
 namespace tilemm {
 
-// The planner merges a call's batch axes into at most two.
-struct Batch { u32 outer, inner; };
+struct Batch { TM_FIELDS(Batch); };
+struct Sizes { TM_FIELDS(Sizes); };
 
-// Each size is under 2^31, so a tile that overhangs its matrix still has 32-bit coordinates.
-struct alignas(8) Sizes { u32 m, n; };
-
-// In elements. Any of them can be negative or zero.
 struct Strides {
-  i64 outer, inner, row, column;
+  TM_FIELDS(Strides);
 
   TM_DEVICE i64 offset(Batch batch, u32 r, u32 c) const {
     return batch.outer * outer + batch.inner * inner + r * row + c * column;
@@ -22,8 +18,7 @@ struct Strides {
 template <class T>
 struct Matrix {
   using Element = T;
-  T* data;
-  Strides strides;
+  TM_FIELDS(Matrix);
 
   TM_DEVICE T* at(Batch batch, u32 row, u32 column) const { return data + strides.offset(batch, row, column); }
   TM_DEVICE T load(Batch batch, u32 row, u32 column) const { return ptx::load_global(at(batch, row, column)); }
@@ -31,8 +26,7 @@ struct Matrix {
 
 // A row or column index. It is read like a matrix, but its value is its own offset.
 struct Position {
-  i64 start;
-  Strides strides;
+  TM_FIELDS(Position);
 
   TM_DEVICE i64 load(Batch batch, u32 row, u32 column) const { return start + strides.offset(batch, row, column); }
 };
@@ -51,6 +45,6 @@ template <class T, int Width>
 struct Result : Matrix<T> {};
 
 template <class T>
-struct alignas(8) Scalar { T value; };
+struct Scalar { TM_FIELDS(Scalar); };
 
 }  // namespace tilemm

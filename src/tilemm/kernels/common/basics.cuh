@@ -46,7 +46,7 @@ struct alignas(smaller<int>(sizeof(T) * N, 16)) Vector {
   T at[N];
 };
 template <class T> using Pair = Vector<T, 2>;
-using Chunk = Vector<u32, 4>;  // 16 bytes: the widest access, and the unit of a swizzle
+using Vector128 = Vector<u32, 4>;  // 16 bytes: the widest access, and the unit of a swizzle
 
 // The hardware's description of an array, for TMA copies. Opaque to kernels.
 struct alignas(128) TensorMap { u64 words[16]; };

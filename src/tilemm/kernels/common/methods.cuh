@@ -1,15 +1,15 @@
-// How each number type goes through the tensor cores, in mma and wgmma alike. kernels/methods.py chooses.
+// How each number type goes through the tensor cores, in mma and wgmma alike. methods.py chooses.
 //
 // Every instruction takes one step of 32 bytes along k, whatever the type. So the types differ only in which steps
-// of A meet which steps of B, and in when the sums leave the tensor cores.
+// of A meet which steps of B, and in when the accumulators leave the tensor cores.
 #pragma once
 #include "common/numbers.cuh"
 
 namespace tilemm {
 
 enum class Summing {
-  whole,     // the sums stay in the tensor cores
-  promoted,  // float8, which they add with some 14 bits: each k-block's sums are added in float32 outside them
+  whole,     // the accumulators stay in the tensor cores
+  promoted,  // float8, which they add with some 14 bits: each k-block's accumulators are added in float32 outside them
   halves,    // float32 as a high and a low float16, promoted likewise. A line holds 32 high halves, then the 32 low.
   bytes,     // integers as planes of bytes, one after the other along k. Each pair of planes is a product.
 };
@@ -19,11 +19,12 @@ constexpr int kStepBytes = 32;
 // The steps of one k-block, and the k at which each reads the operands.
 template <class Cfg>
 struct Steps {
-  static constexpr bool halves = Cfg::summing == Summing::halves, promoted = halves || Cfg::summing == Summing::promoted;
+  static constexpr bool halves = Cfg::summing == Summing::halves;
+  static constexpr bool promoted = halves || Cfg::summing == Summing::promoted;
   static constexpr int depth = kStepBytes / sizeof(typename Cfg::A);
   static constexpr int count = halves ? 6 : Cfg::block_k / depth;
 
-  // Low by high and high by low come first, while the sums are too small to truncate them. Low by low is left out.
+  // Low by high and high by low come first, while the sum is too small to truncate them. Low by low is left out.
   static constexpr int k(int step, bool low_first) {
     return depth * (halves ? step % 2 + 2 * (step / 2 == !low_first) : step);
   }
@@ -37,6 +38,8 @@ struct Types {
   using A = First;
   using B = Second;
 };
+
+template <class Cfg> using OwnTypes = Types<typename Cfg::A, typename Cfg::B>;
 
 // One product of two planes, over `count` k-blocks from the `first`.
 struct Term { u32 a_plane, b_plane, first, count; };
@@ -60,17 +63,17 @@ TM_DEVICE void for_each_term(u32 k_blocks, Visit visit) {
 }
 
 template <int First, int Count, class Accumulator, int Strips, int All>
-TM_DEVICE void clear_sums(Accumulator (&sums)[Strips][All]) {
+TM_DEVICE void clear_accumulators(Accumulator (&acc)[Strips][All]) {
 #pragma unroll
-  for (int i = 0; i < Strips * Count; ++i) sums[i / Count][First + i % Count] = 0;
+  for (int i = 0; i < Strips * Count; ++i) acc[i / Count][First + i % Count] = 0;
 }
 
-// Sets sums[...][First, First + Count). `multiply(partial, term, types)` must set `partial` to the term's sums.
+// Sets acc[...][First, First + Count). `multiply(partial, term, types)` must set `partial` to the term's sum.
 template <class Cfg, int First, int Count, class Accumulator, int Strips, int All, class Multiply>
-TM_DEVICE void sum_byte_products(Accumulator (&sums)[Strips][All], u32 k_blocks, Multiply multiply) {
+TM_DEVICE void sum_byte_products(Accumulator (&acc)[Strips][All], u32 k_blocks, Multiply multiply) {
   using A = typename Cfg::A;
   using B = typename Cfg::B;
-  clear_sums<First, Count>(sums);
+  clear_accumulators<First, Count>(acc);
   i32 partial[Strips][Count];
   for_each_term<Cfg>(k_blocks, [&](Term term) {
     // Only the top plane has a sign.
@@ -83,7 +86,7 @@ TM_DEVICE void sum_byte_products(Accumulator (&sums)[Strips][All], u32 k_blocks,
     const Accumulator weight = Accumulator(1) << 8 * (term.a_plane + term.b_plane);
 #pragma unroll
     for (int i = 0; i < Strips * Count; ++i) {
-      Accumulator& sum = sums[i / Count][First + i % Count];
+      Accumulator& sum = acc[i / Count][First + i % Count];
       sum = multiply_add<Accumulator>(partial[i / Count][i % Count], weight, sum);
     }
   });
@@ -92,10 +95,11 @@ TM_DEVICE void sum_byte_products(Accumulator (&sums)[Strips][All], u32 k_blocks,
 // Tensor cores truncate as they add floats, so the error of a long sum of one sign grows in step with its length.
 // Such a sum is therefore made in spans, whose results are added with proper rounding.
 //
-// `multiply(first, count)` must set sums[...][First, First + Count) to the product over that range of the `depth`.
-// With no `Span` it runs once. The totals are needed so seldom that they live in memory, and take no registers.
+// `multiply(first, count)` must set acc[...][First, First + Count) to the product over that range of the
+// `depth`. With no `Span` it runs once. The totals are needed so seldom that they live in memory, and take no
+// registers.
 template <int Span, int First, int Count, class Accumulator, int Strips, int All, class Multiply>
-TM_DEVICE void sum_in_spans(Accumulator (&sums)[Strips][All], u32 depth, Multiply multiply) {
+TM_DEVICE void sum_in_spans(Accumulator (&acc)[Strips][All], u32 depth, Multiply multiply) {
   if constexpr (Span == 0) {
     multiply(0, depth);
   } else {
@@ -105,11 +109,11 @@ TM_DEVICE void sum_in_spans(Accumulator (&sums)[Strips][All], u32 depth, Multipl
       multiply(first, smaller<u32>(Span, depth - first));
       if (first > 0) {
 #pragma unroll
-        for (int i = 0; i < Strips * Count; ++i) sums[i / Count][First + i % Count] += totals[i];
+        for (int i = 0; i < Strips * Count; ++i) acc[i / Count][First + i % Count] += totals[i];
       }
       if (first + Span < depth) {
 #pragma unroll
-        for (int i = 0; i < Strips * Count; ++i) totals[i] = sums[i / Count][First + i % Count];
+        for (int i = 0; i < Strips * Count; ++i) totals[i] = acc[i / Count][First + i % Count];
       }
     }
   }

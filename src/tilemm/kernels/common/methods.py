@@ -1,4 +1,4 @@
-"""How each number type goes through the tensor cores. cuda/methods.cuh is the kernels' side of this table."""
+"""How each number type goes through the tensor cores. methods.cuh is the kernels' side of this table."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tilemm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, DType, Kind
-from tilemm.kernels.kernel import Constant
+from tilemm.kernels.structs import Constant
 
 LINE_BYTES = 128  # of a swizzled tile
 _LONGEST_PLAIN_SUM, _SPAN = 36864, 8192
@@ -23,7 +23,7 @@ class Summing(Enum):
 
 
 class Form(Enum):
-    """What the staging pass makes of an operand: see cuda/repack.cuh."""
+    """What a copy makes of an operand: see auxiliary/repack.cuh."""
 
     SAME = auto()
     TF32 = auto()
@@ -35,7 +35,7 @@ class Form(Enum):
 class Method:
     a: DType  # as the tensor cores read it: float32 is tf32, and of several planes this is the top one's
     b: DType
-    sum_type: DType
+    accumulator_type: DType
     summing: Summing = Summing.WHOLE
     form: Form = Form.SAME
     planes: int = 1
@@ -52,7 +52,7 @@ class Method:
 
     @property
     def promotes(self) -> bool:
-        """Whether sums leave the tensor cores in the main loop, and so need a second set of registers."""
+        """Whether accumulators leave the tensor cores in the main loop, and so need a second set of registers."""
         return self.summing is not Summing.WHOLE
 
     @property
@@ -63,18 +63,18 @@ class Method:
     @property
     def terms(self) -> int:
         """The products of planes that make one product."""
-        return sum(a + b < self.sum_type.size for a in range(self.planes) for b in range(self.planes))
+        return sum(a + b < self.accumulator_type.size for a in range(self.planes) for b in range(self.planes))
 
     def span(self, depth: int) -> int:
         """The length of the spans in which a sum this long is made, or 0."""
-        truncates = self.sum_type is FLOAT32 and not self.promotes
+        truncates = self.accumulator_type is FLOAT32 and not self.promotes
         return _SPAN if truncates and depth > _LONGEST_PLAIN_SUM else 0
 
     def swapped(self) -> Method:
         return replace(self, a=self.b, b=self.a, mirrored=self.summing is Summing.HALVES and not self.mirrored)
 
     def constants(self) -> dict[str, Constant]:
-        types = {"A": self.a, "B": self.b, "Accumulator": self.sum_type}
+        types = {"A": self.a, "B": self.b, "Accumulator": self.accumulator_type}
         return {**types, "summing": self.summing, "planes": self.planes, "mirrored": self.mirrored}
 
     def __str__(self) -> str:
@@ -90,25 +90,27 @@ class Lack(NamedTuple):
     reason: str
 
 
-def method_for(family: str, generation: int, a: DType, b: DType, sum_type: DType, precision: str) -> Method | Lack:
+def method_for(
+    family: str, generation: int, a: DType, b: DType, accumulator_type: DType, precision: str
+) -> Method | Lack:
     """How `mma` or `wgmma` multiplies such operands on this generation of card, or why it cannot."""
     if family == "wgmma" and generation != 90:
         return Lack("only Hopper (sm_90) has wgmma")
     if a.kind is Kind.INTEGER:
         if a.size == 1:
-            return Method(a, b, sum_type, Summing.WHOLE if sum_type.size == 4 else Summing.BYTES)
-        top = INT8 if sum_type.size > a.size else UINT8  # in a sum of the same width, the sign wraps away
-        return Method(top, top, sum_type, Summing.BYTES, Form.BYTES, a.size)
+            return Method(a, b, accumulator_type, Summing.WHOLE if accumulator_type.size == 4 else Summing.BYTES)
+        top = INT8 if accumulator_type.size > a.size else UINT8  # in a sum of the same width, the sign wraps away
+        return Method(top, top, accumulator_type, Summing.BYTES, Form.BYTES, a.size)
     if a.size == 1:
         if family == "wgmma" or generation in _FLOAT8_MMA:
-            return Method(a, b, sum_type, Summing.PROMOTED)
-        return Method(FLOAT16, FLOAT16, sum_type)  # which holds every float8 exactly
+            return Method(a, b, accumulator_type, Summing.PROMOTED)
+        return Method(FLOAT16, FLOAT16, accumulator_type)  # which holds every float8 exactly
     if a is FLOAT32 and precision == "split":
-        return Method(FLOAT16, FLOAT16, sum_type, Summing.HALVES, Form.HALVES)
+        return Method(FLOAT16, FLOAT16, accumulator_type, Summing.HALVES, Form.HALVES)
     if a is FLOAT32 and precision == "ieee":
         return Lack("tensor cores take float32 only with precision='split' or precision='tf32'")
     if a is FLOAT64 and (family == "wgmma" or generation not in _FLOAT64_MMA):
         return Lack("float64 has tensor cores only through mma, on sm_80, sm_90 and sm_100")
     if a in (BFLOAT16, FLOAT32) and generation < 80:
         return Lack("tensor cores take bfloat16 and tf32 from sm_80 on")
-    return Method(a, b, sum_type, form=Form.TF32 if a is FLOAT32 else Form.SAME)
+    return Method(a, b, accumulator_type, form=Form.TF32 if a is FLOAT32 else Form.SAME)

@@ -1,5 +1,5 @@
 // Conversions between number types, each rounding once, and the helpers that the op table's CUDA text uses.
-// program/rounding.py follows the same rules on the host.
+// ir/rounding.py follows the same rules on the host.
 #pragma once
 #include "ptx.cuh"
 
@@ -50,8 +50,8 @@ TM_DEVICE float round_to_tf32(float value) {
   return bit_cast<float>(value != value ? 0x7fffe000 : round_off_bits<13>(bit_cast<u32>(value)) << 13);
 }
 
-// A row that is split into halves is first divided by 2 to this power, which brings its peak into [2^14, 2^15).
-TM_DEVICE int split_exponent(float peak) { return int(bit_cast<u32>(peak) >> 23) - 127 - 14; }
+// A row that is split into halves is first divided by 2 to this power, which brings its amax into [2^14, 2^15).
+TM_DEVICE int split_exponent(float amax) { return int(bit_cast<u32>(amax) >> 23) - 127 - 14; }
 
 // In two factors, since the power can be out of range where the result is not.
 TM_DEVICE float times_power_of_2(float value, int exponent) {
@@ -59,8 +59,8 @@ TM_DEVICE float times_power_of_2(float value, int exponent) {
   return value * bit_cast<float>((half + 127) << 23) * bit_cast<float>((rest + 127) << 23);
 }
 
-TM_DEVICE float unscale(float sum, float row_peak, float column_peak) {
-  return times_power_of_2(sum, split_exponent(row_peak) + split_exponent(column_peak));
+TM_DEVICE float unscale(float sum, float row_amax, float column_amax) {
+  return times_power_of_2(sum, split_exponent(row_amax) + split_exponent(column_amax));
 }
 
 template <int MantissaBits, int Bias>

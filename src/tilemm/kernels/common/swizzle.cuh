@@ -5,8 +5,8 @@
 namespace tilemm {
 
 // `Lines` x `Length` elements, contiguous along a line. The tile is cut across its lines into slabs of at
-// most 128 bytes a line. Within a slab, a chunk's place in its line is XORed with bits of the line's number,
-// so that the same chunk of 8 neighbouring lines lies in 8 different groups of banks.
+// most 128 bytes a line. Within a slab, a vector's place in its line is XORed with bits of the line's number,
+// so that the same vector of 8 neighbouring lines lies in 8 different groups of banks.
 template <class T, int Lines, int Length>
 struct SwizzledTile {
   static constexpr int line_bytes = Length * sizeof(T) % 128 == 0 ? 128 : 64;

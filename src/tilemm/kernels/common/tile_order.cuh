@@ -10,7 +10,7 @@ namespace tilemm {
 
 // Division of numbers under 2^31 as a multiplication and a shift, prepared on the host.
 struct Divisor {
-  u32 value, multiplier, shift;
+  TM_FIELDS(Divisor);
 
   // Returns the quotient, and leaves the remainder in `number`.
   TM_DEVICE u32 take_quotient(u32& number) const {
@@ -25,9 +25,8 @@ struct Tile {
   u32 row, column;  // of its first element
 };
 
-struct alignas(8) TileOrder {
-  u32 count, tile_rows, tile_columns, tiles_across, full_bands;
-  Divisor per_batch, inner_batches, per_band, band_height, last_band_height;
+struct TileOrder {
+  TM_FIELDS(TileOrder);
 
   TM_DEVICE Tile locate(u32 index) const {
     u32 inner = per_batch.take_quotient(index);
@@ -38,5 +37,13 @@ struct alignas(8) TileOrder {
     return {{outer, inner}, (band * band_height.value + index) * tile_rows, across * tile_columns};
   }
 };
+
+// The opening of a kernel that gives each block one tile.
+TM_DEVICE Tile begin_block(const TileOrder& order) {
+  const Tile tile = order.locate(ptx::block_index());
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  return tile;
+}
 
 }  // namespace tilemm

@@ -27,14 +27,14 @@ TM_DEVICE void reduce_in_block(const Plan& plan, Sizes sizes, Tile tile, T value
 
 // All the block's threads call this. `shared` has room for a state of each, if there are reductions.
 template <int Rows, int Columns, class Epilogue>
-TM_DEVICE void finish_element(const Epilogue& epilogue, Sizes sizes, Tile tile, typename Epilogue::Accumulators sums,
+TM_DEVICE void finish_element(const Epilogue& epilogue, Sizes sizes, Tile tile, typename Epilogue::Accumulators acc,
                               u8* shared) {
   const u32 row = tile.row + ptx::thread_index() / Columns, column = tile.column + ptx::thread_index() % Columns;
   typename Epilogue::Values values[1] = {};
   if (row < sizes.m && column < sizes.n) {
     const auto element = epilogue.load_element([&](const auto& input) { return input.load(tile.batch, row, column); });
     values[0] =
-        epilogue.apply(sums, epilogue.load_row(tile.batch, row), epilogue.load_column(tile.batch, column), element);
+        epilogue.apply(acc, epilogue.load_row(tile.batch, row), epilogue.load_column(tile.batch, column), element);
     store_results(epilogue, sizes, tile.batch, row, column, values);
   }
   for_each_index<Epilogue::reductions>([&](auto which) {

@@ -1,4 +1,4 @@
-// How a kernel uses the Epilogue that epilogue.py generates from the user's function. An Epilogue has:
+// How a kernel uses the Epilogue that generator.py generates from the user's function. An Epilogue has:
 //
 //   Accumulator, Accumulators          the type of a product, and one value of each product
 //   load_row           the inputs that are the same along a row, as a Row
@@ -15,35 +15,8 @@
 
 namespace tilemm {
 
-template <class Cfg>
-struct Operands {
-  Matrix<typename Cfg::A> a;  // m x k
-  Matrix<typename Cfg::B> b;  // n x k: both operands have k along their rows, so one loader serves both
-  u32 k;
-  u32 slice_k;  // where K is split, the outer batch axis counts slices of this length. Otherwise 0.
-
-  TM_DEVICE u32 depth(Batch batch) const { return slice_k ? smaller(slice_k, k - batch.outer * slice_k) : k; }
-};
-
-// The parameters of every kernel that reads its operands through pointers.
-template <class Cfg, class Epilogue, int MainLoops = Epilogue::products>
-struct PointerParams {
-  Operands<Cfg> operands[MainLoops];
-  Sizes sizes;
-  TileOrder order;
-  Epilogue epilogue;
-};
-
 template <class Epilogue, int Which>
 using ResultElement = typename decltype(static_cast<Epilogue*>(nullptr)->result(Index<Which>{}))::Element;
-
-// The opening of a kernel that gives each block one tile.
-TM_DEVICE Tile begin_block(const TileOrder& order) {
-  const Tile tile = order.locate(ptx::block_index());
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-  return tile;
-}
 
 // Stores N neighbours of a row that exists, as far as they lie inside it.
 template <class T, int Width, int N>

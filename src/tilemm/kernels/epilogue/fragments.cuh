@@ -1,7 +1,7 @@
-// The epilogue for sums that are laid out as the tensor cores leave them, in mma and wgmma alike.
+// The epilogue for accumulators that are laid out as the tensor cores leave them, in mma and wgmma alike.
 //
 // A warp holds strips of 16 rows. In each block of 8 columns, lane l has columns 2 (l % 4) and the next,
-// of rows l / 4 and l / 4 + 8: four sums, in that order. A second product's blocks follow the first's.
+// of rows l / 4 and l / 4 + 8: four accumulators, in that order. A second product's blocks follow the first's.
 // A strip is finished in panels of 64 columns.
 #pragma once
 #include "epilogue/warp_reductions.cuh"
@@ -13,24 +13,24 @@ constexpr int kStripRows = 16, kPanelColumns = 64, kPanelBlocks = kPanelColumns 
 // A lane's part of one panel, ready to store: [block of 8 columns][upper or lower row].
 template <class T> using PanelResults = Pair<T>[kPanelBlocks][2];
 
-// Turns one product's sums into those of two: its even columns, and then its odd ones. A lane has column l % 4 of
-// either half from each block, and needs two neighbours from the same block, so a quad's lanes trade in two rounds.
+// Turns one product's accumulators into those of two: its even columns, and then its odd ones. A lane has column l % 4
+// of either half from each block, and needs two neighbours from the same block, so a quad's lanes trade in two rounds.
 template <class Accumulator, int Count>
-TM_DEVICE void separate_columns(Accumulator (&sums)[Count]) {
+TM_DEVICE void separate_columns(Accumulator (&acc)[Count]) {
   const u32 lane = ptx::lane_index(), source = lane / 4 * 4 + lane % 2 * 2;
   const bool odd = lane & 1, later = lane & 2;
   Accumulator separate[Count];
 #pragma unroll
   for (int i = 0; i < Count / 2; ++i) {
     const int block = i / 4, half = i / 2 % 2, product = i % 2;
-    const Accumulator first = sums[8 * block + i % 4], second = sums[8 * block + 4 + i % 4];
+    const Accumulator first = acc[8 * block + i % 4], second = acc[8 * block + 4 + i % 4];
     const Accumulator x = shuffle_words(odd ? second : first, source + later),
               y = shuffle_words(odd ? first : second, source + !later);
     separate[product * Count / 2 + 4 * block + 2 * half] = later ? y : x;
     separate[product * Count / 2 + 4 * block + 2 * half + 1] = later ? x : y;
   }
 #pragma unroll
-  for (int i = 0; i < Count; ++i) sums[i] = separate[i];
+  for (int i = 0; i < Count; ++i) acc[i] = separate[i];
 }
 
 // A warp's part of a tile: `Strips` strips, `StripGap` rows apart, of `Columns` columns.
@@ -79,7 +79,7 @@ class FragmentEpilogue {
 
   // `fetched` has the panel's part of each Fetched input: see PanelFetcher. Others come from global memory.
   template <class FetchedPanel = int>
-  TM_DEVICE void compute(Panel& values, const typename Epilogue::Accumulator (&sums)[Epilogue::products * Columns / 2],
+  TM_DEVICE void compute(Panel& values, const typename Epilogue::Accumulator (&acc)[Epilogue::products * Columns / 2],
                          int strip, int panel, FetchedPanel fetched = {}) const {
 #pragma unroll
     for (int block = 0; block < kPanelBlocks; ++block) {
@@ -92,7 +92,8 @@ class FragmentEpilogue {
         const Place place{origin_.batch, smaller(row_of(strip, half), sizes_.m - 1),
                           smaller(column_of(panel, block) + i, sizes_.n - 1), block, half, i};
         const auto element = epilogue_.load_element([&](const auto& input) { return read(input, place, fetched); });
-        const typename Epilogue::Accumulators products{{sums[first], sums[first + (Epilogue::products - 1) * Columns / 2]}};
+        const typename Epilogue::Accumulators products{
+            {acc[first], acc[first + (Epilogue::products - 1) * Columns / 2]}};
         values[half][2 * block + i] = epilogue_.apply(products, rows_[strip][half], columns[i], element);
       }
     }

@@ -1,4 +1,4 @@
-"""Generates the `Epilogue` struct of a kernel from a Formula. cuda/epilogue.cuh describes its members.
+"""Generates the `Epilogue` struct of a kernel from a Formula. epilogue.cuh describes its members.
 
 Only numbers and names of our own reach the text: nothing that a user has named does.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -16,9 +17,12 @@ from tilemm.fusion.formula import Formula, Step
 from tilemm.ir.dtypes import BOOL, FLOAT32, DType, Kind
 from tilemm.ir.ops import OPS, Op, Rule
 from tilemm.ir.reductions import REDUCTIONS
+from tilemm.kernels.epilogue.params import Generated
+from tilemm.kernels.structs import Field, Struct
 
-# Kernels repeat `apply` for each of a thread's sums. Beyond this cost it becomes a call, to bound compile time.
+# Kernels repeat `apply` for each of a thread's accumulators. Beyond this cost it becomes a call, to bound compile time.
 _INLINE_COST = 72
+_WIDE_FUNCTION_COST = 3  # of a function of 64-bit values, over that of float32
 
 
 class Role(Enum):
@@ -60,8 +64,6 @@ class Reducer(NamedTuple):
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Its fields are, in order: the results, the inputs, the reductions, the partials, and the scalars."""
-
     formula: Formula
     inputs: tuple[Input, ...] = ()
     store_widths: tuple[int, ...] = ()  # of each result
@@ -70,7 +72,7 @@ class Epilogue:
 
     @property
     def products(self) -> int:
-        return len(self.formula.sum_types)
+        return len(self.formula.accumulator_types)
 
     @property
     def state_bytes(self) -> int:
@@ -102,6 +104,25 @@ class Epilogue:
     def scalars(self) -> list[DType]:
         return [step.dtype for step in self.formula.steps if step.op == "scalar"]
 
+    @cached_property
+    def _fields(self) -> dict[str, list[Field]]:
+        results = zip(self.formula.outputs, self.store_widths, strict=True)
+        kinds = {
+            "result": [f"Result<{output.dtype.cuda}, {width}>" for output, width in results],
+            "input": [self._field_type(number) for number in range(len(self.inputs))],
+            "reduction": [
+                f"Reduction<{r.cuda}, {str(r.down).lower()}, {str(r.across).lower()}>" for r in self.reductions
+            ],
+            "partials": [f"Partials<{reducer.cuda}>" for reducer in self.partials],
+            "scalar": [f"Scalar<{dtype.cuda}>" for dtype in self.scalars],
+        }
+        return {role: [Field(f"{role}{i}", kind) for i, kind in enumerate(listed)] for role, listed in kinds.items()}
+
+    def params(self, **values: Sequence[Struct]) -> Generated:
+        """Takes the values of each role of field that it has."""
+        pairs = (zip(fields, values.get(role, ()), strict=True) for role, fields in self._fields.items())
+        return Generated([member for members in pairs for member in members])
+
     def cuda(self) -> str:
         formula, steps = self.formula, self.formula.steps
         used = dict.fromkeys(self._function(number) for number, step in enumerate(steps) if step.op in OPS)
@@ -110,27 +131,20 @@ class Epilogue:
             "reduces_down": any(reducer.down and not reducer.across for reducer in self.reductions),
             "has_columns": bool(self._numbers(Role.COLUMN)),
         }
-        results = [
-            f"Result<{output.dtype.cuda}, {width}>"
-            for output, width in zip(formula.outputs, self.store_widths, strict=True)
-        ]
-        reductions = [f"Reduction<{r.cuda}, {str(r.down).lower()}, {str(r.across).lower()}>" for r in self.reductions]
         values = [[step for step, _ in given] for given in (formula.outputs, formula.reductions)]
         result_types, reduced_types = ([steps[step].dtype.compute.cuda for step in given] for given in values)
         lines = [
             *(_define(name, OPS[op], body) for name, op, body in used),
             "struct Epilogue {",
-            f"  using Accumulator = {(*formula.sum_types, FLOAT32)[0].cuda};",
+            f"  using Accumulator = {(*formula.accumulator_types, FLOAT32)[0].cuda};",
             "  using Accumulators = Vector<Accumulator, 2>;",
             f"  static constexpr int {', '.join(f'{name} = {count}' for name, count in counts.items())};",
             f"  static constexpr int fetched_bytes = {self.fetched_bytes};",
             *(f"  static constexpr bool {name} = {str(value).lower()};" for name, value in traits.items()),
             "",
-            *_numbered("result", results),
-            *(f"  {self._field_type(number)} input{number};" for number in range(len(self.inputs))),
-            *_numbered("reduction", reductions),
-            *(f"  Partials<{reducer.cuda}> partials{number};" for number, reducer in enumerate(self.partials)),
-            *(f"  Scalar<{dtype.cuda}> scalar{number};" for number, dtype in enumerate(self.scalars)),
+            *(f"  {field}" for fields in self._fields.values() for field in fields),
+            *_choosers("result", len(formula.outputs)),
+            *_choosers("reduction", len(self.reductions)),
             "",
             *self._loaders(),
             "",
@@ -196,7 +210,7 @@ class Epilogue:
         steps = self.formula.steps
         if step.op not in ("add", "subtract") or step.dtype.kind is not Kind.FLOAT:
             return None
-        signs = "", "-" * (step.op == "subtract")
+        signs = "", "-" if step.op == "subtract" else ""
         for side, other in ((1, 0), (0, 1)):
             term = steps[step.args[side]]
             if term.op == "multiply" and any(steps[arg].detail in ("2.0", "-2.0") for arg in term.args):
@@ -227,19 +241,23 @@ class Epilogue:
             return {"input": 1, "convert": 4, "product": 3 * len(step.args)}.get(step.op, 0)
         if self._uses_fast(number):
             return OPS[step.op].fast_cost
-        return OPS[step.op].cost * (3 if self._operand_type(step).size == 8 and OPS[step.op].cost > 1 else 1)
+        cost = OPS[step.op].cost
+        return cost * _WIDE_FUNCTION_COST if self._operand_type(step).size == 8 and cost > 1 else cost
 
 
 def _numbered(name: str, types: list[str]) -> list[str]:
-    """Fields, and a function that chooses one by its Index. That must exist even where there is none to choose."""
-    lines = [f"  {kind} {name}{number};" for number, kind in enumerate(types)]
-    lines += [f"  TM_DEVICE auto {name}(Index<{i}>) const {{ return {name}{i}; }}" for i in range(len(types))]
+    return [*(f"  {kind} {name}{number};" for number, kind in enumerate(types)), *_choosers(name, len(types))]
+
+
+def _choosers(name: str, count: int) -> list[str]:
+    """A function that chooses a field by its Index. It must exist even where there is none to choose."""
+    lines = [f"  TM_DEVICE auto {name}(Index<{i}>) const {{ return {name}{i}; }}" for i in range(count)]
     return lines or [f"  template <class Which> void {name}(Which) const;"]
 
 
 def _loader(name: str, members: dict[str, DType], signature: str, load: str) -> list[str]:
     fields = "".join(f" {dtype.cuda} {member};" for member, dtype in members.items())
-    template = "template <class Read> " * ("Read" in signature)
+    template = "template <class Read> " if "Read" in signature else ""
     loads = ", ".join(map(load.format, members))
     return [
         f"  struct {name} {{{fields} }};",

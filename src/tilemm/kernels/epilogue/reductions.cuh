@@ -1,4 +1,4 @@
-// The kinds of reduction. program/reductions.py gives their meaning on the host.
+// The kinds of reduction. ir/reductions.py gives their meaning on the host.
 //
 // A kernel reduces its own part of the matrix to a State, and stores that as a partial. finish.cuh merges the
 // partials. Every merge gives the same bits for both orders of its arguments, and none depends on timing.
@@ -139,8 +139,7 @@ struct Reduction {
   using State = typename Kind::State;
   static constexpr bool down = Down, across = Across;
 
-  Matrix<State> partials;
-  Batch reduced;  // 1 for a reduced batch axis, and 0 for another
+  TM_FIELDS(Reduction);
 
   TM_DEVICE u32 position(Batch batch, u32 row, u32 column) const {
     return Across ? column : Down ? row : batch.outer * reduced.outer + batch.inner * reduced.inner;
@@ -152,6 +151,6 @@ struct Reduction {
 
 // The same partials as an input of the finishing kernel: [part][element of the reduced result].
 template <class Kind>
-struct Partials { const typename Kind::State* states; };
+struct Partials { TM_FIELDS(Partials); };
 
 }  // namespace tilemm

@@ -16,10 +16,10 @@ TM_DEVICE T read_in_run(const InRuns<T>& input, Sizes sizes, Batch batch, u32 ro
       .at[i];
 }
 
-// `Layout` is as in warp_reductions.cuh, with patches 4 columns wide. `sums(i, j)` gives the Accumulators of the thread's
-// i-th row and j-th column. Positions outside the matrix read its edge, and their values go nowhere.
+// `Layout` is as in warp_reductions.cuh, with patches 4 columns wide. `acc(i, j)` gives the Accumulators of
+// the thread's i-th row and j-th column. Positions outside the matrix read its edge, and their values go nowhere.
 template <class Layout, class Epilogue, class Accumulators>
-TM_DEVICE void finish_runs(const Epilogue& epilogue, const Sizes& sizes, Tile origin, Accumulators sums) {
+TM_DEVICE void finish_runs(const Epilogue& epilogue, const Sizes& sizes, Tile origin, Accumulators acc) {
   WarpReductions<Epilogue, Layout> reductions;
 #pragma unroll
   for (int across = 0; across < Layout::patches_across; ++across) {
@@ -40,7 +40,7 @@ TM_DEVICE void finish_runs(const Epilogue& epilogue, const Sizes& sizes, Tile or
         for (int j = 0; j < 4; ++j) {
           const auto read = [&](const auto& input) { return read_in_run(input, sizes, origin.batch, row, column, j); };
           patch[i][j] =
-              epilogue.apply(sums(first + i, 4 * across + j), row_inputs, columns[j], epilogue.load_element(read));
+              epilogue.apply(acc(first + i, 4 * across + j), row_inputs, columns[j], epilogue.load_element(read));
         }
       }
 #pragma unroll

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilemm.kernels.common.methods import LINE_BYTES, Method
-from tilemm.kernels.kernel import CHUNK_BYTES, WARP_SIZE, Constant, KernelConfig, Part
+from tilemm.kernels.common.methods import Method
+from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, KernelConfig, Part
+from tilemm.kernels.structs import Constant
 
 
 def largest_warp_tile(method: Method) -> tuple[int, int]:
-    """A thread has 128 registers for its sums."""
-    registers = method.sum_type.size // 4 + method.promotes
+    """A thread has 128 registers for its accumulators."""
+    registers = method.accumulator_type.size // 4 + (1 if method.promotes else 0)
     return 32 if registers > 2 else 64, 32 if registers > 1 else 64
 
 
 def depths(method: Method) -> list[int]:
     """The K that a tile can have."""
     whole_lines = method.promotes or method.size == 8
-    return [size // method.size for size in (LINE_BYTES // 2, LINE_BYTES)[whole_lines:]]
+    return [method.line] if whole_lines else [method.line // 2, method.line]
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class MmaConfig(KernelConfig):
     @property
     def part(self) -> Part:
         warp_m, warp_n = self.warp_tile
-        return Part(warp_m, warp_n // (1 + self.interleaved))
+        return Part(warp_m, warp_n // 2 if self.interleaved else warp_n)
 
     @property
     def threads(self) -> int:
@@ -67,9 +68,9 @@ class MmaConfig(KernelConfig):
         if k not in depths(self.method):
             return f"its tile's K must be {' or '.join(map(str, depths(self.method)))} for this type"
         if self.threads > 256:
-            return f"it needs {self.threads} threads a block, and an SM has registers for the sums of 256"
-        if min(m, n) * k * self.method.size < CHUNK_BYTES * self.threads:
-            return f"each of its {self.threads} threads must have a whole chunk of each operand to load"
+            return f"it needs {self.threads} threads a block, and an SM has registers for the accumulators of 256"
+        if min(m, n) * k * self.method.size < VECTOR_BYTES * self.threads:
+            return f"each of its {self.threads} threads must have a whole vector of each operand to load"
         if self.stages < 2:
             return "it needs at least 2 stages"
         return None

@@ -27,12 +27,12 @@ class MmaFragments {
   }
 
   template <int First, class Operands, class Accumulators>
-  TM_DEVICE void multiply_into(Accumulators& sums) const {
+  TM_DEVICE void multiply_into(Accumulators& acc) const {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i)
 #pragma unroll
       for (int block = 0; block < 2 * kColumnPairs; ++block)
-        multiply<typename Operands::A, typename Operands::B>(&sums[i][First + 4 * block], a_[i], b_[block / 2],
+        multiply<typename Operands::A, typename Operands::B>(&acc[i][First + 4 * block], a_[i], b_[block / 2],
                                                              block % 2);
   }
 
@@ -61,7 +61,7 @@ class MmaFragments {
     }
   }
 
-  // One block of 16x8 sums, from `half` of B's square. Older cards need several instructions for it.
+  // One block of 16x8 accumulators, from `half` of B's square. Older cards need several instructions for it.
   template <class A, class B, class Accumulator>
   static TM_DEVICE void multiply(Accumulator* d, const Square& a, const Square& b, int half) {
     if constexpr (kDouble && TM_ARCH >= 90) {

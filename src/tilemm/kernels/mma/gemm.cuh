@@ -1,6 +1,7 @@
-// Rung 4: tensor cores through mma.sync. A warp owns warp_m x warp_n sums, and reads its fragments from
+// Rung 4: tensor cores through mma.sync. A warp owns warp_m x warp_n accumulators, and reads its fragments from
 // swizzled shared memory with ldmatrix, one step ahead of the multiplications.
 #pragma once
+#include "common/operands.cuh"
 #include "epilogue/fragments.cuh"
 #include "mma/fragments.cuh"
 #include "mma/loader.cuh"
@@ -17,8 +18,8 @@ struct MmaGemm {
   using LoaderB = MmaLoader<Cfg, typename Cfg::B, Cfg::block_n, Cfg::b_k_major>;
   static constexpr int kStrips = Cfg::warp_m / 16, kSteps = Steps<Cfg>::count;
   static constexpr int kStageBytes = LoaderA::Layout::bytes + LoaderB::Layout::bytes;
-  static constexpr int kLoopSums = Cfg::warp_n / 2;
-  using Accumulators = typename Cfg::Accumulator[kStrips][kMainLoops * kLoopSums];
+  static constexpr int kLoopAccumulators = Cfg::warp_n / 2;
+  using Accumulators = typename Cfg::Accumulator[kStrips][kMainLoops * kLoopAccumulators];
   static_assert(Cfg::stages * kStageBytes == Cfg::shared_bytes);
 
   // A ring of stages, of which all but one are being filled while that one is read.
@@ -62,27 +63,28 @@ struct MmaGemm {
 
   // Multiplies the k-block in `stage`, whose first fragments are loaded, and leaves the next one's loaded.
   template <int First, class Pairing, bool Checked, class Held>
-  static TM_DEVICE void multiply_block(Held& sums, Fragments (&fragments)[2], Pipeline& pipeline, const u8*& stage,
+  static TM_DEVICE void multiply_block(Held& acc, Fragments (&fragments)[2], Pipeline& pipeline, const u8*& stage,
                                        const Place& at) {
-    float partial[kStrips][kLoopSums] = {};
+    float partial[kStrips][kLoopAccumulators] = {};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step == kSteps - 1) stage = pipeline.await_next_stage();
       fragments[(step + 1) % 2].load(stage, (step + 1) % kSteps, at.row, at.column);
       if (step == 0) pipeline.template start_next_load<Checked>();
       if constexpr (Steps<Cfg>::promoted) fragments[step % 2].template multiply_into<0, Pairing>(partial);
-      else fragments[step % 2].template multiply_into<First, Pairing>(sums);
+      else fragments[step % 2].template multiply_into<First, Pairing>(acc);
     }
     if constexpr (Steps<Cfg>::promoted) {
 #pragma unroll
-      for (int i = 0; i < kStrips * kLoopSums; ++i)
-        sums[i / kLoopSums][First + i % kLoopSums] += partial[i / kLoopSums][i % kLoopSums];
+      for (int i = 0; i < kStrips * kLoopAccumulators; ++i)
+        acc[i / kLoopAccumulators][First + i % kLoopAccumulators] +=
+            partial[i / kLoopAccumulators][i % kLoopAccumulators];
     }
   }
 
-  // Sets the sums from `First` on to the product of `depth` of each operand's k, from `a_k` and `b_k` on.
+  // Sets the accumulators from `First` on to the product of `depth` of each operand's k, from `a_k` and `b_k` on.
   template <int First, class Pairing, class Held>
-  static TM_DEVICE void multiply(Held& sums, const Operands<Cfg>& operands, u32 a_k, u32 b_k, u32 depth,
+  static TM_DEVICE void multiply(Held& acc, const Operands<Cfg>& operands, u32 a_k, u32 b_k, u32 depth,
                                  const Place& at) {
     const Tile tile = at.tile;
     Pipeline pipeline{{operands.a, tile.batch, tile.row, at.sizes.m, a_k, depth},
@@ -90,7 +92,7 @@ struct MmaGemm {
     if (kMainLoops > 1 || (a_k | b_k)) ptx::sync_block();  // the loop before is done with the stages
 #pragma unroll 1
     for (int ahead = 0; ahead < Cfg::stages - 1; ++ahead) pipeline.template start_next_load<true>();
-    clear_sums<First, kLoopSums>(sums);
+    clear_accumulators<First, kLoopAccumulators>(acc);
 
     Fragments fragments[2];
     const u8* stage = pipeline.await_next_stage();
@@ -100,25 +102,25 @@ struct MmaGemm {
     if (tile.row + Cfg::block_m <= at.sizes.m && tile.column + Cfg::block_n <= at.sizes.n) {
 #pragma unroll 1
       for (; k + Cfg::stages * Cfg::block_k <= depth; k += Cfg::block_k)
-        multiply_block<First, Pairing, false>(sums, fragments, pipeline, stage, at);
+        multiply_block<First, Pairing, false>(acc, fragments, pipeline, stage, at);
     }
 #pragma unroll 1
-    for (; k < depth; k += Cfg::block_k) multiply_block<First, Pairing, true>(sums, fragments, pipeline, stage, at);
+    for (; k < depth; k += Cfg::block_k) multiply_block<First, Pairing, true>(acc, fragments, pipeline, stage, at);
   }
 
   template <int First>
-  static TM_DEVICE void sum_product(Accumulators& sums, const Operands<Cfg>& operands, const Place& at) {
+  static TM_DEVICE void sum_product(Accumulators& acc, const Operands<Cfg>& operands, const Place& at) {
     const u32 k = operands.depth(at.tile.batch), plane = operands.k;
     if constexpr (Cfg::summing == Summing::bytes) {
       const u32 k_blocks = (k + Cfg::block_k - 1) / Cfg::block_k;
-      sum_byte_products<Cfg, First, kLoopSums>(sums, k_blocks, [&](auto& partial, Term term, auto types) {
+      sum_byte_products<Cfg, First, kLoopAccumulators>(acc, k_blocks, [&](auto& partial, Term term, auto types) {
         const u32 first = term.first * Cfg::block_k, depth = smaller(term.count * Cfg::block_k, k - first);
         const u32 a_k = term.a_plane * plane + first, b_k = term.b_plane * plane + first;
         multiply<0, decltype(types)>(partial, operands, a_k, b_k, depth, at);
       });
     } else {
-      sum_in_spans<Cfg::span, First, kLoopSums>(sums, k, [&](u32 first, u32 depth) {
-        multiply<First, Types<typename Cfg::A, typename Cfg::B>>(sums, operands, first, first, depth, at);
+      sum_in_spans<Cfg::span, First, kLoopAccumulators>(acc, k, [&](u32 first, u32 depth) {
+        multiply<First, OwnTypes<Cfg>>(acc, operands, first, first, depth, at);
       });
     }
   }
@@ -130,17 +132,19 @@ struct MmaGemm {
     constexpr int warps_across = Cfg::block_n / Cfg::warp_n;
     const u32 row = warp / warps_across * Cfg::warp_m, column = warp % warps_across * Cfg::warp_n;
 
-    Accumulators sums;
-    const Place at{{p.sizes.m, kSpread * p.sizes.n}, {tile.batch, tile.row, kSpread * tile.column}, row, column, shared};
-    for_each_index<kMainLoops>([&](auto loop) { sum_product<loop.value * kLoopSums>(sums, p.operands[loop.value], at); });
+    Accumulators acc;
+    const Place at{
+        {p.sizes.m, kSpread * p.sizes.n}, {tile.batch, tile.row, kSpread * tile.column}, row, column, shared};
+    for_each_index<kMainLoops>(
+        [&](auto loop) { sum_product<loop.value * kLoopAccumulators>(acc, p.operands[loop.value], at); });
 
     using Finisher = FragmentEpilogue<Epilogue, kStrips, kStripRows, Cfg::warp_n / kSpread>;
     Finisher finisher(p.epilogue, p.sizes, {tile.batch, tile.row + row, tile.column + column / kSpread});
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      if constexpr (Cfg::interleaved) separate_columns(sums[strip]);
+      if constexpr (Cfg::interleaved) separate_columns(acc[strip]);
       typename Finisher::Panel values;
-      finisher.compute(values, sums[strip], strip, 0);
+      finisher.compute(values, acc[strip], strip, 0);
       finisher.for_each_result(values, 0, [&](auto which, const auto& results) {
         finisher.store_direct(p.epilogue.result(which), results, strip, 0);
       });

@@ -1,4 +1,4 @@
-// Moves one operand of the mma kernel into swizzled shared memory, k-block by k-block, in whole chunks.
+// Moves one operand of the mma kernel into swizzled shared memory, k-block by k-block, in whole vectors.
 // From sm_80 the copies are asynchronous. Turing has none, so there a k-block waits in registers.
 #pragma once
 #include "common/arrays.cuh"
@@ -6,15 +6,15 @@
 
 namespace tilemm {
 
-// The operand's lines are contiguous and aligned, and filled up to whole chunks with zeros.
+// The operand's lines are contiguous and aligned, and filled up to whole vectors with zeros.
 // Whatever lies outside it becomes zero.
 template <class Cfg, class T, int Rows, bool KMajor>
 class MmaLoader {
-  static constexpr int kChunkLength = sizeof(Chunk) / sizeof(T);
+  static constexpr int kVectorLength = sizeof(Vector128) / sizeof(T);
   static constexpr int kLines = KMajor ? Rows : Cfg::block_k, kLength = KMajor ? Cfg::block_k : Rows;
-  static constexpr int kChunksPerLine = kLength / kChunkLength;
-  static constexpr int kLinesPerPass = Cfg::threads / kChunksPerLine, kPasses = kLines / kLinesPerPass;
-  static_assert(kLinesPerPass * kChunksPerLine == Cfg::threads && kPasses * kLinesPerPass == kLines);
+  static constexpr int kVectorsPerLine = kLength / kVectorLength;
+  static constexpr int kLinesPerRound = Cfg::threads / kVectorsPerLine, kRounds = kLines / kLinesPerRound;
+  static_assert(kLinesPerRound * kVectorsPerLine == Cfg::threads && kRounds * kLinesPerRound == kLines);
 
  public:
   using Layout = OperandTile<T, Rows, Cfg::block_k, KMajor>;
@@ -28,11 +28,11 @@ class MmaLoader {
   TM_DEVICE void start(u8* tile) {
     if constexpr (!Checked) {
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) fetch(tile, pass, true);
+      for (int round = 0; round < kRounds; ++round) fetch(tile, round, true);
     } else if (k_left_ > 0) {
       const int lines = KMajor ? rows_left_ : k_left_, length = (KMajor ? k_left_ : rows_left_) - int(position());
 #pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) fetch(tile, pass, int(line(pass)) < lines && length > 0);
+      for (int round = 0; round < kRounds; ++round) fetch(tile, round, int(line(round)) < lines && length > 0);
     }
     next_ += Cfg::block_k * (KMajor ? 1 : pitch());
     k_left_ -= Cfg::block_k;
@@ -41,28 +41,28 @@ class MmaLoader {
   // Turing only: moves what `start` loaded into shared memory.
   TM_DEVICE void land(u8* tile) const {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) ptx::store_shared(place(tile, pass), held_[pass]);
+    for (int round = 0; round < kRounds; ++round) ptx::store_shared(place(tile, round), held_[round]);
   }
 
  private:
-  static TM_DEVICE u32 line(int pass) { return ptx::thread_index() / kChunksPerLine + pass * kLinesPerPass; }
-  static TM_DEVICE u32 position() { return ptx::thread_index() % kChunksPerLine * kChunkLength; }
-  static TM_DEVICE Chunk* place(u8* tile, int pass) {
-    return reinterpret_cast<Chunk*>(tile + Layout::offset(line(pass), position()));
+  static TM_DEVICE u32 line(int round) { return ptx::thread_index() / kVectorsPerLine + round * kLinesPerRound; }
+  static TM_DEVICE u32 position() { return ptx::thread_index() % kVectorsPerLine * kVectorLength; }
+  static TM_DEVICE Vector128* place(u8* tile, int round) {
+    return reinterpret_cast<Vector128*>(tile + Layout::offset(line(round), position()));
   }
   TM_DEVICE i64 pitch() const { return KMajor ? from_.strides.row : from_.strides.column; }
 
-  TM_DEVICE void fetch(u8* tile, int pass, bool exists) {
-    const T* source = next_ + pass * kLinesPerPass * pitch();
-    if constexpr (TM_ARCH >= 80) ptx::copy_async(place(tile, pass), exists ? source : from_.data, exists);
-    else held_[pass] = exists ? ptx::load_global(reinterpret_cast<const Chunk*>(source)) : Chunk{};
+  TM_DEVICE void fetch(u8* tile, int round, bool exists) {
+    const T* source = next_ + round * kLinesPerRound * pitch();
+    if constexpr (TM_ARCH >= 80) ptx::copy_async(place(tile, round), exists ? source : from_.data, exists);
+    else held_[round] = exists ? ptx::load_global(reinterpret_cast<const Vector128*>(source)) : Vector128{};
   }
 
   const Matrix<T>& from_;
   const T* next_;
   const int rows_left_;
   int k_left_;
-  Chunk held_[kPasses];
+  Vector128 held_[kRounds];
 };
 
 }  // namespace tilemm

@@ -30,7 +30,7 @@ TM_DEVICE u32 peer_address(const void* pointer, u32 rank) {
   return address;
 }
 
-TM_DEVICE void store_peer(Chunk* to, u32 rank, const Chunk& value) {
+TM_DEVICE void store_peer(Vector128* to, u32 rank, const Vector128& value) {
   asm volatile("st.shared::cluster.v4.u32 [%0], {%1, %2, %3, %4};"
                :: "r"(peer_address(to, rank)), "r"(value.at[0]), "r"(value.at[1]), "r"(value.at[2]), "r"(value.at[3])
                : "memory");
@@ -106,7 +106,7 @@ TM_DEVICE void tma_load_multicast(void* to, const TensorMap* map, Coordinates c,
 // Makes this thread's ordinary shared stores visible to TMA. A barrier must follow before the copy.
 TM_DEVICE void fence_for_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// What lies outside the array is dropped, but only in whole chunks along the contiguous axis.
+// What lies outside the array is dropped, but only in whole vectors along the contiguous axis.
 TM_DEVICE void tma_store(const TensorMap* map, Coordinates c, const void* from) {
   asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
                :: "l"(map), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(shared_address(from))
@@ -130,13 +130,13 @@ template <int Pending>
 TM_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
 
 // Starts d[64 x N] = a b + (accumulate ? d : 0) over 32 bytes of k, given descriptors of shared memory. Only 16-bit
-// operands can be other than K-major. The instruction names each register, so wgmma.py spells it for the kernel's N.
+// operands can be other than K-major. The instruction names each register, so sm90/config.py spells it for its N.
 #ifdef TM_WGMMA_TEXT
 template <class A, class B, int N, bool AIsKMajor, bool BIsKMajor, class Accumulator>
 TM_DEVICE void wgmma(Accumulator* d, u64 a, u64 b, bool accumulate) {
-#define TM_WGMMA(First, Second, k, names, sums, kept)                                                      \
+#define TM_WGMMA(First, Second, k, names, acc, kept)                                                      \
   if constexpr (is_same<A, First> && is_same<B, Second>)                                                   \
-    asm volatile(TM_WGMMA_TEXT(k sums names) : TM_WGMMA_SUMS(kept, d)                                      \
+    asm volatile(TM_WGMMA_TEXT(k acc names) : TM_WGMMA_ACCUMULATORS(kept, d)                                      \
                  : "l"(a), "l"(b), "r"(u32(accumulate)), "n"(int(!AIsKMajor)), "n"(int(!BIsKMajor)));
   TM_FOR_EACH_PAIR(TM_WGMMA)
 #undef TM_WGMMA

@@ -22,8 +22,8 @@ TM_DEVICE void store_matrices(void* row, const u32 (&r)[4]) {
                :: "r"(shared_address(row)), "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]) : "memory");
 }
 
-// The operands that mma and wgmma share: A, B, the k of a step, their names, the sums' name, and their registers.
-// A float is read as tf32.
+// The operands that mma and wgmma share: A, B, the k of a step, their names, the accumulators' name, and their
+// registers. A float is read as tf32.
 #define TM_FOR_EACH_PAIR(X)                                                                                \
   X(f16, f16, "k16", ".f16.f16", ".f32", "+f")     X(bf16, bf16, "k16", ".bf16.bf16", ".f32", "+f")        \
   X(e4m3, e4m3, "k32", ".e4m3.e4m3", ".f32", "+f") X(e4m3, e5m2, "k32", ".e4m3.e5m2", ".f32", "+f")        \
@@ -33,12 +33,12 @@ TM_DEVICE void store_matrices(void* row, const u32 (&r)[4]) {
   X(i8, i8, "k32", ".s8.s8", ".s32", "+r") X(i8, u8, "k32", ".s8.u8", ".s32", "+r")                        \
   X(u8, i8, "k32", ".u8.s8", ".s32", "+r") X(u8, u8, "k32", ".u8.u8", ".s32", "+r")
 
-// d[16x8] += a b, over 32 bytes of k. From sm_80, and float8 from sm_89. Integer sums wrap.
+// d[16x8] += a b, over 32 bytes of k. From sm_80, and float8 from sm_89. Integer accumulators wrap.
 template <class A, class B, class Accumulator>
 TM_DEVICE void mma(Accumulator* d, const u32 (&a)[4], u32 b0, u32 b1) {
-#define TM_MMA(First, Second, k, names, sums, kept)                                                        \
+#define TM_MMA(First, Second, k, names, acc, kept)                                                        \
   if constexpr (is_same<A, First> && is_same<B, Second>)                                                   \
-    asm("mma.sync.aligned.m16n8" k ".row.col" sums names sums                                              \
+    asm("mma.sync.aligned.m16n8" k ".row.col" acc names acc                                              \
         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                                 \
         : kept(d[0]), kept(d[1]), kept(d[2]), kept(d[3])                                                   \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
@@ -54,9 +54,9 @@ TM_DEVICE void mma_turing(float* d, u32 a0, u32 a1, u32 b) {
 
 template <class A, class B>
 TM_DEVICE void mma_turing(i32* d, u32 a, u32 b) {
-#define TM_MMA(First, Second, k, names, sums, kept)                                                        \
+#define TM_MMA(First, Second, k, names, acc, kept)                                                        \
   if constexpr (is_same<A, First> && is_same<B, Second>)                                                   \
-    asm("mma.sync.aligned.m8n8k16.row.col" sums names sums " {%0, %1}, {%2}, {%3}, {%0, %1};"              \
+    asm("mma.sync.aligned.m8n8k16.row.col" acc names acc " {%0, %1}, {%2}, {%3}, {%0, %1};"              \
         : kept(d[0]), kept(d[1]) : "r"(a), "r"(b));
   TM_FOR_EACH_INTEGER_PAIR(TM_MMA)
 #undef TM_MMA

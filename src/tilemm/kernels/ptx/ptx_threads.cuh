@@ -23,7 +23,8 @@ TM_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-// Lets the next kernel in the stream start its prologue. It affects timing only.
+// Lets the next kernel in the stream start its prologue. It affects timing only, and prefetching into L2
+// during that time gains nothing.
 TM_DEVICE void allow_next_kernel() {
 #if TM_ARCH >= 90
   asm volatile("griddepcontrol.launch_dependents;");

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilemm.ir.dtypes import DType
-from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig, Part
+from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part
+from tilemm.kernels.structs import Constant
 
 MAX_THREADS = 1024
 
@@ -28,7 +29,7 @@ class NaiveConfig(KernelConfig):
     tile: tuple[int, int, int]
     a: Operand
     b: Operand
-    sum_type: DType
+    accumulator_type: DType
     state_bytes: int = 0  # of the largest reduction
 
     @property
@@ -68,7 +69,7 @@ class SharedConfig(NaiveConfig):
     @property
     def shared_bytes(self) -> int:
         m, n, k = self.tile
-        return max((m + n) * (k + 1) * self.sum_type.size, super().shared_bytes)
+        return max((m + n) * (k + 1) * self.accumulator_type.size, super().shared_bytes)
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class RegisterConfig(NaiveConfig):
     @property
     def shared_bytes(self) -> int:
         m, n, k = self.tile
-        return 2 * k * (m + 4 + n + 4) * self.sum_type.size
+        return 2 * k * (m + 4 + n + 4) * self.accumulator_type.size
 
     @property
     def part(self) -> Part:
@@ -97,7 +98,7 @@ class RegisterConfig(NaiveConfig):
         """16 warps an SM hide the latencies best. That leaves 128 registers, which only lean variants fit."""
         m, n, k = self.tile
         held = (m + n) * k // self.threads
-        lean = self.sum_type.size == 4 and self.a.wide and self.b.wide and self.light_epilogue and held <= 8
+        lean = self.accumulator_type.size == 4 and self.a.wide and self.b.wide and self.light_epilogue and held <= 8
         return max(1, 512 // self.threads) if lean else 1
 
     def broken_limit(self) -> str | None:
@@ -106,7 +107,7 @@ class RegisterConfig(NaiveConfig):
             return "its tile must be whole warps of 32x64"
         if k not in (8, 16):
             return "its tile's K must be 8 or 16"
-        most = 512 if self.sum_type.size == 4 else 256
+        most = 512 if self.accumulator_type.size == 4 else 256
         if self.threads > most:
-            return f"it needs {self.threads} threads a block, and an SM holds the {self.sum_type} sums of {most}"
+            return f"it needs {self.threads} threads a block, and an SM has registers for {most} in this type"
         return None

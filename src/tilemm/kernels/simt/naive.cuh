@@ -1,5 +1,6 @@
 // Rung 1: one thread for each element. Every multiplication costs two loads from global memory.
 #pragma once
+#include "common/operands.cuh"
 #include "epilogue/elements.cuh"
 
 namespace tilemm {
@@ -12,7 +13,8 @@ struct NaiveGemm {
   static TM_DEVICE Accumulator multiply(const Operands<Cfg>& operands, Batch batch, u32 row, u32 column) {
     Accumulator sum = 0;
     for (u32 k = 0; k < operands.k; ++k)
-      sum = multiply_add<Accumulator>(widen(operands.a.load(batch, row, k)), widen(operands.b.load(batch, column, k)), sum);
+      sum = multiply_add<Accumulator>(widen(operands.a.load(batch, row, k)), widen(operands.b.load(batch, column, k)),
+                                      sum);
     return sum;
   }
 
@@ -22,12 +24,12 @@ struct NaiveGemm {
     const u32 row = tile.row + ptx::thread_index() / Cfg::block_n;
     const u32 column = tile.column + ptx::thread_index() % Cfg::block_n;
 
-    typename Epilogue::Accumulators sums = {};
+    typename Epilogue::Accumulators acc = {};
     if (row < p.sizes.m && column < p.sizes.n) {
 #pragma unroll
-      for (int i = 0; i < Epilogue::products; ++i) sums.at[i] = multiply(p.operands[i], tile.batch, row, column);
+      for (int i = 0; i < Epilogue::products; ++i) acc.at[i] = multiply(p.operands[i], tile.batch, row, column);
     }
-    finish_element<Cfg::block_m, Cfg::block_n>(p.epilogue, p.sizes, tile, sums, shared);
+    finish_element<Cfg::block_m, Cfg::block_n>(p.epilogue, p.sizes, tile, acc, shared);
   }
 };
 

@@ -1,7 +1,8 @@
-// Rung 3: each thread keeps 8x8 sums in registers, so 16 values from shared memory feed 64 multiplications.
+// Rung 3: each thread keeps 8x8 accumulators in registers, so 16 values from shared memory feed 64 multiplications.
 // While one k-block is multiplied, the next is on its way from global memory, through registers, into the
 // other of two buffers.
 #pragma once
+#include "common/operands.cuh"
 #include "simt/register_loader.cuh"
 #include "epilogue/runs.cuh"
 
@@ -43,21 +44,22 @@ struct RegisterGemm {
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
         a[run] = ptx::load_shared(reinterpret_cast<const Vector<Accumulator, 4>*>(&from.a[k][row + run * kRowGap]));
-        b[run] = ptx::load_shared(reinterpret_cast<const Vector<Accumulator, 4>*>(&from.b[k][column + run * kColumnGap]));
+        b[run] =
+            ptx::load_shared(reinterpret_cast<const Vector<Accumulator, 4>*>(&from.b[k][column + run * kColumnGap]));
       }
     }
 
-    TM_DEVICE void multiply_into(Accumulator (&sums)[8][8]) const {
+    TM_DEVICE void multiply_into(Accumulator (&acc)[8][8]) const {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
 #pragma unroll
-        for (int j = 0; j < 8; ++j) sums[i][j] = multiply_add(a[i / 4].at[i % 4], b[j / 4].at[j % 4], sums[i][j]);
+        for (int j = 0; j < 8; ++j) acc[i][j] = multiply_add(a[i / 4].at[i % 4], b[j / 4].at[j % 4], acc[i][j]);
     }
   };
 
   // `row` and `column` are the thread's first in the tile.
-  static TM_DEVICE void multiply(Accumulator (&sums)[8][8], const Operands<Cfg>& operands, Sizes sizes, Tile tile, u32 row,
-                                 u32 column, Buffer* buffers) {
+  static TM_DEVICE void multiply(Accumulator (&acc)[8][8], const Operands<Cfg>& operands, Sizes sizes, Tile tile,
+                                 u32 row, u32 column, Buffer* buffers) {
     // The short k-block comes first, so that the loop needs no bounds checks.
     const u32 depth = operands.depth(tile.batch), k_blocks = (depth + Cfg::block_k - 1) / Cfg::block_k;
     const int first_k = int(depth - k_blocks * Cfg::block_k);
@@ -74,7 +76,7 @@ struct RegisterGemm {
 #pragma unroll
       for (int k = 0; k < Cfg::block_k - 1; ++k) {
         fragments[(k + 1) % 2].load(buffers[current], k + 1, row, column);
-        fragments[k % 2].multiply_into(sums);
+        fragments[k % 2].multiply_into(acc);
       }
     };
 #pragma unroll 1
@@ -88,10 +90,10 @@ struct RegisterGemm {
       b.store(buffers[current].b);
       ptx::sync_block();
       fragments[0].load(buffers[current], 0, row, column);
-      fragments[1].multiply_into(sums);
+      fragments[1].multiply_into(acc);
     }
     all_but_last_step();
-    fragments[1].multiply_into(sums);
+    fragments[1].multiply_into(acc);
   }
 
   static TM_DEVICE void run(const Params& p) {
@@ -101,16 +103,16 @@ struct RegisterGemm {
     const u32 warp = ptx::thread_index() / kWarpSize;
     const u32 row = warp / warps_across * WarpLayout::rows, column = warp % warps_across * WarpLayout::columns;
 
-    Accumulator sums[Epilogue::products][8][8] = {};
+    Accumulator acc[Epilogue::products][8][8] = {};
 #pragma unroll
     for (int i = 0; i < Epilogue::products; ++i) {
       if (i > 0) ptx::sync_block();  // the first product's buffers are free
-      multiply(sums[i], p.operands[i], p.sizes, tile, row + WarpLayout::row(0), column + WarpLayout::column(0),
+      multiply(acc[i], p.operands[i], p.sizes, tile, row + WarpLayout::row(0), column + WarpLayout::column(0),
                buffers);
     }
 
     finish_runs<WarpLayout>(p.epilogue, p.sizes, {tile.batch, tile.row + row, tile.column + column}, [&](int i, int j) {
-      return typename Epilogue::Accumulators{{sums[0][i][j], sums[Epilogue::products - 1][i][j]}};
+      return typename Epilogue::Accumulators{{acc[0][i][j], acc[Epilogue::products - 1][i][j]}};
     });
   }
 };

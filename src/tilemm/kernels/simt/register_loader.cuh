@@ -19,7 +19,7 @@ class RegisterLoader {
   using SharedTile = Accumulator[Cfg::block_k][Rows + 4];
 
   // Loads the k-block that starts at `first_k`, which can be negative: that part is zero. Rows past the end
-  // repeat the last ones, and their sums are never stored.
+  // repeat the last ones, and their accumulators are never stored.
   TM_DEVICE RegisterLoader(const Matrix<T>& from, Batch batch, u32 first_row, u32 rows, int first_k) {
 #pragma unroll
     for (int i = 0; i < kRuns; ++i) {
@@ -55,7 +55,8 @@ class RegisterLoader {
         run.at[e] = Accumulator(widen(held_[i].at[e]));
         if constexpr (kAlongK) ptx::store_shared(&to[place.k + e][place.row], run.at[e]);
       }
-      if constexpr (!kAlongK) ptx::store_shared(reinterpret_cast<Vector<Accumulator, 4>*>(&to[place.k][place.row]), run);
+      if constexpr (!kAlongK)
+        ptx::store_shared(reinterpret_cast<Vector<Accumulator, 4>*>(&to[place.k][place.row]), run);
     }
   }
 

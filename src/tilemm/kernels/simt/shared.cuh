@@ -1,6 +1,7 @@
 // Rung 2: a block copies a tile of each operand into shared memory, and all its threads use it. That divides
 // the global loads by the tile's width, but every multiplication still costs two shared loads.
 #pragma once
+#include "common/operands.cuh"
 #include "epilogue/elements.cuh"
 
 namespace tilemm {
@@ -26,7 +27,8 @@ struct SharedGemm {
       const u32 row = KMajor ? i / Cfg::block_k : i % Rows;
       const u32 k = KMajor ? i % Cfg::block_k : i / Rows;
       const bool inside = first_row + row < rows && first_k + k < depth;
-      ptx::store_shared(&to[row][k], inside ? Accumulator(widen(from.load(batch, first_row + row, first_k + k))) : Accumulator(0));
+      ptx::store_shared(&to[row][k],
+                        inside ? Accumulator(widen(from.load(batch, first_row + row, first_k + k))) : Accumulator(0));
     }
   }
 
@@ -49,11 +51,11 @@ struct SharedGemm {
   static TM_DEVICE void run(const Params& p) {
     u8* const shared = ptx::shared_memory();
     const Tile tile = begin_block(p.order);
-    typename Epilogue::Accumulators sums;
+    typename Epilogue::Accumulators acc;
 #pragma unroll
     for (int i = 0; i < Epilogue::products; ++i)
-      sums.at[i] = multiply(p.operands[i], p.sizes, tile, *reinterpret_cast<Shared*>(shared));
-    finish_element<Cfg::block_m, Cfg::block_n>(p.epilogue, p.sizes, tile, sums, shared);
+      acc.at[i] = multiply(p.operands[i], p.sizes, tile, *reinterpret_cast<Shared*>(shared));
+    finish_element<Cfg::block_m, Cfg::block_n>(p.epilogue, p.sizes, tile, acc, shared);
   }
 };
 

@@ -8,19 +8,31 @@ from typing import NamedTuple
 
 from tilemm.ir.dtypes import DType, Kind
 from tilemm.kernels.common.methods import LINE_BYTES, Method, Summing
-from tilemm.kernels.kernel import WARP_SIZE, Constant, KernelConfig, Part, ceil_div
+from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part, ceil_div
+from tilemm.kernels.structs import Constant
 
 MAX_STAGES = 32  # their barriers must fit _BARRIER_BYTES
 GROUP_ROWS = 64  # of one wgmma
 GROUP_WARPS = 4
 PANEL_ROWS, PANEL_COLUMNS = 16, 64
-MAX_SUM_REGISTERS = 208  # of a thread's 240
+MAX_ACCUMULATOR_REGISTERS = 208  # of a thread's 240
 _PRODUCER_WARPS = 2
 _BARRIER_BYTES = 1024
+_MAIN_LOOPS = {  # the header, and the struct
+    Summing.WHOLE: ("pipelined_loop", "PipelinedLoop"),
+    Summing.PROMOTED: ("promoting_loop", "PromotingLoop"),
+    Summing.HALVES: ("promoting_loop", "PromotingLoop"),
+    Summing.BYTES: ("byte_plane_loop", "BytePlaneLoop"),
+}
+
+# Registers of a thread. A block of three warpgroups starts with an even share, and the consumers then take more.
+_MOST_REGISTERS, _EVEN_SHARE = 255, 168
+_GROWN_SHARE, _LARGEST_SHARE = 232, 240  # which leave the producers 40, and the least that they can have, 24
+_FITS_EVEN_SHARE, _FITS_GROWN_SHARE = 64, 160  # accumulators that leave any epilogue its room
 
 
 class Store(Enum):
-    """How results leave: see cuda/wgmma_panels.cuh."""
+    """How results leave: see panels.cuh."""
 
     TMA = auto()
     ROWS = auto()
@@ -28,7 +40,7 @@ class Store(Enum):
 
 
 class Products(Enum):
-    """How a tile's sums are made: see cuda/wgmma_schedule.cuh."""
+    """How a tile's accumulators are filled: see parts.cuh."""
 
     ONE = auto()
     STACKED = auto()
@@ -49,7 +61,7 @@ class Products(Enum):
 
 
 class Tiling(NamedTuple):
-    """A block's sums, of all its products side by side, and how its consumer warpgroups share the work."""
+    """A block's accumulators, of all its products side by side, and how its consumer warpgroups share the work."""
 
     m: int
     n: int
@@ -62,7 +74,7 @@ class Tiling(NamedTuple):
         return self.m // GROUP_ROWS // (1 if self.ping_pong else self.consumers)
 
     @property
-    def sums(self) -> int:
+    def accumulators(self) -> int:
         """A thread's accumulators."""
         return self.strips * self.n // 2
 
@@ -75,9 +87,9 @@ class Tiling(NamedTuple):
         return self.consumers * GROUP_WARPS
 
     @property
-    def sums_in_cluster(self) -> bool:
-        """Whether the kernel has the code to add slices of K within a cluster. Large tiles never need it."""
-        return not self.ping_pong and self.sums <= 64
+    def splits_in_cluster(self) -> bool:
+        """Whether the kernel has the code to add the splits of K within a cluster. Large tiles never need it."""
+        return not self.ping_pong and self.accumulators <= _FITS_EVEN_SHARE
 
     def __str__(self) -> str:
         style = "ping-pong" if self.ping_pong else "cooperative" if self.consumers == 2 else "one consumer"
@@ -85,7 +97,7 @@ class Tiling(NamedTuple):
 
 
 def slab_length(length: int, dtype: DType) -> int:
-    """The elements along a line of one swizzled slab, as in cuda/swizzle.cuh."""
+    """The elements along a line of one swizzled slab, as in common/swizzle.cuh."""
     return (128 if length * dtype.size % 128 == 0 else 64) // dtype.size
 
 
@@ -123,28 +135,32 @@ class WgmmaConfig(KernelConfig):
         return Part(self.tiling.strips * GROUP_ROWS, self.tile_n, GROUP_WARPS)
 
     @property
-    def sum_registers(self) -> int:
-        """That a thread's finished sums take."""
-        return self.tiling.sums * self.method.sum_type.size // 4
+    def accumulator_registers(self) -> int:
+        """That a thread's accumulators take."""
+        return self.tiling.accumulators * self.method.accumulator_type.size // 4
 
     @property
     def loop_registers(self) -> int:
         """And with the partial sums of the main loop."""
-        strips = self.tiling.strips if self.method.summing is Summing.BYTES else self.method.promotes
-        return self.sum_registers + strips * self.loop_n // 2
+        if not self.method.promotes:
+            return self.accumulator_registers
+        strips = self.tiling.strips if self.method.summing is Summing.BYTES else 1
+        return self.accumulator_registers + strips * self.loop_n // 2
 
     @property
     def registers(self) -> int:
         """The most that a consumer thread can have."""
         if self.tiling.consumers == 1:
-            return 255
-        # What is left is the producers', and those of byte planes need more than the least.
-        most = 232 if self.method.summing is Summing.BYTES or self.loop_registers <= 160 else 240
-        return 168 if self.loop_registers <= 64 else most
+            return _MOST_REGISTERS
+        if self.loop_registers <= _FITS_EVEN_SHARE:
+            return _EVEN_SHARE
+        # The producers of byte planes need more than the least.
+        spares_producers = self.method.summing is Summing.BYTES or self.loop_registers <= _FITS_GROWN_SHARE
+        return _GROWN_SHARE if spares_producers else _LARGEST_SHARE
 
     @property
     def moves_registers(self) -> bool:
-        return self.tiling.consumers == 2 and self.registers > 168
+        return self.tiling.consumers == 2 and self.registers > _EVEN_SHARE
 
     @property
     def threads(self) -> int:
@@ -169,17 +185,32 @@ class WgmmaConfig(KernelConfig):
         registers = self.registers if self.moves_registers else 0
         return {
             **{"block_m": tiling.m, "block_n": tiling.n, "block_k": self.method.line, "strips": tiling.strips},
-            **{"consumers": tiling.consumers, "ping_pong": tiling.ping_pong, "sums_in_cluster": tiling.sums_in_cluster},
-            # A block of 384 threads starts with 168 registers each.
-            **{"consumer_registers": registers, "producer_registers": 3 * 168 - 2 * registers if registers else 0},
+            **{
+                "consumers": tiling.consumers,
+                "ping_pong": tiling.ping_pong,
+                "splits_in_cluster": tiling.splits_in_cluster,
+            },
+            **{
+                "consumer_registers": registers,
+                "producer_registers": 3 * _EVEN_SHARE - 2 * registers if registers else 0,
+            },
             **self.method.constants(),
             **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
             **{"store": self.store, "store_slots": self.store_slots, "fetch_slots": self.fetch_slots},
             **{"products": self.products, "a_arrays": self.products.loops, "b_arrays": self.products.b_arrays},
-            **{"tile_n": self.tile_n, "span": self.span},
+            **{"main_loops": self.products.loops, "tile_n": self.tile_n, "span": self.span},
             **{"result_bytes": self.result_bytes, "panelled_results": self.panelled_results},
             **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
         }
+
+    def headers(self) -> list[str]:
+        parts = "dense_scheduler", "tma_loader", _MAIN_LOOPS[self.method.summing][0], "epilogue"
+        return [self.header, *(f"sm90/{part}.cuh" for part in parts)]
+
+    def instance(self, has_epilogue: bool) -> str:
+        scheduler, loaders = "DenseScheduler<Cfg>", "TmaLoader<Cfg, SharedA<Cfg>>, TmaLoader<Cfg, SharedB<Cfg>>"
+        main_loop = f"{_MAIN_LOOPS[self.method.summing][1]}<Cfg>"
+        return f"{self.struct}<Cfg, {scheduler}, {loaders}, {main_loop}, WarpEpilogue<Cfg, Epilogue>>"
 
     def macros(self) -> str:
         """The wgmma instruction for this N, which must name each accumulator."""
@@ -187,11 +218,11 @@ class WgmmaConfig(KernelConfig):
         a, b, accumulate, a_transposed, b_transposed = (f"%{count + i}" for i in range(5))
         registers = ", ".join(f"%{i}" for i in range(count))
         # Floats have a sign for each operand, and those of 16 bits its layout too.
-        flags = ", 1, 1" * (self.method.a.kind is Kind.FLOAT) + f", {a_transposed}, {b_transposed}" * (
-            self.method.size == 2
-        )
+        flags = ", 1, 1" if self.method.a.kind is Kind.FLOAT else ""
+        if self.method.size == 2:
+            flags += f", {a_transposed}, {b_transposed}"
         return (
             f'#define TM_WGMMA_TEXT(types) "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; " \\\n'
             f'  "wgmma.mma_async.sync.aligned.m64n{self.loop_n}" types " {{{registers}}}, {a}, {b}, p{flags}; }}"\n'
-            f"#define TM_WGMMA_SUMS(kept, d) {', '.join(f'kept(d[{i}])' for i in range(count))}\n"
+            f"#define TM_WGMMA_ACCUMULATORS(kept, d) {', '.join(f'kept(d[{i}])' for i in range(count))}\n"
         )

@@ -1,20 +1,21 @@
-// The wgmma kernel's epilogue. Each warp works alone, with its own panels of shared memory, so no warp ever
-// waits for another.
+// The TileEpilogue. Each warp works alone, with its own panels of shared memory, so no warp ever waits for another.
 #pragma once
 #include "epilogue/fragments.cuh"
 #include "sm90/panels.cuh"
-#include "sm90/dense_scheduler.cuh"
+#include "sm90/parts.cuh"
 
 namespace tilemm {
 
 template <class Cfg, class Epilogue>
 class WarpEpilogue {
-  using Fragments = FragmentEpilogue<Epilogue, Cfg::strips, 64, Cfg::tile_n>;
+  using Fragments = FragmentEpilogue<Epilogue, Cfg::strips, kGroupRows, Cfg::tile_n>;
   using Writer = PanelWriter<Cfg::store, Cfg::store_slots, Cfg::result_bytes>;
   using Fetcher = PanelFetcher<Epilogue, Cfg::fetch_slots>;
   static constexpr int kPanels = Cfg::strips * Fragments::panels;
 
  public:
+  using Function = Epilogue;
+  static constexpr bool stores_by_tma = Cfg::store == Store::tma;
   static constexpr int shared_bytes = Writer::shared_bytes + Fetcher::shared_bytes;
 
   TM_DEVICE WarpEpilogue(const Epilogue& epilogue, const Sizes& sizes, const TensorMap* result_maps, u8* memory)
@@ -29,12 +30,12 @@ class WarpEpilogue {
     return fragments;
   }
 
-  TM_DEVICE void finish(Fragments& fragments, typename Cfg::Accumulator (&sums)[Cfg::strips][Cfg::block_n / 2]) {
+  TM_DEVICE void finish(Fragments& fragments, TileAccumulators<Cfg>& acc) {
     for_each_index<kPanels>([&](auto number) {
       constexpr int strip = strip_of(number.value), panel = panel_of(number.value);
-      if constexpr (Cfg::products == Products::interleaved && panel == 0) separate_columns(sums[strip]);
+      if constexpr (Cfg::products == Products::interleaved && panel == 0) separate_columns(acc[strip]);
       typename Fragments::Panel values;
-      fragments.compute(values, sums[strip], strip, panel, fetcher_.await(number.value));
+      fragments.compute(values, acc[strip], strip, panel, fetcher_.await(number.value));
       fragments.for_each_result(values, panel, [&](auto which, const auto& results) {
         // A last, narrower panel does not fill the tensor map's box.
         if constexpr (Cfg::panelled_results >> which.value & 1 && Fragments::blocks_in(panel) == kPanelBlocks)

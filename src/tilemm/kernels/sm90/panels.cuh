@@ -110,7 +110,7 @@ class PanelWriter {
   u32 slot_ = 0;
 };
 
-// Brings the epilogue's full-matrix inputs in, `Slots` panels ahead of their use. Their rows are whole chunks.
+// Brings the epilogue's full-matrix inputs in, `Slots` panels ahead of their use. Their rows are whole vectors.
 template <class Epilogue, int Slots>
 class PanelFetcher {
   static constexpr int kPanelElements = kStripRows * kPanelColumns;
@@ -155,17 +155,17 @@ class PanelFetcher {
 
   template <class T, int Before>
   TM_DEVICE void copy(const Fetched<T, Before>& input, u8* slot, Tile corner, int columns) const {
-    constexpr u32 kChunkLength = sizeof(Chunk) / sizeof(T), kChunksPerRow = kPanelColumns / kChunkLength;
-    constexpr u32 kRowsPerPass = kWarpSize / kChunksPerRow;
-    const u32 position = ptx::lane_index() % kChunksPerRow * kChunkLength,
-              first_row = ptx::lane_index() / kChunksPerRow;
+    constexpr u32 kVectorLength = sizeof(Vector128) / sizeof(T), kVectorsPerRow = kPanelColumns / kVectorLength;
+    constexpr u32 kRowsPerRound = kWarpSize / kVectorsPerRow;
+    const u32 position = ptx::lane_index() % kVectorsPerRow * kVectorLength,
+              first_row = ptx::lane_index() / kVectorsPerRow;
     const u32 column = corner.column + position;
     if (position >= u32(columns) || column >= sizes_.n) return;
     const T* from = input.at(corner.batch, corner.row + first_row, 0) + column;
 #pragma unroll
-    for (u32 row = 0; row < kStripRows; row += kRowsPerPass, from += kRowsPerPass * input.strides.row) {
+    for (u32 row = 0; row < kStripRows; row += kRowsPerRound, from += kRowsPerRound * input.strides.row) {
       u8* to = slot + Before * kPanelElements + PanelLayout<T>::offset(first_row + row, position);
-      if (corner.row + first_row + row < sizes_.m) ptx::copy_async(reinterpret_cast<Chunk*>(to), from);
+      if (corner.row + first_row + row < sizes_.m) ptx::copy_async(reinterpret_cast<Vector128*>(to), from);
     }
   }
 

@@ -1,31 +1,31 @@
-// The ring of stages between producers and consumers. Each thread has its own Ring: a position that it carries
+// The ring of stages between producers and consumers. Each thread has its own Pipeline: a position that it carries
 // from tile to tile and never resets, because a barrier shows only the parity of its phase.
 #pragma once
-#include "sm90/dense_scheduler.cuh"
+#include "sm90/parts.cuh"
 
 namespace tilemm {
 
-constexpr int kProducers = 2;  // one for each operand
-
 template <int Stages>
-struct RingBarriers {
-  Mbarrier filled[Stages];  // both producers have armed it, and all its bytes have landed
-  Mbarrier freed[Stages];   // every warp that reads it is done, in both blocks of a pair
+struct PipelineBarriers {
+  Mbarrier full[Stages];   // both loaders have arrived, and all its bytes have landed
+  Mbarrier empty[Stages];  // every warp that reads it is done, under multicast in both blocks
 };
 
 template <class Cfg>
-class Ring {
+class Pipeline {
  public:
-  TM_DEVICE Ring(RingBarriers<Cfg::max_stages>& barriers, u8* memory, const Schedule& schedule)
-      : barriers_(barriers), memory_(memory), schedule_(schedule), rank_(ptx::shuffle(ptx::rank_in_cluster(), 0)) {}
+  TM_DEVICE Pipeline(PipelineBarriers<Cfg::max_stages>& barriers, u8* memory, const Divisor& stages,
+                     Multicast multicast)
+      : barriers_(barriers), memory_(memory), stages_(stages), multicast_(multicast),
+        rank_(ptx::shuffle(ptx::rank_in_cluster(), 0)) {}
 
   // One thread of each consumer warp calls this. They share the work, since it delays the first load.
-  TM_DEVICE void initialise(u32 warp) const {
+  TM_DEVICE void initialise(u32 warp, u32 loader_arrivals) const {
     constexpr u32 readers = (Cfg::ping_pong ? 1 : Cfg::consumers) * kGroupWarps;
 #pragma unroll 1
-    for (u32 stage = warp; stage < schedule_.stages.value; stage += Cfg::consumers * kGroupWarps) {
-      ptx::mbarrier_init(&barriers_.filled[stage], kProducers);
-      ptx::mbarrier_init(&barriers_.freed[stage], schedule_.paired() ? 2 * readers : readers);
+    for (u32 stage = warp; stage < stages_.value; stage += Cfg::consumers * kGroupWarps) {
+      ptx::mbarrier_init(&barriers_.full[stage], loader_arrivals);
+      ptx::mbarrier_init(&barriers_.empty[stage], multicast_.any() ? 2 * readers : readers);
     }
   }
 
@@ -35,46 +35,64 @@ class Ring {
   TM_DEVICE u8* stage() const { return memory_ + index_ * Cfg::stage_bytes; }
 
   TM_DEVICE void advance() {
-    if (++index_ == schedule_.stages.value) {
+    if (++index_ == stages_.value) {
       index_ = 0;
-      lap_ ^= 1;
+      phase_ ^= 1;
     }
   }
 
   TM_DEVICE void skip(u32 count) {
     index_ += count;
-    lap_ ^= schedule_.stages.take_quotient(index_) & 1;
+    phase_ ^= stages_.take_quotient(index_) & 1;
   }
 
-  // Producer: waits until the stage is free, and returns the barrier that its copies must signal.
-  TM_DEVICE Mbarrier* claim(u32 bytes) const {
-    wait_freed();
-    ptx::mbarrier_arrive_expect(&barriers_.filled[index_], bytes);
-    return &barriers_.filled[index_];
+  // Producer: waits until the stage is empty, and returns the barrier that its copies must signal.
+  TM_DEVICE Mbarrier* acquire(u32 bytes) const {
+    wait_empty();
+    ptx::mbarrier_arrive_expect(&barriers_.full[index_], bytes);
+    return &barriers_.full[index_];
   }
 
-  // Producer: waits until every stage is free.
+  // Producer: waits until every stage is empty.
   TM_DEVICE void drain() {
-    for (u32 i = 0; i < schedule_.stages.value; ++i, advance()) wait_freed();
+    for (u32 i = 0; i < stages_.value; ++i, advance()) wait_empty();
   }
 
   // Consumer.
-  TM_DEVICE void wait_filled() const { ptx::mbarrier_wait(&barriers_.filled[index_], lap_); }
+  TM_DEVICE void wait_full() const { ptx::mbarrier_wait(&barriers_.full[index_], phase_); }
 
   // Consumer: one lane of the warp tells each block whose producers write this stage.
   TM_DEVICE void release(u32 index) const {
     const u32 lane = ptx::lane_index();
-    if (lane <= u32(schedule_.paired())) ptx::mbarrier_arrive(&barriers_.freed[index], rank_ ^ lane);
+    if (lane <= u32(multicast_.any())) ptx::mbarrier_arrive(&barriers_.empty[index], rank_ ^ lane);
   }
 
  private:
-  TM_DEVICE void wait_freed() const { ptx::mbarrier_wait(&barriers_.freed[index_], lap_ ^ 1); }
+  TM_DEVICE void wait_empty() const { ptx::mbarrier_wait(&barriers_.empty[index_], phase_ ^ 1); }
 
-  RingBarriers<Cfg::max_stages>& barriers_;
+  PipelineBarriers<Cfg::max_stages>& barriers_;
   u8* const memory_;
-  const Schedule& schedule_;
+  const Divisor& stages_;
+  const Multicast multicast_;
   const u32 rank_;  // shuffled, or it would be read from its slow special register at every use
-  u32 index_ = 0, lap_ = 0;
+  u32 index_ = 0, phase_ = 0;
+};
+
+// Ping-pong: the two consumers take turns at the tensor cores. The order is needed for correctness too, since
+// a consumer that ran a whole phase ahead would misread the barriers' parity.
+struct Turns {
+  Mbarrier may_start[2];
+
+  TM_DEVICE void initialise() {
+    for (Mbarrier& bar : may_start) ptx::mbarrier_init(&bar, kGroupWarps);
+  }
+
+  // Group 0 starts: parity 1 passes a new barrier.
+  TM_DEVICE void wait(u32 group, u32 turn) { ptx::mbarrier_wait(&may_start[group], (turn ^ group ^ 1) & 1); }
+
+  TM_DEVICE void pass(u32 group) {
+    if (ptx::lane_index() == 0) ptx::mbarrier_arrive(&may_start[group ^ 1], ptx::rank_in_cluster());
+  }
 };
 
 }  // namespace tilemm

@@ -10,8 +10,8 @@ from tilemm.kernels.epilogue.generator import Role
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.sm90.config import (
     GROUP_ROWS,
+    MAX_ACCUMULATOR_REGISTERS,
     MAX_STAGES,
-    MAX_SUM_REGISTERS,
     PANEL_COLUMNS,
     Products,
     Tiling,
@@ -19,10 +19,10 @@ from tilemm.kernels.sm90.config import (
 )
 from tilemm.options import Config
 from tilemm.plan.launch import refusal, shared_memory_limit
-from tilemm.plan.problem import Problem
+from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.sm90.launches import inbox_bytes
-from tilemm.plan.sm90.schedules import Choice, Cluster, Traits
-from tilemm.plan.split_k import most_slices, partials_problem
+from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
+from tilemm.plan.split_k import most_splits, partials_problem
 from tilemm.plan.target import Target
 
 TILINGS = (
@@ -32,15 +32,30 @@ TILINGS = (
     *(Tiling(64, n, 2, ping_pong=True) for n in (256, 128)),
     *(Tiling(64, n, 1) for n in (128, 64, 32, 16)),
 )
-_SWAP_UP_TO = 96  # rows
+_SWAP_UP_TO = 96  # rows. With more, a tile of 64 or 128 wastes little.
 _LARGE_CLUSTER_SHARE = 0.91  # of the SMs: a cluster must fit one GPC, and their sizes differ
-_INVARIANT_COLUMNS = 128
-_WORKING_REGISTERS = 12  # addresses and loop state, beside the sums and the epilogue's values
+_INVARIANT_COLUMNS = 128  # the width that the most tilings have
+_PINNED_ROWS, _WIDEST_WGMMA = (64, 128, 192, 256), 256
+_NARROW_COLUMNS = 32  # a tile is never too wide up to here, and an integer wgmma can have any multiple of 8
+_FEWEST_STAGES = 3  # that are worth choosing. A pinned tile can have 2.
+_CLUSTER_SPLITS = 2, 4, 8  # clusters of 3 or 6 gain nothing
+_LEAST_K_BLOCKS_IN_CLUSTER, _LEAST_K_BLOCKS_IN_WORKSPACE = 2, 4  # of one split, to pay for adding it
+
+# What the epilogue needs of a thread's registers, fitted to the assembler's reports so that nothing spills.
+_ALWAYS_FITS = 32  # registers of accumulators
+_WORKING_REGISTERS = 12  # addresses and loop state
+_PANEL_REGISTERS = {1: 16, 2: 16, 4: 32, 8: 96}  # a panel of one result on its way out, by its element's bytes
+_WIDE_ACCUMULATOR_PANEL = 32  # the same for 8 bytes, where the accumulators have that width already
+_ELEMENT_INPUT, _FETCHED_INPUT = 24, 14  # for each register of an input's element: its loads are in flight together
+_CALL_REGISTERS = 96  # that outlined maths may overwrite
+_INSTRUCTIONS_A_REGISTER = 4
+_SEPARATING_REGISTERS = 16  # for the shuffles that separate interleaved products
+_COLUMN_STATES = 20  # of a reduction down columns: a panel's 16, and those in flight
 
 
 class Candidate(NamedTuple):
-    choice: Choice
-    problem: Problem  # as the main kernel sees it, but for the slices of K
+    schedule: Schedule
+    problem: Problem  # as the main kernel sees it, but for the splits of K
     traits: Traits
     config: WgmmaConfig
 
@@ -60,16 +75,16 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
     found: list[Candidate] = []
     limit = None
     for seen, swap, through_workspace in _forms(problem, may_swap, may_split):
-        traits, workspace_slices = Traits.of(seen), most_slices(problem) if through_workspace else 0
+        traits, workspace_splits = Traits.of(seen), most_splits(problem) if through_workspace else 0
         for tiling in tilings:
             config = traits.config(tiling, target, pinned.stages)
             if broken := _broken_limit(config, target, pinned):
                 limit = limit if pinned.tile and limit else broken  # of the pinned tile, or else of the smallest
             elif pinned.tile or not _is_wasteful(config, seen, swap, fixed_parts):
-                for cluster, slices in _clusters(seen, config, target, workspace_slices, may_split):
-                    choice = Choice(tiling, swap, cluster, slices, pinned.stages)
-                    if config.fixed_bytes + inbox_bytes(choice, config) <= target.shared_bytes:
-                        found.append(Candidate(choice, seen, traits, config))
+                for multicast, split_k in _clusters(seen, config, target, workspace_splits, may_split):
+                    schedule = Schedule(tiling, swap, multicast, split_k, pinned.stages)
+                    if config.fixed_bytes + inbox_bytes(schedule, config) <= target.shared_bytes:
+                        found.append(Candidate(schedule, seen, traits, config))
     if not found:
         raise refusal(pinned, "wgmma", target, limit or "no tile suits it")
     spare = [min(0, _spare_registers(candidate.config, candidate.traits)) for candidate in found]
@@ -80,8 +95,8 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
 def _forms(problem: Problem, may_swap: bool, may_split: bool) -> Iterator[tuple[Problem, bool, bool]]:
     """Each problem that the main kernel could run, with whether it is swapped, and whether it writes partial sums."""
     forms = [(problem, False)]
-    if may_split and most_slices(problem) > 1:
-        forms.append((partials_problem(problem, 1), True))
+    if may_split and most_splits(problem) > 1:
+        forms.append((partials_problem(problem, NO_SPLIT), True))
     yield from ((seen, False, through_workspace) for seen, through_workspace in forms)
     if may_swap:
         yield from ((seen.transposed(), True, through_workspace) for seen, through_workspace in forms)
@@ -90,7 +105,7 @@ def _forms(problem: Problem, may_swap: bool, may_split: bool) -> Iterator[tuple[
 def _tilings_of(pinned: Config, target: Target, line: int) -> Sequence[Tiling]:
     assert pinned.tile
     m, n, k = pinned.tile
-    if m not in (64, 128, 192, 256) or n % 8 or n > 256 or k != line:
+    if m not in _PINNED_ROWS or n % 8 or n > _WIDEST_WGMMA or k != line:
         limit = f"its tile's M must be 64, 128, 192 or 256, its N a multiple of 8 up to 256, and its K {line} here"
         raise refusal(pinned, "wgmma", target, limit)
     return [Tiling(m, n, 1 if m % (2 * GROUP_ROWS) else 2), Tiling(m, n, 2, ping_pong=True)]
@@ -98,11 +113,11 @@ def _tilings_of(pinned: Config, target: Target, line: int) -> Sequence[Tiling]:
 
 def _broken_limit(config: WgmmaConfig, target: Target, pinned: Config) -> str | None:
     tiling = config.tiling
-    if config.loop_registers > MAX_SUM_REGISTERS:
-        return f"a thread's sums would take {config.loop_registers} registers, and it has {MAX_SUM_REGISTERS} for them"
+    if config.loop_registers > MAX_ACCUMULATOR_REGISTERS:
+        return f"its accumulators take {config.loop_registers} registers, and the limit is {MAX_ACCUMULATOR_REGISTERS}"
     if tiling.ping_pong and config.method.promotes:
         return "these types need both consumers at each tile"
-    if config.method.a.kind is Kind.INTEGER and config.loop_n > 32 and config.loop_n % 16:
+    if config.method.a.kind is Kind.INTEGER and config.loop_n > _NARROW_COLUMNS and config.loop_n % 16:
         return f"its tile's N must be a multiple of {16 * config.products.loops} for integers"
     if config.tile_n % 8:
         return "its tile's N must be a multiple of 16 where two products share it"
@@ -110,22 +125,28 @@ def _broken_limit(config: WgmmaConfig, target: Target, pinned: Config) -> str | 
         return f"its tile's N must be a multiple of {32 * config.products.loops} where B is not contiguous along K"
     if pinned.stages and not 2 <= pinned.stages <= MAX_STAGES:
         return f"it needs from 2 to {MAX_STAGES} stages"
-    stages = pinned.stages or (2 if pinned.tile else 3)
+    stages = pinned.stages or (2 if pinned.tile else _FEWEST_STAGES)
     return shared_memory_limit(config.fixed_bytes + stages * config.stage_bytes, target)
 
 
 def _spare_registers(config: WgmmaConfig, traits: Traits) -> int:
     """An estimate, on the safe side. Below zero the epilogue would spill."""
     tiling, epilogue, panels = config.tiling, traits.epilogue, ceil_div(config.tile_n, PANEL_COLUMNS)
-    if config.sum_registers <= 32:
+    if config.accumulator_registers <= _ALWAYS_FITS:
         return 0
-    registers = config.sum_registers + _WORKING_REGISTERS
-    widened = 96 if config.method.sum_type.size < 8 else 32
-    registers += sum({4: 32, 8: widened}.get(output.dtype.size, 16) for output in epilogue.formula.outputs)
-    registers += 24 * epilogue.registers(Role.ELEMENT) + 14 * epilogue.registers(Role.FETCHED)
-    registers += 96 * epilogue.outlined + epilogue.cost // 4 + 16 * (config.products is Products.INTERLEAVED)
+    registers = config.accumulator_registers + _WORKING_REGISTERS
+    for size in (output.dtype.size for output in epilogue.formula.outputs):
+        registers += (
+            _WIDE_ACCUMULATOR_PANEL if size == config.method.accumulator_type.size == 8 else _PANEL_REGISTERS[size]
+        )
+    registers += _ELEMENT_INPUT * epilogue.registers(Role.ELEMENT) + _FETCHED_INPUT * epilogue.registers(Role.FETCHED)
+    registers += epilogue.cost // _INSTRUCTIONS_A_REGISTER
+    if epilogue.outlined:
+        registers += _CALL_REGISTERS
+    if config.products is Products.INTERLEAVED:
+        registers += _SEPARATING_REGISTERS
     for reducer in epilogue.reductions:
-        registers += (2 * tiling.strips + 1 if reducer.across else 20) * reducer.state_bytes // 4
+        registers += (2 * tiling.strips + 1 if reducer.across else _COLUMN_STATES) * reducer.state_bytes // 4
     held = 2 * tiling.strips * epilogue.registers(Role.ROW) + 2 * panels * epilogue.registers(Role.COLUMN)
     in_main_loop = config.loop_registers + 2 * _WORKING_REGISTERS + held if config.method.promotes else 0
     return config.registers - max(registers + held, in_main_loop)
@@ -136,30 +157,36 @@ def _is_wasteful(config: WgmmaConfig, problem: Problem, swap: bool, fixed_n: boo
     m, n = config.tiling.m, config.tile_n
     if swap and not problem.n <= n <= _SWAP_UP_TO:
         return True
-    return (m > 64 and m >= 2 * problem.m) or (n > 32 and n >= 2 * problem.n and not fixed_n)
+    return (m > GROUP_ROWS and m >= 2 * problem.m) or (n > _NARROW_COLUMNS and n >= 2 * problem.n and not fixed_n)
 
 
 def _clusters(
-    problem: Problem, config: WgmmaConfig, target: Target, workspace_slices: int, may_split: bool
-) -> Iterator[tuple[Cluster, int]]:
-    """`workspace_slices` is the most that fit, or 0 if the problem does not go through the workspace."""
+    problem: Problem, config: WgmmaConfig, target: Target, workspace_splits: int, may_split: bool
+) -> Iterator[tuple[Multicast, SplitK]]:
+    """`workspace_splits` is the most that fit, or 0 if the problem does not go through the workspace."""
     tiling = config.tiling
     down, across = ceil_div(problem.m, tiling.m), ceil_div(problem.n, config.tile_n)
-    pairings = [Cluster.NONE]
-    pairings += [Cluster.SHARE_B] * (down > 1) + [Cluster.SHARE_A] * (across > 1)
+    multicasts = [Multicast.NONE]
+    if down > 1:
+        multicasts.append(Multicast.B)
+    if across > 1:
+        multicasts.append(Multicast.A)
     k_blocks = ceil_div(problem.k, config.method.line)
-    room = target.sms / (problem.batches * down * across)  # how many slices would run at once
+    room = target.sms / (problem.batches * down * across)  # how many splits would run at once
 
-    if config.method.planes > 1 and room < 2 and len(pairings) > 1:
-        pairings.remove(Cluster.NONE)  # L2 is the limit for planes of bytes, and the cost model was not fitted to them
+    if config.method.planes > 1 and room < 2 and len(multicasts) > 1:
+        # L2 is the limit for planes of bytes, and the cost model was not fitted to them.
+        multicasts.remove(Multicast.NONE)
 
-    if workspace_slices:
-        slices = min(int(room), k_blocks // 4, workspace_slices)
-        if slices > 1 and not tiling.ping_pong:
-            yield from ((cluster, slices) for cluster in pairings)
+    if workspace_splits:
+        splits = min(int(room), k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
+        if splits > 1 and not tiling.ping_pong:
+            yield from ((multicast, SplitK(splits)) for multicast in multicasts)
         return
-    yield from ((cluster, 1) for cluster in pairings)
-    if tiling.sums_in_cluster and may_split and config.products.loops == 1:
-        for slices in (2, 4, 8):
-            if slices <= min(room * (_LARGE_CLUSTER_SHARE if slices > 2 else 1), k_blocks // 2):
-                yield Cluster.SUM, slices
+    yield from ((multicast, NO_SPLIT) for multicast in multicasts)
+    if tiling.splits_in_cluster and may_split and config.products.loops == 1:
+        for splits in _CLUSTER_SPLITS:
+            if splits <= min(
+                room * (_LARGE_CLUSTER_SHARE if splits > 2 else 1), k_blocks // _LEAST_K_BLOCKS_IN_CLUSTER
+            ):
+                yield Multicast.NONE, SplitK(splits, in_cluster=True)

@@ -33,8 +33,8 @@ class Rates(NamedTuple):
     shared: float
     l2: float
     multicast: float
-    split_line: float
-    split_sector: float
+    straddling_line: float
+    straddling_sector: float
     box: float
     loop: float
     latency: float
@@ -49,7 +49,7 @@ class Rates(NamedTuple):
     read: float
     reread: float
     write: float
-    split_result: float
+    straddling_result: float
     memory_sharpness: float
     first_load: float
     drain: float
@@ -72,7 +72,7 @@ def formula(w: Work, r: Rates) -> Any:
         r.block_sharpness,
         r.tensor * area * (1 + r.heat * w.busy),  # a busy card lowers its clock
         r.shared * (w.shared_lines + w.lines_in),
-        r.l2 * l2_lines * (1 + r.split_line * w.split_lines + r.split_sector * w.split_sectors),
+        r.l2 * l2_lines * (1 + r.straddling_line * w.straddling_lines + r.straddling_sector * w.straddling_sectors),
         r.multicast * w.lines_multicast,
         r.box * w.boxes,
         r.loop + r.latency / (w.stages - 1),
@@ -85,13 +85,13 @@ def formula(w: Work, r: Rates) -> Any:
     compute = (w.waves - 1) * np.where(w.ping_pong, overlapped, main_loop + epilogue) + main_loop
 
     # Only the results of earlier waves are written while operands are still being read.
-    writing = r.write * w.result_megabytes * (1 + r.split_result * w.split_results)
+    writing = r.write * w.result_megabytes * (1 + r.straddling_result * w.straddling_results)
     earlier_writing = writing * (w.waves - 1) / (w.waves - 1 + w.last_wave)
     memory = r.read * (w.a_megabytes + w.b_megabytes) + r.reread * w.reread_megabytes + earlier_writing
 
     ends = r.launch + r.first_load * w.lines_in + epilogue + r.drain * (writing - earlier_writing)
-    summing = (w.cluster_slices > 0) * (r.cluster_sum + r.cluster_area * area + r.cluster_size * w.cluster_slices)
-    summing += (w.partial_megabytes > 0) * r.second_launch + r.partials * w.partial_megabytes
+    summing = np.where(w.cluster_splits, r.cluster_sum + r.cluster_area * area + r.cluster_size * w.cluster_splits, 0)
+    summing += np.where(w.partial_megabytes, r.second_launch + r.partials * w.partial_megabytes, 0)
     return _slowest(r.memory_sharpness, compute, memory) + ends + summing
 
 

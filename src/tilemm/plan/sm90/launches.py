@@ -1,101 +1,124 @@
-"""Turns one choice of schedule for the Hopper kernel into launches."""
+"""Turns one schedule of the Hopper kernel into launches."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import LINE_BYTES
+from tilemm.kernels.common.params import Batch, Divisor, Sizes
 from tilemm.kernels.kernel import WARP_SIZE, Kernel, ceil_div
 from tilemm.kernels.sm90.config import PANEL_COLUMNS, PANEL_ROWS, Products, Store, WgmmaConfig, slab_length
-from tilemm.plan.epilogues import add_finishes, reserve_partials
-from tilemm.plan.launch import Draft, Launch
-from tilemm.plan.parameters import Packer, TensorMap, TileOrder, divisor
+from tilemm.kernels.sm90.params import SplitK, TmaLoaderParams, WgmmaParams
+from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partials
+from tilemm.plan.launch import Launch, PlanBuilder
+from tilemm.plan.parameters import TensorMap, pack, tile_order
 from tilemm.plan.problem import Problem
-from tilemm.plan.sm90.schedules import Choice, Cluster, Traits
-from tilemm.plan.split_k import add_in_slices
+from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
+from tilemm.plan.split_k import add_split_k
 from tilemm.plan.tensors import Tensor
 
-_STAYS_IN_L2 = 12 << 20  # bytes: a line is held in both halves of L2, and other data streams past it
+Maps = Sequence[TensorMap | None]
+
+_STAYS_IN_L2 = 12 << 20  # bytes: a line is held in both halves of L2, and other data passes through
 _BOX_CLOCKS, _ROW_CLOCKS, _OUTSIDE_ROW_CLOCKS = 60, 2, 6.5  # of the copy engine, roughly
+_FLAT_BAND = 3  # rows of tiles
+_FEWEST_COLUMNS = 4  # of tiles that run together, so that a row of A serves several
 ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest tiles
 
 
-def inbox_bytes(choice: Choice, config: WgmmaConfig) -> int:
-    """The ring must hold the partial sums that a block receives: see cuda/wgmma_partials.cuh."""
-    tiling = choice.tiling
-    warps = ceil_div(tiling.warps, choice.slices) * choice.slices
-    return warps * WARP_SIZE * config.sum_registers * 4 if choice.cluster is Cluster.SUM else 0
+def inbox_bytes(schedule: Schedule, config: WgmmaConfig) -> int:
+    """The stages must hold the partial sums that a block receives: see kernels/sm90/cluster_split_k.cuh."""
+    if not schedule.split_k.in_cluster:
+        return 0
+    warps = ceil_div(schedule.tiling.warps, schedule.split_k.splits) * schedule.split_k.splits
+    return warps * WARP_SIZE * config.accumulator_registers * 4
 
 
-def add_wgmma(draft: Draft, problem: Problem, choice: Choice, why: str) -> None:
-    """The operands must be staged already."""
+def add_wgmma(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: str) -> None:
+    """The operands must be prepared already."""
 
     def add_main(main: Problem) -> None:
-        _add_main(draft, main.transposed() if choice.swap else main, choice, why)
+        _add_main(builder, main.transposed() if schedule.swap else main, schedule, why)
 
-    if choice.through_workspace:
-        add_in_slices(draft, problem, choice.slices, add_main)
-    else:
-        add_main(problem)
+    add_split_k(builder, problem, schedule.split_k, add_main)
 
 
-def _add_main(draft: Draft, problem: Problem, choice: Choice, why: str) -> None:
-    target, traits = draft.target, Traits.of(problem)
-    span = problem.method.span(max(product.k for product in problem.products) // choice.slices)
-    config = replace(traits.config(choice.tiling, target, choice.stages), span=span)
-    resident, tile = choice.resident_clusters(target), choice.cluster_tile(config)
-    order = TileOrder.covering(problem.batch, problem.m, problem.n, tile, _band(problem, tile, resident))
-    clusters = order.count if choice.cluster is Cluster.SUM else min(order.count, resident)
+def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: str) -> None:
+    target, traits, split_k = builder.target, Traits.of(problem), problem.split_k
+    span = problem.method.span(max(product.k for product in problem.products) // split_k.splits)
+    config = replace(traits.config(schedule.tiling, target, schedule.stages), span=span)
+    resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
+    order = tile_order(problem.batch, problem.m, problem.n, tile, _band(problem, tile, resident))
+    clusters = order.count if split_k.in_cluster else min(order.count, resident)
 
-    useful_stages = max(2, tile_blocks(problem, choice, config) * ceil_div(order.count, clusters))
-    stages = choice.stages or min(config.stages_within(target.shared_bytes), useful_stages, ENOUGH_STAGES)
-    shared_bytes = config.fixed_bytes + max(stages * config.stage_bytes, inbox_bytes(choice, config))
+    useful_stages = max(2, tile_blocks(problem, schedule, config) * ceil_div(order.count, clusters))
+    stages = schedule.stages or min(config.stages_within(target.shared_bytes), useful_stages, ENOUGH_STAGES)
+    shared_bytes = config.fixed_bytes + max(stages * config.stage_bytes, inbox_bytes(schedule, config))
 
-    partials = reserve_partials(draft, problem, config.part)
-    packer = Packer()
-    _pack_maps(packer, problem, choice, config)
-    _pack_schedule(packer, problem, choice, config, stages, one_wave=order.count == clusters)
-    packer.words(problem.m, problem.n).tile_order(order).epilogue(traits.epilogue, problem, partials)
-
-    notes = [f"tile {choice.tiling}", f"{stages} stages"]
-    notes += [f"{config.store.name.lower()} stores"] * bool(problem.results)
-    notes += [f"products {config.products.name.lower().replace('_', ' ')}"] * (config.products.count > 1)
-    notes += ["operands swapped"] * choice.swap + [f"K in {choice.slices} slices"] * (choice.slices > 1)
-    notes += [f"pairs {choice.cluster.value}"] * (choice.cluster in (Cluster.SHARE_A, Cluster.SHARE_B))
-    kernel, size = Kernel(config, traits.epilogue, target.generation), choice.cluster_size
-    description = f"{problem}, {', '.join(notes)}\n   why: {why}"
-    draft.launches.append(Launch(kernel, clusters * size, packer.finish(), description, shared_bytes, size))
-    add_finishes(draft, problem, config.part, partials)
-
-
-def _pack_maps(packer: Packer, problem: Problem, choice: Choice, config: WgmmaConfig) -> None:
-    (a_box, b_box), planes = boxes(problem, choice, config), config.method.planes
-    for a, _, k in problem.products[: config.products.loops]:
-        packer.tensor_map(_operand_map(a, problem.batch, problem.m, k * planes, a_box, config.a_k_major))
-    for _, b, k in problem.products:
-        packer.tensor_map(_operand_map(b, problem.batch, problem.b_rows, k * planes, b_box, config.b_k_major))
-    for number in range(max(1, len(problem.results))):
-        by_tma = config.store is Store.TMA and config.panelled_results >> number & 1
-        packer.tensor_map(_result_map(problem, problem.results[number]) if by_tma else None)
+    partials, k_blocks = reserve_partials(builder, problem, config.part), _loop_blocks(problem, config)
+    cluster_splits = Divisor.of(split_k.splits if split_k.in_cluster else 1)
+    params = WgmmaParams(
+        *_tensor_maps(problem, schedule, config),
+        *_loaders(problem, schedule, config, one_wave=order.count == clusters),
+        stages=Divisor.of(stages),
+        split_k=SplitK(split_k.splits, *divmod(k_blocks[0], split_k.splits), cluster_splits),
+        second_k_blocks=k_blocks[-1],
+        sizes=Sizes(problem.m, problem.n),
+        scheduler=order,
+        epilogue=epilogue_params(traits.epilogue, problem, partials),
+    )
+    kernel, size = Kernel(config, traits.epilogue, target.generation), schedule.cluster_size
+    description = f"{', '.join(_notes(problem, schedule, config, stages))}\n   why: {why}"
+    builder.launches.append(Launch(kernel, clusters * size, pack(params), description, shared_bytes, size))
+    add_finishes(builder, problem, config.part, partials)
 
 
-def _pack_schedule(
-    packer: Packer, problem: Problem, choice: Choice, config: WgmmaConfig, stages: int, one_wave: bool
-) -> None:
-    words: list[int] = []
-    sides = zip((Cluster.SHARE_A, Cluster.SHARE_B), operand_bytes(problem), boxes(problem, choice, config), strict=True)
-    for side, (sharing, size, box) in enumerate(sides):
-        # When all tiles run at once, each part of an operand is needed for one moment only.
-        words += [choice.cluster is sharing, one_wave and size > _STAYS_IN_L2]
-        for product in (problem.products[0], problem.products[-1]):
-            words += [stride != 0 for stride in (product.a, product.b)[side].strides[:2]]
-        words += divisor(box)
-    k_blocks = _loop_blocks(problem, config)
-    words += [*divisor(stages), choice.slices, *divmod(k_blocks[0], choice.slices)]
-    packer.words(*words, *divisor(choice.slices if choice.cluster is Cluster.SUM else 1), k_blocks[-1])
+def _notes(problem: Problem, schedule: Schedule, config: WgmmaConfig, stages: int) -> Iterator[str]:
+    yield from (str(problem), f"tile {schedule.tiling}", f"{stages} stages")
+    if problem.results:
+        yield f"{config.store.name.lower()} stores"
+    if config.products.count > 1:
+        yield f"products {config.products.name.lower().replace('_', ' ')}"
+    if schedule.swap:
+        yield "operands swapped"
+    if schedule.split_k.splits > 1:
+        yield str(schedule.split_k)
+    if schedule.multicast is not Multicast.NONE:
+        yield f"multicast of {schedule.multicast.value}"
+
+
+def _tensor_maps(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> tuple[Maps, Maps, Maps]:
+    """Of A, of B and of the results."""
+    (a_box, b_box), planes, batch = boxes(problem, schedule, config), config.method.planes, problem.batch
+    own_a = problem.products[: config.products.loops]
+    by_tma = config.panelled_results if config.store is Store.TMA else 0
+    return (
+        [_operand_map(a, batch, problem.m, k * planes, a_box, config.a_k_major) for a, _, k in own_a],
+        [_operand_map(b, batch, problem.b_rows, k * planes, b_box, config.b_k_major) for _, b, k in problem.products],
+        [_result_map(problem, out) if by_tma >> i & 1 else None for i, out in enumerate(problem.results)] or [None],
+    )
+
+
+def _loaders(
+    problem: Problem, schedule: Schedule, config: WgmmaConfig, one_wave: bool
+) -> tuple[TmaLoaderParams, TmaLoaderParams]:
+    sizes, box_rows = operand_bytes(problem), boxes(problem, schedule, config)
+
+    def loader(side: int, operand: Multicast) -> TmaLoaderParams:
+        tensors = ((product.a, product.b)[side] for product in (problem.products[0], problem.products[-1]))
+        return TmaLoaderParams(
+            multicast=schedule.multicast is operand,
+            # When all tiles run at once, each part of an operand is needed for one moment only.
+            evict_first=one_wave and sizes[side] > _STAYS_IN_L2,
+            moves=[Batch(tensor.strides[0] != 0, tensor.strides[1] != 0) for tensor in tensors],
+            box_rows=Divisor.of(box_rows[side]),
+        )
+
+    return loader(0, Multicast.A), loader(1, Multicast.B)
 
 
 def _loop_blocks(problem: Problem, config: WgmmaConfig) -> list[int]:
@@ -103,9 +126,9 @@ def _loop_blocks(problem: Problem, config: WgmmaConfig) -> list[int]:
     return [ceil_div(product.k, config.method.line) for product in problem.products[: config.products.loops]]
 
 
-def tile_blocks(problem: Problem, choice: Choice, config: WgmmaConfig) -> int:
+def tile_blocks(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> int:
     """The k-blocks that one block loads for one tile."""
-    return ceil_div(sum(_loop_blocks(problem, config)), choice.slices) * config.method.terms
+    return ceil_div(sum(_loop_blocks(problem, config)), schedule.split_k.splits) * config.method.terms
 
 
 def operand_bytes(problem: Problem) -> tuple[int, int]:
@@ -122,13 +145,13 @@ def operand_bytes(problem: Problem) -> tuple[int, int]:
 def _band(problem: Problem, tile: tuple[int, int], resident: int) -> int:
     """The height, in tiles, of a band of the tile order."""
     size = problem.method.size * problem.method.planes
-    b_line = sum(product.k for product in problem.products) * (1 + problem.interleaved) * size
+    b_line = sum(product.k for product in problem.products) * problem.spread * size
     a_line = problem.k * size if problem.shares_a else b_line
     # At this height the tiles that run together cover a square, and so need the least of the operands.
     square = max(1, round(math.sqrt(resident * tile[1] * b_line / (tile[0] * a_line))))
     if problem.n * b_line <= _STAYS_IN_L2:
-        return min(square, 3)  # B is never read twice anyway, and flat bands write longer runs of the result
-    return max(square, min(_STAYS_IN_L2 // (tile[0] * a_line), resident // 4))
+        return min(square, _FLAT_BAND)  # B is never read twice anyway, and flat bands write longer runs of the result
+    return max(square, min(_STAYS_IN_L2 // (tile[0] * a_line), resident // _FEWEST_COLUMNS))
 
 
 def b_array_rows(config: WgmmaConfig) -> int:
@@ -136,28 +159,28 @@ def b_array_rows(config: WgmmaConfig) -> int:
     return config.loop_n if config.products is Products.INTERLEAVED else config.tile_n
 
 
-def boxes(problem: Problem, choice: Choice, config: WgmmaConfig) -> tuple[int, int]:
+def boxes(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> tuple[int, int]:
     """The rows of a TMA box of A, and of B."""
-    a, b = slab_length(choice.tiling.m, config.method.a), slab_length(config.loop_n, config.method.b)
+    a, b = slab_length(schedule.tiling.m, config.method.a), slab_length(config.loop_n, config.method.b)
     if config.a_k_major:
-        a = _box_rows(problem.m, choice.tiling.m, choice.cluster is Cluster.SHARE_A)
+        a = _box_rows(problem.m, schedule.tiling.m, schedule.sharers(Multicast.A))
     if config.b_k_major:
-        # A pair can share two stacked arrays by taking one each.
-        split = choice.cluster is Cluster.SHARE_B and config.products is not Products.STACKED
-        b = _box_rows(problem.b_rows, b_array_rows(config), split)
+        # A cluster can multicast two stacked arrays by taking one each.
+        sharers = 1 if config.products is Products.STACKED else schedule.sharers(Multicast.B)
+        b = _box_rows(problem.b_rows, b_array_rows(config), sharers)
     return a, b
 
 
 @lru_cache(maxsize=4096)
-def _box_rows(rows: int, tile_rows: int, shared: bool) -> int:
+def _box_rows(rows: int, tile_rows: int, sharers: int) -> int:
     """Large boxes are quicker to issue, and small ones overhang the matrix less."""
-    if rows <= tile_rows and not shared:
+    if rows <= tile_rows and sharers == 1:
         return rows
 
     def slowest_tile(box: int) -> float:
         def clocks(covered: int) -> float:
             count = ceil_div(covered, box)
-            own = ceil_div(count, 1 + shared)
+            own = ceil_div(count, sharers)
             return own * (_BOX_CLOCKS + _ROW_CLOCKS * box) + (_OUTSIDE_ROW_CLOCKS - _ROW_CLOCKS) * (
                 count * box - covered
             )

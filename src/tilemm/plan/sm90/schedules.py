@@ -8,47 +8,50 @@ from functools import lru_cache
 
 from tilemm.kernels.common.methods import Method
 from tilemm.kernels.epilogue.generator import Epilogue
-from tilemm.kernels.kernel import CHUNK_BYTES
+from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.kernels.sm90.config import PANEL_COLUMNS, Products, Store, Tiling, WgmmaConfig, slab_length
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.operands import majors
-from tilemm.plan.problem import Problem
+from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
+_WANTED_STAGES = 4  # with fewer, the main loop waits for memory
+_STORES_IN_FLIGHT = 2  # of each result: one panel is filled while the last one leaves
 
-class Cluster(Enum):
-    """What the blocks of a cluster do together."""
+
+class Multicast(Enum):
+    """The operand that a cluster of two blocks loads once for both."""
 
     NONE = "none"
-    SHARE_A = "share A"  # two tiles side by side
-    SHARE_B = "share B"  # two tiles, one above the other
-    SUM = "sum"  # one tile, and a slice of K each
+    A = "A"  # their tiles lie side by side
+    B = "B"  # one above the other
 
 
 @dataclass(frozen=True)
-class Choice:
+class Schedule:
     tiling: Tiling
     swap: bool = False  # computes the transpose, so that a small M becomes wgmma's N, which can be as low as 8
-    cluster: Cluster = Cluster.NONE
-    slices: int = 1  # of K. Unless a cluster sums them, they go through the workspace.
+    multicast: Multicast = Multicast.NONE
+    split_k: SplitK = NO_SPLIT  # a cluster serves either this or multicast
     stages: int | None = None
 
     @property
-    def through_workspace(self) -> bool:
-        return self.slices > 1 and self.cluster is not Cluster.SUM
-
-    @property
     def cluster_size(self) -> int:
-        return self.slices if self.cluster is Cluster.SUM else 1 if self.cluster is Cluster.NONE else 2
+        if self.split_k.in_cluster:
+            return self.split_k.splits
+        return 1 if self.multicast is Multicast.NONE else 2
+
+    def sharers(self, operand: Multicast) -> int:
+        """The blocks that each load of this operand serves."""
+        return 2 if self.multicast is operand else 1
 
     def resident_clusters(self, target: Target) -> int:
         return max(1, target.sms // self.cluster_size)
 
     def cluster_tile(self, config: WgmmaConfig) -> tuple[int, int]:
         """The part of the result that a cluster covers."""
-        cluster = self.cluster
-        return self.tiling.m * (1 + (cluster is Cluster.SHARE_B)), config.tile_n * (1 + (cluster is Cluster.SHARE_A))
+        return self.tiling.m * self.sharers(Multicast.B), config.tile_n * self.sharers(Multicast.A)
 
 
 @dataclass(frozen=True)
@@ -75,14 +78,14 @@ class Traits:
 
 
 def _best_store(problem: Problem, result: Tensor) -> Store:
-    if result.suits_tma(problem.m, problem.n) and problem.n * result.dtype.size % CHUNK_BYTES == 0:
-        return Store.TMA  # it clips whole chunks only, so a row must end on one
+    if result.suits_tma(problem.m, problem.n) and problem.n * result.dtype.size % VECTOR_BYTES == 0:
+        return Store.TMA  # it clips whole vectors only, so a row must end on one
     return Store.ROWS if result.column_stride == 1 and result.dtype.size < 4 else Store.DIRECT
 
 
 @lru_cache(maxsize=1024)
 def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | None) -> WgmmaConfig:
-    """Gives the epilogue as many panels as leave the ring its stages."""
+    """Gives the epilogue as many panels as leave the pipeline its stages."""
     epilogue, products = traits.epilogue, traits.products
     if products is Products.STACKED and not traits.b_k_major and tiling.n // 2 % slab_length(tiling.n, traits.method.a):
         products = Products.IN_TURN  # the two would have to share a swizzled slab
@@ -92,7 +95,7 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
     result_bytes = max((epilogue.formula.outputs[number].dtype.size for number in panelled), default=0)
 
     panels = tiling.panels(products)
-    most_stores = min(2, panels) * len(panelled)
+    most_stores = min(_STORES_IN_FLIGHT, panels) * len(panelled)
     store_slots = {Store.TMA: range(most_stores, 0, -1), Store.ROWS: [1], Store.DIRECT: [0]}[store]
     fetch_slots = range(panels, 0, -1) if epilogue.fetched_bytes else [0]
     configs = [
@@ -103,5 +106,5 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
         for fetches in fetch_slots
         for stores in store_slots
     ]  # fmt: skip
-    wanted = min(stages or 4, configs[-1].stages_within(shared_bytes))
+    wanted = min(stages or _WANTED_STAGES, configs[-1].stages_within(shared_bytes))
     return next(config for config in configs if config.stages_within(shared_bytes) >= wanted)

@@ -50,8 +50,8 @@ u32 shared_address(const void* pointer);
 void check_global(const void* pointer, u64 bytes, u64 alignment, bool writing, Site site);
 void check_shared(const void* pointer, u64 bytes, u64 alignment, Site site);
 void store_shared(void* to, const void* value, u32 bytes, u32 alignment, Site site);
-void store_peer(Chunk* to, u32 rank, const Chunk& value, Site site);
-void copy_async(Chunk* to, const void* from, u32 bytes, Site site);
+void store_peer(Vector128* to, u32 rank, const Vector128& value, Site site);
+void copy_async(Vector128* to, const void* from, u32 bytes, Site site);
 
 // tma.cpp
 void mbarrier_init(Mbarrier* bar, u32 arrivals, Site site);

@@ -52,7 +52,7 @@ void check_shared(const void* pointer, u64 bytes, u64 alignment, Site site) {
 void store_shared(void* to, const void* value, u32 bytes, u32 alignment, Site site) {
   check_shared(to, bytes, alignment, site);
   memcpy(to, value, bytes);
-  me().home->writers[(static_cast<u8*>(to) - me().shared) / sizeof(Chunk)] = {me().thread, me().fences};
+  me().home->writers[(static_cast<u8*>(to) - me().shared) / sizeof(Vector128)] = {me().thread, me().fences};
 }
 
 static Block& live_peer(u32 rank, Site site) {
@@ -66,15 +66,15 @@ static T* in_peer(T* pointer, Block& peer) {
   return reinterpret_cast<T*>(peer.shared + (reinterpret_cast<u8*>(pointer) - me().shared));
 }
 
-void store_peer(Chunk* to, u32 rank, const Chunk& value, Site site) {
-  check_shared(to, sizeof(Chunk), sizeof(Chunk), site);
+void store_peer(Vector128* to, u32 rank, const Vector128& value, Site site) {
+  check_shared(to, sizeof(Vector128), sizeof(Vector128), site);
   *in_peer(to, live_peer(rank, site)) = value;
 }
 
-void copy_async(Chunk* to, const void* from, u32 bytes, Site site) {
-  check_shared(to, sizeof(Chunk), sizeof(Chunk), site);
-  if (bytes) check_global(from, bytes, sizeof(Chunk), false, site);
-  memset(to, kPoison, sizeof(Chunk));
+void copy_async(Vector128* to, const void* from, u32 bytes, Site site) {
+  check_shared(to, sizeof(Vector128), sizeof(Vector128), site);
+  if (bytes) check_global(from, bytes, sizeof(Vector128), false, site);
+  memset(to, kPoison, sizeof(Vector128));
   defer(Queue::copies, [=] {
     *to = {};
     memcpy(to, from, bytes);

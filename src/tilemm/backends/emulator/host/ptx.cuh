@@ -69,8 +69,8 @@ void store_global(T* to, const T& value, TM_HERE) {
   emu::check_global(to, sizeof(T), alignof(T), true, site), *to = value;
 }
 
-inline void copy_async(Chunk* to, const void* from, bool exists = true, TM_HERE) {
-  emu::copy_async(to, from, exists ? sizeof(Chunk) : 0, site);
+inline void copy_async(Vector128* to, const void* from, bool exists = true, TM_HERE) {
+  emu::copy_async(to, from, exists ? sizeof(Vector128) : 0, site);
 }
 inline void commit_copies() { emu::commit(emu::Queue::copies); }
 template <int Pending> void wait_copies() { emu::wait_groups(emu::Queue::copies, Pending); }
@@ -128,7 +128,9 @@ inline u32 cluster_index() { return emu::self->block / emu::running.cluster; }
 inline u32 cluster_count() { return emu::running.blocks / emu::running.cluster; }
 inline u32 rank_in_cluster() { return emu::self->block % emu::running.cluster; }
 template <bool Relaxed> void sync_cluster(TM_HERE) { emu::sync_cluster(site); }
-inline void store_peer(Chunk* to, u32 rank, const Chunk& value, TM_HERE) { emu::store_peer(to, rank, value, site); }
+inline void store_peer(Vector128* to, u32 rank, const Vector128& value, TM_HERE) {
+  emu::store_peer(to, rank, value, site);
+}
 template <int Count> void shrink_registers(TM_HERE) { emu::set_registers(Count, site); }
 template <int Count> void grow_registers(TM_HERE) { emu::set_registers(Count, site); }
 inline bool elect_one(TM_HERE) { return emu::shuffle(0, 0, site), lane_index() == 0; }

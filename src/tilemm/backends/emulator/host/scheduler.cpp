@@ -66,7 +66,7 @@ void reset_cluster(u32 first_block, u8* shared, size_t shared_pitch) {
     block.shared = shared + rank * shared_pitch;
     block.live = running.threads;
     block.warps.resize(ceil_div(running.threads, kWarpSize));
-    block.writers.resize(ceil_div(running.shared_bytes, sizeof(Chunk)));
+    block.writers.resize(ceil_div(running.shared_bytes, sizeof(Vector128)));
     memset(block.shared, kPoison, running.shared_bytes);
     for (u32 index = 0; index < running.threads; ++index) {
       Thread& thread = cluster.threads[rank * running.threads + index];

@@ -55,7 +55,7 @@ struct Block {
   std::map<const void*, BarrierState> barriers;
   int loads_in_flight = 0;
   u32 spare_registers = 0;
-  // For each chunk of shared memory: the thread that last stored to it, and how many fences it had done then.
+  // For each vector of shared memory: the thread that last stored to it, and how many fences it had done then.
   struct Writer { u32 thread = ~0u, fences = 0; };
   std::vector<Writer> writers;
 };

@@ -1,13 +1,13 @@
 // ldmatrix and stmatrix, mma and wgmma.
 //
-// float8 sums lose their low bits as on Hopper. Other float sums are rounded properly, which the hardware does not do,
-// so the two agree bit for bit only where the sums are exact.
+// float8 accumulators lose their low bits as on Hopper. Other float accumulators are rounded properly, which the
+// hardware does not do, so the two agree bit for bit only where the accumulators are exact.
 #include "state.h"
 
 namespace tilemm::emu {
 
 void load_matrices(u32* registers, const void* row, bool transpose, Site site) {
-  check_shared(row, sizeof(Chunk), sizeof(Chunk), site);
+  check_shared(row, sizeof(Vector128), sizeof(Vector128), site);
   struct { u32* registers; const u16* row; } offer{registers, static_cast<const u16*>(row)};
   as_warp(offer, site, [&](auto of) {
     for (int lane = 0; lane < kWarpSize; ++lane)
@@ -22,13 +22,13 @@ void load_matrices(u32* registers, const void* row, bool transpose, Site site) {
 }
 
 void store_matrices(void* row, const u32* registers, Site site) {
-  struct { const u32* registers; Chunk row; } offer{registers, {}};
+  struct { const u32* registers; Vector128 row; } offer{registers, {}};
   as_warp(offer, site, [](auto of) {
     for (int lane = 0; lane < kWarpSize; ++lane)
       for (int matrix = 0; matrix < 4; ++matrix)
         of(8 * matrix + lane / 4).row.at[lane % 4] = of(lane).registers[matrix];
   });
-  store_shared(row, &offer.row, sizeof(Chunk), sizeof(Chunk), site);
+  store_shared(row, &offer.row, sizeof(Vector128), sizeof(Vector128), site);
 }
 
 using Row = double[32];  // one step's k
@@ -43,7 +43,7 @@ static float add_float8_products(float sum, const Row& a, const Row& b, int dept
   return units / scale;
 }
 
-// Adds a b to `count` of a lane's sums, whose layout mma and wgmma share.
+// Adds a b to `count` of a lane's accumulators, whose layout mma and wgmma share.
 static void accumulate(void* d, Type type, int lane, int count, const Row* a, const Row* b, int depth) {
   for (int i = 0; i < count; ++i) {
     const Row &row = a[lane / 4 + 8 * (i >> 1 & 1)], &column = b[8 * (i >> 2) + lane % 4 * 2 + (i & 1)];
@@ -105,11 +105,11 @@ void wgmma_fence(Site site) {
 void wgmma(Wgmma instruction, Site site) {
   if (!me().wgmma_fenced) fault(site, "a wgmma comes with no wgmma_fence before it");
   as_warp(instruction, site, [&](auto of) {
-    std::vector<void*> sums;
+    std::vector<void*> acc;
     for (int lane = 0; lane < kWarpSize; ++lane) {
       if (of(lane).a != instruction.a || of(lane).b != instruction.b)
         fault(site, "its warp's lanes have different descriptors");
-      sums.push_back(of(lane).d);
+      acc.push_back(of(lane).d);
     }
     Thread& first_lane = *(&me() - me().thread % kWarpSize);
     first_lane.queues[int(Queue::wgmma)].open.push_back([=, w = instruction] {
@@ -117,8 +117,8 @@ void wgmma(Wgmma instruction, Site site) {
       read_operand(a, w.a, w.a_k_major, me().thread / kWarpSize % kGroupWarps * 16, 16, w.a_type, site);
       read_operand(b, w.b, w.b_k_major, 0, w.n, w.b_type, site);
       for (int lane = 0; lane < kWarpSize; ++lane) {
-        if (!w.accumulate) memset(sums[lane], 0, w.n / 2 * sizeof(u32));
-        accumulate(sums[lane], w.a_type, lane, w.n / 2, a, b, 32 / size_of(w.a_type));
+        if (!w.accumulate) memset(acc[lane], 0, w.n / 2 * sizeof(u32));
+        accumulate(acc[lane], w.a_type, lane, w.n / 2, a, b, 32 / size_of(w.a_type));
       }
     });
   });

@@ -60,15 +60,15 @@ struct Box {
   u32 width() const { return length * element; }
   u32 bytes() const { return lines * width(); }
 
-  // Calls `move(shared offset, global address, bytes that exist)` for each chunk.
+  // Calls `move(shared offset, global address, bytes that exist)` for each vector.
   template <class Move>
   void for_each_chunk(Move move) const {
     for (u32 line = 0; line < lines; ++line) {
       const i64 row = i64(at[1]) + line;
       const bool exists = u64(row) < sizes[1] && u64(at[2]) < sizes[2] && u64(at[3]) < sizes[3];
-      for (u32 byte = 0; byte < width(); byte += sizeof(Chunk)) {
+      for (u32 byte = 0; byte < width(); byte += sizeof(Vector128)) {
         const i64 along = at[0] * i64(element) + byte;
-        const i64 left = exists && along >= 0 ? std::clamp<i64>(sizes[0] * element - along, 0, sizeof(Chunk)) : 0;
+        const i64 left = exists && along >= 0 ? std::clamp<i64>(sizes[0] * element - along, 0, sizeof(Vector128)) : 0;
         const u64 address = base + along + row * strides[0] + at[2] * strides[1] + at[3] * strides[2];
         move(swizzled(line * width() + byte, width()), reinterpret_cast<u8*>(address), left);
       }
@@ -105,15 +105,15 @@ void tma_store(const TensorMap* map, Vector<u32, 4> at, const void* from, Site s
   if (box.at[0] < 0 || box.at[1] < 0) fault(site, "a TMA store starts at a negative coordinate");
   const u8* const source = static_cast<const u8*>(from);
   const Thread* const block_threads = &me() - me().thread;
-  for (u32 offset = 0; offset < box.bytes(); offset += sizeof(Chunk)) {
-    const Block::Writer writer = me().home->writers[(source + offset - me().shared) / sizeof(Chunk)];
+  for (u32 offset = 0; offset < box.bytes(); offset += sizeof(Vector128)) {
+    const Block::Writer writer = me().home->writers[(source + offset - me().shared) / sizeof(Vector128)];
     if (writer.thread != ~0u && block_threads[writer.thread].fences == writer.fences)
       fault(site, "TMA reads what thread %u stored without a fence_for_tma after it", writer.thread);
   }
   defer(Queue::tma_stores, [=] {
-    // The hardware clips whole chunks only: where part of one exists, all of it is written.
+    // The hardware clips whole vectors only: where part of one exists, all of it is written.
     box.for_each_chunk([&](u32 offset, u8* to, u32 bytes) {
-      if (bytes) check_in_an_array(to, sizeof(Chunk), true, site), memcpy(to, source + offset, sizeof(Chunk));
+      if (bytes) check_in_an_array(to, sizeof(Vector128), true, site), memcpy(to, source + offset, sizeof(Vector128));
     });
   });
 }

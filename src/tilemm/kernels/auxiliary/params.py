@@ -1,0 +1,47 @@
+"""The parameters of the kernels that run before or after a product."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from tilemm.kernels.common.params import Matrix, Sizes, TileOrder
+from tilemm.kernels.structs import U32, U64, Struct
+
+
+@dataclass
+class PointwiseParams(Struct):
+    # Of split-K. The outer batch axis counts the splits, and rows are padded to whole runs.
+    partials: Annotated[Matrix, "Matrix<Accumulator>"]
+    splits: U32
+    sizes: Sizes
+    order: TileOrder
+    epilogue: Annotated[Struct, "Epilogue"]
+
+
+@dataclass
+class FinishParams(Struct):
+    parts: U64
+    elements: U64
+    width: U32
+    inner_batches: U32
+    sizes: Sizes
+    epilogue: Annotated[Struct, "Epilogue"]
+
+
+@dataclass
+class RealignParams(Struct):
+    source: Annotated[Matrix, "Matrix<T>"]
+    copy: Annotated[Matrix, "Matrix<T>"]
+    sizes: Sizes
+    order: TileOrder
+
+
+@dataclass
+class RepackParams(Struct):
+    source: Annotated[Matrix, "Matrix<From>"]
+    copy: Annotated[Matrix, "Matrix<To>"]
+    amax: Annotated[Matrix, "Matrix<float>"]  # for halves: each row's largest finite magnitude
+    sizes: Sizes
+    padded_k: U32  # of one plane, which is filled up with zeros
+    order: TileOrder

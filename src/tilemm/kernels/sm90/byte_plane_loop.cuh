@@ -1,0 +1,20 @@
+// The MainLoop for wide integers: a pipelined loop for each pair of planes of bytes. See common/methods.cuh.
+#pragma once
+#include "sm90/pipelined_loop.cuh"
+
+namespace tilemm {
+
+template <class Cfg>
+struct BytePlaneLoop {
+  static_assert(!Cfg::ping_pong);
+
+  template <int First, class Callback>
+  static TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, u32 k_blocks, u32 first_row,
+                                 Callback) {
+    sum_byte_products<Cfg, First, kLoopAccumulators<Cfg>>(acc, k_blocks, [&](auto& partial, Term term, auto types) {
+      multiply_pipelined<0, decltype(types)>(partial, pipeline, term.count, first_row, [] {});
+    });
+  }
+};
+
+}  // namespace tilemm

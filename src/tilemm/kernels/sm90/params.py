@@ -1,0 +1,42 @@
+"""The parameters of the Hopper kernel: the choices that are made at launch, and so need no compilation of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from tilemm.kernels.common.params import Batch, Divisor, Sizes
+from tilemm.kernels.structs import U32, Struct
+
+
+@dataclass
+class TmaLoaderParams(Struct):
+    multicast: U32  # 1 if both blocks of a cluster need the operand: each loads half of it for both
+    evict_first: U32  # 1 if it is soon done with, and so should not displace other data in L2
+    moves: Annotated[Sequence[Batch], "Batch", "2"]  # of each product: 1 along a batch axis, but 0 if it is broadcast
+    box_rows: Divisor
+
+
+@dataclass
+class SplitK(Struct):
+    splits: U32
+    k_blocks: U32  # of each
+    longer_splits: U32  # the first ones, which have one more
+    cluster_splits: Divisor  # 1 unless a cluster adds them up
+
+
+@dataclass
+class WgmmaParams(Struct):
+    # Tensor maps lie on 128 bytes, so they come first.
+    a_maps: Annotated[Sequence[Any], "TensorMap", "Cfg::a_arrays"]
+    b_maps: Annotated[Sequence[Any], "TensorMap", "Cfg::b_arrays"]
+    result_maps: Annotated[Sequence[Any], "TensorMap", "larger(TileEpilogue::Function::results, 1)"]
+    a: Annotated[Struct, "typename LoaderA::Params"]
+    b: Annotated[Struct, "typename LoaderB::Params"]
+    stages: Divisor
+    split_k: SplitK
+    second_k_blocks: U32  # of a second main loop, which is never split
+    sizes: Sizes
+    scheduler: Annotated[Struct, "typename Scheduler::Params"]
+    epilogue: Annotated[Struct, "typename TileEpilogue::Function"]

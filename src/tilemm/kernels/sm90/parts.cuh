@@ -1,0 +1,52 @@
+// What the four parts of the Hopper kernel hand each other, and what each must provide.
+//
+//   Scheduler     which tiles a block works on, and on which k-blocks of them
+//     Params, Scheduler(params, split_k, multicast), done(), current(), advance()
+//     Producers and consumers each walk one for themselves, so the pipeline is all that they share. Both blocks of a
+//     cluster must walk it to the same end.
+//   Loader        how one operand's k-blocks get into the pipeline
+//     Params, Loader(params, maps, sizes, split_k), load(pipeline, product, work), stage_bytes, and the `arrivals`
+//     with which it signals a stage's full barrier
+//   MainLoop      how a warpgroup turns one product's k-blocks into its rows of the accumulators
+//     multiply<First>(acc, pipeline, k_blocks, first_row, all_issued) sets those from `First` on, and releases each
+//     stage. It calls `all_issued` when the tensor cores have their last work.
+//   TileEpilogue  what becomes of a warp's accumulators
+//     Function, TileEpilogue(function, sizes, maps, memory), prefetch(origin), finish(inputs, acc), drain(),
+//     shared_bytes, stores_by_tma
+#pragma once
+#include "common/tile_order.cuh"
+
+namespace tilemm {
+
+constexpr int kGroupRows = 64, kWarpRows = kGroupRows / kGroupWarps;  // of one wgmma
+
+// How a tile's accumulators are filled. With two products, each has half of the `block_n` columns.
+enum class Products {
+  one,
+  stacked,      // they share A: a stage holds rows of both B, and one wgmma covers them
+  interleaved,  // they are the even and the odd columns of one product
+  in_turn,      // each has a main loop of its own
+};
+
+// A thread's, for one strip of 64 rows.
+template <class Cfg> constexpr int kLoopAccumulators = Cfg::block_n / Cfg::main_loops / 2;
+template <class Cfg> using TileAccumulators = typename Cfg::Accumulator[Cfg::strips][Cfg::block_n / 2];
+
+// 1 for an operand that a cluster of two blocks, on neighbouring tiles, loads once for both.
+struct Multicast {
+  const u32 &a, &b;
+
+  TM_DEVICE bool any() const { return a | b; }
+};
+
+// The k-blocks are dealt out to the splits in turn, so that together they read along the operands' rows. Either the
+// blocks of a cluster take one split each, or the outer batch axis counts the splits: see plan/split_k.py.
+struct SplitK { TM_FIELDS(SplitK); };
+
+struct Work {
+  Tile tile;
+  u32 split, k_blocks;
+  u32 plane_blocks;  // the k-blocks of all splits: where a row has several planes, the length of one
+};
+
+}  // namespace tilemm

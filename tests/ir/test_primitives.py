@@ -1,0 +1,165 @@
+"""Walks the table of primitives: each has every rule, and its rules agree with each other."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from harness import integers
+
+import tilemm as tm
+from tilemm.autodiff.passes import Gradient
+from tilemm.frameworks import sharding
+from tilemm.fusion import lowering
+from tilemm.ir import primitives
+from tilemm.ir.dtypes import FLOAT32, FLOAT64, INT64
+from tilemm.ir.primitives import PRIMITIVES
+from tilemm.ir.rules import Primitive
+from tilemm.ir.shapes import infer_shapes
+from tilemm.ir.stored import from_json, to_json
+from tilemm.ir.subscripts import WHOLE
+from tilemm.ir.values import Scope
+from tilemm.options import Options
+from tilemm.runtime.binding import ProgramBinder
+from tilemm.runtime.dispatch import Dispatcher
+from tilemm.testing.sampling import Sample
+
+RULES = "accepts", "shape", "numpy", "derivative", "axis_maps"
+# A primitive, its arguments' shapes, and its type.
+EXAMPLES = [
+    (primitives.Pointwise("multiply"), [(4, 6), (6,)], FLOAT64),
+    (primitives.Convert(), [(4, 6)], FLOAT32),
+    (primitives.Broadcast(), [(4, 1), (4, 6)], FLOAT64),
+    (primitives.Detach(), [(4, 6)], FLOAT64),
+    (primitives.Position(1), [(4, 6)], INT64),
+    (primitives.Transpose((2, 0, 1)), [(2, 4, 6)], FLOAT64),
+    (primitives.Index((1, None, WHOLE, (1, None, 2))), [(2, 4, 6)], FLOAT64),
+    (primitives.Assemble(((WHOLE, (0, 2, None)), (WHOLE, 4))), [(4, 6), (4, 2), (4,)], FLOAT64),
+    (primitives.Matmul(), [(2, 4, 6), (6, 8)], FLOAT64),
+    (primitives.Gram(), [(2, 4, 6), (2, 4, 8)], FLOAT64),
+    (primitives.Reduce("sum", (0, 2)), [(2, 4, 6)], FLOAT64),
+]
+each_example = pytest.mark.parametrize(("op", "shapes", "dtype"), EXAMPLES, ids=[op.name for op, *_ in EXAMPLES])
+
+
+def missing_rules(kind):
+    needed = RULES[:1] if issubclass(kind, primitives.Input) else RULES
+    missing = [rule for rule in needed if getattr(kind, rule) is getattr(Primitive, rule)]
+    return missing if kind in (*lowering.LOWERINGS, *lowering.LOWERED_ELSEWHERE) else [*missing, "lowering"]
+
+
+def program_of(op, shapes, dtype):
+    scope = Scope()
+    args = tuple(scope.array("x", FLOAT64, shape) for shape in shapes)
+    return scope.finish([scope.add(op, args, dtype)])
+
+
+def run(program, *arrays, device="cpu"):
+    return Dispatcher(ProgramBinder(from_json(to_json(program))), Options(device=device)).call(arrays, {}, None)
+
+
+def arrays_of(shapes):
+    return [integers(*shape, dtype=np.float64, seed=seed) for seed, shape in enumerate(shapes)]
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_a_primitive_has_every_rule_and_an_example(name):
+    assert missing_rules(PRIMITIVES[name]) == []
+    assert name in {"array", "number", "literal", "size", *(op.name for op, *_ in EXAMPLES)}
+
+
+@each_example
+@pytest.mark.parametrize("device", ["cpu", "emulator"])
+def test_its_kernel_gives_its_numpy_meaning(op, shapes, dtype, device):
+    arrays = arrays_of(shapes)
+    (got,) = run(program_of(op, shapes, dtype), *arrays, device=device)
+    np.testing.assert_array_equal(got, np.broadcast_to(op.numpy(*arrays), got.shape))
+
+
+@each_example
+def test_its_derivative_is_that_of_its_numpy_meaning(op, shapes, dtype):
+    """Each example is linear in each argument, so a difference is exact."""
+    arrays = arrays_of(shapes)
+    gradient = Gradient(program_of(op, shapes, dtype), shapes, [], range(len(shapes)))
+    assert gradient.differentiable == [not isinstance(op, primitives.Detach | primitives.Position)]
+    if not gradient.differentiable[0]:
+        return
+    returned = run(gradient.forward, *arrays)
+    upstream = integers(*returned[0].shape, dtype=dtype.numpy, seed=9)
+    program, gives = gradient.backward([True])
+    inputs = gradient.backward_inputs([*arrays, upstream, *returned[1:]])
+    found = dict(zip(gives, run(program, *inputs), strict=True))
+    for number, shape in enumerate(shapes):
+        step = integers(*shape, dtype=np.float64, seed=7)
+        moved = [array + step if i == number else array for i, array in enumerate(arrays)]
+        assert (found.get(number, 0) * step).sum() == (upstream * (op.numpy(*moved) - op.numpy(*arrays))).sum()
+
+
+@each_example
+def test_its_halves_along_a_mapped_axis_make_the_whole(op, shapes, dtype):
+    arrays, shape = arrays_of(shapes), infer_shapes(program_of(op, shapes, dtype), shapes)[-1]
+    maps, whole = op.axis_maps(shape, *shapes), np.broadcast_to(op.numpy(*arrays), shape)
+    axes = set().union(*maps) - ({op.axis} if isinstance(op, primitives.Position) else set())
+    assert axes
+    for axis in axes:
+        halves = [np.split(x, 2, own[axis]) if axis in own else (x, x) for x, own in zip(arrays, maps, strict=True)]
+        first, second = (op.numpy(*args) for args in zip(*halves, strict=True))
+        expected = [whole] if axis < 0 else np.split(whole, 2, axis)
+        for got, wanted in zip([first + second] if axis < 0 else [first, second], expected, strict=True):
+            np.testing.assert_array_equal(np.broadcast_to(got, wanted.shape), wanted)
+
+
+@dataclass(frozen=True)
+class Bare(Primitive):
+    name = "bare"
+
+
+@dataclass(frozen=True)
+class Shaped(Bare):
+    def shape(self, x):
+        return x.shape
+
+
+def test_a_missing_rule_is_found_and_nothing_guesses_it():
+    assert missing_rules(Bare) == [*RULES, "lowering"]
+    with pytest.raises(tm.TraceError, match="`bare` has no shape rule"):
+        program_of(Bare(), [(4,)], FLOAT64)
+    program = program_of(Shaped(), [(4,)], FLOAT64)
+    for rule, use in [
+        ("sharding rule", lambda: sharding.propagate(program.nodes, [(4,), (4,)], [(0,)], (2,))),
+        ("sharding rule", lambda: Sample(program, [(4,)], ["m"])),
+        ("derivative", lambda: Gradient(program, [(4,)], [], [0])),
+        ("lowering", lambda: Dispatcher(ProgramBinder(program), Options()).call((np.ones(4),), {}, None)),
+    ]:
+        with pytest.raises(tm.TraceError, match=f"`bare` has no {rule}"):
+            use()
+
+
+@dataclass(frozen=True)
+class Rows(Primitive):
+    """As many copies of a vector as its second argument says."""
+
+    name, arity, takes_sizes = "rows", (2,), True
+
+    def reads(self, args):
+        return args[:1]
+
+    def shape(self, x, count):
+        return count.size, *x.shape
+
+
+def test_a_size_can_be_a_node(monkeypatch):
+    entry = lowering.Lowering(lambda op, view, shape: view[1:], lowering.LOWERINGS[primitives.Detach].emit)
+    monkeypatch.setitem(lowering.LOWERINGS, Rows, entry)
+    traces = []
+
+    @tm.fuse
+    def function(x, n):
+        traces.append(1)
+        return x.sibling(Rows(), x, 2 * x.shape[0] + 1 if n is None else n) + 1
+
+    for size in (3, 5):
+        x = np.arange(float(size))
+        np.testing.assert_array_equal(function(x, None), np.tile(x + 1, (2 * size + 1, 1)))
+    assert len(traces) == 1
+    with pytest.raises(tm.TraceError, match="depends on a number that each call supplies"):
+        function(x, 4)
