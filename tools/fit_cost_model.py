@@ -68,7 +68,7 @@ def load(path: Path) -> Measurements:
 
 
 def losses(measurements: Measurements) -> np.ndarray:
-    """For each problem, how much slower the planner's schedule is than the best one that was timed."""
+    """For each problem, how much slower the planner's choice is than the best one that was timed."""
     found = []
     for case, times in measurements.items():
         schedule = ranking.ranked(bind(case)[1], H100, Config(), False)[0]

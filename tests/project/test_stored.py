@@ -1,4 +1,4 @@
-"""Tuned schedules and benchmark results. Each released format has a sample in `stored`, which must never change."""
+"""Stored formats. Each released format has a sample in `stored`, which must never change."""
 
 import json
 from dataclasses import replace
