@@ -6,7 +6,10 @@ python examples/gpt2_fused.py [cpu|cuda]    # downloads openai-community/gpt2
 import sys
 
 import torch
+from patching import FusedLinear, are_bare, swap_classes
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.gpt2.modeling_gpt2 import GPT2MLP
+from transformers.pytorch_utils import Conv1D
 
 import tilemm as tm
 
@@ -23,17 +26,21 @@ def mlp(x, up, up_bias, down, down_bias):
     return linear(tm.gelu(linear(x, up, up_bias), approximate="tanh"), down, down_bias)
 
 
-def fuse_blocks(blocks):
-    for block in blocks:
-        weights, dropout = [*block.mlp.c_fc.parameters(), *block.mlp.c_proj.parameters()], block.mlp.dropout
-        block.mlp.forward = lambda x, weights=weights, dropout=dropout: dropout(mlp(x, *weights))
-        for layer in (block.attn.c_attn, block.attn.c_proj):
-            layer.forward = lambda x, weight=layer.weight, bias=layer.bias: linear(x, weight, bias)
+class FusedConv1D(Conv1D):
+    def forward(self, x):
+        return linear(x, self.weight, self.bias)
+
+
+class FusedMLP(GPT2MLP):
+    def forward(self, x):
+        up, down = self.c_fc, self.c_proj
+        if not are_bare(FusedConv1D, up, down):
+            return super().forward(x)
+        return self.dropout(mlp(x, up.weight, up.bias, down.weight, down.bias))
 
 
 def fuse_model(model):
-    fuse_blocks(model.transformer.h)
-    model.lm_head.forward = lambda x: tm.matmul(x, model.lm_head.weight.T)
+    swap_classes(model, (FusedConv1D, FusedMLP, FusedLinear))
 
 
 def main(device="cpu"):

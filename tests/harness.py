@@ -109,7 +109,7 @@ class Backend:
         """One call, with each result in an `out` of NaN with guards around it."""
         sample = tm.fuse(function, out_dtype=dtype)(*args)
         outs = [Guarded(result.shape, result.dtype, order=order) for result in leaves(sample)]
-        self.fuse(function, **options)(*args, out=tuple(out.array for out in outs))
+        self.fuse(function, out_dtype=dtype, **options)(*args, out=tuple(out.array for out in outs))
         return filled(sample, (out.checked() for out in outs))
 
     def matmul(self, a, b, **kwargs):

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch.nn import functional as F
 
 import tilemm as tm
 from tilemm.backends.cuda import driver
@@ -122,15 +121,21 @@ def in_graphs(race: Race) -> Race:
 
 def llama(trains: bool) -> Race:
     from llama_mlp import gated_mlp
+    from patching import FusedLinear, are_bare, swap_classes
     from transformers import LlamaConfig, LlamaModel
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    class FusedMLP(LlamaMLP):
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            layers = self.gate_proj, self.up_proj, self.down_proj
+            if not are_bare(FusedLinear, *layers):
+                return super().forward(x)
+            return gated_mlp(x, *(layer.weight for layer in layers))
 
     config = LlamaConfig(num_hidden_layers=1, intermediate_size=14336, num_key_value_heads=8, vocab_size=256)
     with torch.device(WHERE["device"]):
         plain = LlamaModel(config).to(**WHERE).eval()
-    block, linear = (fused := copy.deepcopy(plain)).layers[0], tm.fuse(lambda x, w: F.linear(x, w))
-    block.mlp.forward = lambda x: gated_mlp(x, *block.mlp.parameters())
-    for layer in block.self_attn.children():
-        layer.forward = lambda x, layer=layer: linear(x, layer.weight)
+    swap_classes(fused := copy.deepcopy(plain), (FusedLinear, FusedMLP))
     tokens = torch.randint(config.vocab_size, (BATCH, TOKENS), device=WHERE["device"])
     return model_race(plain, fused, lambda model: model(tokens, use_cache=False).last_hidden_state, trains)
 

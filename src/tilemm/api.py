@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast, overload
@@ -14,13 +15,15 @@ from tilemm.frameworks.deferred import with_host_arrays
 from tilemm.interop.base import Diverted
 from tilemm.ir.values import multiply_matrices
 from tilemm.options import Options
+from tilemm.pickled import make_picklable
 from tilemm.plan.planner import plan
 from tilemm.plan.target import typical_target
 from tilemm.runtime.binding import Binder
 from tilemm.runtime.dispatch import Dispatcher
-from tilemm.runtime.registry import KEY_ATTRIBUTE, register
+from tilemm.runtime.registry import register
 from tilemm.tracing import functions
 from tilemm.tracing.trace import result_type
+from tilemm.tracing.watches import FUSED_ATTRIBUTE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,7 +61,9 @@ def fuse(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     if "out" in _parameters(fn):
         name = getattr(fn, "__name__", "The function")
         raise TraceError(f"{name} has a parameter named `out`, which every call reserves for the result. Rename it.")
-    return _fused(Binder(fn), checked)
+    fused = _fused(Binder(fn), checked)
+    make_picklable(fused, functools.partial(fuse, **options), fn)
+    return fused
 
 
 def _parameters(fn: Callable[..., Any]) -> list[str]:
@@ -83,13 +88,15 @@ def _framework(diverted: Diverted) -> Any:
     return importlib.import_module(f"tilemm.frameworks.{diverted.args[0]}")
 
 
-def _on_plain_arrays(work: Callable[[Any, Any, Any], Any], args: Any, kwargs: Any, out: Any) -> Any:
+def _on_plain_arrays(work: Callable[..., Any], args: Any, kwargs: Any, out: Any) -> Any:
     """A framework's arrays that have no memory yet are described as dense host arrays."""
     try:
         return work(args, kwargs, out)
     except Diverted as diverted:
         module = _framework(diverted)
-    return work(*with_host_arrays((args, kwargs, out), module.describe, module.LIBRARY))
+    return work(
+        *with_host_arrays((args, kwargs, out), module.describe, module.LIBRARY), dialect=module.dialect((args, kwargs))
+    )
 
 
 def _fused(binder: Binder, options: Options) -> Fused:
@@ -115,15 +122,20 @@ def _fused(binder: Binder, options: Options) -> Fused:
         bound = _on_plain_arrays(functools.partial(binder.bind, dtype=options.out_dtype), args, kwargs, out)
         return plan(bound.chain, bound.layouts, target, options).source()
 
+    def with_options(**changes: Any) -> Fused:
+        variant = _fused(binder, options.updated(changes))
+        make_picklable(variant, operator.methodcaller("with_options", **changes), call)
+        return variant
+
     # Dynamo keeps what it compiles on the code object, and stops after 8 variants of one.
     call.__code__ = call.__code__.replace(co_name=getattr(binder.function, "__name__", "fused"))
     functools.update_wrapper(call, binder.function, updated=())
     vars(call).update(
-        with_options=lambda **changes: _fused(binder, options.updated(changes)),
+        with_options=with_options,
         explain=explain,
         source=source,
     )
-    setattr(call, KEY_ATTRIBUTE, key)
+    vars(call)[FUSED_ATTRIBUTE] = key
     return cast(Fused, _kept_from_autograph(call))
 
 
@@ -158,7 +170,7 @@ _BUILT_IN = {"matmul": _WithOptions(_product), "gemm": _WithOptions(_gemm)}
 
 
 def _key_of(name: str, **options: Any) -> str:
-    return str(getattr(_BUILT_IN[name](options), KEY_ATTRIBUTE))
+    return str(getattr(_BUILT_IN[name](options), FUSED_ATTRIBUTE))
 
 
 vars(_key_of)["_dynamo_marked_constant"] = True  # Dynamo calls it, and does not read it

@@ -10,6 +10,7 @@ import torch
 from torch import distributed
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn import functional as F
 
 import tilemm as tm
@@ -35,7 +36,7 @@ def views(x, w, bias):
 
 def causal(x, w, bias):
     z = x @ w.T
-    return z.tril() if isinstance(z, torch.Tensor) else tm.where(tm.col_index(z) <= tm.row_index(z), z, 0)
+    return z.tril() if type(z) is torch.Tensor else tm.where(tm.col_index(z) <= tm.row_index(z), z, 0)
 
 
 def as_tuple(value):
@@ -102,6 +103,15 @@ def check_two_ranks(mesh, whole):
         torch.testing.assert_close(got.full_tensor(), dense(*whole))
     with pytest.raises(tm.DTypeError, match="DTensors and plain tensors"):
         tm.matmul(split[0], whole[1].T)
+    check_a_gradient_that_is_still_on_its_way(mesh, whole)
+
+
+def check_a_gradient_that_is_still_on_its_way(mesh, whole):
+    """After this layer, a plain tensor's gradient is an AsyncCollectiveTensor."""
+    layer = torch.nn.Linear(9, 4, dtype=torch.float64)
+    parallelize_module(layer, mesh, ColwiseParallel(input_layouts=Shard(0)))
+    gradients = [torch.autograd.grad(layer(f(*whole)).square().sum(), whole) for f in (tm.fuse(dense), dense)]
+    torch.testing.assert_close(*gradients)
 
 
 if __name__ == "__main__":

@@ -145,3 +145,9 @@ def test_refusals():
         jax.jvp(lambda x: tm.matmul(x, x), (x,), (x,))
     with pytest.raises(ValueError, match="JVP"):
         jax.grad(lambda x: jax.grad(lambda x: (tm.matmul(x, x) ** 2).sum())(x).sum())(x)
+
+
+def test_gradients_at_the_edges():
+    assert jax.grad(tm.fuse(tm.logsumexp))(jnp.full(4, -1e9)).tolist() == [0.25] * 4
+    assert jax.grad(lambda z: tm.fuse(lambda z: (2 * z, z**0.5))(z)[0])(jnp.zeros(())) == 2
+    assert jax.grad(tm.fuse(lambda z: abs(z)))(jnp.zeros(())) == jax.grad(abs)(jnp.zeros(()))

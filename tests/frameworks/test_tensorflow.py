@@ -141,3 +141,17 @@ def test_a_model_that_0_1_0_saved_opens_whole():
     np.testing.assert_allclose(
         model(x), keras.ops.gelu(x @ first.kernel + first.bias, False) @ second.kernel, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, tf.function], ids=["eager", "graph"])
+def test_gradients_at_the_edges(wrap):
+    pair, total = tm.fuse(lambda z: (2 * z, z**0.5)), tm.fuse(tm.logsumexp)
+
+    def gradients(zero, far):
+        with tf.GradientTape() as tape:
+            tape.watch([zero, far])
+            loss = pair(zero)[0] + total(far)
+        return tape.gradient(loss, [zero, far])
+
+    of_zero, of_far = wrap(gradients)(tf.zeros(1), tf.fill([4], -1e9))
+    assert (of_zero.numpy().tolist(), of_far.numpy().tolist()) == ([2], [0.25] * 4)

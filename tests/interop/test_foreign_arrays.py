@@ -1,5 +1,6 @@
 """Arrays of libraries that tilemm does not know, through DLPack and the CUDA array interface."""
 
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -85,3 +86,27 @@ def test_a_producers_side_stream_is_ordered_both_ways(kind, library):
             a.copy_(source)
             tm.matmul(kind(views[0]), kind(views[1]), out=kind(views[2]))
             assert_exact(out.cpu().numpy(), wide(values) @ wide(values).T)
+
+
+class Copying(Packed):
+    """Each export is a fresh contiguous copy, which is spoiled as soon as its capsule is dropped."""
+
+    def __init__(self, array, copies=True):
+        self.array, self.copies = array, copies
+
+    def __dlpack__(self, **options):
+        if not self.copies:
+            return super().__dlpack__(**options)
+        memory = bytearray(self.array.tobytes())
+        copy = np.ndarray(self.array.shape, self.array.dtype, memory)
+        weakref.finalize(copy, memory.__setitem__, slice(None), b"\xff" * len(memory))
+        return copy.__dlpack__(**options)
+
+
+def test_an_export_that_is_a_copy_lives_through_the_call():
+    a, out = integers(32, 32, dtype=np.float32).T, np.empty((32, 32), np.float32)
+    for _ in range(2):
+        tm.matmul(Copying(a), Copying(a), out=Copying(out, copies=False))
+        assert_exact(out, a @ a)
+    with pytest.raises(tm.ShapeError, match="only a copy of itself"):
+        tm.matmul(Copying(a), Copying(a), out=Copying(out))

@@ -14,6 +14,7 @@ from tilemm.ir.ops import OPS
 from tilemm.ir.primitives import PRIMITIVES
 from tilemm.ir.values import apply
 from tilemm.testing.accuracy import ulp
+from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.trace import ArraySpec, trace
 
 # Without a product the kernel is the same on every rung. sm_75 lacks some of the instructions.
@@ -38,6 +39,11 @@ SMOOTH = {
     "softplus": (tm.softplus, lambda x: np.logaddexp(0, x)),
     "leaky_relu": (lambda x: tm.leaky_relu(x, 0.25), lambda x: np.where(x < 0, x / 4, x)),
     "erf": (tm.erf, erf),
+    "log2": (lambda x: np.log2(x), np.log2),
+    "binade": (
+        lambda x: apply("binade", tm.maximum(tm.abs(x), 1e-20)),
+        lambda x: np.where(np.isfinite(x), np.ldexp(0.5, np.frexp(np.maximum(np.abs(x), 1e-20))[1]), 1),
+    ),
     "rsqrt": (tm.rsqrt, lambda x: 1 / np.sqrt(x)),
     "power": (lambda x: x**1.5, lambda x: x**1.5),
     "divide": (lambda x: 3 / x, lambda x: 3 / x),
@@ -58,6 +64,9 @@ BINARY = [
     ),
     (tm.maximum, np.maximum),
     (tm.minimum, np.minimum),
+    (lambda x, y: x.clamp(min=y), np.maximum),
+    (lambda x, y: x.clamp(max=y), np.minimum),
+    (lambda x, y: x.clamp(-y, y), lambda x, y: np.clip(x, -y, y)),
     (lambda x, y: tm.where(x, y, x), lambda x, y: np.where(x, y, x)),
 ]
 BITWISE = [
@@ -92,7 +101,10 @@ def check_all(backend, pairs, *values):
 @pytest.mark.on("cpu")
 def test_these_tests_reach_every_op(backend):
     def ops_of(function, dtype, count):
-        return {str(node.op) for node in trace(function, (ArraySpec(dtype, (2,)),) * count, {}, None).program.nodes}
+        return {
+            str(node.op)
+            for node in trace(function, (ArraySpec(dtype, (2,)),) * count, {}, None, Dialect()).program.nodes
+        }
 
     reached = ops_of(all_of([*SMOOTH.values(), *UNARY], 1), FLOAT32, 2) | ops_of(all_of(BINARY + BITWISE, 2), INT32, 3)
     assert reached - set(PRIMITIVES) == set(OPS)

@@ -30,6 +30,7 @@ EXAMPLES = [
     (primitives.Convert(), [(4, 6)], FLOAT32),
     (primitives.Broadcast(), [(4, 1), (4, 6)], FLOAT64),
     (primitives.Detach(), [(4, 6)], FLOAT64),
+    (primitives.Upstream(), [(4, 6)], FLOAT64),
     (primitives.Position(1), [(4, 6)], INT64),
     (primitives.Transpose((2, 0, 1)), [(2, 4, 6)], FLOAT64),
     (primitives.Index((1, None, WHOLE, (1, None, 2))), [(2, 4, 6)], FLOAT64),
@@ -63,8 +64,9 @@ def arrays_of(shapes):
 
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_a_primitive_has_every_rule_and_an_example(name):
+    """A custom gradient is by its nature not that of its values: see tracing/test_gradient_modes.py."""
     assert missing_rules(PRIMITIVES[name]) == []
-    assert name in {"array", "number", "literal", "size", *(op.name for op, *_ in EXAMPLES)}
+    assert name in {"array", "number", "literal", "size", "custom_gradient", *(op.name for op, *_ in EXAMPLES)}
 
 
 @each_example
@@ -80,7 +82,9 @@ def test_its_derivative_is_that_of_its_numpy_meaning(op, shapes, dtype):
     """Each example is linear in each argument, so a difference is exact."""
     arrays = arrays_of(shapes)
     gradient = Gradient(program_of(op, shapes, dtype), shapes, [], range(len(shapes)))
-    assert gradient.differentiable == [not isinstance(op, primitives.Detach | primitives.Position)]
+    assert gradient.differentiable == [
+        not isinstance(op, primitives.Detach | primitives.Upstream | primitives.Position)
+    ]
     if not gradient.differentiable[0]:
         return
     returned = run(gradient.forward, *arrays)
@@ -148,7 +152,7 @@ class Rows(Primitive):
 
 
 def test_a_size_can_be_a_node(monkeypatch):
-    entry = lowering.Lowering(lambda op, view, shape: view[1:], lowering.LOWERINGS[primitives.Detach].emit)
+    entry = lowering.Lowering(lambda op, view, shape: view[1:], lowering.LOWERINGS[primitives.Index].emit)
     monkeypatch.setitem(lowering.LOWERINGS, Rows, entry)
     traces = []
 

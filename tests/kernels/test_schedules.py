@@ -110,3 +110,13 @@ PINNED = {
 def test_pinned_tiles(backend, orders):
     for tile, stages in PINNED[backend.kernel]:
         check(backend, 264, 280, 300, orders, kernel=tm.Config(backend.kernel, tile, stages))
+
+
+@pytest.mark.on("wgmma")
+@pytest.mark.parametrize("dtype", [tm.int32, tm.int64, tm.float16])
+@pytest.mark.parametrize("splits", [1, 2, 4])
+def test_two_products_in_turn_swapped_and_split(backend, dtype, splits):
+    backend.force(Schedule(Tiling(64, 16, 1), swap=True, split_k=SplitK(splits, in_cluster=splits > 1)))
+    size = 1 if dtype == tm.float16 else 300
+    a, b, d = np.full((5, 512), size, dtype), np.full((512, 64), size, dtype), np.full((512, 64), size, dtype)
+    assert_exact(backend.run(lambda a, b, d: a @ b + a @ d, a, b, d), np.full((5, 64), 1024 * size**2))

@@ -1,6 +1,7 @@
 """Stored formats. Each released format has a sample in `stored`, which must never change."""
 
 import json
+import pickle
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -69,3 +70,8 @@ def test_a_backward_program_of_version_1_is_migrated():
     got = Dispatcher(ProgramBinder(program), Options()).call(arrays, {}, None)
     for found, expected in zip(got, sample["results"], strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_a_pickled_function_of_version_1_opens_with_its_options():
+    result = pickle.loads((STORED / "fused_v1.pickle").read_bytes())(np.ones((2, 2)), np.ones((2, 2)))
+    assert (result.dtype, result.tolist()) == (tm.float16, [[2, 2], [2, 2]])

@@ -117,3 +117,12 @@ def test_a_missing_nvrtc_or_compiler():
     """
     done = python("-c", script, CXX="no-such-compiler")
     assert done.returncode == 0, done.stderr
+
+
+def test_a_float_goes_into_an_integer_out_only_if_that_type_is_named():
+    a, out = np.full((2, 2), 0.9), np.full((2, 2), 7, np.int32)
+    with pytest.raises(tm.DTypeError, match="would truncate"):
+        tm.matmul(a, a, out=out)
+    assert (out == 7).all()
+    assert (tm.matmul(a, a, out=out, out_dtype=tm.int32) == 1).all()
+    assert (tm.fuse(lambda a: (2 * a @ a).astype(tm.int32))(a, out=out) == 3).all()

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from harness import normal
+from differential import assert_as_plain, tensor
+from harness import assert_exact, normal
 from torch.nn import functional as F
 
 import tilemm as tm
@@ -67,8 +68,13 @@ def test_the_same_values_shapes_and_types(line, convert):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: F.elu(x), r"torch\.elu is not supported.*nearest that works is torch\.[rg]elu"),
-        (lambda x: np.expm1(x), r"np\.expm1 is not supported.*np\.exp"),
+        (lambda x: F.elu(x), r"torch\.elu is not supported.*tm\.where"),
+        (lambda x: np.tan(x), r"np\.tan is not supported.*tm\.sin\(x\) / tm\.cos"),
+        (
+            lambda x: F.embedding(x, x),
+            r"torch\.embedding is not supported[^.]*\. Instead, do it before or after the call\.$",
+        ),
+        (lambda x: np.expm1(x), r"np\.expm1 is not supported.*before or after"),
         (lambda x: x.reshape(-1), r"\.reshape is not supported.*before or after the call"),
         (lambda x: F.layer_norm(x, (6,)), r"layer_norm.*tm\.mean"),
         (lambda x: np.add.reduce(x), r"np\.add\.reduce is not supported"),
@@ -82,3 +88,34 @@ def test_the_same_values_shapes_and_types(line, convert):
 def test_an_unsupported_call_names_itself_the_line_and_a_remedy(function, message):
     with pytest.raises(tm.TraceError, match=rf"^test_spellings\.py:{function.__code__.co_firstlineno}: .*{message}"):
         tm.fuse(function)(X)
+
+
+@pytest.mark.parametrize("dtype", [tm.float32, tm.float64])
+@pytest.mark.on("cpu", "naive")
+def test_log2_of_every_power_of_two_is_whole(backend, dtype):
+    exponents = np.arange(np.finfo(dtype).minexp - np.finfo(dtype).nmant, np.finfo(dtype).maxexp)
+    for got in backend.run(lambda x: (np.floor(np.log2(x)), np.ceil(np.log2(x))), np.ldexp(dtype.type(1), exponents)):
+        assert_exact(got, exponents)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda z, p: (torch.amax(z, dim=()), z.sum(dim=()), z.mean(dim=[]), z.amin(())),
+        lambda z, p: (z.clamp(min=p), z.clamp(max=p), torch.clip(z, p, p + 1), z.clamp_min(p), z.clamp(p + 1, p)),
+        lambda z, p: (torch.maximum(z, p), (z / (z - z)).detach().sign(), F.softplus(z * 21)),
+    ],
+)
+def test_torchs_own_meanings_at_the_edges(function):
+    z = tensor([[0.0, 1.0], [2.0, 1.0]], grad=True)
+    assert_as_plain(function, z, tensor([1.0, 1.0], grad=True), tolerance=1e-14)
+
+
+def test_numpys_own_meanings_at_the_edges():
+    assert_as_plain(lambda x: (x.sum(axis=()), x.transpose(0, 1), x.transpose(1, 0)), W)
+    assert_as_plain(lambda x: np.reciprocal(x), np.array([1, 2, -1], np.int32))
+
+
+def test_clip_keeps_its_halves():
+    z, bound = tensor([1.0], grad=True), tensor([1.0], grad=True)
+    assert torch.autograd.grad(tm.fuse(tm.clip)(z, bound), (z, bound)) == (0.5, 0.5)

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from tilemm.autodiff.adjoints import Adjoints
 from tilemm.errors import DTypeError
+from tilemm.fusion.rewrites.powers import multiply_out_powers
+from tilemm.fusion.rewrites.rewriting import with_identity
+from tilemm.fusion.rewrites.scales import is_scaled_array
 from tilemm.fusion.rewrites.slices import push_slices
 from tilemm.ir.dtypes import DType, Kind
 from tilemm.ir.graph import Node, Program, pointwise_sources, sources, without_views
@@ -40,6 +43,7 @@ class Gradient:
         self, program: Program, array_shapes: Sequence[Shape], numbers: Sequence[Any], wanted: Collection[int]
     ) -> None:
         """The shapes and the numbers are those of any one call."""
+        program = with_identity(program, multiply_out_powers)  # whose derivatives are cheaper than a power's
         shapes = infer_shapes(program, array_shapes)
         values = Numbers.of(program, shapes).evaluate(numbers)
         assert values is not None, "the call has passed the same guards"
@@ -54,6 +58,7 @@ class Gradient:
 
         products = [position for position in used if isinstance(nodes[position].op, Product)]
         operands = {without_views(nodes, arg) for product in products for arg in nodes[product].args}
+        operands = {operand for operand in operands if not is_scaled_array(nodes, operand)}  # saving the array will do
         self._unsaved = set(products) - pointwise_sources(nodes, [*results, *operands])
         joint, gradients = self._joint(self.differentiable)
         self._saved = _choose_saved(joint, len(nodes), gradients.values(), results, operands, self._unsaved)

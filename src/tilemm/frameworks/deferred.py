@@ -9,14 +9,15 @@ from typing import Any, NamedTuple
 from tilemm.autodiff.passes import Gradient
 from tilemm.backends.base import blank_view
 from tilemm.errors import DTypeError, TraceError
-from tilemm.ir.dtypes import DType, ResultTypes
+from tilemm.ir.dtypes import ResultTypes
 from tilemm.ir.graph import Program
 from tilemm.ir.shapes import Shape
 from tilemm.ir.values import as_number
 from tilemm.plan.tensors import Layout
 from tilemm.runtime.binding import Binder, shapes_and_numbers
+from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.outside import changed_while_traced, selects_trace
-from tilemm.tracing.pytree import filled, substituted
+from tilemm.tracing.pytree import substituted
 from tilemm.tracing.trace import ArraySpec, Trace
 
 Describe = Callable[[Any], ArraySpec | None]  # None for what is not one of the framework's arrays
@@ -33,15 +34,15 @@ class Deferred(NamedTuple):
         return self.trace.program
 
     def returned(self, results: Sequence[Any]) -> Any:
-        return filled(self.trace.form, iter(results))
+        return self.trace.returned(results)
 
 
 def defer(
-    binder: Binder, arguments: Any, describe: Describe, library: str, dtype: ResultTypes, autocast: DType | None = None
+    binder: Binder, arguments: Any, describe: Describe, library: str, dtype: ResultTypes, dialect: Dialect
 ) -> Deferred:
     """`arguments` is (args, kwargs)."""
     arrays, with_specs = split(arguments, describe, library)
-    trace, shapes = binder.trace(with_specs[0], with_specs[1], dtype, autocast)
+    trace, shapes = binder.trace(with_specs[0], with_specs[1], dtype, dialect)
     outside = trace.outside_numbers()
     if outside is None:
         raise changed_while_traced()

@@ -52,7 +52,7 @@ class Emitter:
     def value(self, term: Term, dtype: DType) -> int:
         """A number, or a term that has been emitted, in this compute type."""
         position, node = term[0], self.nodes[term[0]]
-        if isinstance(node.op, Literal):
+        if isinstance(node.op, Literal) and node.op.slot is None:
             return self.literal(node.op.numpy(), dtype)
         if node.dtype.is_number:
             return self.step(Step("scalar", (), dtype, self._scalars.setdefault((position, dtype), len(self._scalars))))

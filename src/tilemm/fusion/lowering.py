@@ -60,7 +60,7 @@ LOWERINGS: dict[type[Primitive], Lowering] = {
     primitives.Broadcast: Lowering(
         _broadcast, lambda emitter, op, dtype, _, args: emitter.value(args[0], dtype.compute)
     ),
-    primitives.Detach: Lowering(_broadcast, _unchanged),
+    primitives.Upstream: Lowering(None, lambda emitter, op, dtype, view, _: emitter.literal(0, dtype.compute)),
     primitives.Transpose: Lowering(lambda op, view, shape: tuple(view[axis] for axis in op.inverse.axes), _unchanged),
     primitives.Index: Lowering(lambda op, view, shape: views.subscripted(op.subscripts, shape, view), _unchanged),
     primitives.Matmul: _EMPTY_PRODUCT,
@@ -69,8 +69,11 @@ LOWERINGS: dict[type[Primitive], Lowering] = {
         None, lambda emitter, op, dtype, view, _: emitter.literal(REDUCTIONS[op.kind].empty or 0, dtype)
     ),
 }
-# These need no entry. Numbers are worked out on the host, and jobs.py stores an Assemble piece by piece.
-LOWERED_ELSEWHERE = primitives.Number, primitives.Literal, primitives.Size, primitives.Assemble
+LOWERED_ELSEWHERE = (
+    *(primitives.Number, primitives.Literal, primitives.Size),  # on the host
+    *(primitives.Detach, primitives.CustomGradient),  # rewrites/gradient_marks.py drops them
+    primitives.Assemble,  # jobs.py stores it piece by piece
+)
 
 
 def _lowering(op: Primitive) -> Lowering:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from tilemm.ir.dtypes import UINT8, DType
 from tilemm.ir.shapes import Shape
 from tilemm.plan.tensors import Layout
+from tilemm.tracing.dialect import Dialect, Library
+from tilemm.tracing.trace import Write
 
+Run = Callable[[Sequence[Any]], Sequence[Any]]  # a program, from its arrays to its results
 HOST = -1  # in place of a GPU's index
 
 
@@ -34,6 +38,7 @@ class Differentiable(Protocol):
 
 class Adapter(ABC):
     library: str
+    truncates_into_out = True  # a float result may go into an integer `out` although nothing names that type
     waits = False  # its arrays name no stream, so a call on a GPU must end before it returns
 
     @abstractmethod
@@ -61,9 +66,13 @@ class Adapter(ABC):
     def mode(self) -> Any:  # noqa: B027
         """Runs once in each call, for the key: the library's own state that a call depends on. It may divert."""
 
-    def autocast(self, device: int) -> DType | None:
-        """The type that the library's mode asks of products on this device."""
-        return None
+    def dialect(self, array: Any) -> Dialect:
+        """For a call with this array, in the library's present modes."""
+        return Dialect(Library.OTHER, type(array))
+
+    def class_of(self, array: Any) -> type:
+        """What `isinstance` should find in its stand-in."""
+        return type(array)
 
     def stream_getter(self, device: int) -> Callable[[], int]:
         """A function that returns the caller's current stream."""
@@ -75,6 +84,13 @@ class Adapter(ABC):
 
     def record(self, passes: Differentiable, arrays: list[Any]) -> Sequence[Any]:
         """Runs the forward pass under the library's autograd. Only a library whose arrays want gradients needs it."""
+        raise NotImplementedError
+
+    def enabling_gradients(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def run_and_write(self, writes: Sequence[Write], run: Run, arrays: Sequence[Any]) -> list[Any]:
+        """Runs a program, and copies results into its arrays, under the library's autograd. As for `record`."""
         raise NotImplementedError
 
     def check_writable(self, out: Any) -> None:  # noqa: B027

@@ -17,6 +17,7 @@ from tilemm.kernels.kernel import VECTOR_BYTES
 
 class CupyAdapter(Adapter):
     library = "CuPy"
+    truncates_into_out = False
 
     def read(self, array: Any) -> tuple[Any, int, tuple[Any, ...]]:
         memory = array.data

@@ -48,6 +48,7 @@ class Memory(NamedTuple):
     layout: Layout
     device: int
     writable: bool
+    owner: Any = None  # the memory lives only as long as this
 
 
 def export(array: Any) -> Any:
@@ -89,4 +90,6 @@ def read(capsule: Any) -> Memory:
     dtype = resolve(_TYPE_NAMES.get(tensor.code, f"DLPack's type {tensor.code}").format(tensor.bits), "An array")
     (address, device), shape = _place_of(tensor), tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else Layout.contiguous(shape, dtype).strides
-    return Memory(address, Layout(shape, strides, dtype, address % VECTOR_BYTES), device, not flags & _READ_ONLY)
+    return Memory(
+        address, Layout(shape, strides, dtype, address % VECTOR_BYTES), device, not flags & _READ_ONLY, capsule
+    )

@@ -24,9 +24,27 @@ from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.tensors import Layout
 
 
+class _Address(int):
+    """It keeps its memory alive for the length of a call. A producer may have made that for this export alone."""
+
+    owner: Any
+
+
+def read_capsule(capsule: Any) -> Memory:
+    """Some libraries number their devices in their own way, so the driver is asked."""
+    memory = dlpack.read(capsule)
+    return memory if memory.device == HOST or not memory.address else memory._replace(device=_device_of(memory.address))
+
+
+def _device_of(address: int) -> int:
+    index = driver.device_of(address)
+    driver.check_context_of(address, driver.device(index))
+    return index
+
+
 def _memory_of(array: Any) -> Memory:
     if hasattr(array, "__dlpack__"):
-        return dlpack.read(dlpack.export(array))
+        return read_capsule(dlpack.export(array))
     interface = array.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise DTypeError(f"A {type(array).__name__} has a mask, which would be lost. Fill it first.")
@@ -38,7 +56,7 @@ def _memory_of(array: Any) -> Memory:
     layout = Layout.contiguous(shape, dtype)._replace(misalignment=address % VECTOR_BYTES)
     if interface.get("strides"):
         layout = layout._replace(strides=tuple(stride // dtype.size for stride in interface["strides"]))
-    device = driver.device_of(address) if address else driver.current_device_index()
+    device = _device_of(address) if address else driver.current_device_index()
     driver.device(device).synchronize(interface.get("stream"))  # with no stream named, all of them
     return Memory(address, layout, device, not read_only)
 
@@ -55,10 +73,14 @@ class ForeignAdapter(Adapter):
 
     def read(self, array: Any) -> tuple[Any, int, tuple[Any, ...]]:
         memory = self.memory_of(array)
-        return array, memory.address, (self, memory.layout, memory.device)
+        if not memory.address and 0 not in memory.layout.shape:
+            raise DTypeError(f"A {self.library} has elements but no memory. Convert it to a NumPy or CuPy array.")
+        address = _Address(memory.address)
+        address.owner = memory.owner
+        return array, address, (self, memory.layout, memory.device, self.class_of(array))
 
     def describe(self, array: Any, name: str) -> Description:
-        address, layout, device, _ = self.memory_of(array)
+        address, layout, device, *_ = self.memory_of(array)
         if address % layout.dtype.size:
             raise DTypeError(f"The elements of {name} are not aligned to their size. Copy it first.")
         if hasattr(array, "__array_namespace__"):
@@ -76,7 +98,8 @@ class ForeignAdapter(Adapter):
                     "Pass the result's array as out=, and let it overlap no input."
                 )
             array = namespace.empty(shape, dtype=getattr(namespace, dtype.name), device=place)
-            address, layout, _, writable = self.memory_of(array)
+            address, layout, _, writable, _ = memory = self.memory_of(array)
+            writable = writable and self._is_its_own(array, memory)
             dense = all(s == e or size == 1 for s, e, size in zip(layout.strides, expected.strides, shape, strict=True))
             if 0 not in shape and not (dense and writable and layout.misalignment == 0):
                 raise TraceError(f"A new {self.library} is not writable, row-major and on 16 bytes. Pass one as out=.")
@@ -95,5 +118,11 @@ class ForeignAdapter(Adapter):
         return allocate
 
     def check_writable(self, out: Any) -> None:
-        if not self.memory_of(out).writable:
-            raise ShapeError("out is read-only. Pass a writable array, or leave out away to get a new one.")
+        if not (memory := self.memory_of(out)).writable or not self._is_its_own(out, memory):
+            raise ShapeError(
+                "out is read-only, or shares only a copy of itself. Pass a writable array, or leave out away."
+            )
+
+    def _is_its_own(self, array: Any, memory: Memory) -> bool:
+        """While one export is alive, a copy for a second cannot be at the same address."""
+        return 0 in memory.layout.shape or self.memory_of(array).address == memory.address

@@ -14,6 +14,7 @@ from tilemm.ir.dtypes import DType, resolve
 from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.tensors import Layout
+from tilemm.tracing.dialect import Dialect, Library
 
 
 def layout_from_bytes(array: Any, address: int, name: str) -> Layout:
@@ -25,6 +26,7 @@ def layout_from_bytes(array: Any, address: int, name: str) -> Layout:
 
 class NumpyAdapter(Adapter):
     library = "NumPy"
+    truncates_into_out = False
 
     def read(self, array: Any) -> tuple[Any, int, tuple[Any, ...]]:
         if not (array.dtype.isnative and array.flags.aligned):
@@ -36,6 +38,9 @@ class NumpyAdapter(Adapter):
         if hasattr(array, "mask"):
             raise DTypeError(f"{name} is a masked array, and its mask would be lost. Pass {name}.filled(0).")
         return Description(layout_from_bytes(array, array.ctypes.data, name), HOST)
+
+    def dialect(self, array: Any) -> Dialect:
+        return Dialect(Library.NUMPY, np.ndarray)
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
         def allocate() -> tuple[Any, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,14 @@ import torch
 from torch.autograd import forward_ad
 
 from tilemm.errors import DeviceError, ShapeError, TraceError
-from tilemm.interop.base import HOST, Adapter, Description, Differentiable, Diverted
+from tilemm.interop.base import HOST, Adapter, Description, Differentiable, Diverted, Run
+from tilemm.interop.torch_dialect import TorchDialect, class_of, current_modes
 from tilemm.ir.dtypes import DType, resolve
 from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.tensors import Layout
+from tilemm.tracing.dialect import Dialect
+from tilemm.tracing.trace import Write
 
 _FORWARD_MODE = "forward mode"
 _NO_SECOND_DERIVATIVE = (
@@ -25,13 +29,11 @@ NO_TRANSFORMS = (
     "A tensor has no dense memory to read: it is sparse, or comes from a transform such as torch.func.grad "
     "or vmap, which tilemm does not support. Pass an ordinary dense tensor."
 )
+_NO_MEMORY = (
+    "A tensor has no memory to read, or less than its shape needs. Its storage was freed or resized, or it comes from "
+    "torch.func.functionalize or is a subclass that wraps another. Pass an ordinary dense tensor."
+)
 _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
-_any_autocast = torch._C._is_any_autocast_enabled
-
-
-def autocast_type(device_type: str) -> DType | None:
-    enabled = device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type)
-    return resolve(torch.get_autocast_dtype(device_type), "autocast's type") if enabled else None
 
 
 def wants_gradient(tensor: Any, name: str) -> bool:
@@ -44,6 +46,39 @@ def _gradient_mode(tensor: Any) -> bool | str:
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         return _FORWARD_MODE
     return bool(tensor.requires_grad and torch.is_grad_enabled())
+
+
+def run_and_write(writes: Sequence[Write], run: Run, tensors: Sequence[Any]) -> list[Any]:
+    """With torch's own copies, which its autograd and its compiler follow."""
+    given, tracking = list(tensors), torch.is_grad_enabled()
+    for write in writes:
+        target = tensors[write.array]
+        if (
+            tracking
+            and write.tracked
+            and (target if target._base is None else target._base).is_leaf
+            and target.requires_grad
+        ):
+            raise TraceError(
+                "The function changes an argument in place, and that is a leaf which requires a gradient. torch "
+                "refuses that too. Write x = x + y, or do it under torch.no_grad()."
+            )
+        given[write.array] = target.clone()  # the backward pass may need it as it was
+    results = list(run(given))
+    for write in writes:
+        with torch.set_grad_enabled(tracking and write.tracked):
+            results[write.result] = tensors[write.array].copy_(results[write.result])
+    return results
+
+
+def _with_memory(tensor: Any) -> Any:
+    """For one with no address. A lazy tensor has its values once it is copied."""
+    if tensor.is_meta or not tensor.numel():
+        return tensor
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if (is_wrapper or tensor._is_zerotensor()) and (copy := tensor.clone()).data_ptr():
+        return copy
+    raise TraceError(_NO_MEMORY)
 
 
 class Recorded(torch.autograd.Function):  # type: ignore[misc]
@@ -73,6 +108,9 @@ class TorchAdapter(Adapter):
             array = array.resolve_neg()
         try:
             address = array.data_ptr()
+            if not address or address == array.storage_offset() * array.itemsize:  # as it is once its memory is freed
+                array = _with_memory(array)
+                address = array.data_ptr()
             key = (
                 type(array),
                 array.shape,
@@ -92,6 +130,11 @@ class TorchAdapter(Adapter):
         if array.device.type not in ("cpu", "cuda"):
             raise DeviceError(f"{name} is on {array.device}. Move it to the CPU or a CUDA device.")
         layout = Layout(tuple(array.shape), array.stride(), resolve(array.dtype, name), array.data_ptr() % VECTOR_BYTES)
+        if (
+            0 not in layout.shape
+            and array.storage_offset() * layout.dtype.size + layout.span[1] > array.untyped_storage().nbytes()
+        ):
+            raise TraceError(f"{name}: {_NO_MEMORY}")
         return Description(layout, array.device.index if array.is_cuda else HOST)
 
     def check_type(self, kind: Any) -> None:
@@ -101,10 +144,19 @@ class TorchAdapter(Adapter):
     def mode(self) -> Any:
         if _dispatch_modes() or _is_tracing():  # they see only what goes through the dispatcher
             raise Diverted("torch.calls")
-        return _any_autocast() and (autocast_type("cpu"), autocast_type("cuda"))
+        return current_modes()
 
-    def autocast(self, device: int) -> DType | None:
-        return autocast_type("cpu" if device == HOST else "cuda")
+    def dialect(self, array: Any) -> Dialect:
+        return TorchDialect(device=array.device, modes=current_modes())
+
+    def class_of(self, array: Any) -> type:
+        return class_of(array)
+
+    def enabling_gradients(self) -> AbstractContextManager[Any]:
+        return torch.enable_grad()  # type: ignore[no-any-return]
+
+    def run_and_write(self, writes: Sequence[Write], run: Run, arrays: Sequence[Any]) -> list[Any]:
+        return run_and_write(writes, run, arrays)
 
     def wants_gradient(self, array: Any, name: str) -> bool:
         return wants_gradient(array, name)

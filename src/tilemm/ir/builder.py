@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 from typing import Any, Self
 
 from tilemm.ir.dtypes import NUMBER_TYPES, DType
@@ -20,14 +21,19 @@ from tilemm.ir.shapes import Shape, shape_of
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
 
-def user_place() -> str:
-    """The innermost line on the stack that is the user's, as `file:line`."""
-    frame: Any = sys._getframe(1)
+def user_frame() -> FrameType:
+    """The innermost one on the stack that is the user's."""
+    frame = sys._getframe(1)
     while frame.f_back and (
         frame.f_code.co_filename.startswith(_PACKAGE)
         or str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "numpy")
     ):
         frame = frame.f_back
+    return frame
+
+
+def user_place() -> str:
+    frame = user_frame()
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
@@ -92,8 +98,8 @@ class Builder(Graph):
         self._numbers += 1
         return self._add_number(Number(self._numbers - 1), (), value, name)
 
-    def literal(self, value: float) -> int:
-        return self._add_number(Literal(repr(value)), (), value, repr(value))
+    def literal(self, value: float, slot: int | None = None) -> int:
+        return self._add_number(Literal(repr(value), slot), (), value, repr(value))
 
     def size(self, array: int, axis: int) -> int:
         return self._add_number(Size(axis), (array,), self.shapes[array][axis])

@@ -88,7 +88,7 @@ def _unchanged(f: Any, g: Any, *_: Any) -> Any:
 
 
 def _choice(loses: Callable[[Any, Any], Any]) -> tuple[Derivative, Derivative]:
-    """Two arrays share a tie, as in torch.maximum. Against a number the array has it all, as in torch.clamp."""
+    """Two arrays share a tie, as in torch.maximum. Against a number the array has it all."""
 
     def share(f: Any, g: Any, own: Any, other: Any) -> Any:
         return f.where(loses(own, other), 0, f.where(own == other, g * 0.5, g) if hasattr(other, "shape") else g)
@@ -124,6 +124,11 @@ def _power(x: Any, y: Any) -> Any:
     if x.dtype.kind != "i":
         return np.power(x, y)
     return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
+
+
+def _binade(x: Any) -> Any:
+    size = np.maximum(np.abs(np.where(np.isfinite(x), x, 1)), np.finfo(x.dtype).smallest_normal)
+    return np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1)
 
 
 def _round(x: Any) -> Any:
@@ -260,6 +265,37 @@ _TABLE = (
     ),
     Op("maximum", arity=2, rule=Rule.COMMON, numpy=np.maximum, cuda="max_or_nan(x, y)", gradients=_choice(operator.lt)),
     Op("minimum", arity=2, rule=Rule.COMMON, numpy=np.minimum, cuda="min_or_nan(x, y)", gradients=_choice(operator.gt)),
+    # torch's. The argument has the whole gradient at a bound, and none where it is NaN.
+    Op(
+        "clamp_min",
+        arity=2,
+        rule=Rule.COMMON,
+        numpy=np.maximum,
+        cuda="max_or_nan(x, y)",
+        gradients=(lambda f, g, out, x, y: f.where(x >= y, g, 0), lambda f, g, out, x, y: f.where(x < y, g, 0)),
+    ),
+    Op(
+        "clamp_max",
+        arity=2,
+        rule=Rule.COMMON,
+        numpy=np.minimum,
+        cuda="min_or_nan(x, y)",
+        gradients=(lambda f, g, out, x, y: f.where(x <= y, g, 0), lambda f, g, out, x, y: f.where(x > y, g, 0)),
+    ),
+    Op(
+        "clamp",
+        arity=3,
+        rule=Rule.COMMON,
+        numpy=lambda x, y, z: np.minimum(np.maximum(x, y), z),
+        cuda="min_or_nan(max_or_nan(x, y), z)",
+        gradients=(
+            lambda f, g, out, x, y, z: f.where((x >= y) & (x <= z), g, 0),
+            lambda f, g, out, x, y, z: f.where((x < y) & (y < z), g, 0),
+            lambda f, g, out, x, y, z: f.where((x > z) | (z < y), g, 0),
+        ),
+        cost=2,
+    ),
+    Op("binade", rule=Rule.FLOAT, numpy=_binade, cuda="binade(x)", cost=4),
     Op(
         "where",
         arity=3,
@@ -304,6 +340,14 @@ _TABLE = (
         cost=5,
     ),
     Op("log", rule=Rule.FLOAT, numpy=np.log, cuda="log(x)", gradients=(lambda f, g, out, x: g / x,), cost=25),
+    Op(
+        "log2",
+        rule=Rule.FLOAT,
+        numpy=np.log2,
+        cuda="log2(x)",
+        gradients=(lambda f, g, out, x: g / (x * math.log(2)),),
+        cost=25,
+    ),
     Op(
         "log1p",
         rule=Rule.FLOAT,

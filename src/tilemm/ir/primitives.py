@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilemm.errors import ShapeError
+from tilemm.errors import ShapeError, TraceError
 from tilemm.ir import subscripts
 from tilemm.ir.dtypes import INT32, INT64, NUMBER_TYPES, product_type
 from tilemm.ir.ops import OPS
@@ -81,10 +81,12 @@ class _HostNumber(Primitive):
 class Literal(_HostNumber):
     name, arity = "literal", (0,)
     text: str  # the value's repr, so that 0.0, -0.0 and NaN compare as they should
+    slot: int | None = None  # numbers those that another trace may change. Kernels take them as parameters.
 
     def accepts(self, node: Typed, args: Sequence[Typed]) -> bool:
         value = self.numpy()
-        return (node.dtype, node.ndim, self.text) == (NUMBER_TYPES[type(value)], 0, repr(value))
+        typed = (node.dtype, node.ndim, self.text) == (NUMBER_TYPES[type(value)], 0, repr(value))
+        return typed and (self.slot is None or type(self.slot) is int)
 
     def numpy(self, *args: Any) -> Any:
         if self.text in ("True", "False"):
@@ -170,7 +172,6 @@ class Convert(_Retyping):
     """Rounds to the node's type."""
 
     name = "convert"
-    autocast: bool = False  # the user did not write it
     chunked: bool = False  # an operand in a backward pass, which must not be in memory all at once
 
 
@@ -195,6 +196,58 @@ class Detach(Elementwise):
 
     def derivative(self, number: int, g: Any, out: Any, *args: Any) -> Any:
         return None
+
+
+@primitive
+@dataclass(frozen=True)
+class Upstream(Elementwise):
+    """Stands for the gradient of its argument, in the derivative that a CustomGradient brings with it."""
+
+    name = "upstream"
+
+    def reads(self, args: tuple[int, ...]) -> tuple[int, ...]:
+        return ()
+
+    def numpy(self, *args: Any) -> Any:
+        return np.zeros_like(args[0])
+
+    def derivative(self, number: int, g: Any, out: Any, *args: Any) -> Any:
+        return None
+
+
+@primitive
+@dataclass(frozen=True)
+class CustomGradient(Primitive):
+    """Its first argument, which also sends a gradient to the second.
+
+    The third is an Upstream, and the fourth that gradient in terms of it. Without those, differentiating it raises.
+    """
+
+    name, arity = "custom_gradient", (2, 4)
+    refusal: str = ""
+
+    def reads(self, args: tuple[int, ...]) -> tuple[int, ...]:
+        return args[:2]
+
+    def accepts(self, node: Typed, args: Sequence[Typed]) -> bool:
+        same = (node.dtype, node.ndim) == (args[0].dtype, args[0].ndim)
+        return _are_arrays(*args) and same and isinstance(self.refusal, str)
+
+    def shape(self, *args: Argument) -> Shape:
+        return args[0].shape
+
+    def numpy(self, *args: Any) -> Any:
+        return args[0]
+
+    def derivative(self, number: int, g: Any, out: Any, *args: Any) -> Any:
+        if number == 0:
+            return g
+        if len(args) == 2:
+            raise TraceError(self.refusal)
+        return args[3].substituted(args[2], g)
+
+    def axis_maps(self, shape: Shape, *args: Shape) -> list[AxisMap]:
+        return [aligned_axes(shape, shape), *({} for _ in args[1:])]
 
 
 @primitive
@@ -426,9 +479,9 @@ class Gram(Product):
 @primitive
 @dataclass(frozen=True)
 class Reduce(Primitive):
-    """The axes stay, with size 1. A second argument is another reduction of the first, which the derivative needs."""
+    """The axes stay, with size 1. Further arguments are other reductions of the first, for the derivative."""
 
-    name, arity, sums = "reduce", (1, 2), True
+    name, arity, sums = "reduce", (1, 2, 3), True
     kind: str  # of the table in reductions.py
     axes: tuple[int, ...]
 
@@ -458,6 +511,8 @@ class Reduce(Primitive):
         f, (x, *other) = g.ops, args
         if self.kind == "sum":
             return g.sibling(Broadcast(), g, x)
+        if self.kind == "logsumexp" and other:  # its maximum and its exp_sum. Far from 0, `out` has lost the latter.
+            return g / other[-1] * f.exp(x - other[0])
         if self.kind in ("logsumexp", "exp_sum"):
             return g * f.exp(x - (other[0] if other else out))
         if other:

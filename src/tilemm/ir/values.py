@@ -29,6 +29,10 @@ class Scope(Builder):
     def wrap(self, node: int) -> Any:
         return NumberValue(self, node) if node in self.values else ArrayValue(self, node)
 
+    def constant(self, value: float) -> int:
+        """A plain number that has met a value."""
+        return self.literal(value)
+
     def matmul(self, a: int, b: int, result: DType | None = None, precision: str | None = None) -> int:
         """Integers are summed in int64 if they are on their way to a `result` of that type."""
         left, right = self.nodes[a], self.nodes[b]
@@ -38,6 +42,8 @@ class Scope(Builder):
 
 def as_number(value: object) -> float | None:
     """`value` as a plain Python bool, int or float, or None if it is no real number."""
+    if isinstance(value, Value):  # a stand-in passes for a number
+        return None
     if isinstance(value, np.generic):
         dtype = ARRAY_TYPES.get(value.dtype.name)
         return None if dtype is None else {Kind.BOOL: bool, Kind.INTEGER: int}.get(dtype.kind, float)(value)
@@ -92,7 +98,7 @@ def array_argument(what: str, value: Any) -> ArrayValue:
 
 def _literal(scope: Scope, what: str, value: object) -> int:
     if (number := as_number(value)) is not None:
-        return scope.literal(number)
+        return scope.constant(number)
     if isinstance(value, complex | np.generic):
         raise DTypeError(f"{user_place()}: {what} got {value!r}. Numbers must be bools, ints or floats.")
     if hasattr(value, "shape"):
@@ -124,12 +130,15 @@ class Value:
     ops = _Ops()  # the op table's entries, as functions of values
 
     def __init__(self, scope: Scope, node: int) -> None:
-        self.scope = scope
-        self.node = node
+        self.scope, self._node = scope, node
+
+    @property
+    def node(self) -> int:
+        return self._node
 
     @property
     def type_(self) -> DType:
-        return self.scope.nodes[self.node].dtype
+        return self.scope.nodes[self._node].dtype
 
     __add__, __radd__ = _forward("add"), _reflected("add")
     __sub__, __rsub__ = _forward("subtract"), _reflected("subtract")
@@ -212,20 +221,20 @@ class ArrayValue(Value):
     @property
     def label(self) -> str:
         """What the user would call it."""
-        return self.scope.nodes[self.node].name
+        return self.scope.nodes[self._node].name
 
     @property
     def ndim(self) -> int:
-        return self.scope.nodes[self.node].ndim
+        return self.scope.nodes[self._node].ndim
 
     @property
     def sizes(self) -> Shape:
         """In the call at hand. Unlike `shape`, what depends on these is not checked in later calls."""
-        return self.scope.shapes[self.node]
+        return self.scope.shapes[self._node]
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(self.scope.wrap(self.scope.size(self.node, axis)) for axis in range(self.ndim))
+        return tuple(self.scope.wrap(self.scope.size(self._node, axis)) for axis in range(self.ndim))
 
     @property
     def T(self) -> Any:
@@ -266,12 +275,21 @@ class ArrayValue(Value):
     def position(self, axis: int) -> Any:
         return self.scope.wrap(self.scope.add(Position(axis), (self.node,), INT64))
 
-    def reduced(self, kind: str, axes: tuple[int, ...], other: Value | None = None) -> Any:
+    def substituted(self, old: Value, new: Value) -> Any:
+        """What this would be with `new` in the place of `old`."""
+        scope, moved = self.scope, {old.node: new.node}
+        for position in range(old.node + 1, self.node + 1):
+            node = scope.nodes[position]
+            if not node.dtype.is_number and not moved.keys().isdisjoint(node.reads):
+                moved[position] = scope.add(node.op, tuple(moved.get(arg, arg) for arg in node.args), node.dtype)
+        return scope.wrap(moved.get(self.node, self.node))
+
+    def reduced(self, kind: str, axes: tuple[int, ...], *others: Value) -> Any:
         """The axes stay, with size 1. More of them than one kernel can reduce take several nodes."""
         scope, node = self.scope, self.node
         while True:
             count, dtype = axes_at_once(axes, self.ndim), REDUCTIONS[kind].result_type(scope.nodes[node].dtype)
-            args = (node,) if other is None else (node, other.node)
+            args = (node, *(other.node for other in others))
             node, axes = scope.add(Reduce(kind, axes[-count:]), args, dtype, f"the result of {kind}"), axes[:-count]
             if not axes:
                 return scope.wrap(node)

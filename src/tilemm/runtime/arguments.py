@@ -49,14 +49,15 @@ class Flattened:
                 self._add_other(value)
 
     def _add_other(self, value: Any) -> None:
+        if isinstance(value, Value):
+            raise InsideTrace
         if selects_trace(value):
             self.key.append(value)
-        elif isinstance(value, Value):
-            raise InsideTrace
         elif isinstance(value, pytree.NESTS):
             self.key.append(pytree.outline(value))
             self.add(value.values() if isinstance(value, dict) else value)
         elif (number := as_number(value)) is not None:
+            self.key.append(type(value))
             self.add([number])
         elif find_adapter(type(value)):
             self.add([value])

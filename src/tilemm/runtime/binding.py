@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilemm.errors import DTypeError, ShapeError, TraceError
 from tilemm.fusion.chain import Chain
-from tilemm.fusion.rewrites import rewritten
 from tilemm.interop.base import Adapter
 from tilemm.interop.registry import ADAPTERS, SUPPORTED
-from tilemm.ir.dtypes import DType, ResultTypes
+from tilemm.ir.dtypes import DType, Kind, ResultTypes
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import guards_hold
-from tilemm.ir.primitives import Array, Number
+from tilemm.ir.primitives import Array, Number, Product
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.values import as_number
+from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.tensors import Layout
 from tilemm.runtime.arguments import Flattened, adapter_of
 from tilemm.runtime.lowered import Lowered
 from tilemm.runtime.overlap import overlaps_itself
 from tilemm.runtime.placement import common_device
+from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.outside import selects_trace
 from tilemm.tracing.pytree import leaves, named_leaves, structure, substituted
 from tilemm.tracing.trace import ArraySpec, Trace, argument_names, trace
@@ -65,8 +66,17 @@ class Binder:
         self.function = function
         self._traces: dict[Any, list[Trace]] = {}
 
-    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, dtype: ResultTypes) -> Binding:
-        flat = Flattened(args, kwargs)
+    def bind(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        out: Any,
+        dtype: ResultTypes,
+        flat: Flattened | None = None,
+        dialect: Dialect | None = None,
+    ) -> Binding:
+        """`flat` is the call's own reading of the arguments, whose addresses the plan must suit."""
+        flat, asked = flat or Flattened(args, kwargs), dtype
         named = [*zip(argument_names(self.function, len(args)), args, strict=True), *kwargs.items()]
         names = [name for pair in named for name, leaf in named_leaves(*pair) if type(leaf) in ADAPTERS]
         if not names:
@@ -78,23 +88,29 @@ class Binder:
         descriptions = [adapter.describe(array, name) for array, name in zip(arrays, names, strict=True)]
         device = common_device(names, [description.device for description in descriptions])
         layouts = [description.layout for description in descriptions]
-        layouts, given = layouts[: len(flat.arrays)], layouts[len(flat.arrays) :]
+        given = layouts[len(flat.arrays) :]
+        layouts = [x._replace(misalignment=at % VECTOR_BYTES) for x, at in zip(layouts, flat.addresses, strict=False)]
         if out is not None:
             types = tuple(layout.dtype for layout in given)
             _check_types(types, dtype)
             dtype = types[0] if len(types) == 1 else types
 
-        specs = iter([ArraySpec(layout.dtype, layout.shape) for layout in layouts])
+        specs = iter(
+            [ArraySpec(x.dtype, x.shape, adapter.class_of(array)) for x, array in zip(layouts, arrays, strict=False)]
+        )
         args, kwargs = substituted((args, kwargs), lambda leaf: next(specs) if type(leaf) in ADAPTERS else leaf)
-        found = self.trace(args, kwargs, dtype, adapter.autocast(device)).trace
+        found = self.trace(args, kwargs, dtype, dialect or adapter.dialect(arrays[0])).trace
+        if not (adapter.truncates_into_out or _requantises(found.program)):
+            _check_no_truncation(found.own_types, given, asked)
         lowered = Lowered.of(found.program, layouts)
         for name, layout, result in zip(names[len(layouts) :], given, lowered.chain.results, strict=False):
             _check_out(name, layout, result.shape)
-        return Binding(adapter, device, names, found, lowered._replace(layouts=layouts + given) if given else lowered)
+        lowered.layouts[len(layouts) : len(layouts) + len(given)] = given
+        return Binding(adapter, device, names, found, lowered)
 
-    def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, autocast: DType | None = None) -> Specialised:
+    def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, dialect: Dialect) -> Specialised:
         """For arguments whose arrays are ArraySpecs. It traces only if no known trace holds."""
-        key = structure((args, kwargs), _traced_as), dtype, autocast
+        key = structure((args, kwargs), _traced_as), dtype, dialect
         array_shapes, supplied = shapes_and_numbers((args, kwargs))
         known = self._traces.get(key, [])
         for found in known:
@@ -105,8 +121,7 @@ class Binder:
             outside = found.outside_numbers()
             if outside is not None and guards_hold(found.program, shapes, supplied + outside):
                 return Specialised(found, shapes)
-        found = trace(self.function, args, kwargs, dtype, autocast)
-        found = replace(found, program=rewritten(found.program))
+        found = trace(self.function, args, kwargs, dtype, dialect)
         self._traces[key] = [found, *known[: MAX_VARIANTS - 1]]
         return Specialised(found, infer_shapes(found.program, array_shapes))
 
@@ -116,9 +131,9 @@ class ProgramBinder(Binder):
 
     def __init__(self, program: Program) -> None:
         super().__init__(lambda *args: None)
-        self._trace = Trace(program, list(range(len(program.results))), (), ())
+        self._trace = Trace(program, list(range(len(program.results))))
 
-    def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, autocast: DType | None = None) -> Specialised:
+    def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, dialect: Dialect) -> Specialised:
         program, (array_shapes, supplied) = self._trace.program, shapes_and_numbers(args)
         traced = [(node.dtype, node.ndim) for node in program.inputs(Array)]
         given = [(spec.dtype, len(spec.shape)) for spec in args if isinstance(spec, ArraySpec)]
@@ -139,8 +154,8 @@ class ProgramBinder(Binder):
 def _traced_as(leaf: Any) -> Any:
     """A trace depends neither on an array's sizes, nor on a number's value."""
     if isinstance(leaf, ArraySpec):
-        return leaf.dtype, len(leaf.shape)
-    return leaf if selects_trace(leaf) else type(as_number(leaf))
+        return leaf.dtype, len(leaf.shape), leaf.kind
+    return leaf if selects_trace(leaf) else type(leaf)
 
 
 def shapes_and_numbers(arguments: Any) -> tuple[list[Shape], list[Any]]:
@@ -174,6 +189,22 @@ def _check_types(types: tuple[DType, ...], asked: ResultTypes) -> None:
     if len(wanted) != len(types) or any(one not in (None, other) for one, other in zip(wanted, types, strict=True)):
         found = ", ".join(dtype.name for dtype in types)
         raise DTypeError(f"out is {found}, but out_dtype is {asked}. Make them agree, or leave out_dtype away.")
+
+
+def _requantises(program: Program) -> bool:
+    """An integer product goes through float scales on its way back to integers."""
+    kinds = {node.dtype.kind for node in program.nodes if isinstance(node.op, Product)}
+    return kinds == {Kind.INTEGER}
+
+
+def _check_no_truncation(own: Sequence[DType], outs: Sequence[Layout], asked: ResultTypes) -> None:
+    named = asked if isinstance(asked, tuple) else (asked,) * len(outs)
+    for dtype, out, name in zip(own, outs, named, strict=False):
+        if dtype.kind is Kind.FLOAT and out.dtype.kind is not Kind.FLOAT and name is None:
+            raise DTypeError(
+                f"The result is {dtype}, and an out of {out.dtype} would truncate it. "
+                f"If that is meant, say so with out_dtype or .astype('{out.dtype}')."
+            )
 
 
 def _check_out(name: str, out: Layout, shape: Shape) -> None:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilemm.autodiff.passes import Gradient
 from tilemm.errors import ShapeError, TraceError
+from tilemm.interop.registry import ADAPTERS
 from tilemm.ir.primitives import Number
 from tilemm.options import Options
 from tilemm.runtime.arguments import Flattened, InsideTrace, adapter_of
-from tilemm.runtime.binding import MAX_VARIANTS, Binder, Binding, outs_of
+from tilemm.runtime.binding import MAX_VARIANTS, Binder, Binding, ProgramBinder, outs_of
 from tilemm.runtime.eager_passes import EagerPasses, PreparedPasses
+from tilemm.runtime.effects import Effects
 from tilemm.runtime.overlap import Hazards, any_overlap
 from tilemm.runtime.placement import backend_for
 from tilemm.runtime.runner import Runner
+from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.outside import Variable, changed_while_traced
-from tilemm.tracing.pytree import filled
+from tilemm.tracing.pytree import leaves
 from tilemm.tracing.trace import inline
 
 _MAX_SIGNATURES = 4096
@@ -26,25 +30,32 @@ class Ready:
     """Everything that calls with the same key share."""
 
     def __init__(self, binding: Binding, options: Options, passes: PreparedPasses | None, has_out: bool) -> None:
-        self.binding, self.passes, self.form = binding, passes, binding.trace.form
-        if passes is None:
+        self.binding, self.passes, self.form, trace = binding, passes, binding.trace.form, binding.trace
+        self.effects = None
+        if trace.writes or trace.enables_gradients:
+            bare = Dispatcher(ProgramBinder(trace.program), replace(options, out_dtype=None), heeds_modes=False)
+            self.effects = Effects(binding, bare.call)
+        elif passes is None:
             self.runner = Runner(binding.adapter, binding.device, binding.lowered, options)
-        if has_out:
-            self.hazards = Hazards(binding.chain, binding.layouts)
-        trace = binding.trace
+            if has_out:
+                self.hazards = Hazards(binding.chain, binding.layouts)
+        self._watches = trace.watches
         self._fixed_scalars: list[Any] | None = None
-        if not (trace.selectors or trace.program.inputs(Number)):
+        if not trace.program.inputs(Number):
             self._fixed_scalars = self.scalars([])
 
     def scalars(self, numbers: list[Any]) -> list[Any] | None:
-        """What the runner or the passes take for this call's numbers, or None if they need another trace."""
+        """What the runner takes for this call's numbers, or else those. None if the call needs another trace."""
         if self._fixed_scalars is not None:
+            for watch in self._watches:
+                if not watch.holds():
+                    return None
             return self._fixed_scalars
         if (outside := self.binding.trace.outside_numbers()) is None:
             return None
         if (values := self.binding.lowered.numbers.evaluate(numbers := numbers + outside)) is None:
             return None
-        return numbers if self.passes else self.binding.lowered.scalars_from(values)
+        return numbers if self.passes or self.effects else self.binding.lowered.scalars_from(values)
 
 
 class Dispatcher:
@@ -71,16 +82,19 @@ class Dispatcher:
             flat.key.append(("out", *[target[2] for target in targets]))
 
         ready, scalars = self._look_up(args, kwargs, out, flat)
-        if out is not None:
+        if ready.effects:
+            arrays = [leaf for leaf in leaves((args, kwargs)) if type(leaf) in ADAPTERS]
+            results = ready.effects.call(arrays, flat.addresses, scalars, outs_of(out))
+        elif out is not None:
             results = self._run_into(ready, flat.addresses, scalars, outs, targets, (args, kwargs))
         elif ready.passes:
             results = ready.binding.adapter.record(EagerPasses(ready.passes, flat.addresses, scalars), flat.arrays)
         else:
             results = ready.runner.run(flat.addresses, scalars)
-        return results[0] if ready.form == 0 else filled(ready.form, iter(results))
+        return results[0] if ready.form == 0 else ready.binding.trace.returned(results)
 
-    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> str:
-        binding = self.binder.bind(args, kwargs, out, self.options.out_dtype)
+    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, dialect: Dialect | None = None) -> str:
+        binding = self.binder.bind(args, kwargs, out, self.options.out_dtype, dialect=dialect)
         if passes := self._passes(binding, Flattened(args, kwargs), out):
             return passes.explain()
         return backend_for(self.options.device, binding.device).explain(binding.chain, binding.layouts, self.options)
@@ -133,7 +147,7 @@ class Dispatcher:
         for ready in self._ready.get(key := tuple(flat.key), ()):
             if (scalars := ready.scalars(flat.numbers)) is not None:
                 return ready, scalars
-        binding = self.binder.bind(args, kwargs, out, self.options.out_dtype)
+        binding = self.binder.bind(args, kwargs, out, self.options.out_dtype, flat)
         ready = Ready(binding, self.options, self._passes(binding, flat, out, wanted), out is not None)
         if (scalars := ready.scalars(flat.numbers)) is None:
             raise changed_while_traced()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tilemm.fusion.chain import Chain
 from tilemm.fusion.cutting import cut
+from tilemm.fusion.rewrites import rewritten
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.rounding import convert_number
@@ -22,6 +23,7 @@ class Lowered(NamedTuple):
     @staticmethod
     def of(program: Program, arrays: Sequence[Layout]) -> Lowered:
         """With results that are newly allocated."""
+        program = rewritten(program)
         shapes = infer_shapes(program, [layout.shape for layout in arrays])
         chain = cut(program, shapes, [number for number, layout in enumerate(arrays) if layout.has_scattered_rows])
         results = [Layout.contiguous(result.shape, result.dtype) for result in chain.results]

@@ -7,9 +7,9 @@ from types import FunctionType
 from weakref import WeakValueDictionary
 
 from tilemm.runtime.dispatch import Dispatcher
+from tilemm.tracing.watches import FUSED_ATTRIBUTE
 
 DISPATCHERS: WeakValueDictionary[str, Dispatcher] = WeakValueDictionary()
-KEY_ATTRIBUTE = "_tilemm_key"
 _numbers = itertools.count()
 
 
@@ -21,4 +21,4 @@ def register(dispatcher: Dispatcher) -> str:
 
 def dispatcher_of(value: object) -> Dispatcher | None:
     """None unless it is a fused function."""
-    return DISPATCHERS.get(vars(value).get(KEY_ATTRIBUTE, "")) if isinstance(value, FunctionType) else None
+    return DISPATCHERS.get(vars(value).get(FUSED_ATTRIBUTE, "")) if isinstance(value, FunctionType) else None

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilemm.fusion.rewrites import rewritten
 from tilemm.ir.primitives import Array
 from tilemm.runtime.binding import Binder
 from tilemm.testing import accuracy, bounds
@@ -32,7 +33,10 @@ class Reference:
     ) -> None:
         """`twin` is the function for NumPy arrays, perhaps the same one. For `axes`, see sampling.py."""
         bound = Binder(function).bind(tuple(arrays), {}, None, None)
-        program, numbers = bound.trace.program, bound.lowered.numbers.evaluate(bound.trace.outside_numbers() or [])
+        program, numbers = (
+            rewritten(bound.trace.program),
+            bound.lowered.numbers.evaluate(bound.trace.outside_numbers() or []),
+        )
         assert numbers is not None
         self.results, self._positions = bound.chain.results, program.results
         self._sample = sample = Sample(program, [array.shape for array in arrays], axes)

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from tilemm.errors import OptionError, ShapeError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import promote, resolve
+from tilemm.ir.dtypes import promote
 from tilemm.ir.primitives import Broadcast, Detach
-from tilemm.ir.values import ArrayValue, apply, array_argument, nodes_of
+from tilemm.ir.values import apply, array_argument, nodes_of
 
 
 def relu(x: Any) -> Any:
@@ -155,10 +155,6 @@ def like(x: Any, other: Any) -> Any:
     scope, nodes = nodes_of("like", x, other)
     dtype = promote([(scope.nodes[node].dtype, scope.nodes[node].ndim) for node in nodes])
     return scope.wrap(scope.add(Broadcast(), tuple(nodes), dtype))
-
-
-def astype(x: ArrayValue, dtype: object) -> Any:
-    return x.converted(resolve(dtype, f"{user_place()}: the type"))
 
 
 def scaled_sum(product: Any, c: Any, alpha: Any, beta: Any) -> Any:

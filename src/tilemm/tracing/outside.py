@@ -1,15 +1,15 @@
-"""The values that a function names in its globals and closure, which must never go stale in a trace."""
+"""The numbers that a fused function names in its globals and closure. Each call supplies them, as it does arguments."""
 
 from __future__ import annotations
 
-import dis
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from tilemm.errors import TraceError
 from tilemm.ir.values import as_number
+from tilemm.tracing.bytecode import all_instructions
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class Variable:
 
     name: str
     home: dict[str, Any] | CellType
+
+    @property
+    def identity(self) -> tuple[int, str]:
+        return id(self.home), self.name
 
     def read(self) -> Any:
         return self.home.get(self.name) if isinstance(self.home, dict) else self.home.cell_contents
@@ -28,17 +32,19 @@ def selects_trace(value: object) -> bool:
 
 
 def named_variables(function: Callable[..., Any]) -> list[Variable]:
-    return [v for v in names_in(function) if selects_trace(value := v.read()) or as_number(value) is not None]
+    """Those that hold numbers. Any that the function assigns to are its own state, and are left out."""
+    named = names_in(function, assigned_too=False)
+    return [v for v in named if not selects_trace(value := v.read()) and as_number(value) is not None]
 
 
-def names_in(function: Callable[..., Any]) -> list[Variable]:
-    """Whatever they hold. Those that the function assigns to are its own state, and are left out."""
+def names_in(function: Callable[..., Any], assigned_too: bool = True) -> list[Variable]:
+    """Whatever they hold."""
     plain = _plain_function(function)
     if plain is None:
         return []
     loaded: dict[str, None] = {}
     assigned = set()
-    for instruction in _instructions(plain.__code__):
+    for instruction in all_instructions(plain.__code__):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             loaded[instruction.argval] = None
         elif instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):
@@ -46,7 +52,7 @@ def names_in(function: Callable[..., Any]) -> list[Variable]:
     found = [Variable(name, plain.__globals__) for name in loaded if name in plain.__globals__]
     cells = zip(plain.__code__.co_freevars, plain.__closure__ or (), strict=True)
     found += [Variable(name, cell) for name, cell in cells if _is_filled(cell)]
-    return [variable for variable in found if variable.name not in assigned]
+    return [variable for variable in found if assigned_too or variable.name not in assigned]
 
 
 def call_with(
@@ -71,13 +77,6 @@ def call_with(
 def _plain_function(function: Any) -> FunctionType | None:
     function = function.__func__ if isinstance(function, MethodType) else function
     return function if isinstance(function, FunctionType) else None
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
 
 
 def _is_filled(cell: CellType) -> bool:

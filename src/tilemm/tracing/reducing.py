@@ -14,6 +14,7 @@ from tilemm.ir.reductions import axes_at_once
 from tilemm.ir.subscripts import WHOLE
 from tilemm.ir.values import ArrayValue, array_argument
 from tilemm.tracing import functions
+from tilemm.tracing.dialect import Library, library_of
 
 Axis = int | tuple[int, ...] | None
 
@@ -51,7 +52,16 @@ def argmin(x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
 
 def logsumexp(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
     """log(sum(exp(x))), in one pass and without overflow."""
-    return _reduce("logsumexp", x, axis, keepdims)
+    x = array_argument("logsumexp", x)
+    if library_of(x) not in (Library.JAX, Library.TENSORFLOW) or not all(x.shape):
+        return _reduce("logsumexp", x, axis, keepdims)
+    # Their gradient is a softmax that adds up to 1 however large the values are. torch's is exp(x - result).
+    axes = left = checked_axes(x, axis)
+    while left:
+        now = left[-axes_at_once(left, x.ndim) :]
+        largest = x.reduced("max", now)
+        x, left = x.reduced("logsumexp", now, largest, x.reduced("exp_sum", now, largest)), left[: -len(now)]
+    return _dropped(x, axes, keepdims) if axes else x.reduced("logsumexp", ())
 
 
 def softmax(x: Any, axis: Axis = -1) -> Any:

@@ -1,65 +1,174 @@
-"""The scope in which a user's function is traced: its limits, and the modes that its products follow."""
+"""The scope in which a user's function is traced: its limits, its library's modes, and what it writes."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from tilemm.errors import TraceError
-from tilemm.ir.builder import user_place
+from tilemm.ir.builder import user_frame, user_place
 from tilemm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, Kind
-from tilemm.ir.graph import MAX_OPERATIONS, without_views
-from tilemm.ir.primitives import Array, Convert, Input, Literal, Size
+from tilemm.ir.graph import MAX_OPERATIONS
+from tilemm.ir.ops import OPS, Rule
+from tilemm.ir.primitives import Array, Convert, Detach, Index, Input, Literal, Size
 from tilemm.ir.rules import Primitive
 from tilemm.ir.values import Scope
+from tilemm.tracing.bytecode import current_line
+from tilemm.tracing.dialect import Dialect, Library
+from tilemm.tracing.memory import Memory
 from tilemm.tracing.stand_ins import ArrayStandIn, NumberStandIn
 
-_MAX_NODES = 4 * MAX_OPERATIONS  # with those that count as no operation
+_MAX_NODES = 8 * MAX_OPERATIONS  # with those that count as no operation
+_MAX_SLOTS = 64  # so that they fit a kernel's parameters beside its arrays
 
 
 class TracingScope(Scope):
-    def __init__(self, autocast: DType | None = None) -> None:
-        """Under `autocast`, float operands are rounded to that type, and a float32 vector does not widen it."""
+    def __init__(self, dialect: Dialect) -> None:
         super().__init__()
+        self.dialect = dialect
         self.precision: str | None = None  # of the fused function that is being inlined
-        self._autocast = autocast
-        self._operations = 0
+        self.numbers_can_change = False  # whether a later trace may find other numbers outside the function
+        self.worked_out: list[float] = []  # the plain numbers that the function's text does not spell out
+        self.enables_gradients = False  # although the call was made without
+        self.made_untracked: list[ArrayStandIn] = []
+        self.written: dict[int, set[int]] = {}  # the arguments that it writes, each with those that it reads later
+        self._began_tracked = dialect.tracks_gradients()
+        self._matrices: set[int] = set()
+        self._slots: dict[object, int] = {}
+        self._operations, self._counting = 0, True
 
     def wrap(self, node: int) -> Any:
-        return NumberStandIn(self, node) if node in self.values else ArrayStandIn(self, node)
+        return (NumberStandIn if node in self.values else self.dialect.stand_in_class or ArrayStandIn)(self, node)
+
+    def argument(self, name: str, dtype: DType, shape: tuple[int, ...], kind: type | None) -> ArrayStandIn:
+        node = self.array(name, dtype, shape)
+        stand_in: ArrayStandIn = self.wrap(node)
+        stand_in.become(node)
+        stand_in.claimed_class, stand_in.memory.argument = kind, len(self._array_shapes) - 1
+        if kind and issubclass(kind, np.matrix):
+            self._matrices.add(node)
+        return stand_in
+
+    # ---- Nodes
 
     def add(self, op: Primitive, args: tuple[int, ...], dtype: DType, name: str = "") -> int:
         known = len(self.nodes)
         position = super().add(op, args, dtype, name)
-        if position == known and not isinstance(op, Input | Literal | Size | Convert):
+        if position == known and self._counting and not isinstance(op, Input | Literal | Size | Convert):
             self._operations += 1
         if self._operations > MAX_OPERATIONS or len(self.nodes) > _MAX_NODES:
             raise TraceError(
                 f"{user_place()}: a fused function can have {MAX_OPERATIONS} operations. Split it into several."
             )
+        self.enables_gradients |= not self._began_tracked and self.dialect.tracks_gradients()
+        if self.nodes[position].ndim and not self._matrices.isdisjoint(args):
+            if isinstance(op, Index) and self.nodes[position].ndim == 1:
+                self.refuse_matrices("a row, a column or a reduction", *args)
+            self._matrices.add(position)
         return position
+
+    @contextmanager
+    def uncounted(self) -> Iterator[None]:
+        """For nodes that the user did not write."""
+        before, self._counting = self._counting, False
+        try:
+            yield
+        finally:
+            self._counting = before
+
+    def constant(self, value: float) -> int:
+        """One that was worked out from something that can change is not compiled in, so that a new one is cheap."""
+        if _is_spelled_out(value):
+            return self.literal(value)
+        self.worked_out.append(value)  # which also keeps its id its own
+        key = id(value) if type(value) is float else repr(value)
+        if not (self.numbers_can_change or self._guards) or (len(self._slots) == _MAX_SLOTS and key not in self._slots):
+            return self.literal(value)
+        return self.literal(value, self._slots.setdefault(key, len(self._slots)))
+
+    def pointwise(self, function: str, *args: int) -> int:
+        if self.dialect.library is Library.TORCH and (OPS[function].rule is Rule.COMPARE or "clamp" in function):
+            args = self._with_rounded_scalars(args)
+        return super().pointwise(function, *args)
+
+    def _with_rounded_scalars(self, args: tuple[int, ...]) -> tuple[int, ...]:
+        """torch takes a tensor with no dimensions for a number, and rounds it to the other's type."""
+        common = self.pointwise_type("add", args)
+        wider = [self.nodes[arg].dtype is not common and not self.nodes[arg].ndim for arg in args]
+        return tuple(
+            self.convert(arg, common) if common.is_short_float and is_wider and arg not in self.values else arg
+            for arg, is_wider in zip(args, wider, strict=True)
+        )
+
+    def refuse_matrices(self, what: str, *nodes: int) -> None:
+        if not self._matrices.isdisjoint(nodes):
+            raise TraceError(
+                f"{user_place()}: {what} means one thing for np.matrix, and another for arrays and in tilemm. "
+                "Pass np.asarray(matrix), and write @ for a product."
+            )
+
+    # ---- Autocast: float operands are rounded to its type, and a float32 vector does not widen that
 
     def pointwise_type(self, function: str, args: Sequence[int]) -> DType:
         dtype = super().pointwise_type(function, args)
-        if self._autocast and dtype is FLOAT32:
+        if dtype is FLOAT32 and (autocast := self.dialect.autocast()):
             types = {self.nodes[arg].dtype for arg in args if not self._is_vector_argument(arg)}
-            if {t for t in types if t.kind is Kind.FLOAT and not t.is_number} == {self._autocast}:
-                return self._autocast
+            if {t for t in types if t.kind is Kind.FLOAT and not t.is_number} == {autocast}:
+                return autocast
         return dtype
 
     def matmul(self, a: int, b: int, result: DType | None = None, precision: str | None = None) -> int:
-        a, b = self._autocast_operand(a), self._autocast_operand(b)
+        if autocast := self.dialect.autocast():
+            a, b = self._autocast_operand(a, autocast), self._autocast_operand(b, autocast)
         return super().matmul(a, b, result, self.precision if self.nodes[a].dtype is FLOAT32 else None)
 
     def _is_vector_argument(self, value: int) -> bool:
-        source = self.nodes[without_views(self.nodes, value)]
-        return isinstance(source.op, Array) and source.ndim == 1 and source.dtype is FLOAT32
+        while (node := self.nodes[value]).op.is_view or isinstance(node.op, Detach):
+            value = node.args[0]
+        return isinstance(node.op, Array) and node.ndim == 1 and node.dtype is FLOAT32
 
-    def _autocast_operand(self, operand: int) -> int:
+    def _autocast_operand(self, operand: int, dtype: DType) -> int:
         """The conversion goes beneath any views, where it reads along the array's own rows."""
-        node, dtype = self.nodes[operand], self._autocast
-        if dtype is None or dtype is node.dtype or node.dtype not in (FLOAT16, BFLOAT16, FLOAT32):
+        node = self.nodes[operand]
+        if dtype is node.dtype or node.dtype not in (FLOAT16, BFLOAT16, FLOAT32):
             return operand
         if node.op.is_view:
-            return self.add(node.op, (self._autocast_operand(node.args[0]), *node.args[1:]), dtype, node.name)
-        return self.add(Convert(autocast=True), (operand,), dtype)
+            return self.add(node.op, (self._autocast_operand(node.args[0], dtype), *node.args[1:]), dtype, node.name)
+        return self.convert(operand, dtype)
+
+    # ---- Reads and writes
+
+    def note_read(self, memory: Memory, for_gradients: bool) -> None:
+        if for_gradients and self.made_untracked:
+            made, self.made_untracked = self.made_untracked, []
+            self.dialect.attach_gradients(made)
+        if memory.argument is not None:
+            for read_later in self.written.values():
+                read_later.add(memory.argument)
+
+    def write(self, target: ArrayStandIn, value: ArrayStandIn) -> None:
+        node, tracked = value.node, self.dialect.tracks_gradients()
+        if self._began_tracked:  # a derivative that is still to be attached means the values before this write
+            self.dialect.attach_gradients(list(self.made_untracked))
+        with self.uncounted():
+            target.memory.write(target.path, node, tracked)
+        if target.memory.argument is not None:
+            self.written.setdefault(target.memory.argument, set())
+
+
+def _is_spelled_out(value: float) -> bool:
+    """Whether it stands on the user's line, or on one of ours that leads from there to here."""
+    frame, last = sys._getframe(2), user_frame()
+    while True:
+        constants = [
+            i.argval for i in current_line(frame) if i.opname == "LOAD_CONST" and type(i.argval) is type(value)
+        ]
+        if any(constant is value if type(value) is float else constant == value for constant in constants):
+            return True
+        if frame is last or frame.f_back is None:
+            return False
+        frame = frame.f_back

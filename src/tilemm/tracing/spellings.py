@@ -1,14 +1,13 @@
 """The NumPy and torch spellings of what a fused function can do, as functions and as methods.
 
-The two libraries mostly agree, so one table serves both. `_BY_LIBRARY` holds the names on which they differ.
+The two libraries mostly agree, so one table serves both. `_AS_IN_TORCH` and `_BY_LIBRARY` hold the names on which
+they differ.
 """
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import itertools
-import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,10 +15,13 @@ from typing import Any, NamedTuple, NoReturn
 
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
+from tilemm.ir.dtypes import FLOAT64, Kind, resolve
 from tilemm.ir.ops import OPS
-from tilemm.ir.primitives import Broadcast, Transpose
+from tilemm.ir.primitives import Broadcast, Convert, Index, Transpose
+from tilemm.ir.subscripts import WHOLE
 from tilemm.ir.values import ArrayValue, apply, multiply_matrices
 from tilemm.tracing import functions, reducing
+from tilemm.tracing.dialect import Library, library_of
 
 Spelling = Callable[..., Any]
 _KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "a_min": "min", "a_max": "max", "input": "x", "a": "x"}
@@ -37,7 +39,9 @@ _DEFAULTS = {
 def call(library: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """`library` is "np", "torch", or "" for a method."""
     shown = f"{library}.{name}"
-    spelling = _BY_LIBRARY.get(shown) or _SHARED.get(name.strip("_") if name.startswith("__") else name)
+    follows_torch = library == "torch" or (not library and ("dim" in kwargs or library_of(args[0]) is Library.TORCH))
+    spelling = (_AS_IN_TORCH.get(name) if follows_torch else None) or _BY_LIBRARY.get(shown)
+    spelling = spelling or _SHARED.get(name.strip("_") if name.startswith("__") else name)
     if spelling is None:
         raise TraceError(_unsupported(library, name))
     signature = inspect.signature(spelling)
@@ -59,9 +63,10 @@ def call(library: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -
     return spelling(*args, **given)
 
 
-def method(x: ArrayValue, name: str) -> Spelling:
-    if name not in _SHARED and f".{name}" not in _BY_LIBRARY:
-        raise _UnknownAttribute(_unsupported("", name))
+def method(x: ArrayValue, name: str, real: object) -> Spelling:
+    """`real` is what the array's own class has by that name. `hasattr` must not deny it."""
+    if name not in _SHARED and f".{name}" not in _BY_LIBRARY and not callable(real):
+        raise (_UnknownAttribute if real is None else TraceError)(_unsupported("", name))
     return lambda *args, **kwargs: call("", name, (x, *args), kwargs)
 
 
@@ -78,18 +83,17 @@ _ADVICE = {
     **dict.fromkeys(("tril", "triu"), "use tm.where(tm.col_index(z) <= tm.row_index(z), z, 0)"),
     **dict.fromkeys(("einsum", "tensordot", "inner", "outer"), "write the product with @, .T and .mT"),
     "cross_entropy": f"subtract the label's logit from tm.logsumexp; to pick it, {_BY_POSITION}",
+    "tan": "write tm.sin(x) / tm.cos(x)",
+    "elu": "write tm.where(x > 0, x, tm.exp(x) - 1)",
+    "log10": "write tm.log(x) / math.log(10)",
     "dropout": "pass a mask as an argument, and use tm.where",
     "scaled_dot_product_attention": "write tm.softmax(q @ k.mT * scale) @ v",
 }
 
 
 def _unsupported(library: str, name: str) -> str:
-    if name in _ADVICE:
-        nearest = f"Instead, {_ADVICE[name]}."
-    else:
-        closest = difflib.get_close_matches(name, _SHARED, n=1, cutoff=0)[0]
-        nearest = f"The nearest that works is {library}.{closest}."
-    return f"{user_place()}: {library}.{name} is not supported in a fused function. {nearest}"
+    advice = _ADVICE.get(name, "do it before or after the call")
+    return f"{user_place()}: {library}.{name} is not supported in a fused function. Instead, {advice}."
 
 
 def _pointwise(name: str) -> Spelling:
@@ -98,8 +102,62 @@ def _pointwise(name: str) -> Spelling:
     return lambda x, other: apply(name, x, other)
 
 
+def copied(x: Any) -> Any:
+    """The same values, which an in-place operator on either does not change in the other."""
+    return x.scope.wrap(x.node)
+
+
+def _to(x: Any, dtype: Any) -> Any:
+    """torch gives the tensor itself if it has that type already."""
+    wanted = dtype.type_ if isinstance(dtype, ArrayValue) else resolve(dtype, f"{user_place()}: the type")
+    if wanted is not x.type_:
+        return x.converted(wanted)
+    return x.derived(Convert()) if x.scope.needs_rounding(x.node, wanted) else x
+
+
 def _cast(dtype: str) -> Spelling:
-    return lambda x: x.astype(dtype)
+    return lambda x: _to(x, dtype)
+
+
+def _contiguous(x: Any) -> Any:
+    """torch gives the tensor itself if it is contiguous, and otherwise a copy."""
+    if not all(map(_keeps_contiguous, x.path)):
+        return copied(x)
+    if x.memory.argument is None:
+        return x
+    copy = copied(x)
+    copy.memory.may_be_shared = x.memory.may_be_shared = True
+    return copy
+
+
+def _keeps_contiguous(op: object) -> bool:
+    if not isinstance(op, Index):
+        return not isinstance(op, Transpose)
+    first, *rest = [*itertools.dropwhile(lambda entry: not isinstance(entry, tuple), op.subscripts)] or [WHOLE]
+    return isinstance(first, tuple) and first[2] in (None, 1) and set(rest) <= {WHOLE, None}
+
+
+def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+    if min is None or max is None:
+        return apply("clamp_max", x, max) if min is None else apply("clamp_min", x, min)
+    return apply("clamp", x, min, max)
+
+
+def _over_all_if_empty(reduce: Spelling) -> Spelling:
+    """An empty tuple of axes is none of them in NumPy, and all in torch."""
+
+    def over_all(x: Any, axis: Any = None, keepdims: bool = False, *, dtype: Any = None) -> Any:
+        return reduce(x, None if isinstance(axis, tuple | list) and not axis else axis, keepdims, dtype=dtype)
+
+    return over_all
+
+
+def _as_float(x: Any) -> Any:
+    return x if x.type_.kind is Kind.FLOAT else x * 1.0
+
+
+def _numpy_reciprocal(x: Any) -> Any:
+    return 1 / x if x.type_.kind is Kind.FLOAT else x**-1
 
 
 def _reduction(function: Spelling) -> Spelling:
@@ -172,8 +230,9 @@ def _swap(x: ArrayValue, dim0: Any, dim1: Any) -> Any:
 
 
 def _transpose_method(x: ArrayValue, *axes: Any) -> Any:
-    """Two ints are torch's, and swap those axes. All else is NumPy's."""
-    return _swap(x, *axes) if len(axes) == 2 else _permute(x, *axes)
+    """Two ints are torch's, and swap those axes, unless the array's own library takes them for the new order."""
+    as_in_numpy = x.ndim == 2 and library_of(x) not in (Library.TORCH, Library.TENSORFLOW)
+    return _swap(x, *axes) if len(axes) == 2 and not as_in_numpy else _permute(x, *axes)
 
 
 def _unsqueeze(x: ArrayValue, axis: Any) -> Any:
@@ -228,7 +287,9 @@ def _dot(x: Any, other: Any) -> Any:
 
 
 def _softplus(x: Any, beta: Any = 1) -> Any:
-    return functions.softplus(x) if beta == 1 else functions.softplus(x * beta) / beta
+    smooth = functions.softplus(x) if beta == 1 else functions.softplus(x * beta) / beta
+    # Beyond its threshold torch gives x, which differs only in float64.
+    return functions.where(x * beta > _DEFAULTS["threshold"], x, smooth) if x.type_ is FLOAT64 else smooth
 
 
 def _filled(value: int) -> Spelling:
@@ -237,7 +298,7 @@ def _filled(value: int) -> Spelling:
 
 _ALIASES = {
     "sub": "subtract", "mul": "multiply", "div": "divide", "true_divide": "divide", "mod": "remainder", "pow": "power",
-    "neg": "negative", "absolute": "abs", "fabs": "abs", "rint": "round", "lt": "less", "le": "less_equal",
+    "neg": "negative", "absolute": "abs", "lt": "less", "le": "less_equal",
     "gt": "greater", "ge": "greater_equal", "eq": "equal", "ne": "not_equal", "bitwise_not": "invert",
     "expit": "sigmoid", "special_expit": "sigmoid", "special_erf": "erf",
 }  # fmt: skip
@@ -253,16 +314,17 @@ _CASTS = {
 _REDUCTIONS = ("sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")
 
 _SHARED: dict[str, Spelling] = {
-    **{name: _pointwise(name) for name in OPS if name not in ("gelu_tanh", "normal_cdf")},
+    **{name: _pointwise(name) for name in OPS if name not in ("gelu_tanh", "normal_cdf", "binade")},
     **{alias: _pointwise(name) for alias, name in _ALIASES.items()},
     **{name: _cast(dtype) for name, dtype in _CASTS.items()},
     **{name: _reduction(getattr(reducing, name)) for name in _REDUCTIONS},
     **{name: getattr(functions, name) for name in ("gelu", "leaky_relu", "clip", "detach")},
     **dict.fromkeys(("matmul", "mm", "bmm", "mv"), lambda x, other: multiply_matrices(x, other)),
-    **dict.fromkeys(("contiguous", "clone", "copy", "positive"), lambda x: x),
-    **dict.fromkeys(
-        ("to", "type", "astype"), lambda x, dtype: x.astype(dtype.type_ if isinstance(dtype, ArrayValue) else dtype)
-    ),
+    **dict.fromkeys(("clone", "copy"), copied),
+    **dict.fromkeys(("to", "type"), _to),
+    "astype": lambda x, dtype: x.astype(dtype),
+    "positive": lambda x: +x,
+    "contiguous": _contiguous,
     **dict.fromkeys(("unsqueeze", "expand_dims"), _unsqueeze),
     "amax": _reduction(reducing.max),
     "amin": _reduction(reducing.min),
@@ -270,13 +332,15 @@ _SHARED: dict[str, Spelling] = {
     "log_softmax": _softmax(reducing.log_softmax),
     "where": lambda condition, x, other: functions.where(condition, x, other),
     "masked_fill": lambda x, mask, value: functions.where(mask, value, x),
-    "clamp": functions.clip,
-    "clamp_min": lambda x, min: functions.maximum(x, min),
-    "clamp_max": lambda x, max: functions.minimum(x, max),
+    "clamp": _clamp,
+    "clamp_min": lambda x, min: _clamp(x, min=min),
+    "clamp_max": lambda x, max: _clamp(x, max=max),
     "softplus": _softplus,
     "reciprocal": lambda x: 1 / x,
     "ceil": lambda x: -functions.floor(-x),
-    "log2": lambda x: functions.log(x) * math.log2(math.e),
+    "fabs": lambda x: functions.abs(_as_float(x)),
+    "rint": lambda x: functions.round(_as_float(x)),
+    "is_floating_point": lambda x: x.type_.kind is Kind.FLOAT,
     "isnan": lambda x: x != x,
     "logical_and": lambda x, other: (x != 0) & (other != 0),
     "logical_or": lambda x, other: (x != 0) | (other != 0),
@@ -286,7 +350,7 @@ _SHARED: dict[str, Spelling] = {
     "linear": _linear,
     "addmm": _addmm,
     "dot": _dot,
-    "type_as": lambda x, other: x.astype(other.dtype),
+    "type_as": lambda x, other: _to(x, other),
     "transpose": _swap,
     "swapaxes": _swap,
     "permute": _permute,
@@ -294,6 +358,14 @@ _SHARED: dict[str, Spelling] = {
     "squeeze": _squeeze,
     "split": _split,
     "chunk": _chunk,
+}
+
+_AS_IN_TORCH: dict[str, Spelling] = {
+    **{name: _over_all_if_empty(_SHARED[name]) for name in ("sum", "mean", "amax", "amin")},
+    "clip": _clamp,
+    "sign": lambda x: (
+        functions.where(x != x, 0, functions.sign(x)) if x.type_.kind is Kind.FLOAT else functions.sign(x)
+    ),
 }
 
 
@@ -306,6 +378,7 @@ _BY_LIBRARY: dict[str, Spelling] = {
     **{f".{kind}": partial(_extreme_method, kind) for kind in ("max", "min")},
     **dict.fromkeys(("torch.equal", ".equal"), _whole_equal),
     "np.transpose": lambda x, axes=None: _permute(x, axes),
+    "np.reciprocal": _numpy_reciprocal,
     "np.split": _numpy_split,
     ".transpose": _transpose_method,
     ".where": lambda x, condition, other: functions.where(condition, x, other),

@@ -1,28 +1,38 @@
-"""What a function receives while it is traced: values that also answer to NumPy's and torch's names."""
+"""What a function receives while it is traced: values that behave as the arrays and numbers in whose place they are."""
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
 
 from tilemm.errors import TraceError
 from tilemm.ir.builder import user_place
+from tilemm.ir.dtypes import NUMBER_TYPES, Kind, resolve
 from tilemm.ir.ops import OPS, Rule
+from tilemm.ir.primitives import Broadcast, Detach
+from tilemm.ir.rules import Primitive
 from tilemm.ir.values import ArrayValue, NumberValue, Value
 from tilemm.tracing import functions, spellings
+from tilemm.tracing.dialect import Library
+from tilemm.tracing.dtype_tests import dtype_for_this_line
+from tilemm.tracing.memory import Memory, Path
 
 
 class StandIn(Value):
     __array_priority__ = 1000
+    scope: Any  # a TracingScope
+    claimed_class: type | None = None  # an argument's own, for `isinstance`
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        # `np.float32(1) < z` arrives with the scalar as an array of no dimensions.
-        if name in OPS and OPS[name].rule is Rule.COMPARE and type(args[0]) is np.ndarray and not args[0].ndim:
-            args = (args[0][()], args[1])
+        if name in OPS and OPS[name].rule is Rule.COMPARE:
+            # `np.float32(1) < z` arrives with the scalar as an array of no dimensions.
+            first = args[0][()] if type(args[0]) is np.ndarray and not args[0].ndim else args[0]
+            args = _as_compared(first, args[1]), _as_compared(args[1], first)
         return spellings.call("np", name, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -34,7 +44,35 @@ class StandIn(Value):
 
 
 class NumberStandIn(StandIn, NumberValue):
-    pass
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.claimed_class or next(kind for kind, dtype in NUMBER_TYPES.items() if dtype is self.type_)
+
+
+class _Size(NumberStandIn):
+    """`.size` is a number in NumPy, and a method in torch."""
+
+    of: ArrayStandIn
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return spellings.call("", "size", (self.of, *args), kwargs)
+
+
+def _as_compared(value: Any, other: Any) -> Any:
+    """NumPy's own scalars widen an array, where Python's are rounded to its type."""
+    is_scalar = isinstance(other, np.floating) and not isinstance(other, ArrayValue)
+    widens = is_scalar and isinstance(value, ArrayStandIn) and value.scope.dialect.library is not Library.TORCH
+    if widens and value.type_.is_short_float and np.dtype(other.__class__).itemsize > value.type_.size:
+        return value.converted(value.type_.compute)
+    return value
+
+
+def _comparison(compare: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda self, other: compare(_as_compared(self, other), other)
+
+
+def _in_place(operate: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda self, other: self.updated(operate(self, other))
 
 
 class ArrayStandIn(StandIn, ArrayValue):
@@ -42,17 +80,142 @@ class ArrayStandIn(StandIn, ArrayValue):
     # refused.
     pair: spellings.TorchPair | None = None
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.type_.numpy
+    def __init__(self, scope: Any, node: int) -> None:
+        Value.__init__(self, scope, node)
+        self._tracked = scope.dialect.tracks_gradients()
+        self.memory, self._seen = Memory(scope, node, self._tracked), 0
+        self.path: Path = ()
+        if not self._tracked:
+            scope.made_untracked.append(self)
 
-    def astype(self, dtype: object) -> Any:
-        return functions.astype(self, dtype)
+    # ---- Its value
+
+    @property
+    def node(self) -> int:
+        return self.current_node(self.scope.dialect.tracks_gradients())
+
+    def current_node(self, for_gradients: bool) -> int:
+        """After all writes so far. What was made while gradients were off passes none on."""
+        scope, memory = self.scope, self.memory
+        if not scope.is_open:
+            return self._node
+        scope.note_read(memory, for_gradients)
+        with scope.uncounted():
+            if self._seen < len(self.memory.writes):
+                if (changed := self.memory.read(self.path, self._seen)) is not None:
+                    self._node, self._tracked = changed, True
+                self._seen = len(self.memory.writes)
+            if for_gradients and not self._tracked and scope.nodes[self._node].dtype.kind is Kind.FLOAT:
+                node = scope.nodes[self._node]
+                return int(scope.add(Detach(), (self._node,), node.dtype, node.name))
+        return self._node
+
+    def become(self, node: int) -> None:
+        """From now on it is this tracked value, with a memory of its own."""
+        self._node, self._tracked, self.memory, self.path, self._seen = (
+            node,
+            True,
+            Memory(self.scope, node, True),
+            (),
+            0,
+        )
+
+    def derived(self, op: Primitive, suffix: str = "") -> Any:
+        view = super().derived(op, suffix)
+        if not view.is_scalar:
+            view.memory, view._seen = self.memory, self._seen
+            view.path = (*self.path, op) if view._tracked else (*self.path, op, Detach())
+        return view
+
+    # ---- In-place operators
+
+    def updated(self, result: ArrayStandIn) -> Any:
+        """What `x += y` gives, where `x + y` is the result. It is a new array wherever the library would not write."""
+        if not self.scope.dialect.library.writes_in_place or self.is_scalar or not self._can_hold(result):
+            return result
+        if self.memory.may_be_shared:
+            raise TraceError(
+                f"{user_place()}: whether .contiguous() copies {self.label} depends on its strides, and so does "
+                "what an in-place operator changes. Write .clone() for a copy, or leave .contiguous() out."
+            )
+        self.scope.write(self, result if result.type_ is self.type_ else self.sibling(Broadcast(), result, self))
+        return self
+
+    def _can_hold(self, result: ArrayStandIn) -> bool:
+        own, given = self.type_, result.type_
+        loses_sign = own.numpy.kind + given.numpy.kind == "ui" and self.scope.dialect.library is not Library.TORCH
+        if given.kind > own.kind or loses_sign or result.ndim != self.ndim:
+            return False
+        # Where they differ, asking for the traced sizes makes later calls check that they still do.
+        return result.sizes == self.sizes or all(a == b for a, b in zip(result.shape, self.shape, strict=True))
+
+    __iadd__, __isub__, __imul__ = _in_place(operator.add), _in_place(operator.sub), _in_place(operator.mul)
+    __itruediv__, __ifloordiv__ = _in_place(operator.truediv), _in_place(operator.floordiv)
+    __imod__, __ipow__ = _in_place(operator.mod), _in_place(operator.pow)
+    __iand__, __ior__, __ixor__ = _in_place(operator.and_), _in_place(operator.or_), _in_place(operator.xor)
+    __ilshift__, __irshift__ = _in_place(operator.lshift), _in_place(operator.rshift)
+
+    def __imatmul__(self, other: Any) -> Any:
+        return self @ other if self.scope.dialect.library is Library.TORCH else self.updated(self @ other)
+
+    def __setitem__(self, *_: Any) -> NoReturn:
+        raise TraceError(f"{user_place()}: a fused function cannot assign into {self.label}. Use tm.where.")
+
+    # ---- Operators on which the libraries differ
+
+    __lt__, __le__, __eq__ = _comparison(Value.__lt__), _comparison(Value.__le__), _comparison(Value.__eq__)
+    __gt__, __ge__, __ne__ = _comparison(Value.__gt__), _comparison(Value.__ge__), _comparison(Value.__ne__)
+    __hash__ = object.__hash__
+
+    def __pos__(self) -> Any:
+        return self if self.scope.dialect.library is Library.TORCH else spellings.copied(self)
+
+    def __abs__(self) -> Any:
+        if self.scope.dialect.library is Library.JAX and self.type_.kind is Kind.FLOAT:
+            return functions.where(self >= 0, self + 0.0, -self)  # JAX's has the slope 1 at 0
+        return super().__abs__()
+
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, ArrayValue) and self.ndim and other.ndim:
+            self.scope.refuse_matrices("*", self.node, other.node)
+        return super().__mul__(other)
+
+    def __pow__(self, other: Any) -> Any:
+        self.scope.refuse_matrices("**", self.node)
+        return super().__pow__(other)
 
     def __getitem__(self, key: Any) -> Any:
         if self.pair and isinstance(key, int):
             raise self.pair.ambiguity()
         return super().__getitem__(key)
+
+    # ---- What it says that it is
+
+    @property
+    def is_scalar(self) -> bool:
+        """NumPy gives a number, and no array, for a result with no dimensions."""
+        return self.scope.dialect.library is Library.NUMPY and not self.ndim and self.memory.argument is None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        if self.scope.dialect.array_class is object:
+            return type(self)
+        kind: type = self.type_.numpy.type if self.is_scalar else self.claimed_class or self.scope.dialect.array_class
+        return kind
+
+    @property
+    def dtype(self) -> Any:
+        own = self.scope.dialect.own_dtype(self.type_)
+        return self.type_.numpy if own is None else dtype_for_this_line(self.type_.numpy, own)
+
+    @property
+    def size(self) -> Any:
+        size = _Size(self.scope, math.prod(self.shape, start=self.scope.wrap(self.scope.literal(1))).node)
+        size.of = self
+        return size
+
+    def astype(self, dtype: object) -> Any:
+        return self.converted(resolve(dtype, f"{user_place()}: the type"))
 
     def __len__(self) -> int:
         return operator.index(self.shape[0])
@@ -65,6 +228,9 @@ class ArrayStandIn(StandIn, ArrayValue):
     def __repr__(self) -> str:
         return f"<traced {self.type_} array of shape {self.sizes}>"
 
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
     def __bool__(self, *_: Any, **__: Any) -> NoReturn:
         raise TraceError(
             f"{user_place()}: Python needs the value of {self.label} here, but arrays have no values while a "
@@ -73,12 +239,9 @@ class ArrayStandIn(StandIn, ArrayValue):
 
     __float__ = __int__ = __array__ = __bool__
 
-    def __setitem__(self, *_: Any) -> NoReturn:
-        raise TraceError(f"{user_place()}: a fused function cannot assign into {self.label}. Use tm.where.")
-
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         if self.pair and name in ("values", "indices"):
             return getattr(self.pair, name)
-        return spellings.method(self, name)
+        return spellings.method(self, name, getattr(self.scope.dialect.array_class, name, None))

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilemm.errors import OptionError, TraceError, counted
 from tilemm.ir.dtypes import INT32, DType, ResultTypes
@@ -15,8 +15,12 @@ from tilemm.ir.primitives import Matmul
 from tilemm.ir.shapes import Shape
 from tilemm.ir.values import ArrayValue, NumberValue, as_number, nodes_of
 from tilemm.tracing import outside
+from tilemm.tracing.chance import Chance, refusal
+from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.pytree import filled, leaves, named_leaves
 from tilemm.tracing.scope import TracingScope
+from tilemm.tracing.stand_ins import ArrayStandIn
+from tilemm.tracing.watches import Reach, Watch
 
 
 @dataclass(frozen=True)
@@ -25,89 +29,141 @@ class ArraySpec:
 
     dtype: DType
     shape: Shape
+    kind: type | None = None  # its class, where `isinstance` could tell it from a computed array
+
+
+class Write(NamedTuple):
+    """An in-place operator changed an argument. Its new values are one of the program's results."""
+
+    array: int
+    result: int
+    tracked: bool  # by the library's autograd
+    read_later: frozenset[int]  # arguments that must not share its memory, since they would not see the change
 
 
 @dataclass(frozen=True)
 class Trace:
     program: Program
-    form: Any  # what the function returned, with the number of a result in place of each array
+    form: Any  # what the function returned, with the number of a result in place of each array. It can be None.
     # The program's numbers are the call's, in order, and then these variables, which had these types.
-    variables: tuple[tuple[outside.Variable, type], ...]
-    selectors: tuple[tuple[outside.Variable, object], ...]  # variables that must keep these values
+    variables: tuple[tuple[outside.Variable, type], ...] = ()
+    watches: tuple[Watch, ...] = ()
+    own_types: tuple[DType, ...] = ()  # of what it returned, before any `out` or `out_dtype`
+    writes: tuple[Write, ...] = ()
+    enables_gradients: bool = False
 
     def outside_numbers(self) -> list[Any] | None:
         """The variables' current numbers, or None if the trace no longer holds."""
-        for variable, value in self.selectors:
-            if not outside.selects_trace(now := variable.read()) or now != value:
+        for watch in self.watches:
+            if not watch.holds():
                 return None
         numbers = []
         for variable, kind in self.variables:
             number = variable.read()
-            if type(number) is not kind and type(number := as_number(number)) is not kind:
+            if type(number) is not kind:
                 return None
-            numbers.append(number)
+            numbers.append(number if kind is float or kind is int else as_number(number))
         return numbers
+
+    def returned(self, results: Sequence[Any]) -> Any:
+        return None if self.form is None else filled(self.form, iter(results))
 
 
 class _Tracing:
-    def __init__(self, autocast: DType | None) -> None:
-        self.scope = TracingScope(autocast)
+    def __init__(self, dialect: Dialect) -> None:
+        self.scope = TracingScope(dialect)
         self.variables: list[tuple[outside.Variable, type]] = []
-        self.selectors: list[tuple[outside.Variable, object]] = []
-        self.arrays = 0
+        self.arguments: list[ArrayStandIn] = []
         self.result_type: DType | None = None
+        self.watches: list[Watch] = []
+        self.chances: list[Chance] = []
+        self._functions: list[Callable[..., Any]] = []
 
     def stand_ins(self, name: str, nest: Any) -> Any:
-        return filled(nest, (self.stand_in(*leaf) for leaf in named_leaves(name, nest)))
+        return filled(nest, (self._stand_in(*leaf) for leaf in named_leaves(name, nest)))
 
-    def stand_in(self, name: str, value: Any) -> Any:
+    def _stand_in(self, name: str, value: Any) -> Any:
         if isinstance(value, ArraySpec):
-            self.arrays += 1
-            if self.arrays > MAX_ARRAYS:
+            if len(self.arguments) == MAX_ARRAYS:
                 raise TraceError(f"A fused function can take {MAX_ARRAYS} arrays. Split it into several.")
-            return self.scope.wrap(self.scope.array(name, value.dtype, value.shape))
+            self.arguments.append(self.scope.argument(name, value.dtype, value.shape, value.kind))
+            return self.arguments[-1]
         if outside.selects_trace(value) or (number := as_number(value)) is None:
             return value
-        return self.scope.wrap(self.scope.number(name, number))
+        stand_in = self.scope.wrap(self.scope.number(name, number))
+        stand_in.claimed_class = type(value)
+        return stand_in
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dtype: ResultTypes) -> Any:
-        stand_ins = []
-        for variable in outside.named_variables(function):
-            value = variable.read()
-            if outside.selects_trace(value):
-                self.selectors.append((variable, value))
-            else:
-                self.variables.append((variable, type(as_number(value))))
-                stand_ins.append((variable, self.stand_in(variable.name, value)))
+        variables = outside.named_variables(function)
+        self.variables += [(variable, type(variable.read())) for variable in variables]
+        stand_ins = [(variable, self._stand_in(variable.name, variable.read())) for variable in variables]
+        if not any(function is known for known in self._functions):
+            self._functions.append(function)
+            reach = Reach(function, variables)
+            self.watches += reach.watches
+            self.chances.append(Chance(reach))
+            self.scope.numbers_can_change |= any(watch.is_numeric for watch in reach.watches)
         enclosing, self.result_type = self.result_type, dtype if isinstance(dtype, DType) else None
         result = outside.call_with(function, stand_ins, args, kwargs)
         self.result_type = enclosing
         return result
+
+    def finish(self, function: Callable[..., Any], result: Any, dtype: ResultTypes) -> Trace:
+        scope, returns_nothing = self.scope, result is None and dtype is None and self.scope.written
+        returned = [] if returns_nothing else _typed_results(function, result, dtype)
+        for_gradients = scope.dialect.tracks_gradients() or scope.enables_gradients
+        results, writes = [value.current_node(for_gradients) for value in returned], []
+        for array, read_later in scope.written.items():
+            argument = self.arguments[array]
+            number = next((i for i, value in enumerate(returned) if value is argument), len(results))
+            results[number : number + 1] = [argument.memory.node]
+            others = frozenset(read_later | scope.written.keys()) - {array}
+            writes.append(Write(array, number, argument.memory.has_tracked_write, others))
+        return Trace(
+            scope.finish(results),
+            None if returns_nothing else filled(result, iter(range(len(returned)))),
+            tuple(self.variables),
+            tuple(watch for watch in self.watches if watch.holds()),  # the others are the function's own state
+            () if returns_nothing else tuple(value.type_ for value in leaves(result)),
+            tuple(writes),
+            scope.enables_gradients,
+        )
+
+    @property
+    def may_differ_next_time(self) -> bool:
+        counters = [watch for watch in self.watches if watch.is_numeric and not watch.holds()]
+        counts = [count for watch in counters for count in (watch.value, watch.read()) if as_number(count) is not None]
+        uses_a_count = any(count in self.scope.worked_out for count in counts)
+        return uses_a_count or any(chance.suspected for chance in self.chances)
 
 
 _current: ContextVar[_Tracing | None] = ContextVar("tracing", default=None)
 
 
 def trace(
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    dtype: ResultTypes,
-    autocast: DType | None = None,
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], dtype: ResultTypes, dialect: Dialect
 ) -> Trace:
     """Traces a call whose arrays are given as ArraySpecs. `dtype` overrides the results' types."""
-    tracing = _Tracing(autocast)
-    token = _current.set(tracing)
-    try:
-        names = argument_names(function, len(args))
-        stand_ins = [tracing.stand_ins(name, value) for name, value in zip(names, args, strict=True)]
-        result = tracing.call(function, stand_ins, {k: tracing.stand_ins(k, v) for k, v in kwargs.items()}, dtype)
-        results = _typed_results(function, result, dtype)
-        program = tracing.scope.finish([value.node for value in results])
-    finally:
-        tracing.scope.is_open = False
-        _current.reset(token)
-    return Trace(program, filled(result, iter(range(len(results)))), tuple(tracing.variables), tuple(tracing.selectors))
+
+    def once() -> tuple[Trace, _Tracing]:
+        tracing = _Tracing(dialect)
+        token = _current.set(tracing)
+        try:
+            names = argument_names(function, len(args))
+            stand_ins = [tracing.stand_ins(name, value) for name, value in zip(names, args, strict=True)]
+            result = tracing.call(function, stand_ins, {k: tracing.stand_ins(k, v) for k, v in kwargs.items()}, dtype)
+            return tracing.finish(function, result, dtype), tracing
+        finally:
+            tracing.scope.is_open = False
+            _current.reset(token)
+
+    found, tracing = once()
+    if tracing.may_differ_next_time:
+        states = [chance.states() for chance in tracing.chances]
+        if once()[0].program != found.program or states != [chance.states() for chance in tracing.chances]:
+            raise refusal(function)
+    return found
 
 
 def inline(
@@ -132,7 +188,7 @@ def result_type() -> DType | None:
     return tracing.result_type if tracing else None
 
 
-def _typed_results(function: Callable[..., Any], result: Any, dtype: ResultTypes) -> list[ArrayValue]:
+def _typed_results(function: Callable[..., Any], result: Any, dtype: ResultTypes) -> list[Any]:
     name, results = getattr(function, "__name__", "the function"), leaves(result)
     for value in results or [result]:
         if not isinstance(value, ArrayValue):
@@ -149,7 +205,7 @@ def _typed_results(function: Callable[..., Any], result: Any, dtype: ResultTypes
     return [_typed(value, wanted) for value, wanted in zip(results, types, strict=True)]
 
 
-def _typed(result: ArrayValue, dtype: DType | None) -> ArrayValue:
+def _typed(result: ArrayValue, dtype: DType | None) -> Any:
     scope, (position,) = nodes_of("return", result)
     if dtype is None:
         return result
@@ -157,7 +213,7 @@ def _typed(result: ArrayValue, dtype: DType | None) -> ArrayValue:
     if isinstance(node.op, Matmul) and node.dtype is INT32:
         a, b = node.args
         position = scope.matmul(a, b, dtype)  # a function that is just `a @ b` means the same as tm.matmul
-    return scope.wrap(scope.convert(position, dtype))  # type: ignore[no-any-return]
+    return scope.wrap(scope.convert(position, dtype))
 
 
 def argument_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -17,6 +18,7 @@ _FORKED = (
     "Start workers with multiprocessing.get_context('spawn')."
 )
 _NOT_INITIALISED, _OUT_OF_MEMORY = 3, 2
+_OLDEST_CUDA = 12000
 _started_in: int | None = None  # the process
 
 
@@ -85,6 +87,26 @@ def current_device_index() -> int:
     return 0 if status else int(handle)
 
 
+@cache
+def function_of_cuda_12(name: str, *argument_types: Any) -> Callable[..., tuple[Any]]:
+    """A driver function as CUDA 12.0 has it, on plain addresses. It returns its status as the bindings do."""
+    driver = api()
+    address, _ = check(driver.cuGetProcAddress(name.encode(), _OLDEST_CUDA, 0), f"looking up {name}")
+    function = ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(int(address))
+    return lambda *args: (driver.CUresult(function(*args)),)
+
+
+def check_context_of(address: int, owner: Device) -> None:
+    """For another library's memory. Work in a context of its own is not ordered with that in ours."""
+    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
+    status, context = api().cuPointerGetAttribute(attribute, address)
+    if not status and int(context) not in (0, int(owner.context), int(api().cuCtxGetCurrent()[1])):
+        raise DeviceError(
+            "An array belongs to a CUDA context that is neither the current one nor its device's primary one. "
+            "Make its context current during the call."
+        )
+
+
 def device_of(address: int) -> int:
     attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(check(api().cuPointerGetAttribute(attribute, address), "finding an array's device"))
@@ -121,8 +143,15 @@ class Device:
 
     @contextmanager
     def current(self) -> Iterator[Any]:
-        """Gives the driver's functions, with this device current. The caller's own device is restored."""
+        """Gives the driver's functions, with this device current. The caller's own device is restored.
+
+        A context of the same device stays, since the caller's streams may belong to it, as under a green context.
+        """
         driver = api()
+        status, handle = driver.cuCtxGetDevice()
+        if not status and int(handle) == int(self.handle):
+            yield driver
+            return
         check(driver.cuCtxPushCurrent(self.context), "entering its context")
         try:
             yield driver

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import statistics
 import time
 import weakref
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from tilemm.backends.cuda.driver import Device, check
+from tilemm.backends.cuda.driver import Device, check, function_of_cuda_12
 
 Key = TypeVar("Key")
 
@@ -75,4 +76,8 @@ class Stream:
             enqueue()
             check(driver.cuEventRecord(end, self.handle), "timing")
             check(driver.cuEventSynchronize(end), "timing")
-            return 1000 * float(check(driver.cuEventElapsedTime(start, end), "timing"))
+            # The bindings ask for a newer form of this, which drivers before 570 lack.
+            elapsed_time = function_of_cuda_12("cuEventElapsedTime", *[ctypes.c_void_p] * 3)
+            milliseconds = ctypes.c_float()
+            check(elapsed_time(ctypes.byref(milliseconds), int(start), int(end)), "timing")
+            return 1000 * milliseconds.value

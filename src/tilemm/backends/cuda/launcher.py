@@ -11,13 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tilemm.backends.cuda import nvrtc
-from tilemm.backends.cuda.driver import Device, api, check
+from tilemm.backends.cuda.driver import Device, api, check, function_of_cuda_12, version
 from tilemm.kernels.kernel import Kernel
 from tilemm.plan.launch import Launch, Plan
 from tilemm.plan.parameters import TENSOR_MAP_BYTES, TensorMap
 
 _put_address = struct.Struct("Q").pack_into
 _UNSIGNED, _TFLOAT32 = {1: 0, 2: 1, 4: 2, 8: 4}, 11  # a tensor map's types. It only moves the first.
+_GRAPHS_HOLD_DEPENDENT_LAUNCHES = 12, 3  # the edge that stands for one came with this CUDA
 
 # Never unloaded, since a CUDA graph can hold a kernel for as long as the process lives.
 _functions: dict[tuple[int, Kernel], Any] = {}
@@ -40,7 +41,9 @@ def load(device: Device, kernels: Iterable[Kernel]) -> None:
                 driver.cuKernelSetAttribute(limit, device.target.shared_bytes, handle, device.handle),
                 "loading a kernel",
             )
-            _functions[device.index, kernel] = check(driver.cuKernelGetFunction(handle), "loading a kernel")
+            # This loads it now, and not in the middle of a capture. A launch takes the handle, which suits any context.
+            check(driver.cuKernelGetFunction(handle), "loading a kernel")
+            _functions[device.index, kernel] = driver.CUfunction(int(handle))
 
 
 class CudaExecutable:
@@ -55,7 +58,7 @@ class CudaExecutable:
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
         status, context = self._current_context()
-        if status or int(context) != self._context:  # a worker thread can have none, or another device's
+        if status or int(context) != self._context:  # a worker thread can have none, or another one
             with self._device.current():
                 self._launch(addresses, scalars, stream)
         else:
@@ -78,23 +81,23 @@ class _ReadyMap:
         self.address = 0
 
     def encode(self, address: int) -> tuple[Any]:
-        driver, spec = api(), self.spec
-        status, encoded = driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType(_TFLOAT32 if spec.rounds_to_tf32 else _UNSIGNED[spec.element_bytes]),
-            4,
+        """In place. The bindings would encode it in memory of their own, which is not on 64 bytes."""
+        driver, spec, word, pointer = api(), self.spec, ctypes.c_uint32, ctypes.c_void_p
+        encode = function_of_cuda_12("cuTensorMapEncodeTiled", pointer, word, word, *[pointer] * 5, *[word] * 4)
+        return encode(
+            self.handle.getPtr(),
+            _TFLOAT32 if spec.rounds_to_tf32 else _UNSIGNED[spec.element_bytes],
+            len(spec.sizes),
             address,
-            [driver.cuuint64_t(size) for size in spec.sizes],
-            [driver.cuuint64_t(stride) for stride in spec.strides],
-            [driver.cuuint32_t(size) for size in (*spec.box, 1, 1)],
-            [driver.cuuint32_t(1)] * 4,
+            (ctypes.c_uint64 * 4)(*spec.sizes),
+            (ctypes.c_uint64 * 3)(*spec.strides),
+            (word * 4)(*spec.box, 1, 1),
+            (word * 4)(1, 1, 1, 1),
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{spec.swizzle_bytes}B"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 gains nothing
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        if not status:
-            ctypes.memmove(self.handle.getPtr(), encoded.getPtr(), TENSOR_MAP_BYTES)
-        return (status,)
 
 
 class _ReadyLaunch:
@@ -136,7 +139,8 @@ class _ReadyLaunch:
 def _launch_config(launch: Launch) -> Any:
     driver = api()
     attributes = []
-    if launch.kernel.generation >= 90:  # only those kernels wait for their predecessor themselves
+    # Only those kernels wait for their predecessor themselves.
+    if launch.kernel.generation >= 90 and version() >= _GRAPHS_HOLD_DEPENDENT_LAUNCHES:
         attributes.append(driver.CUlaunchAttribute())
         attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         attributes[-1].value.programmaticStreamSerializationAllowed = 1

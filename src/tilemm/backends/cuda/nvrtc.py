@@ -14,6 +14,7 @@ from tilemm.backends import cache as disk_cache
 from tilemm.backends.cuda import driver
 from tilemm.errors import DeviceError
 
+_OLDEST = 12, 4
 _starting = threading.Lock()
 
 
@@ -48,6 +49,8 @@ def _library() -> tuple[Any, tuple[int, int]]:
         raise DeviceError(f"NVRTC, which compiles the kernels, was not found. {remedy}") from None
     if not 12 <= found[0] <= major:
         raise DeviceError(f"NVRTC {found[0]}.{found[1]} does not suit this driver, which runs CUDA {major}. {remedy}")
+    if tuple(found) < _OLDEST:
+        raise DeviceError(f"NVRTC {found[0]}.{found[1]} is too old for some kernels: they need 12.4 or later. {remedy}")
     _start_front_end(nvrtc)
     return nvrtc, (found[0], found[1])
 

@@ -28,9 +28,14 @@ from tilemm.runtime.dispatch import Dispatcher
 from tilemm.runtime.lowered import Lowered
 from tilemm.runtime.passes import Passes
 from tilemm.runtime.placement import backend_for, device_name
+from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.trace import ArraySpec
 
 LIBRARY = "JAX"
+
+
+def dialect(arguments: Any) -> Dialect:
+    return Dialect(Library.JAX, jax.Array)
 
 
 def describe(value: Any) -> ArraySpec | None:
@@ -47,10 +52,10 @@ def _held_as(dtype: DType) -> DType:
 
 def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     refuse_out(out, LIBRARY)
-    deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, dispatcher.options.out_dtype)
+    deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, dispatcher.options.out_dtype, dialect(args))
     types = [deferred.program.nodes[result].dtype for result in deferred.program.results]
     if types != (held := list(map(_held_as, types))):
-        deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, tuple(held))
+        deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, tuple(held), dialect(args))
     arrays = _varying_alike([jax.numpy.asarray(array) for array in deferred.arrays])
     specs = tuple(ArraySpec(resolve(array.dtype, "An array"), array.shape) for array in arrays)
     numbers = tuple((repr(number), number) for number in deferred.numbers)

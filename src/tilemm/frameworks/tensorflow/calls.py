@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -14,17 +15,28 @@ import tensorflow as tf
 from tilemm.errors import DeviceError, DTypeError, ShapeError, TraceError
 from tilemm.frameworks.deferred import Deferred, defer, refuse_out
 from tilemm.interop import dlpack
-from tilemm.interop.base import HOST
-from tilemm.interop.foreign_arrays import ForeignAdapter
+from tilemm.interop.base import Description
+from tilemm.interop.foreign_arrays import ForeignAdapter, read_capsule
 from tilemm.interop.registry import ADAPTERS
 from tilemm.ir.dtypes import BOOL, DType, resolve
 from tilemm.ir.shapes import Shape
 from tilemm.runtime.dispatch import Dispatcher
+from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.pytree import leaves, substituted
 from tilemm.tracing.trace import ArraySpec
 
 LIBRARY = "TensorFlow"
 _SAMPLE_SIZES = (5040, 7560)  # stand in for sizes that a graph does not know yet
+
+
+@dataclass(frozen=True)
+class _Dialect(Dialect):
+    def own_dtype(self, dtype: DType) -> Any:
+        return tf.as_dtype(dtype.name)
+
+
+def dialect(arguments: Any) -> Dialect:
+    return _Dialect(Library.TENSORFLOW, tf.Tensor)
 
 
 def describe(value: Any, unknown: int = _SAMPLE_SIZES[0]) -> ArraySpec | None:
@@ -35,6 +47,7 @@ def describe(value: Any, unknown: int = _SAMPLE_SIZES[0]) -> ArraySpec | None:
     return ArraySpec(
         _check_type(resolve(value.dtype.name, "A tensor"), "A tensor"),
         tuple(unknown if n is None else n for n in value.shape),
+        tf.Variable if isinstance(value, tf.Variable) else tf.Tensor,
     )
 
 
@@ -49,13 +62,24 @@ def _check_type(dtype: DType, what: str) -> DType:
 class _Exported:
     """An eager tensor, with its memory. The capsule keeps that alive."""
 
-    def __init__(self, tensor: Any) -> None:
-        self.tensor, self.capsule = tensor, tf.experimental.dlpack.to_dlpack(tensor)
+    def __init__(self, tensor: Any, kind: type | None = tf.Tensor) -> None:
+        self.tensor, self.kind, self.capsule = tensor, kind, tf.experimental.dlpack.to_dlpack(tensor)
 
 
 class _Adapter(ForeignAdapter):
     def memory_of(self, array: _Exported) -> dlpack.Memory:
-        return dlpack.read(array.capsule)
+        return read_capsule(array.capsule)
+
+    def dialect(self, array: Any) -> Dialect:
+        return dialect(array)
+
+    def class_of(self, array: Any) -> Any:
+        return array.kind
+
+    def describe(self, array: Any, name: str) -> Description:
+        description = super().describe(array, name)
+        self._homes[description.device] = None, array.tensor.backing_device  # its numbers of GPUs are not CUDA's
+        return description
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
         """TensorFlow's own allocator gives the alignment that its ops need. tf.zeros could share a constant."""
@@ -64,7 +88,7 @@ class _Adapter(ForeignAdapter):
         filled = "bool" if dtype is BOOL else {1: "uint8", 2: "float16", 4: "float32", 8: "float64"}[dtype.size]
 
         def allocate() -> tuple[Any, int]:
-            with tf.device("/CPU:0" if device == HOST else f"/GPU:{device}"):
+            with tf.device(self._homes[device][1]):
                 tensor = tf.fill(shape, tf.zeros((), filled))
                 array = _Exported(tensor if filled == dtype.name else tf.bitcast(tensor, dtype.name))
             memory = self.memory_of(array)
@@ -86,14 +110,15 @@ def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     floats = tuple(number for number, tensor in enumerate(inputs) if tensor.dtype.is_floating)
 
     def arguments(tensors: Sequence[Any]) -> Any:
-        arrays = map(_Exported, tensors)
-        return substituted((args, kwargs), lambda leaf: next(arrays) if describe(leaf) else leaf)
+        arrays = iter(tensors)
+        return substituted((args, kwargs), lambda x: _Exported(next(arrays), s.kind) if (s := describe(x)) else x)
 
     def forward(*tensors: Any) -> list[Any]:
         return [result.tensor for result in leaves(dispatcher.call(*arguments(tensors), None))]  # type: ignore[call-arg]
 
     def backward(*tensors: Any) -> list[Any]:
-        given, upstream = tensors[: len(inputs)], list(map(_Exported, tensors[len(inputs) :]))
+        given, (*gradients, used) = tensors[: len(inputs)], tensors[len(inputs) :]
+        upstream = [_Exported(g) if flag else None for g, flag in zip(gradients, used.numpy(), strict=True)]
         found = dispatcher.gradients(*arguments(given), floats, upstream)  # type: ignore[call-arg]
         return [found[number].tensor if found[number] else tf.zeros_like(given[number]) for number in floats]
 
@@ -113,14 +138,25 @@ def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
         def gradients(*upstream: Any) -> list[Any]:
             given = (
                 tf.zeros_like(r) if g is None else tf.convert_to_tensor(g)
-                for g, r in zip(upstream, results, strict=True)
+                for g, r in zip(upstream, (*results, tf.zeros(len(results))), strict=True)
             )
             found = final(*tensors, *given)
             return list(map(dict(zip(floats, found, strict=True)).get, range(len(tensors))))
 
-        return results, gradients
+        return [*results, tf.zeros(len(results))], gradients
 
-    return deferred.returned(function(*inputs))
+    *results, flags = function(*inputs)
+    return deferred.returned([_flagged(result, flags, number) for number, result in enumerate(results)])
+
+
+def _flagged(result: Any, flags: Any, number: int) -> Any:
+    """An unused result's gradient arrives as zeros, which could meet an infinity. So a used one raises a flag."""
+
+    @tf.custom_gradient  # type: ignore[untyped-decorator]
+    def identity(result: Any, flags: Any) -> Any:
+        return tf.identity(result), lambda gradient: (gradient, tf.one_hot(number, flags.shape[0]))
+
+    return identity(result, flags) if result.dtype.is_floating else result
 
 
 def _in_python(
@@ -140,7 +176,9 @@ def _infer(dispatcher: Dispatcher, arguments: Any) -> tuple[Deferred, list[list[
 
     def sample(unknown: int) -> tuple[Deferred, list[Shape]]:
         types = dispatcher.options.out_dtype
-        deferred = defer(dispatcher.binder, arguments, lambda leaf: describe(leaf, unknown), LIBRARY, types)
+        deferred = defer(
+            dispatcher.binder, arguments, lambda leaf: describe(leaf, unknown), LIBRARY, types, dialect(arguments)
+        )
         return deferred, [deferred.shapes[result] for result in deferred.program.results]
 
     sizes = [size for leaf in leaves(arguments) if describe(leaf) for size in leaf.shape]

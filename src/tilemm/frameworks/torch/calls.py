@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,13 +12,15 @@ from tilemm.errors import ShapeError, TraceError
 from tilemm.frameworks.deferred import Deferred, defer
 from tilemm.frameworks.torch import op as torch_op
 from tilemm.frameworks.torch.op import example
-from tilemm.interop.torch_tensors import autocast_type
+from tilemm.interop.torch_dialect import TorchDialect, class_of, current_modes
+from tilemm.interop.torch_tensors import run_and_write
 from tilemm.ir.dtypes import resolve
 from tilemm.ir.host_numbers import guards_hold
 from tilemm.ir.shapes import infer_shapes
 from tilemm.runtime.binding import outs_of, shapes_and_numbers
 from tilemm.runtime.dispatch import Dispatcher
-from tilemm.tracing.outside import Variable
+from tilemm.runtime.effects import shared_memory
+from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.pytree import leaves, substituted
 from tilemm.tracing.trace import ArraySpec
 
@@ -28,7 +31,14 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat)
 def describe(value: Any) -> ArraySpec | None:
     if not isinstance(value, torch.Tensor):
         return None
-    return ArraySpec(resolve(value.dtype, "A tensor"), tuple(int(example(size)) for size in value.shape))
+    return ArraySpec(
+        resolve(value.dtype, "A tensor"), tuple(int(example(size)) for size in value.shape), class_of(value)
+    )
+
+
+def dialect(arguments: Any) -> Dialect:
+    devices = (leaf.device for leaf in leaves(arguments) if isinstance(leaf, torch.Tensor))
+    return TorchDialect(device=next(devices, torch.device("cpu")), modes=current_modes())
 
 
 def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
@@ -37,7 +47,7 @@ def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
 
 
 def copied_into(outs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-    return [out.copy_(result) for out, result in zip(outs, results, strict=True)]
+    return [out.copy_(result) for out, result in zip(outs, results, strict=False)]
 
 
 def compute(
@@ -47,31 +57,40 @@ def compute(
     given = leaves(arguments)
     tensors = [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
     types = tuple(resolve(out.dtype, "out") for out in outs) or dispatcher.options.out_dtype
-    autocast = autocast_type(tensors[0].device.type) if tensors else None
-    deferred = defer(dispatcher.binder, substituted(arguments, example), describe, LIBRARY, types, autocast)
+    deferred = defer(dispatcher.binder, substituted(arguments, example), describe, LIBRARY, types, dialect(arguments))
+    program, trace = deferred.program, deferred.trace
     if outs and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *outs)):
         raise TraceError("A tensor requires a gradient, and a call with out= records none. Leave out= away.")
+    for write in trace.writes:
+        if any(_base_of(tensors[write.array]) is _base_of(tensors[other]) for other in write.read_later):
+            raise shared_memory("an argument", "another")
 
     symbols = [leaf for leaf in given if isinstance(leaf, _SYMBOLS) or shapes_and_numbers([leaf])[1]]
-    symbols += [variables.get(identity(variable)) for variable, _ in deferred.trace.variables]
+    symbols += [variables.get(variable.identity) for variable, _ in trace.variables]
     numbers = [s if isinstance(s, _SYMBOLS) else number for s, number in zip(symbols, deferred.numbers, strict=True)]
-    if deferred.program.guards:  # on symbols, this makes torch check the same before it reuses its graph
-        guards_hold(
-            deferred.program, infer_shapes(deferred.program, [tuple(tensor.shape) for tensor in tensors]), numbers
-        )
-    if any(type(tensor).__name__ == "DTensor" for tensor in tensors):
-        from tilemm.frameworks.torch import dtensors
+    if program.guards:  # on symbols, this makes torch check the same before it reuses its graph
+        guards_hold(program, infer_shapes(program, [tuple(tensor.shape) for tensor in tensors]), numbers)
 
-        results = dtensors.run(deferred.program, dispatcher.options, tensors, deferred.numbers)
-    else:
-        results = torch_op.run(deferred.program, dispatcher.options, tensors, numbers)
+    def run(arrays: Sequence[Any]) -> list[Any]:
+        if any(type(tensor).__name__ == "DTensor" for tensor in arrays):
+            from tilemm.frameworks.torch import dtensors
+
+            return dtensors.run(program, dispatcher.options, arrays, deferred.numbers)
+        return torch_op.run(program, dispatcher.options, arrays, numbers)
+
+    with torch.enable_grad() if trace.enables_gradients else nullcontext():
+        results = run_and_write(trace.writes, lambda arrays: _fitting(outs, run(arrays)), tensors)
+    return deferred, results
+
+
+def _base_of(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
+
+
+def _fitting(outs: Sequence[Any], results: list[Any]) -> list[Any]:
     for out, result in zip(outs, results, strict=False):
         if out.shape != result.shape:
             raise ShapeError(
                 f"out is {tuple(out.shape)}, but the result is {tuple(result.shape)}. Pass an out of that shape."
             )
-    return deferred, results
-
-
-def identity(variable: Variable) -> tuple[int, str]:
-    return id(variable.home), variable.name
+    return results

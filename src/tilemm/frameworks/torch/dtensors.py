@@ -12,13 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from tilemm.errors import DeviceError, DTypeError
+from tilemm.errors import DeviceError, DTypeError, TraceError
 from tilemm.frameworks.sharding import Split, local_box, mapped, propagate, settled
 from tilemm.frameworks.torch import op as torch_op
+from tilemm.fusion.rewrites.gradient_marks import drop_gradient_marks
+from tilemm.fusion.rewrites.rewriting import with_identity
 from tilemm.ir.dtypes import INT64, resolve
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
-from tilemm.ir.primitives import Array, Broadcast, Literal, Position, Reduce
+from tilemm.ir.primitives import Array, Broadcast, CustomGradient, Literal, Position, Reduce
 from tilemm.ir.shapes import infer_shapes
 from tilemm.ir.values import Scope
 from tilemm.options import Options
@@ -31,6 +33,13 @@ def run(program: Program, options: Options, tensors: Sequence[Any], numbers: Seq
         raise DTypeError("This call has DTensors and plain tensors. Wrap the plain ones with DTensor.from_local.")
     if any(tensor.device_mesh != tensors[0].device_mesh for tensor in tensors):
         raise DeviceError("The DTensors of this call are on different meshes. Redistribute them to one.")
+    if any(isinstance(node.op, CustomGradient) for node in program.nodes):
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            raise TraceError(
+                "On DTensors, no gradient passes an autograd.Function or an in-place operator under no_grad inside a "
+                "fused function. Do that outside the call."
+            )
+        program = with_identity(program, drop_gradient_marks)
     return _Call(program, options, tensors, numbers).results()
 
 
@@ -207,7 +216,11 @@ class _Segment:
     def _make(self, use: _Use, made: dict[_Use, int]) -> int:
         call, scope, node = self._call, self.scope, self._call.nodes[use.node]
         if node.dtype.is_number:
-            return (scope.literal if isinstance(node.op, Literal) else self.number)(call.values[use.node])
+            return (
+                scope.literal(call.values[use.node], node.op.slot)
+                if isinstance(node.op, Literal)
+                else self.number(call.values[use.node])
+            )
         if isinstance(node.op, Position):
             position = scope.add(node.op, (self._shape_of(use),), INT64)
             return scope.pointwise("add", position, self.number(call.box(use.node, use.split)[0][node.op.axis]))

@@ -13,14 +13,16 @@ import torch
 from tilemm.frameworks.torch import calls as torch_calls
 from tilemm.runtime.binding import outs_of
 from tilemm.runtime.registry import DISPATCHERS, dispatcher_of
-from tilemm.tracing.outside import Variable, named_variables, names_in
+from tilemm.tracing.outside import Variable, changed_while_traced, named_variables, names_in
 from tilemm.tracing.pytree import filled
+from tilemm.tracing.trace import Trace
+from tilemm.tracing.watches import Reading, Watch
 
-_forms: dict[str, Any] = {}  # of the latest call that was traced. Dynamo traces one frame at a time.
+_traces: dict[str, Trace] = {}  # of the latest call that was traced. Dynamo traces one frame at a time.
 
 
-class _Forms:
-    """Holds results' forms as attributes. Dynamo can walk those, but not a nest that a constant function returns."""
+class _Found:
+    """Holds forms and watches. Dynamo can walk its attributes, but not a nest that a constant function returns."""
 
 
 def call(key: str, variables: list[Variable], args: Any, kwargs: Any, out: Any) -> Any:
@@ -29,7 +31,12 @@ def call(key: str, variables: list[Variable], args: Any, kwargs: Any, out: Any) 
     values = [variable.read() for variable in variables]  # Dynamo guards what it sees being read
     outs = list(outs_of(out))
     results = _opaque(key, args, kwargs, outs, values)
-    return filled(getattr(_Forms, _latest_form(key)), iter(torch_calls.copied_into(outs, results) if outs else results))
+    form, watches = getattr(_Found, _latest_findings(key))
+    for watch in watches:
+        # It holds now. Seeing the comparison makes Dynamo check it before each later call.
+        if not (watch.read() == watch.value if watch.by_value else watch.read() is watch.value):
+            raise changed_while_traced()
+    return None if form is None else filled(form, iter(torch_calls.copied_into(outs, results) if outs else results))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -43,14 +50,24 @@ def _find_variables(key: str) -> None:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _latest_form(key: str) -> str:
-    setattr(_Forms, name := f"form{id(_forms[key])}", _forms[key])
+def _latest_findings(key: str) -> str:
+    trace, read = _traces[key], {variable.identity for variable in DISPATCHERS[key].variables}
+    unread = [variable for variable, _ in trace.variables if variable.identity not in read]
+    watches = [*trace.watches, *(Watch(Reading.VARIABLE, variable, None, variable.read(), True) for variable in unread)]
+    findings = trace.form, [watch for watch in watches if _can_be_guarded(watch)]
+    setattr(_Found, name := f"findings{id(findings)}", findings)
     return name
+
+
+def _can_be_guarded(watch: Watch) -> bool:
+    """Dynamo would put an array into its graph, and cannot compare classes that have a metaclass."""
+    is_plain = type(watch.value) in (bool, int, float, str) and watch.value == watch.value
+    return is_plain or not (watch.by_value or hasattr(watch.value, "shape") or isinstance(watch.value, type))
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _opaque(key: str, args: Any, kwargs: Any, outs: list[Any], values: list[Any]) -> tuple[Any, ...]:
-    variables = dict(zip(map(torch_calls.identity, DISPATCHERS[key].variables), values, strict=True))
+    variables = dict(zip((variable.identity for variable in DISPATCHERS[key].variables), values, strict=True))
     deferred, results = torch_calls.compute(DISPATCHERS[key], (args, kwargs), outs, variables)
-    _forms[key] = deferred.trace.form
+    _traces[key] = deferred.trace
     return tuple(results)

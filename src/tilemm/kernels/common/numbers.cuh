@@ -85,6 +85,13 @@ TM_DEVICE T lowest() {
   else return T(-1) < T(0) ? T(-highest<T>() - 1) : T(0);
 }
 
+// The power of two at or below |x|, but at least the smallest normal number. For infinity and NaN it is 1.
+template <class T>
+TM_DEVICE T binade(T x) {
+  const Unsigned<T> mask = bit_cast<Unsigned<T>>(highest<T>()), exponent = bit_cast<Unsigned<T>>(x) & mask;
+  return exponent == mask ? T(1) : bit_cast<T>(exponent ? exponent : mask & (0 - mask));
+}
+
 template <class To, class From>
 TM_DEVICE To truncate_saturating(From value) {
   if constexpr (is_same<From, float> && sizeof(To) == 1) return ptx::truncate_to_byte<To>(value);

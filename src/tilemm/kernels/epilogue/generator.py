@@ -22,6 +22,8 @@ from tilemm.kernels.structs import Field, Struct
 
 # Kernels repeat `apply` for each of a thread's accumulators. Beyond this cost it becomes a call, to bound compile time.
 _INLINE_COST = 72
+# And beyond this cost, so does each op that costs enough to have a slow path.
+_CALL_COST, _BRANCHING_COST = 800, 5
 _WIDE_FUNCTION_COST = 3  # of a function of 64-bit values, over that of float32
 
 
@@ -134,7 +136,7 @@ class Epilogue:
         values = [[step for step, _ in given] for given in (formula.outputs, formula.reductions)]
         result_types, reduced_types = ([steps[step].dtype.compute.cuda for step in given] for given in values)
         lines = [
-            *(_define(name, OPS[op], body) for name, op, body in used),
+            *(_define(name, OPS[op], body, self._calls(op)) for name, op, body in used),
             "struct Epilogue {",
             f"  using Accumulator = {(*formula.accumulator_types, FLOAT32)[0].cuda};",
             "  using Accumulators = Vector<Accumulator, 2>;",
@@ -160,6 +162,10 @@ class Epilogue:
             "};",
         ]
         return "\n".join(lines) + "\n"
+
+    def _calls(self, op: str) -> bool:
+        """Whether this op is a call. The time to compile grows faster than the number of branches in a function."""
+        return self._maths_cost > _CALL_COST and OPS[op].cost >= _BRANCHING_COST
 
     def _numbers(self, *roles: Role) -> list[int]:
         return [number for number, spec in enumerate(self.inputs) if spec.role in roles]
@@ -265,13 +271,14 @@ def _loader(name: str, members: dict[str, DType], signature: str, load: str) -> 
     ]
 
 
-def _define(name: str, op: Op, body: str) -> str:
+def _define(name: str, op: Op, body: str, is_call: bool) -> str:
     parameters = ["T x", "T y", "T z"][: op.arity]
     if op.rule is Rule.SELECT:
         parameters[0] = "bool x"
     statements = body if "return" in body else f"return {body};"
     result = "bool" if op.rule is Rule.COMPARE else "T"
-    return f"template <class T> TM_DEVICE {result} {name}({', '.join(parameters)}) {{\n  {statements}\n}}\n"
+    linkage = "TM_OUTLINED" if is_call else "TM_DEVICE"
+    return f"template <class T> {linkage} {result} {name}({', '.join(parameters)}) {{\n  {statements}\n}}\n"
 
 
 def _literal(text: str, dtype: DType) -> str:

@@ -76,7 +76,7 @@ struct WgmmaGemm {
     ptx::allow_next_kernel();
     for (; !scheduler.done(); scheduler.advance(), work = scheduler.current()) {
 #pragma unroll
-      for (int loop = 0; loop < Cfg::main_loops; ++loop, work.k_blocks = work.plane_blocks = p.second_k_blocks)
+      for (int loop = 0; loop < Cfg::main_loops; ++loop, work = p.split_k.second_loop(work, p.second_k_blocks))
         loader.load(pipeline, loop, work);
     }
   }
@@ -90,7 +90,8 @@ struct WgmmaGemm {
     Scheduler scheduler(p.scheduler, p.split_k, p.multicast());
     for (u32 visited = 0; !scheduler.done(); scheduler.advance(), ++visited) {
       const Work work = scheduler.current();
-      const u32 k_blocks[2] = {work.k_blocks, Cfg::main_loops > 1 ? p.second_k_blocks : 0};
+      const u32 second = Cfg::main_loops > 1 ? p.split_k.second_loop(work, p.second_k_blocks).k_blocks : 0;
+      const u32 k_blocks[2] = {work.k_blocks, second};
       if (Cfg::ping_pong && visited % 2 != group) {
         pipeline.skip(k_blocks[0] + k_blocks[1]);
         continue;

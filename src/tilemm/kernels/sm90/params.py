@@ -36,7 +36,7 @@ class WgmmaParams(Struct):
     b: Annotated[Struct, "typename LoaderB::Params"]
     stages: Divisor
     split_k: SplitK
-    second_k_blocks: U32  # of a second main loop, which is never split
+    second_k_blocks: U32  # of a second main loop, in all its splits
     sizes: Sizes
     scheduler: Annotated[Struct, "typename Scheduler::Params"]
     epilogue: Annotated[Struct, "typename TileEpilogue::Function"]

@@ -39,14 +39,23 @@ struct Multicast {
   TM_DEVICE bool any() const { return a | b; }
 };
 
-// The k-blocks are dealt out to the splits in turn, so that together they read along the operands' rows. Either the
-// blocks of a cluster take one split each, or the outer batch axis counts the splits: see plan/split_k.py.
-struct SplitK { TM_FIELDS(SplitK); };
-
 struct Work {
   Tile tile;
   u32 split, k_blocks;
   u32 plane_blocks;  // the k-blocks of all splits: where a row has several planes, the length of one
+};
+
+// The k-blocks are dealt out to the splits in turn, so that together they read along the operands' rows. Either the
+// blocks of a cluster take one split each, or the outer batch axis counts the splits: see plan/split_k.py.
+struct SplitK {
+  TM_FIELDS(SplitK);
+
+  // The same split's share of a second main loop, which has this many k-blocks in all. Only a cluster splits two.
+  TM_DEVICE Work second_loop(const Work& first, u32 all_blocks) const {
+    u32 longer = all_blocks;
+    const u32 each = cluster_splits.take_quotient(longer);
+    return {first.tile, first.split, each + (first.split < longer), all_blocks};
+  }
 };
 
 }  // namespace tilemm

@@ -171,7 +171,7 @@ def _clusters(
         multicasts.append(Multicast.B)
     if across > 1:
         multicasts.append(Multicast.A)
-    k_blocks = ceil_div(problem.k, config.method.line)
+    k_blocks = ceil_div(min(product.k for product in problem.products), config.method.line)
     room = target.sms / (problem.batches * down * across)  # how many splits would run at once
 
     if config.method.planes > 1 and room < 2 and len(multicasts) > 1:
@@ -184,7 +184,7 @@ def _clusters(
             yield from ((multicast, SplitK(splits)) for multicast in multicasts)
         return
     yield from ((multicast, NO_SPLIT) for multicast in multicasts)
-    if tiling.splits_in_cluster and may_split and config.products.loops == 1:
+    if tiling.splits_in_cluster and may_split:
         for splits in _CLUSTER_SPLITS:
             if splits <= min(
                 room * (_LARGE_CLUSTER_SHARE if splits > 2 else 1), k_blocks // _LEAST_K_BLOCKS_IN_CLUSTER

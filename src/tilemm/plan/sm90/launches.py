@@ -60,6 +60,7 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     shared_bytes = config.fixed_bytes + max(stages * config.stage_bytes, inbox_bytes(schedule, config))
 
     partials, k_blocks = reserve_partials(builder, problem, config.part), _loop_blocks(problem, config)
+    assert split_k.splits <= min(k_blocks), "a main loop cannot be empty"
     cluster_splits = Divisor.of(split_k.splits if split_k.in_cluster else 1)
     params = WgmmaParams(
         *_tensor_maps(problem, schedule, config),

@@ -77,16 +77,16 @@ def _menu(problem: Problem, target: Target, pinned: Config, batch_invariant: boo
 
 def _placeless(problem: Problem) -> Problem:
     """For ranking only: it leaves out the tensors of the finishing launches."""
-    products = tuple(Operands(_anywhere(a), _anywhere(b), k) for a, b, k in problem.products)
-    if not problem.shares_a:  # they must still differ
-        products = (products[0], products[1]._replace(a=replace(products[1].a, buffer=-1)))
+    # Operands that differ must still differ, or two products would seem to share one, in either orientation.
+    numbers = {x: number for number, x in enumerate(x for a, b, _ in problem.products for x in (a, b))}
+    products = tuple(Operands(_anywhere(a, numbers[a]), _anywhere(b, numbers[b]), k) for a, b, k in problem.products)
     mergings = tuple(replace(merging, inputs=(), results=(), scalars=()) for merging in problem.mergings)
     return replace(problem.with_tensors(_anywhere), products=products, mergings=mergings, scalars=())
 
 
-def _anywhere(tensor: Tensor) -> Tensor:
+def _anywhere(tensor: Tensor, buffer: int = 0) -> Tensor:
     """Only the alignment of its place matters, so the chunks and the layers of a chain share one ranking."""
-    return replace(tensor, buffer=None if tensor.buffer is None else 0, offset=tensor.offset % VECTOR_BYTES)
+    return replace(tensor, buffer=None if tensor.buffer is None else buffer, offset=tensor.offset % VECTOR_BYTES)
 
 
 def _with_m(problem: Problem, m: int) -> Problem:

@@ -23,7 +23,7 @@ namespace tilemm {
 #define TM_MATH2(name)                                                  \
   inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
   inline double name(double x, double y) { return __builtin_##name(x, y); }
-TM_MATH1(exp) TM_MATH1(exp2) TM_MATH1(log) TM_MATH1(log1p) TM_MATH1(sqrt) TM_MATH1(sin) TM_MATH1(cos)
+TM_MATH1(exp) TM_MATH1(exp2) TM_MATH1(log) TM_MATH1(log2) TM_MATH1(log1p) TM_MATH1(sqrt) TM_MATH1(sin) TM_MATH1(cos)
 TM_MATH1(tanh) TM_MATH1(erf) TM_MATH1(erfc) TM_MATH1(fabs) TM_MATH1(floor) TM_MATH1(rint)
 TM_MATH2(pow) TM_MATH2(fmod) TM_MATH2(copysign)
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
