@@ -64,6 +64,26 @@ def test_gradients(function):
     assert_as_plain(function, a.requires_grad_(), b.requires_grad_(), c)
 
 
+def added_to_a_detached_alias(x, y):
+    z = x * 2
+    alias, other = z.detach(), z.detach()
+    alias += y * y
+    return alias * 3, alias[1], z, other * x
+
+
+def written_through_both(x, y):
+    z = x * 2
+    alias = z[1:].detach()
+    alias -= z[1:] * 2
+    z += y
+    return alias, z
+
+
+@pytest.mark.parametrize("function", [added_to_a_detached_alias, written_through_both])
+def test_a_detached_alias_shares_the_values_and_has_gradients_of_its_own(function):
+    assert_as_plain(function, tensor([1.0, 2.0, 3.0], grad=True), tensor([4.0, 5.0, 7.0], grad=True))
+
+
 def test_on_every_backend(backend):
     a, b, c = integers(40, 24), integers(24, 48), integers(40, 48, seed=1)
     expected = wide(c) + wide(a) @ wide(b)

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import Any, Self
 
 from tilemm.ir.dtypes import NUMBER_TYPES, DType
-from tilemm.ir.graph import Guard, Node, Program, without_views
+from tilemm.ir.graph import Guard, Node, Program, sources, without_views
 from tilemm.ir.host_numbers import checked_real, number_function
 from tilemm.ir.ops import OPS
 from tilemm.ir.primitives import Array, Convert, Literal, Number, Pointwise, Size
@@ -108,6 +108,17 @@ class Builder(Graph):
         """The number's value. From now on the program holds for that value only."""
         self._guards[number] = Guard(number, repr(self.values[number]))
         return self.values[number]
+
+    def fixed(self, number: int) -> int:
+        """The same number, from sizes and literals alone. The program is specialised to any other that it needs."""
+        made: dict[int, int] = {}
+        for position in sorted(sources(self.nodes, [number])):
+            op, args = self.nodes[position].op, self.nodes[position].args
+            if isinstance(op, Number):
+                made[position] = self.literal(self.specialise(position))
+            elif isinstance(op, Pointwise) and not made.keys().isdisjoint(args):
+                made[position] = self.pointwise(op.function, *(made.get(arg, arg) for arg in args))
+        return made.get(number, number)
 
     def pointwise(self, function: str, *args: int) -> int:
         if all(arg in self.values for arg in args):

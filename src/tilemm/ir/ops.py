@@ -131,6 +131,13 @@ def _binade(x: Any) -> Any:
     return np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1)
 
 
+def _mix(x: Any) -> Any:
+    bits = x.astype(np.uint64)
+    for shift, factor in zip((30, 27), _MIXERS, strict=True):
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    return (bits ^ bits >> np.uint64(31)).astype(x.dtype)
+
+
 def _round(x: Any) -> Any:
     return np.rint(x) if x.dtype.kind == "f" else x
 
@@ -140,6 +147,7 @@ def _floor(x: Any) -> Any:
 
 
 _TANH_GELU = (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)  # x * sigmoid(a x + b x^3)
+_MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _LOG2_E = math.log2(math.e)
 
 _NORMAL_CDF = f"erfc(x * T({-math.sqrt(0.5)})) * T(0.5)"
@@ -294,6 +302,17 @@ _TABLE = (
             lambda f, g, out, x, y, z: f.where((x > z) | (z < y), g, 0),
         ),
         cost=2,
+    ),
+    # SplitMix64's finaliser, for int64: each bit of the result depends on every bit of x.
+    Op(
+        "mix",
+        rule=Rule.SHIFT,
+        numpy=_mix,
+        cuda=f"""u64 bits = u64(x);
+  bits = (bits ^ bits >> 30) * {_MIXERS[0]:#x}ull;
+  bits = (bits ^ bits >> 27) * {_MIXERS[1]:#x}ull;
+  return T(bits ^ bits >> 31);""",
+        cost=6,
     ),
     Op("binade", rule=Rule.FLOAT, numpy=_binade, cuda="binade(x)", cost=4),
     Op(

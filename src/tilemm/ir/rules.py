@@ -1,4 +1,4 @@
-"""The rules that every primitive has. primitives.py has the primitives themselves."""
+"""The rules that every primitive has. primitives/ has the primitives themselves."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Subscripts, as an Index or an Assemble holds them: one entry for each, with no `...`.
+"""Shapes, and subscripts as an Index or an Assemble holds them: one entry for each, with no `...`.
 
 Under torch.compile sizes can be symbols. So this code only compares them and computes with them, and never hashes one.
 """
@@ -16,6 +16,39 @@ Subscripts = tuple[Slice | int | None, ...]
 
 WHOLE: Slice = (None, None, None)
 MAX_DIMENSION = 2**31 - 1
+
+
+def checked_sizes(shape: Shape) -> Shape:
+    if any(type(size) is int and not 0 <= size <= MAX_DIMENSION for size in shape):
+        raise ShapeError(f"an array cannot be {shape}. Each size must be from 0 to 2^31 - 1.")
+    return shape
+
+
+def reshaped(name: str, shape: Shape, sizes: Shape) -> Shape:
+    """The sizes, with the right one in place of a -1."""
+    is_open = [type(size) is int and size == -1 for size in sizes]
+    count, known = math.prod(shape), math.prod(size for size, open_ in zip(sizes, is_open, strict=True) if not open_)
+    if sum(is_open) > 1 or (known == 0 or count % known != 0 if any(is_open) else known != count):
+        raise ShapeError(
+            f"{name} is {shape}, and cannot be reshaped to {sizes}. "
+            f"Give sizes whose product is {count}, with -1 for one at most."
+        )
+    return checked_sizes(tuple(count // known if open_ else size for size, open_ in zip(sizes, is_open, strict=True)))
+
+
+def axis_groups(first: Shape, second: Shape) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that hold the same elements in two shapes, neither empty. Sizes of 1 are left out."""
+    shapes, groups = (first, second), []
+    waiting = [[axis for axis, size in enumerate(shape) if size != 1] for shape in shapes]
+    while waiting[0]:
+        group: tuple[list[int], list[int]] = [], []
+        counts = [1, 1]
+        while not group[0] or counts[0] != counts[1]:
+            side = counts[1] < counts[0]
+            group[side].append(waiting[side].pop(0))
+            counts[side] *= shapes[side][group[side][-1]]
+        groups.append(group)
+    return groups
 
 
 def selected(entry: Slice, size: int) -> range:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from tilemm.ir.builder import Builder, user_place
 from tilemm.ir.dtypes import ARRAY_TYPES, INT32, INT64, DType, Kind, product_type
 from tilemm.ir.host_numbers import number_function
 from tilemm.ir.ops import OPS
-from tilemm.ir.primitives import Index, Matmul, Position, Reduce, Transpose
+from tilemm.ir.primitives import Index, Matmul, Position, Reduce, Reshape, Transpose, Zeros
 from tilemm.ir.reductions import REDUCTIONS, axes_at_once
 from tilemm.ir.rules import Primitive
 from tilemm.ir.subscripts import Shape, Slice
@@ -32,6 +32,25 @@ class Scope(Builder):
     def constant(self, value: float) -> int:
         """A plain number that has met a value."""
         return self.literal(value)
+
+    def size_nodes(self, sizes: Sequence[Any]) -> tuple[int, ...]:
+        """For a primitive that takes sizes, from ints and traced ones."""
+        try:
+            return tuple(
+                self.fixed(size.node)
+                if isinstance(size, NumberValue) and size.type_.kind is Kind.INTEGER
+                else self.literal(operator.index(size))
+                for size in sizes
+            )
+        except TypeError:
+            raise ShapeError(f"{user_place()}: sizes must be ints, and these are {tuple(sizes)}.") from None
+
+    def zeros(self, sizes: Sequence[Any], dtype: DType) -> Any:
+        return self.wrap(self.add(Zeros(), self.size_nodes(sizes), dtype, "an array that is made inside"))
+
+    def positions(self, size: Any, axis: int = 0, ndim: int = 1) -> Any:
+        """0, 1, 2 and so on along this axis, with size 1 along the others."""
+        return self.zeros([size if number == axis else 1 for number in range(ndim)], INT64).position(axis)
 
     def matmul(self, a: int, b: int, result: DType | None = None, precision: str | None = None) -> int:
         """Integers are summed in int64 if they are on their way to a `result` of that type."""
@@ -265,9 +284,12 @@ class ArrayValue(Value):
         """A new value of this one's type."""
         return self.scope.wrap(self.scope.add(op, tuple(arg.node for arg in args), self.type_, name))
 
-    def derived(self, op: Primitive, suffix: str = "") -> Any:
-        """The same elements in another arrangement, or in another role."""
-        return self.sibling(op, self, name=self.label + suffix)
+    def derived(self, op: Primitive, suffix: str = "", more: tuple[int, ...] = ()) -> Any:
+        """The same elements in another arrangement, or in another role. `more` are the op's other arguments."""
+        return self.scope.wrap(self.scope.add(op, (self.node, *more), self.type_, self.label + suffix))
+
+    def reshaped(self, sizes: Sequence[Any]) -> Any:
+        return self.derived(Reshape(), ".reshape(...)", self.scope.size_nodes(sizes))
 
     def converted(self, dtype: DType) -> Any:
         return self.scope.wrap(self.scope.convert(self.node, dtype))
@@ -309,6 +331,6 @@ def _subscript(entry: Any) -> Slice | int | None:
     except TypeError:
         pass
     raise TraceError(
-        f"{user_place()}: subscripts in a fused function are ints, slices, None and `...`. "
-        "To select by value, compare with tm.row_index or tm.col_index and use tm.where."
+        f"{user_place()}: a subscript is {type(entry).__name__}. Subscripts in a fused function are ints, slices, "
+        "None, `...`, and arrays or lists of ints."
     )

@@ -11,15 +11,15 @@ import numpy as np
 
 from tilemm.errors import TraceError
 from tilemm.ir.builder import user_frame, user_place
-from tilemm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, DType, Kind
+from tilemm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64, DType, Kind
 from tilemm.ir.graph import MAX_OPERATIONS
 from tilemm.ir.ops import OPS, Rule
 from tilemm.ir.primitives import Array, Convert, Detach, Index, Input, Literal, Size
 from tilemm.ir.rules import Primitive
-from tilemm.ir.values import Scope
+from tilemm.ir.values import Scope, apply
 from tilemm.tracing.bytecode import current_line
 from tilemm.tracing.dialect import Dialect, Library
-from tilemm.tracing.memory import Memory
+from tilemm.tracing.memory import Storage
 from tilemm.tracing.stand_ins import ArrayStandIn, NumberStandIn
 
 _MAX_NODES = 8 * MAX_OPERATIONS  # with those that count as no operation
@@ -36,10 +36,11 @@ class TracingScope(Scope):
         self.enables_gradients = False  # although the call was made without
         self.made_untracked: list[ArrayStandIn] = []
         self.written: dict[int, set[int]] = {}  # the arguments that it writes, each with those that it reads later
+        self.seed: int | None = None  # an array after the arguments
         self._began_tracked = dialect.tracks_gradients()
         self._matrices: set[int] = set()
         self._slots: dict[object, int] = {}
-        self._operations, self._counting = 0, True
+        self._operations, self._counting, self._draws = 0, True, 0
 
     def wrap(self, node: int) -> Any:
         return (NumberStandIn if node in self.values else self.dialect.stand_in_class or ArrayStandIn)(self, node)
@@ -48,10 +49,17 @@ class TracingScope(Scope):
         node = self.array(name, dtype, shape)
         stand_in: ArrayStandIn = self.wrap(node)
         stand_in.become(node)
-        stand_in.claimed_class, stand_in.memory.argument = kind, len(self._array_shapes) - 1
+        stand_in.claimed_class, stand_in.memory.storage.argument = kind, len(self._array_shapes) - 1
         if kind and issubclass(kind, np.matrix):
             self._matrices.add(node)
         return stand_in
+
+    def draw_key(self) -> Any:
+        """A new key for random numbers. All come from one seed, which each call gets from its library's generator."""
+        if self.seed is None:
+            self.seed = self.array("the seed", INT64, ())
+        self._draws += 1
+        return apply("mix", self.wrap(self.seed) + self.wrap(self.literal(self._draws)))
 
     # ---- Nodes
 
@@ -142,13 +150,14 @@ class TracingScope(Scope):
 
     # ---- Reads and writes
 
-    def note_read(self, memory: Memory, for_gradients: bool) -> None:
+    def note_read(self, storage: Storage, for_gradients: bool) -> None:
+        storage.check()
         if for_gradients and self.made_untracked:
             made, self.made_untracked = self.made_untracked, []
             self.dialect.attach_gradients(made)
-        if memory.argument is not None:
+        if storage.argument is not None:
             for read_later in self.written.values():
-                read_later.add(memory.argument)
+                read_later.add(storage.argument)
 
     def write(self, target: ArrayStandIn, value: ArrayStandIn) -> None:
         node, tracked = value.node, self.dialect.tracks_gradients()
@@ -156,8 +165,8 @@ class TracingScope(Scope):
             self.dialect.attach_gradients(list(self.made_untracked))
         with self.uncounted():
             target.memory.write(target.path, node, tracked)
-        if target.memory.argument is not None:
-            self.written.setdefault(target.memory.argument, set())
+        if (argument := target.memory.storage.argument) is not None:
+            self.written.setdefault(argument, set())
 
 
 def _is_spelled_out(value: float) -> bool:

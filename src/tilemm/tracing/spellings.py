@@ -17,10 +17,9 @@ from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT64, Kind, resolve
 from tilemm.ir.ops import OPS
-from tilemm.ir.primitives import Broadcast, Convert, Index, Transpose
-from tilemm.ir.subscripts import WHOLE
+from tilemm.ir.primitives import Broadcast, Convert, Transpose
 from tilemm.ir.values import ArrayValue, apply, multiply_matrices
-from tilemm.tracing import functions, reducing
+from tilemm.tracing import arranging, functions, reducing
 from tilemm.tracing.dialect import Library, library_of
 
 Spelling = Callable[..., Any]
@@ -102,11 +101,6 @@ def _pointwise(name: str) -> Spelling:
     return lambda x, other: apply(name, x, other)
 
 
-def copied(x: Any) -> Any:
-    """The same values, which an in-place operator on either does not change in the other."""
-    return x.scope.wrap(x.node)
-
-
 def _to(x: Any, dtype: Any) -> Any:
     """torch gives the tensor itself if it has that type already."""
     wanted = dtype.type_ if isinstance(dtype, ArrayValue) else resolve(dtype, f"{user_place()}: the type")
@@ -117,24 +111,6 @@ def _to(x: Any, dtype: Any) -> Any:
 
 def _cast(dtype: str) -> Spelling:
     return lambda x: _to(x, dtype)
-
-
-def _contiguous(x: Any) -> Any:
-    """torch gives the tensor itself if it is contiguous, and otherwise a copy."""
-    if not all(map(_keeps_contiguous, x.path)):
-        return copied(x)
-    if x.memory.argument is None:
-        return x
-    copy = copied(x)
-    copy.memory.may_be_shared = x.memory.may_be_shared = True
-    return copy
-
-
-def _keeps_contiguous(op: object) -> bool:
-    if not isinstance(op, Index):
-        return not isinstance(op, Transpose)
-    first, *rest = [*itertools.dropwhile(lambda entry: not isinstance(entry, tuple), op.subscripts)] or [WHOLE]
-    return isinstance(first, tuple) and first[2] in (None, 1) and set(rest) <= {WHOLE, None}
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
@@ -314,17 +290,17 @@ _CASTS = {
 _REDUCTIONS = ("sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")
 
 _SHARED: dict[str, Spelling] = {
-    **{name: _pointwise(name) for name in OPS if name not in ("gelu_tanh", "normal_cdf", "binade")},
+    **{name: _pointwise(name) for name in OPS if name not in ("gelu_tanh", "normal_cdf", "binade", "mix")},
     **{alias: _pointwise(name) for alias, name in _ALIASES.items()},
     **{name: _cast(dtype) for name, dtype in _CASTS.items()},
     **{name: _reduction(getattr(reducing, name)) for name in _REDUCTIONS},
     **{name: getattr(functions, name) for name in ("gelu", "leaky_relu", "clip", "detach")},
     **dict.fromkeys(("matmul", "mm", "bmm", "mv"), lambda x, other: multiply_matrices(x, other)),
-    **dict.fromkeys(("clone", "copy"), copied),
+    **dict.fromkeys(("clone", "copy"), arranging.copied),
     **dict.fromkeys(("to", "type"), _to),
     "astype": lambda x, dtype: x.astype(dtype),
     "positive": lambda x: +x,
-    "contiguous": _contiguous,
+    "contiguous": arranging.contiguous,
     **dict.fromkeys(("unsqueeze", "expand_dims"), _unsqueeze),
     "amax": _reduction(reducing.max),
     "amin": _reduction(reducing.min),

@@ -16,10 +16,10 @@ from tilemm.ir.ops import OPS, Rule
 from tilemm.ir.primitives import Broadcast, Detach
 from tilemm.ir.rules import Primitive
 from tilemm.ir.values import ArrayValue, NumberValue, Value
-from tilemm.tracing import functions, spellings
+from tilemm.tracing import arranging, functions, gathering, spellings
 from tilemm.tracing.dialect import Library
 from tilemm.tracing.dtype_tests import dtype_for_this_line
-from tilemm.tracing.memory import Memory, Path
+from tilemm.tracing.memory import DETACHED, Memory, Path, Step
 
 
 class StandIn(Value):
@@ -99,12 +99,12 @@ class ArrayStandIn(StandIn, ArrayValue):
         scope, memory = self.scope, self.memory
         if not scope.is_open:
             return self._node
-        scope.note_read(memory, for_gradients)
+        scope.note_read(memory.storage, for_gradients)
         with scope.uncounted():
-            if self._seen < len(self.memory.writes):
-                if (changed := self.memory.read(self.path, self._seen)) is not None:
+            if self._seen < len(memory.storage.writes):
+                if (changed := memory.read(self.path, self._seen)) is not None:
                     self._node, self._tracked = changed, True
-                self._seen = len(self.memory.writes)
+                self._seen = len(memory.storage.writes)
             if for_gradients and not self._tracked and scope.nodes[self._node].dtype.kind is Kind.FLOAT:
                 node = scope.nodes[self._node]
                 return int(scope.add(Detach(), (self._node,), node.dtype, node.name))
@@ -112,19 +112,16 @@ class ArrayStandIn(StandIn, ArrayValue):
 
     def become(self, node: int) -> None:
         """From now on it is this tracked value, with a memory of its own."""
-        self._node, self._tracked, self.memory, self.path, self._seen = (
-            node,
-            True,
-            Memory(self.scope, node, True),
-            (),
-            0,
-        )
+        self._node, self._tracked, self._seen = node, True, 0
+        self.memory, self.path = Memory(self.scope, node, True), ()
 
-    def derived(self, op: Primitive, suffix: str = "") -> Any:
-        view = super().derived(op, suffix)
+    def derived(self, op: Primitive, suffix: str = "", more: tuple[int, ...] = ()) -> Any:
+        view = super().derived(op, suffix, more)
         if not view.is_scalar:
             view.memory, view._seen = self.memory, self._seen
-            view.path = (*self.path, op) if view._tracked else (*self.path, op, Detach())
+            view.path = (*self.path, Step(op, more)) if view._tracked else (*self.path, Step(op, more), DETACHED)
+            if isinstance(op, Detach):
+                view.memory, view.path = self.memory.detached(), tuple(step for step in self.path if step != DETACHED)
         return view
 
     # ---- In-place operators
@@ -133,11 +130,6 @@ class ArrayStandIn(StandIn, ArrayValue):
         """What `x += y` gives, where `x + y` is the result. It is a new array wherever the library would not write."""
         if not self.scope.dialect.library.writes_in_place or self.is_scalar or not self._can_hold(result):
             return result
-        if self.memory.may_be_shared:
-            raise TraceError(
-                f"{user_place()}: whether .contiguous() copies {self.label} depends on its strides, and so does "
-                "what an in-place operator changes. Write .clone() for a copy, or leave .contiguous() out."
-            )
         self.scope.write(self, result if result.type_ is self.type_ else self.sibling(Broadcast(), result, self))
         return self
 
@@ -158,8 +150,21 @@ class ArrayStandIn(StandIn, ArrayValue):
     def __imatmul__(self, other: Any) -> Any:
         return self @ other if self.scope.dialect.library is Library.TORCH else self.updated(self @ other)
 
-    def __setitem__(self, *_: Any) -> NoReturn:
-        raise TraceError(f"{user_place()}: a fused function cannot assign into {self.label}. Use tm.where.")
+    def assign(self, value: Any) -> None:
+        """`self[...] = value`, for an array or a number."""
+        if not self.scope.dialect.library.writes_in_place or self.is_scalar:
+            raise TraceError(f"{user_place()}: {self.label} cannot be assigned into in its library. Use tm.where.")
+        self.scope.write(self, arranging.fitted(value, self.shape, self.type_, self.scope))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if gathering.selects_by_value(key):
+            self.assign(gathering.with_items(self, key, value))
+            return
+        if (view := self[key]).is_scalar:
+            view = self[(*key, None) if isinstance(key, tuple) else (key, None)]
+        is_there = isinstance(value, ArrayStandIn) and (value.memory, value.path) == (view.memory, view.path)
+        if not is_there:  # as it is at the end of `x[i] += y`
+            view.assign(value)
 
     # ---- Operators on which the libraries differ
 
@@ -168,7 +173,7 @@ class ArrayStandIn(StandIn, ArrayValue):
     __hash__ = object.__hash__
 
     def __pos__(self) -> Any:
-        return self if self.scope.dialect.library is Library.TORCH else spellings.copied(self)
+        return self if self.scope.dialect.library is Library.TORCH else arranging.copied(self)
 
     def __abs__(self) -> Any:
         if self.scope.dialect.library is Library.JAX and self.type_.kind is Kind.FLOAT:
@@ -187,14 +192,14 @@ class ArrayStandIn(StandIn, ArrayValue):
     def __getitem__(self, key: Any) -> Any:
         if self.pair and isinstance(key, int):
             raise self.pair.ambiguity()
-        return super().__getitem__(key)
+        return gathering.items(self, key) if gathering.selects_by_value(key) else super().__getitem__(key)
 
     # ---- What it says that it is
 
     @property
     def is_scalar(self) -> bool:
         """NumPy gives a number, and no array, for a result with no dimensions."""
-        return self.scope.dialect.library is Library.NUMPY and not self.ndim and self.memory.argument is None
+        return self.scope.dialect.library is Library.NUMPY and not self.ndim and self.memory.storage.argument is None
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -51,6 +51,7 @@ class Trace:
     own_types: tuple[DType, ...] = ()  # of what it returned, before any `out` or `out_dtype`
     writes: tuple[Write, ...] = ()
     enables_gradients: bool = False
+    takes_seed: bool = False  # as one more array, after the call's: an int64 with no dimensions
 
     def outside_numbers(self) -> list[Any] | None:
         """The variables' current numbers, or None if the trace no longer holds."""
@@ -128,6 +129,7 @@ class _Tracing:
             () if returns_nothing else tuple(value.type_ for value in leaves(result)),
             tuple(writes),
             scope.enables_gradients,
+            scope.seed is not None,
         )
 
     @property
@@ -180,6 +182,12 @@ def inline(
     else:
         result = function(*args, **kwargs)
     return result if dtype is None else filled(result, iter(_typed_results(function, result, dtype)))
+
+
+def current_scope() -> TracingScope | None:
+    """For an array that is made from no other."""
+    tracing = _current.get()
+    return tracing.scope if tracing else None
 
 
 def result_type() -> DType | None:

@@ -1,0 +1,49 @@
+"""The table of primitives: every kind of node, with its attributes and its rules. rules.py describes the rules.
+
+fusion/lowering.py has the one thing that is not here: how each becomes part of a kernel.
+"""
+
+from tilemm.ir.primitives.elementwise import (
+    Broadcast,
+    Convert,
+    CustomGradient,
+    Detach,
+    Elementwise,
+    Pointwise,
+    Position,
+    Upstream,
+)
+from tilemm.ir.primitives.gathers import Scatter, Take
+from tilemm.ir.primitives.inputs import Array, Input, Literal, Number, Size, Zeros
+from tilemm.ir.primitives.places import Assemble, Index, Reshape, Transpose
+from tilemm.ir.primitives.sums import PRECISIONS, Gram, Matmul, Product, Reduce
+from tilemm.ir.primitives.table import PRIMITIVES
+
+__all__ = [
+    "PRECISIONS",
+    "PRIMITIVES",
+    "Array",
+    "Assemble",
+    "Broadcast",
+    "Convert",
+    "CustomGradient",
+    "Detach",
+    "Elementwise",
+    "Gram",
+    "Index",
+    "Input",
+    "Literal",
+    "Matmul",
+    "Number",
+    "Pointwise",
+    "Position",
+    "Product",
+    "Reduce",
+    "Reshape",
+    "Scatter",
+    "Size",
+    "Take",
+    "Transpose",
+    "Upstream",
+    "Zeros",
+]
