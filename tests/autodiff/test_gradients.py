@@ -46,8 +46,10 @@ def check(function, *args, tolerance=1e-10, **options):
 @pytest.mark.parametrize("name", [name for name, op in OPS.items() if op.rule.name not in ("COMPARE", "BITS", "SHIFT")])
 def test_every_op_against_finite_differences(name):
     args = [leaf(*shape, seed=3) for shape in ((4, 3), (3,), (4, 1))[: OPS[name].arity]]
-    if name in ("log", "log2", "log1p", "sqrt", "rsqrt", "power"):
-        args[0] = args[0].detach().abs().add(0.1).requires_grad_()
+    if name in ("log", "log2", "log1p", "sqrt", "rsqrt", "power", "log10", "acosh"):
+        args[0] = args[0].detach().abs().add(1.1 if name == "acosh" else 0.1).requires_grad_()
+    if name in ("asin", "acos", "atanh"):
+        args[0] = args[0].detach().tanh().mul(0.9).requires_grad_()
     function = (lambda x, y, z: tm.where(x > 0, y, z) + x) if name == "where" else lambda *args: apply(name, *args)
     assert torch.autograd.gradcheck(tm.fuse(function), args)
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -47,6 +48,14 @@ SMOOTH = {
     "rsqrt": (tm.rsqrt, lambda x: 1 / np.sqrt(x)),
     "power": (lambda x: x**1.5, lambda x: x**1.5),
     "divide": (lambda x: 3 / x, lambda x: 3 / x),
+    "erfc": (lambda x: apply("erfc", x), erfc),
+    "atan2": (lambda x: apply("atan2", x, -0.75), lambda x: np.arctan2(x, -0.75)),
+    "hypot": (lambda x: apply("hypot", x, 3), lambda x: np.hypot(x, 3)),
+    **{name: (partial(apply, name), getattr(np, name)) for name in ("expm1", "log10", "cbrt", "tan", "sinh", "cosh")},
+    **{
+        f"a{name}": (partial(apply, f"a{name}"), getattr(np, f"arc{name}"))
+        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+    },
     **{
         name: (getattr(tm, name), getattr(np, name))
         for name in ("tanh", "exp", "exp2", "log", "log1p", "sqrt", "sin", "cos")
@@ -55,6 +64,7 @@ SMOOTH = {
 UNARY = [
     (tm.relu, lambda x: np.maximum(x, 0)),
     (operator.neg, operator.neg),
+    (np.trunc, np.trunc),
     *((getattr(tm, name), getattr(np, name)) for name in ("abs", "sign", "square", "floor", "round")),
 ]
 BINARY = [
@@ -62,6 +72,7 @@ BINARY = [
         (getattr(operator, name),) * 2
         for name in ("add", "sub", "mul", "floordiv", "mod", "lt", "le", "gt", "ge", "eq", "ne")
     ),
+    (np.fmod, np.fmod),
     (tm.maximum, np.maximum),
     (tm.minimum, np.minimum),
     (lambda x, y: x.clamp(min=y), np.maximum),
@@ -107,7 +118,7 @@ def test_these_tests_reach_every_op(backend):
         }
 
     reached = ops_of(all_of([*SMOOTH.values(), *UNARY], 1), FLOAT32, 2) | ops_of(all_of(BINARY + BITWISE, 2), INT32, 3)
-    assert reached - set(PRIMITIVES) == set(OPS)
+    assert reached - set(PRIMITIVES) == set(OPS) - {"mix", "copysign"}  # which have tests of their own
 
 
 @pytest.mark.parametrize("dtype", [tm.float16, tm.bfloat16], ids=str)
@@ -132,7 +143,7 @@ def test_wide_results_keep_their_precision(backend, dtype):
     got = backend.fuse(all_of(list(SMOOTH.values()), 1))(x, np.arange(len(SMOOTH))[:, None])
     for found, (name, (_, reference)) in zip(got, SMOOTH.items(), strict=True):
         # In a GELU's tail, one rounding of the argument moves the value by about x^2 ulp.
-        ulps = 8 + 3 * np.minimum(np.abs(wide(x)), 50) ** 2 * name.startswith(("gelu", "si", "normal"))
+        ulps = 8 + 3 * np.minimum(np.abs(wide(x)), 50) ** 2 * name.startswith(("gelu", "sig", "silu", "normal", "erfc"))
         with np.errstate(all="ignore"):
             exact = reference(wide(x))
             close = np.abs(found - exact) <= np.maximum(ulps * ulp(exact, dtype), np.finfo(dtype).tiny)
@@ -153,6 +164,17 @@ def test_integer_ops_match_numpy(backend, dtype):
     values = np.array([value for value in listed if value >= limits.min], dtype)
     check_all(backend, UNARY, values)
     check_all(backend, BINARY + BITWISE, *np.meshgrid(values, values))
+
+
+def test_copysign_sees_the_sign_of_zero(backend):
+    x, y = np.meshgrid(*[np.array([*SPECIAL[:4], 1.5, -2], np.float32)] * 2)
+    assert backend.fuse(lambda x, y: np.copysign(x, y))(x, y).tobytes() == np.copysign(x, y).tobytes()
+
+
+def test_mix_gives_the_first_numbers_of_splitmix64(backend):
+    states = np.arange(1, 4, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    got = backend.fuse(lambda x: apply("mix", x))(states.view(np.int64)).view(np.uint64)
+    assert got.tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4, 0x06C45D188009454F]
 
 
 def test_bools(backend):

@@ -146,6 +146,21 @@ def _floor(x: Any) -> Any:
     return np.floor(x) if x.dtype.kind == "f" else x
 
 
+def _trunc(x: Any) -> Any:
+    return np.trunc(x) if x.dtype.kind == "f" else x
+
+
+def _from_c(name: str, numpy: Callable[..., Any], *gradients: Derivative, cost: int) -> Op:
+    """A function of floats that C's library has by the same name."""
+    cuda = f"{name}({', '.join('xy'[: len(gradients)])})"
+    return Op(name, arity=len(gradients), rule=Rule.FLOAT, numpy=numpy, cuda=cuda, gradients=gradients, cost=cost)
+
+
+def _over_squared_length(f: Any, side: Any, x: Any, y: Any) -> Any:
+    length = f.hypot(x, y)  # its square could overflow
+    return f.where(length == 0, 0, side / length / length)
+
+
 _TANH_GELU = (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)  # x * sigmoid(a x + b x^3)
 _MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _LOG2_E = math.log2(math.e)
@@ -204,6 +219,16 @@ _TABLE = (
         cost=60,
     ),
     Op(
+        "fmod",
+        arity=2,
+        rule=Rule.NUMERIC,
+        numpy=np.fmod,
+        cuda="fmod(x, y)",
+        cuda_integer="y == 0 || (y < 0 && y == T(-1)) ? T(0) : T(x % y)",
+        gradients=(_unchanged, lambda f, g, out, x, y: -g * f.round((x - out) / y)),
+        cost=55,
+    ),
+    Op(
         "power",
         arity=2,
         rule=Rule.NUMERIC,
@@ -247,6 +272,7 @@ _TABLE = (
     Op("sign", rule=Rule.NUMERIC, numpy=np.sign, cuda="x != x ? x : T((x > 0) - (x < 0))", cost=4),
     Op("floor", rule=Rule.COMMON, numpy=_floor, cuda="floor(x)", cuda_integer="x"),
     Op("round", rule=Rule.COMMON, numpy=_round, cuda="rint(x)", cuda_integer="x"),
+    Op("trunc", rule=Rule.COMMON, numpy=_trunc, cuda="trunc(x)", cuda_integer="x"),
     _operator("less", "<", rule=Rule.COMPARE, numpy=operator.lt),
     _operator("less_equal", "<=", rule=Rule.COMPARE, numpy=operator.le),
     _operator("greater", ">", rule=Rule.COMPARE, numpy=operator.gt),
@@ -410,6 +436,35 @@ _TABLE = (
         cuda="erf(x)",
         gradients=(lambda f, g, out, x: g * f.exp(-(x * x)) * (2 / math.sqrt(math.pi)),),
         cost=28,
+    ),
+    _from_c("erfc", special.erfc, lambda f, g, out, x: g * f.exp(-(x * x)) * (-2 / math.sqrt(math.pi)), cost=46),
+    _from_c("expm1", np.expm1, lambda f, g, out, x: g * f.exp(x), cost=22),
+    _from_c("log10", np.log10, lambda f, g, out, x: g / (x * math.log(10)), cost=26),
+    _from_c("cbrt", np.cbrt, lambda f, g, out, x: g / (3 * out * out), cost=18),
+    _from_c("tan", np.tan, lambda f, g, out, x: g * (1 + out * out), cost=100),
+    _from_c("asin", np.arcsin, lambda f, g, out, x: g * f.rsqrt((1 - x) * (1 + x)), cost=26),
+    _from_c("acos", np.arccos, lambda f, g, out, x: -g * f.rsqrt((1 - x) * (1 + x)), cost=28),
+    _from_c("atan", np.arctan, lambda f, g, out, x: g / (1 + x * x), cost=22),
+    _from_c("sinh", np.sinh, lambda f, g, out, x: g * f.cosh(x), cost=26),
+    _from_c("cosh", np.cosh, lambda f, g, out, x: g * f.sinh(x), cost=16),
+    _from_c("asinh", np.arcsinh, lambda f, g, out, x: g / f.hypot(x, 1), cost=48),
+    _from_c("acosh", np.arccosh, lambda f, g, out, x: g * f.rsqrt(x - 1) * f.rsqrt(x + 1), cost=48),
+    _from_c("atanh", np.arctanh, lambda f, g, out, x: g / ((1 - x) * (1 + x)), cost=40),
+    _from_c(
+        "atan2",
+        np.arctan2,
+        lambda f, g, out, x, y: g * _over_squared_length(f, y, x, y),
+        lambda f, g, out, x, y: -g * _over_squared_length(f, x, x, y),
+        cost=50,
+    ),
+    _from_c("hypot", np.hypot, lambda f, g, out, x, y: g * (x / out), lambda f, g, out, x, y: g * (y / out), cost=28),
+    Op(
+        "copysign",
+        arity=2,
+        rule=Rule.FLOAT,
+        numpy=np.copysign,
+        cuda="copysign(x, y)",
+        gradients=(lambda f, g, out, x, y: g * f.sign(x) * f.sign(out), None),
     ),
     Op(
         "softplus",

@@ -82,6 +82,10 @@ def between_the_ends(function: str, operands: Sequence[Bounded], distinct: bool)
             return np.minimum(x.error, 2)
         case "remainder":
             return np.where(carried(np.floor_divide, operands).error, np.abs(y.value) + y.error, 0)
+        case "fmod":
+            return np.where(carried(lambda x, y: np.trunc(x / y), operands).error, np.abs(y.value) + y.error, 0)
+        case "tan":
+            return np.where(np.abs(np.cos(x.value)) <= x.error, np.inf, 0)
         case "divide" | "floor_divide":
             return np.where(np.abs(y.value) < y.error, np.inf, 0)
         case "equal" | "not_equal" if distinct:
