@@ -43,7 +43,12 @@ def contiguous(x: Any) -> Any:
 
 def _is_contiguous(x: Any) -> bool:
     """Whatever the arguments' strides are."""
-    return x.memory.storage.argument is None and all(_keeps_contiguous(step.op) for step in x.path)
+    return x.memory.storage.argument is None and keeps_order(x)
+
+
+def keeps_order(x: Any) -> bool:
+    """Whether x is contiguous if the array that it is a view of is."""
+    return all(_keeps_contiguous(step.op) for step in x.path)
 
 
 def _keeps_contiguous(op: object) -> bool:
@@ -78,7 +83,11 @@ def unflatten(x: Any, axis: Any, sizes: Sequence[Any]) -> Any:
 def move_axis(x: Any, source: Any, destination: Any) -> Any:
     order = list(range(x.ndim))
     order.insert(axis_of(x, destination), order.pop(axis_of(x, source)))
-    return x if order == sorted(order) else x.derived(Transpose(tuple(order)), ".moveaxis(...)")
+    return permuted(x, order)
+
+
+def permuted(x: Any, order: Sequence[int]) -> Any:
+    return x if list(order) == sorted(order) else x.derived(Transpose(tuple(order)), ".transpose(...)")
 
 
 # ---- Broadcasts and repeats
