@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from tilemm.bench import plots
-from tilemm.bench.results import Results, Row
+from tilemm.bench.results import OURS, Results, Row
+from tilemm.bench.workloads import SUITES as WORKLOAD_SUITES
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "docs/results"
@@ -63,6 +64,24 @@ def suite_table(suite: str, with_mean: bool = False) -> str:
     text = table([*labels, "tilemm", *peers, "Ratio", *(["Memory, MB"] if with_memory else [])], lines, len(labels))
     lowest = min(row.ratio for row in rows)
     return text + (f"\n\nGeometric mean **{mean_ratio(rows):.3f}**, lowest {lowest:.3f}." if with_mean else "")
+
+
+def workloads(suite: str) -> str:
+    """Each contender's time, with its peak memory in MiB."""
+
+    def cell(row: Row, name: str) -> str:
+        if not (run := row.runs.get(name)) or run.failure:
+            return run.failure if run else ""
+        microseconds = row.microseconds if name == OURS else row.peer_microseconds[name]
+        return f"{time(microseconds)} ({run.peak_bytes / 2**20:,.0f})"
+
+    rows = rows_of(suite)
+    names = list(dict.fromkeys(name for row in rows for name in row.runs))
+    lines = (
+        [row.function, row.shape, *(cell(row, name) for name in names), f"{row.ratio:.3f}" if row.ratio else ""]
+        for row in rows
+    )
+    return table(["Function", "Shape", *names, "Ratio"], lines, labels=2)
 
 
 def ladder() -> str:
@@ -144,6 +163,7 @@ def headlines() -> dict[str, tuple[float, str]]:
 FIGURES: dict[str, Callable[[], str]] = {
     **{suite: partial(suite_table, suite, with_mean=True) for suite in ("plain", "unaligned", "fused")},
     **{suite: partial(suite_table, suite) for suite in ("programs", "types", "float32", "types_cpu")},
+    **{suite: partial(workloads, suite) for suite in WORKLOAD_SUITES},
     **{figure.__name__: figure for figure in (ladder, host, planner, errors, soak)},
     "layer": partial(models, "a layer", True),
     "models": partial(models, "a layer", False),

@@ -149,6 +149,8 @@ def test_a_wrong_result_fails_the_command_and_is_not_timed(tilemm, monkeypatch):
         ("bench --device tpu", "'emulator'"),
         ("bench --suite fast", "plain, unaligned"),
         ("bench --suite plain --shape 4x4x4", "its own"),
+        ("bench --suite layers --kernel 4", "planner's own choices"),
+        ("bench --suite plain --row 1", "--suite layers"),
         ("bench --suite ladder", "--device emulator"),
         ("bench --json nowhere/out.json", "no such folder"),
         ("bench --json out.png --plot ./out.png", "the same file"),

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 from rich.table import Table
 
-from tilemm.bench.results import Row
+from tilemm.bench.results import OURS, Row
 
 _LEFT = ("function", "M x N x K", "type", "kernel", "peer")
-_LONGEST_NAME = 40
+_LONGEST_NAME, _LONGEST_KERNEL = 40, 80
 
 
 def duration(microseconds: float) -> str:
@@ -34,8 +34,30 @@ def _cells(row: Row) -> dict[str, str | None]:
         "its time": duration(row.peer_microseconds[peer]) if peer else None,
         "ratio": f"{row.ratio:.3f}" if row.ratio else None,
         **{title: None if error is None else f"{error:.1e}" for title, error in errors.items()},
-        "check": "right" if row.right else "WRONG",
+        "check": _verdict(row),
     }
+
+
+def _verdict(row: Row) -> str:
+    if row.right:
+        return "right"
+    return "FAILED" if row.runs else "WRONG"  # a workload's own lines give the cause
+
+
+def contenders(row: Row) -> str:
+    """A workload's row in full: a line for each contender, and for each kernel that was profiled."""
+    lines = [f"{row.function}, {row.shape}"]
+    for name, run in row.runs.items():
+        time = row.microseconds if name == OURS else row.peer_microseconds.get(name)
+        facts = [
+            run.failure,
+            duration(time) if time else None,
+            None if run.peak_bytes is None else f"{run.peak_bytes / 2**20:,.0f} MiB above the inputs",
+            None if run.relative_error is None else f"error {run.relative_error:.1e}",
+        ]
+        lines.append(f"  {name}: {', '.join(filter(None, facts))}")
+        lines += [f"  {microseconds:10.1f} us  {kernel[:_LONGEST_KERNEL]}" for kernel, microseconds in run.kernels]
+    return "\n".join(lines)
 
 
 def table(rows: Sequence[Row]) -> Table:

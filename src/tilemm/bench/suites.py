@@ -1,8 +1,9 @@
-"""The suites of `tilemm bench`, but for `programs`."""
+"""The suites of `tilemm bench`, that need no framework."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from tilemm.bench.cases import VENDOR, Case, Entrant, Function
 from tilemm.ir.dtypes import E4M3, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64
@@ -77,11 +78,13 @@ SUITES = {
 TYPES_ON_THE_CPU = [Case(1024, 1024, 1024, dtype, "NN") for dtype in (FLOAT16, INT32, FLOAT32)]
 
 
+def cut_size(size: int, limit: int) -> int:
+    """Odd sizes stay odd."""
+    return min(size, limit - -size % 16)
+
+
 def cut_down(cases: list[Case], limit: int) -> list[Case]:
-    """The same problems, small enough for a slow device. Odd sizes stay odd."""
-
-    def cut(size: int) -> int:
-        return min(size, limit - -size % 16)
-
+    """The same problems, small enough for a slow device."""
+    cut = partial(cut_size, limit=limit)
     smaller = (replace(case, m=cut(case.m), n=cut(case.n), k=cut(case.k), batch=min(case.batch, 2)) for case in cases)
     return list(dict.fromkeys(smaller))

@@ -1,5 +1,6 @@
 """`tilemm bench`."""
 
+import importlib.util
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import astuple, replace
@@ -12,7 +13,7 @@ from rich.console import Console
 from rich.progress import track
 
 from tilemm.backends.cuda.graphs import Stream
-from tilemm.bench import cublaslt, device_arrays, plots, programs, report, suites
+from tilemm.bench import cublaslt, device_arrays, framework_peers, plots, programs, report, suites, workloads
 from tilemm.bench.cases import VENDOR, Case
 from tilemm.bench.machine import describe_machine
 from tilemm.bench.on_gpu import run_on_gpu
@@ -25,7 +26,7 @@ from tilemm.ir.dtypes import FLOAT16
 from tilemm.runtime.placement import cuda_device
 
 Task = Case | programs.Layer
-_SUITES = (*suites.SUITES, "programs")
+_SUITES = (*suites.SUITES, "programs", *workloads.SUITES)
 _DEFAULT_SIZES = {"cuda": 4096, "cpu": 512, "emulator": 256}  # the last two are also the largest in a suite
 _WIDE_ENOUGH = 200  # a wrapped table is harder to read than a long line
 
@@ -43,6 +44,17 @@ def bench(
     precision: arguments.Precision = None,
     device: arguments.DeviceName = None,
     suite: Annotated[str | None, typer.Option(metavar="NAME", help=f"Run a suite: {', '.join(_SUITES)}.")] = None,
+    row: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME|NUMBER", help="Of a suite of workloads, run only this row. It repeats."),
+    ] = None,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Race a workload only against this peer, or none. It repeats."),
+    ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also show the time of each kernel of a workload.")
+    ] = False,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write the results to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw them, as .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -50,10 +62,14 @@ def bench(
     place = arguments.device_of(device)
     kind, _, number = place.partition(":")
     asked = arguments.CaseOptions(expression, shape, dtype, layout, inputs, precision)
+    _check_suite(asked, suite, pins_kernels=bool(kernel) or tile is not None)
+    if suite in workloads.SUITES:
+        _check_outputs(json, plot, kind)
+        return _run_workloads(suite, place, tuple(row or ()), tuple(peer or ()), profile, json, plot)
+    if row or peer or profile:
+        raise OptionError(f"--row, --peer and --profile go with --suite {' or '.join(workloads.SUITES)}.")
     tasks = _tasks(asked, suite, kind)
     if kernel or tile is not None:
-        if suite == "programs":
-            raise OptionError("The suite `programs` runs the planner's own choices. Leave out --kernel and --tile.")
         tasks = [replace(task, kernels=arguments.kernels_of(kernel, tile)) for task in tasks if isinstance(task, Case)]
     cases = [task for task in tasks if isinstance(task, Case)]
     for case in cases:
@@ -62,7 +78,7 @@ def bench(
             raise OptionError("Kernel 0 is the vendor's library, which the emulator cannot run. Leave it out.")
     _check_outputs(json, plot, kind)
 
-    console = Console(markup=False, highlight=False, width=max(shutil.get_terminal_size().columns, _WIDE_ENOUGH))
+    console = _console()
     if kind == "cuda":
         gpu = cuda_device(number)
         machine = describe_machine(gpu)
@@ -79,22 +95,64 @@ def bench(
                 "On the CPU." if device else "No GPU was found, so this runs on the CPU. `tilemm info` tells why."
             )
         rows = [row for case in _with_progress(cases) for row in run_on_host(case, place)]
+    _conclude(Results(suite, machine, rows), json, plot)
 
-    console.print(report.table(rows))
-    console.print(report.summary(rows))
-    _write(Results(suite, machine, rows), json, plot)
-    if not all(row.right for row in rows):
+
+def _run_workloads(
+    name: str,
+    place: str,
+    chosen_rows: tuple[str, ...],
+    peers: tuple[str, ...],
+    profile: bool,
+    json: Path | None,
+    plot: Path | None,
+) -> None:
+    kind, _, number = place.partition(":")
+    gpu = cuda_device(number) if kind == "cuda" else None
+    if not (framework_peers.cuda_torch() if gpu else importlib.util.find_spec("torch")):
+        raise OptionError(f"The suite `{name}` runs torch functions. Install torch{' for CUDA' if gpu else ''}.")
+    from tilemm.bench.workloads.suite import Suite
+
+    suite = Suite(name, place, None if gpu else _DEFAULT_SIZES[kind], chosen_rows, peers, profile)
+    machine = describe_machine(gpu) | ({"device": place} if kind == "emulator" else {})
+    results, console = Results(name, machine, []), _console()
+    console.print(f"On {machine['device']}, against {', '.join(suite.peer_names()) or 'no peer'}.")
+    for row in suite.run():
+        # Each row is shown and saved at once, since a later one may be interrupted.
+        console.print(report.contenders(row), soft_wrap=True)
+        results.rows.append(row)
+        _write(results, json, None)
+    _conclude(results, json, plot)
+
+
+def _console() -> Console:
+    return Console(markup=False, highlight=False, width=max(shutil.get_terminal_size().columns, _WIDE_ENOUGH))
+
+
+def _conclude(results: Results, json: Path | None, plot: Path | None) -> None:
+    console = _console()
+    console.print(report.table(results.rows))
+    console.print(report.summary(results.rows))
+    _write(results, json, plot)
+    if not all(row.right for row in results.rows):
         raise typer.Exit(1)
+
+
+def _check_suite(asked: arguments.CaseOptions, suite: str | None, pins_kernels: bool) -> None:
+    if suite is None:
+        return
+    if suite not in _SUITES:
+        raise OptionError(f"There is no suite {suite!r}. The suites are {', '.join(_SUITES)}.")
+    if any(value not in (None, []) for value in astuple(asked)):
+        raise OptionError("A suite has its own functions, shapes, types and layouts. Leave out --suite, or those.")
+    if pins_kernels and suite not in suites.SUITES:
+        raise OptionError(f"The suite `{suite}` runs the planner's own choices. Leave out --kernel and --tile.")
 
 
 def _tasks(asked: arguments.CaseOptions, suite: str | None, kind: str) -> Sequence[Task]:
     size = _DEFAULT_SIZES[kind]
     if suite is None:
         return asked.cases(Case(size, size, size, FLOAT16, function=suites.RELU, peers=()))
-    if suite not in _SUITES:
-        raise OptionError(f"There is no suite {suite!r}. The suites are {', '.join(_SUITES)}.")
-    if any(value not in (None, []) for value in astuple(asked)):
-        raise OptionError("A suite has its own functions, shapes, types and layouts. Leave out --suite, or those.")
     if kind == "cuda":
         return programs.LAYERS if suite == "programs" else suites.SUITES[suite]
     if suite == "programs":
