@@ -5,6 +5,18 @@ from typing import Any as _Any
 import numpy as _np
 
 from tilemm.api import Fused, fuse, gemm, matmul
+from tilemm.built_ins import (
+    concatenate,
+    cross_entropy,
+    dropout,
+    einsum,
+    layer_norm,
+    rms_norm,
+    stack,
+    std,
+    take_along_axis,
+    var,
+)
 from tilemm.errors import DeviceError, DTypeError, Error, OptionError, ShapeError, TraceError
 from tilemm.ir import dtypes as _dtypes
 from tilemm.options import Config
@@ -76,7 +88,11 @@ __all__ = [
     "bfloat16",
     "clip",
     "col_index",
+    "concatenate",
     "cos",
+    "cross_entropy",
+    "dropout",
+    "einsum",
     "erf",
     "exp",
     "exp2",
@@ -93,6 +109,7 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "layer_norm",
     "leaky_relu",
     "log",
     "log1p",
@@ -105,6 +122,7 @@ __all__ = [
     "min",
     "minimum",
     "relu",
+    "rms_norm",
     "round",
     "row_index",
     "rsqrt",
@@ -116,8 +134,12 @@ __all__ = [
     "softplus",
     "sqrt",
     "square",
+    "stack",
+    "std",
     "sum",
+    "take_along_axis",
     "tanh",
     "uint8",
+    "var",
     "where",
 ]

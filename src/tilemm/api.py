@@ -1,4 +1,4 @@
-"""`fuse`, and the two fused functions that come ready made."""
+"""`fuse`, and the two products that come ready made. built_ins.py has the other such functions."""
 
 from __future__ import annotations
 
@@ -166,7 +166,17 @@ class _WithOptions:
             return self._plain.with_options(**options)
 
 
-_BUILT_IN = {"matmul": _WithOptions(_product), "gemm": _WithOptions(_gemm)}
+_BUILT_IN: dict[str, _WithOptions] = {}
+
+
+def built_in(traced: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Marks a public function whose body is `call_built_in` with its own name. That runs `traced`, fused."""
+
+    def register_under_its_name(public: Function) -> Function:
+        _BUILT_IN[public.__name__] = _WithOptions(traced)
+        return _kept_from_autograph(public)
+
+    return register_under_its_name
 
 
 def _key_of(name: str, **options: Any) -> str:
@@ -176,7 +186,7 @@ def _key_of(name: str, **options: Any) -> str:
 vars(_key_of)["_dynamo_marked_constant"] = True  # Dynamo calls it, and does not read it
 
 
-def _call_built_in(name: str, args: tuple[Any, ...], out: Any, options: dict[str, Any]) -> Any:
+def call_built_in(name: str, args: tuple[Any, ...], out: Any, options: dict[str, Any]) -> Any:
     if _under_dynamo():
         from tilemm.frameworks.torch import dynamo
 
@@ -184,13 +194,13 @@ def _call_built_in(name: str, args: tuple[Any, ...], out: Any, options: dict[str
     return _BUILT_IN[name](options)(*args, out=out)
 
 
-@_kept_from_autograph
+@built_in(_product)
 def matmul(a: Any, b: Any, *, out: Any = None, **options: Any) -> Any:
     """a @ b, with `numpy.matmul`'s shape rules. In a fused function it is `@` with `out_dtype` or `precision`."""
-    return _call_built_in("matmul", (a, b), out, options)
+    return call_built_in("matmul", (a, b), out, options)
 
 
-@_kept_from_autograph
+@built_in(_gemm)
 def gemm(a: Any, b: Any, c: Any = None, *, alpha: Any = 1, beta: Any = 1, out: Any = None, **options: Any) -> Any:
     """alpha * (a @ b) + beta * c, rounded once. With `beta=0`, c is not read."""
-    return _call_built_in("gemm", (a, b, c, alpha, beta), out, options)
+    return call_built_in("gemm", (a, b, c, alpha, beta), out, options)

@@ -18,11 +18,15 @@ from tilemm.ir.values import Scope
 MAX_CHARACTERS = 10_000
 _NUMBER_BITS = 128  # so that 9 ** 9 ** 9 is refused, and not worked out
 
+# These need what an expression lacks: strings, lists, arrays of indices, or a generator.
+_LEFT_OUT = ("fuse", "einsum", "concatenate", "stack", "take_along_axis", "cross_entropy", "dropout")
 FUNCTIONS = {
-    name: value for name in tilemm.__all__ if inspect.isfunction(value := vars(tilemm).get(name)) and name != "fuse"
+    name: value
+    for name in tilemm.__all__
+    if inspect.isfunction(value := vars(tilemm).get(name)) and name not in _LEFT_OUT
 }
 _METHODS = ("astype", "sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")
-_VALUE_KEYWORDS = ("c", "alpha", "beta", "min", "max", "negative_slope")  # the others take constants
+_VALUE_KEYWORDS = ("c", "alpha", "beta", "min", "max", "negative_slope", "weight", "bias")  # the others take constants
 _CONSTANTS: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "pi": math.pi, **{name: name for name in ARRAY_TYPES}}
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.MatMult: operator.matmul,

@@ -87,6 +87,14 @@ def log_softmax(x: Any, axis: Any = -1) -> Any:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
+def rms_norm(x: Any, weight: Any = None, eps: Any = 1e-6) -> Any:
+    return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + eps) * (1 if weight is None else weight)
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Any:
+    return rms_norm(x - np.mean(x, -1, keepdims=True), weight, eps) + (0 if bias is None else bias)
+
+
 def _on_floats(function: Callable[..., Any]) -> Callable[..., Any]:
     """NumPy would give float16 for int8."""
     return lambda x, *args, **kwargs: function(np.asarray(x, np.float64), *args, **kwargs)
@@ -100,14 +108,18 @@ _OF_FLOATS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("tanh", "exp", "exp2", "log", "log1p", "sqrt", "sin", "cos")},
     "erf": _erf,
     "gelu": gelu,
+    "layer_norm": layer_norm,
     "leaky_relu": lambda x, negative_slope=0.01: np.where(x < 0, x * negative_slope, x),
     "log_softmax": log_softmax,
     "logsumexp": logsumexp,
+    "rms_norm": rms_norm,
     "rsqrt": lambda x: x**-0.5,
     "sigmoid": sigmoid,
     "silu": lambda x: x * sigmoid(x),
     "softmax": lambda x, axis=-1: np.exp(log_softmax(x, axis)),
     "softplus": lambda x: np.logaddexp(0, x),
+    "std": lambda x, axis=None, keepdims=False, ddof=0: np.std(x, axis, ddof=ddof, keepdims=keepdims),
+    "var": lambda x, axis=None, keepdims=False, ddof=0: np.var(x, axis, ddof=ddof, keepdims=keepdims),
 }
 _REDUCTIONS = "sum", "mean", "max", "min", "argmax", "argmin"
 FUNCTIONS: dict[str, Callable[..., Any]] = {

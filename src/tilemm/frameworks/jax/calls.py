@@ -29,6 +29,7 @@ from tilemm.runtime.lowered import Lowered
 from tilemm.runtime.passes import Passes
 from tilemm.runtime.placement import backend_for, device_name
 from tilemm.tracing.dialect import Dialect, Library
+from tilemm.tracing.pytree import substituted
 from tilemm.tracing.trace import ArraySpec
 
 LIBRARY = "JAX"
@@ -50,8 +51,15 @@ def _held_as(dtype: DType) -> DType:
     return resolve(jax.dtypes.canonicalize_dtype(dtype.numpy), "A type")
 
 
+def _without_key_type(value: Any) -> Any:
+    """A random key is passed as its words, which is how dropout takes it."""
+    is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(value) if is_key else value
+
+
 def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     refuse_out(out, LIBRARY)
+    args, kwargs = substituted((args, kwargs), _without_key_type)
     deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, dispatcher.options.out_dtype, dialect(args))
     types = [deferred.program.nodes[result].dtype for result in deferred.program.results]
     if types != (held := list(map(_held_as, types))):

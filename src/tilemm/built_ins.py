@@ -1,0 +1,99 @@
+"""The functions that work both inside a fused function and alone on arrays. Each takes `out` and the usual options."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from tilemm.api import built_in, call_built_in
+from tilemm.ir.dtypes import INT64, Kind
+from tilemm.ir.values import ArrayValue
+from tilemm.tracing import arranging, contracting, gathering, statistics, training
+from tilemm.tracing.reducing import Axis
+from tilemm.tracing.trace import result_type
+
+
+def _einsum(spec: str, *arrays: Any) -> Any:
+    """As in tm.matmul, integers on their way to int64 are summed in it."""
+    widens = result_type() is INT64 and all(isinstance(x, ArrayValue) and x.type_.kind < Kind.FLOAT for x in arrays)
+    return contracting.einsum(spec, *(x.converted(INT64) if widens else x for x in arrays))
+
+
+def _cross_entropy(logits: Any, labels: Any, ignore_index: Any, label_smoothing: Any, reduction: str) -> Any:
+    return training.cross_entropy(
+        logits, labels, ignore_index=ignore_index, label_smoothing=label_smoothing, reduction=reduction
+    )
+
+
+@built_in(_einsum)
+def einsum(spec: str, *arrays: Any, out: Any = None, **options: Any) -> Any:
+    """The product of the arrays, summed over each letter that the result lacks, as in `numpy.einsum`."""
+    return call_built_in("einsum", (spec, *arrays), out, options)
+
+
+@built_in(arranging.concatenate)
+def concatenate(arrays: Sequence[Any], axis: int, *, out: Any = None, **options: Any) -> Any:
+    """The arrays end to end along an axis that they have, in their common type."""
+    return call_built_in("concatenate", (arrays, axis), out, options)
+
+
+@built_in(arranging.stack)
+def stack(arrays: Sequence[Any], axis: int, *, out: Any = None, **options: Any) -> Any:
+    """The arrays, which have one shape, side by side along a new axis."""
+    return call_built_in("stack", (arrays, axis), out, options)
+
+
+@built_in(gathering.take_along_axis)
+def take_along_axis(z: Any, indices: Any, axis: int, *, out: Any = None, **options: Any) -> Any:
+    """z's elements at these positions along one axis. One out of range reads NaN, or 0 for integers."""
+    return call_built_in("take_along_axis", (z, indices, axis), out, options)
+
+
+@built_in(statistics.var)
+def var(x: Any, axis: Axis = None, keepdims: bool = False, ddof: float = 0, *, out: Any = None, **options: Any) -> Any:
+    """The sum of the squared distances from the mean, over their number less `ddof`."""
+    return call_built_in("var", (x, axis, keepdims, ddof), out, options)
+
+
+@built_in(statistics.std)
+def std(x: Any, axis: Axis = None, keepdims: bool = False, ddof: float = 0, *, out: Any = None, **options: Any) -> Any:
+    """The square root of `var`. Where it is 0, so is its gradient."""
+    return call_built_in("std", (x, axis, keepdims, ddof), out, options)
+
+
+@built_in(statistics.rms_norm)
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None, **options: Any) -> Any:
+    """x over the root of its mean square along the last axis, times `weight`, in x's type."""
+    return call_built_in("rms_norm", (x, weight, eps), out, options)
+
+
+@built_in(statistics.layer_norm)
+def layer_norm(
+    x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None, **options: Any
+) -> Any:
+    """x with mean 0 and variance 1 along the last axis, times `weight`, plus `bias`, in x's type."""
+    return call_built_in("layer_norm", (x, weight, bias, eps), out, options)
+
+
+@built_in(training.dropout)
+def dropout(z: Any, p: float, key: Any = None, *, out: Any = None, **options: Any) -> Any:
+    """Zeroes each element with probability p, and divides the others by 1 - p.
+
+    `key` is an int, a JAX key or an array of up to 4 integers. One key gives one mask. With torch it can be left out.
+    """
+    return call_built_in("dropout", (z, p, key), out, options)
+
+
+@built_in(_cross_entropy)
+def cross_entropy(
+    logits: Any,
+    labels: Any,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    out: Any = None,
+    **options: Any,
+) -> Any:
+    """Minus the log of each label's softmax probability, with the classes along the last axis."""
+    return call_built_in("cross_entropy", (logits, labels, ignore_index, label_smoothing, reduction), out, options)
