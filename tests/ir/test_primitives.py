@@ -11,7 +11,7 @@ from tilemm.autodiff.passes import Gradient
 from tilemm.frameworks import sharding
 from tilemm.fusion import lowering
 from tilemm.ir import primitives
-from tilemm.ir.dtypes import FLOAT32, FLOAT64, INT64
+from tilemm.ir.dtypes import FLOAT32, FLOAT64, INT64, resolve
 from tilemm.ir.primitives import PRIMITIVES
 from tilemm.ir.rules import Primitive
 from tilemm.ir.shapes import infer_shapes
@@ -23,8 +23,9 @@ from tilemm.runtime.binding import ProgramBinder
 from tilemm.runtime.dispatch import Dispatcher
 from tilemm.testing.sampling import Sample
 
+INDICES = integers(4, 6, dtype=np.int64)
 RULES = "accepts", "shape", "numpy", "derivative", "axis_maps"
-# A primitive, its arguments' shapes, and its type.
+# A primitive, its arguments and its type. An argument is a shape, a size, or indices.
 EXAMPLES = [
     (primitives.Pointwise("multiply"), [(4, 6), (6,)], FLOAT64),
     (primitives.Convert(), [(4, 6)], FLOAT32),
@@ -35,6 +36,11 @@ EXAMPLES = [
     (primitives.Transpose((2, 0, 1)), [(2, 4, 6)], FLOAT64),
     (primitives.Index((1, None, WHOLE, (1, None, 2))), [(2, 4, 6)], FLOAT64),
     (primitives.Assemble(((WHOLE, (0, 2, None)), (WHOLE, 4))), [(4, 6), (4, 2), (4,)], FLOAT64),
+    (primitives.Zeros(), [4, 6], FLOAT64),
+    (primitives.Reshape(), [(2, 4, 6), 2, 3, -1], FLOAT64),
+    (primitives.Take(1), [(4, 6, 2), INDICES[:, :, None]], FLOAT64),
+    (primitives.Take(1), [(4, 6), INDICES[:, :1]], FLOAT64),
+    (primitives.Scatter(), [(4, 6, 2), INDICES, 3], FLOAT64),
     (primitives.Matmul(), [(2, 4, 6), (6, 8)], FLOAT64),
     (primitives.Gram(), [(2, 4, 6), (2, 4, 8)], FLOAT64),
     (primitives.Reduce("sum", (0, 2)), [(2, 4, 6)], FLOAT64),
@@ -50,16 +56,26 @@ def missing_rules(kind):
 
 def program_of(op, shapes, dtype):
     scope = Scope()
-    args = tuple(scope.array("x", FLOAT64, shape) for shape in shapes)
+    args = tuple(
+        scope.literal(x) if isinstance(x, int) else scope.array("x", resolve(x.dtype, "x"), x.shape)
+        for x in arrays_of(shapes)
+    )
+    if not op.reads(args) and op.takes_sizes:
+        scope.array("unused", FLOAT64, ())
     return scope.finish([scope.add(op, args, dtype)])
 
 
 def run(program, *arrays, device="cpu"):
+    arrays = tuple(x for x in arrays if not isinstance(x, int)) or (np.zeros(()),)
     return Dispatcher(ProgramBinder(from_json(to_json(program))), Options(device=device)).call(arrays, {}, None)
 
 
 def arrays_of(shapes):
-    return [integers(*shape, dtype=np.float64, seed=seed) for seed, shape in enumerate(shapes)]
+    return [integers(*x, dtype=np.float64, seed=i) if isinstance(x, tuple) else x for i, x in enumerate(shapes)]
+
+
+def array_shapes(shapes):
+    return [x.shape for x in arrays_of(shapes) if not isinstance(x, int)] or [()]
 
 
 @pytest.mark.parametrize("name", PRIMITIVES)
@@ -81,31 +97,33 @@ def test_its_kernel_gives_its_numpy_meaning(op, shapes, dtype, device):
 def test_its_derivative_is_that_of_its_numpy_meaning(op, shapes, dtype):
     """Each example is linear in each argument, so a difference is exact."""
     arrays = arrays_of(shapes)
-    gradient = Gradient(program_of(op, shapes, dtype), shapes, [], range(len(shapes)))
-    assert gradient.differentiable == [
-        not isinstance(op, primitives.Detach | primitives.Upstream | primitives.Position)
-    ]
+    floats = [number for number, shape in enumerate(shapes) if isinstance(shape, tuple)]
+    gradient = Gradient(program_of(op, shapes, dtype), array_shapes(shapes), [], floats)
+    flat = primitives.Detach | primitives.Upstream | primitives.Position | primitives.Zeros
+    assert gradient.differentiable == [not isinstance(op, flat)]
     if not gradient.differentiable[0]:
         return
     returned = run(gradient.forward, *arrays)
     upstream = integers(*returned[0].shape, dtype=dtype.numpy, seed=9)
     program, gives = gradient.backward([True])
-    inputs = gradient.backward_inputs([*arrays, upstream, *returned[1:]])
+    inputs = gradient.backward_inputs([*arrays[: gradient.arrays], upstream, *returned[1:]])
     found = dict(zip(gives, run(program, *inputs), strict=True))
-    for number, shape in enumerate(shapes):
-        step = integers(*shape, dtype=np.float64, seed=7)
+    for number in floats:
+        step = integers(*shapes[number], dtype=np.float64, seed=7)
         moved = [array + step if i == number else array for i, array in enumerate(arrays)]
         assert (found.get(number, 0) * step).sum() == (upstream * (op.numpy(*moved) - op.numpy(*arrays))).sum()
 
 
 @each_example
 def test_its_halves_along_a_mapped_axis_make_the_whole(op, shapes, dtype):
-    arrays, shape = arrays_of(shapes), infer_shapes(program_of(op, shapes, dtype), shapes)[-1]
-    maps, whole = op.axis_maps(shape, *shapes), np.broadcast_to(op.numpy(*arrays), shape)
+    arrays, shape = arrays_of(shapes), infer_shapes(program_of(op, shapes, dtype), array_shapes(shapes))[-1]
+    maps, whole = op.axis_maps(shape, *map(np.shape, arrays)), np.broadcast_to(op.numpy(*arrays), shape)
     axes = set().union(*maps) - ({op.axis} if isinstance(op, primitives.Position) else set())
-    assert axes
-    for axis in axes:
+    assert axes or isinstance(op, primitives.Zeros)
+    for axis in (axis for axis in axes if axis < 0 or shape[axis] > 1):
         halves = [np.split(x, 2, own[axis]) if axis in own else (x, x) for x, own in zip(arrays, maps, strict=True)]
+        if isinstance(op, primitives.Reshape):  # each part has sizes of its own
+            halves[1 + axis] = (shape[axis] // 2,) * 2
         first, second = (op.numpy(*args) for args in zip(*halves, strict=True))
         expected = [whole] if axis < 0 else np.split(whole, 2, axis)
         for got, wanted in zip([first + second] if axis < 0 else [first, second], expected, strict=True):
@@ -138,32 +156,15 @@ def test_a_missing_rule_is_found_and_nothing_guesses_it():
             use()
 
 
-@dataclass(frozen=True)
-class Rows(Primitive):
-    """As many copies of a vector as its second argument says."""
-
-    name, arity, takes_sizes = "rows", (2,), True
-
-    def reads(self, args):
-        return args[:1]
-
-    def shape(self, x, count):
-        return count.size, *x.shape
-
-
-def test_a_size_can_be_a_node(monkeypatch):
-    entry = lowering.Lowering(lambda op, view, shape: view[1:], lowering.LOWERINGS[primitives.Index].emit)
-    monkeypatch.setitem(lowering.LOWERINGS, Rows, entry)
+def test_a_size_can_be_a_node():
     traces = []
 
     @tm.fuse
     def function(x, n):
         traces.append(1)
-        return x.sibling(Rows(), x, 2 * x.shape[0] + 1 if n is None else n) + 1
+        return x + x.scope.zeros((n * x.shape[0] + 1, 1), FLOAT64)
 
-    for size in (3, 5):
+    for size, n in ((3, 2), (5, 2), (5, 3)):
         x = np.arange(float(size))
-        np.testing.assert_array_equal(function(x, None), np.tile(x + 1, (2 * size + 1, 1)))
-    assert len(traces) == 1
-    with pytest.raises(tm.TraceError, match="depends on a number that each call supplies"):
-        function(x, 4)
+        np.testing.assert_array_equal(function(x, n), np.tile(x, (n * size + 1, 1)))
+    assert len(traces) == 2

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilemm.backends.base import host_view
-from tilemm.backends.cpu_product import multiply
+from tilemm.backends.cpu_product import multiply, scatter
 from tilemm.errors import OptionError
 from tilemm.fusion.chain import Chain
 from tilemm.fusion.formula import Formula
-from tilemm.ir.dtypes import BOOL
+from tilemm.ir.dtypes import BOOL, DType, Kind
 from tilemm.ir.ops import OPS
+from tilemm.ir.primitives.gathers import is_inside
 from tilemm.ir.reductions import REDUCTIONS, State
 from tilemm.ir.rounding import convert, round_to_tf32
 from tilemm.options import Config, Options
@@ -70,10 +71,13 @@ class CpuExecutable:
         ]
         if problem.products and problem.precision_under(self._options.precision) == "tf32":
             operands = [(_rounded(a), _rounded(b)) for a, b in operands]
+        accumulator_types = problem.formula.accumulator_types
         invariance = self._options.batch_invariant, problem.fixed_order
         for block in _blocks(_whole(problem.sizes), _block_of(problem)):
             accumulators = [
-                multiply(a[block[:3]], b[(*block[:2], block[3])], problem.formula.accumulator_types[0], *invariance)
+                scatter(a[block[:3]], b[(*block[:2], block[3])], accumulator_types[0], block[2], problem.m)
+                if problem.scatters
+                else multiply(a[block[:3]], b[(*block[:2], block[3])], accumulator_types[0], *invariance)
                 for a, b in operands
             ]
             for part in _parts(block):
@@ -141,6 +145,8 @@ def _evaluate(
         value: Any
         if step.op in given:
             value = given[step.op][int(step.detail)]
+        elif step.op == "gather":
+            value = _gathered(inputs[int(step.detail)], args[0], step.dtype)
         elif step.op == "literal":
             value = step.detail == "True" if step.dtype is BOOL else step.dtype.numpy.type(step.detail)
         else:
@@ -150,6 +156,16 @@ def _evaluate(
             if last_use[arg] == position:
                 del values[arg]
     return values
+
+
+def _gathered(table: NDArray[Any], indices: NDArray[Any], dtype: DType) -> Any:
+    """The table's last axis is the indexed one."""
+    missing, inside = np.nan if dtype.kind is Kind.FLOAT else 0, is_inside(indices, table.shape[-1])
+    if not table.shape[-1]:
+        return missing
+    chosen = np.where(inside, indices, 0).reshape((1,) * (4 - indices.ndim) + (*indices.shape, 1))
+    found = np.take_along_axis(table, chosen, -1)[..., 0].astype(dtype.numpy)
+    return np.where(inside, found, dtype.numpy.type(missing))
 
 
 def _block_of(problem: Problem) -> tuple[int, int, int, int]:
@@ -184,7 +200,8 @@ def _view(tensor: Tensor, shape: tuple[int, ...], addresses: Sequence[int]) -> N
     if tensor.buffer is None:
         return np.broadcast_to(np.int64(0), shape)
     start = addresses[tensor.buffer] + tensor.offset * tensor.dtype.size
-    return host_view(start, Layout(shape, tensor.strides, tensor.dtype))
+    more = tensor.indexed or ()
+    return host_view(start, Layout((*shape, *more[:1]), (*tensor.strides, *more[1:]), tensor.dtype))
 
 
 def _rounded(operand: NDArray[Any]) -> NDArray[Any]:

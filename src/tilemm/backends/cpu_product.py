@@ -41,6 +41,16 @@ def multiply(a: NDArray[Any], b: NDArray[Any], accumulator_type: DType, any_m: b
     return np.broadcast_to(whole[:, :, : shape[2], : shape[3]], shape)
 
 
+def scatter(indices: NDArray[Any], terms: NDArray[Any], accumulator_type: DType, rows: slice, m: int) -> NDArray[Any]:
+    """These rows of a result that has m. The arrays have four axes, and k is the last."""
+    targets = indices[:, :, 0].astype(np.int64)
+    targets = np.where(targets < 0, targets + m, targets)
+    outer, inner, k = np.nonzero((targets >= rows.start) & (targets < rows.stop))
+    sums = np.zeros((*indices.shape[:3], terms.shape[2]), accumulator_type.numpy)
+    np.add.at(sums, (outer, inner, targets[outer, inner, k] - rows.start), terms[outer, inner, :, k].astype(sums.dtype))
+    return sums
+
+
 def _in_blocks(x: NDArray[Any], rows: int) -> NDArray[Any]:
     padded = np.zeros((*x.shape[:2], x.shape[2] + -x.shape[2] % rows, x.shape[3]), x.dtype)
     padded[:, :, : x.shape[2]] = x

@@ -13,7 +13,7 @@ from tilemm.fusion.emitter import Emitter, Scalars, Term
 from tilemm.fusion.formula import Step
 from tilemm.fusion.jobs import Job
 from tilemm.fusion.lowering import emit_terms
-from tilemm.fusion.offers import MAX_OUTPUTS, Accumulated, Offer, offer_of
+from tilemm.fusion.offers import MAX_OUTPUTS, Accumulated, Offer, offer_within
 from tilemm.fusion.progress import Progress
 from tilemm.fusion.views import Access
 from tilemm.ir.graph import without_views
@@ -26,7 +26,7 @@ class OpenFusion:
     def __init__(self, first: Offer, progress: Progress, scalars: Scalars) -> None:
         self._progress, self._scalars = progress, scalars
         self._nodes, self._shapes = progress.jobs.nodes, progress.jobs.shapes
-        self._shape = views.squeezed(first.job.shape)
+        self._shape = first.shape
         self._main = Emitter(self._nodes, scalars)
         self._products: list[Accumulated] = []
         self._full_size: set[Term] = set()
@@ -38,11 +38,13 @@ class OpenFusion:
     def gains_from(self, offer: Offer) -> bool:
         """Whether the job fits, and shares a product, an operand or a full-size input with those that are here."""
         main, products = self._main, list(self._products)
-        if views.squeezed(offer.job.shape) != self._shape or len(main.inputs) + offer.inputs > limits.MAX_JOINED_INPUTS:
+        if offer.shape != self._shape or len(main.inputs) + offer.inputs > limits.MAX_JOINED_INPUTS:
             return False
         if len(main.outputs) >= MAX_OUTPUTS if offer.job.target else len(main.reductions) >= limits.MAX_REDUCTIONS:
             return False
-        if limits.misfits(offer) or any(limits.slot_of(products, one) is None for one in offer.products.values()):
+        if limits.misfits(offer, self._progress.jobs) or any(
+            limits.slot_of(products, one) is None for one in offer.products.values()
+        ):
             return False
         if not limits.can_reduce(set(offer.axes).union(*self._finishes), products, len(self._shape)):
             return False
@@ -54,10 +56,10 @@ class OpenFusion:
         job, given = offer.job, self._reads(offer)
         for term, product in offer.products.items():
             node, slot = self._nodes[term[0]], limits.slot_of(self._products, product)
-            assert slot is not None and isinstance(node.op, Product)
+            assert slot is not None
             given[term] = Step("product", (), product[1], slot)
-            operands = tuple(without_views(self._nodes, arg) for arg in node.args)
-            self.computations[operands] = 2 if node.op.recomputed else 1
+            operands = tuple(without_views(self._nodes, arg) for arg in node.reads)
+            self.computations[operands] = 2 if isinstance(node.op, Product) and node.op.recomputed else 1
         self._full_size |= offer.full_size
         emit_terms(self._main, self._shapes, offer.terms, given)
         self.jobs.append(job)
@@ -81,9 +83,9 @@ class OpenFusion:
                 continue
             for axes, (finish, _) in self._finishes.items():
                 kept = [axis for axis in range(len(self._shape)) if axis not in axes]
-                if views.squeezed(job.shape) != tuple(self._shape[axis] for axis in kept):
+                if views.whole_view(job.shape, self._shape, kept) is None:
                     continue
-                offer = offer_of(job, progress, views.whole_view(job.shape, kept))
+                offer = offer_within(job, progress, self._shape, kept)
                 if not offer or offer.products or len(finish.inputs) + offer.inputs > limits.MAX_JOINED_INPUTS:
                     break
                 if all(term in finish.emitted for term in offer.reduced):
@@ -117,7 +119,8 @@ class OpenFusion:
         return Fusion(self._shape, tuple(product for product, _ in self._products), self._main.finish(fast), finishes)
 
     def _reads(self, offer: Offer) -> dict[Term, Access | Step]:
-        return {(position, view): self._progress.access_to(position).through(view) for position, view in offer.stored}
+        stored = {(position, view): self._progress.access_to(position).through(view) for position, view in offer.stored}
+        return {**stored, **offer.tables}
 
 
 def finish_all(opened: Sequence[OpenFusion]) -> list[Fusion]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilemm.fusion.chain import Buffer, Chain, Fusion, Maths
-from tilemm.fusion.views import Access, Walk
+from tilemm.fusion.views import INDEXED, Access, Run, along
 
 
 def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
@@ -15,10 +15,13 @@ def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
     def shifted(axis: int | None) -> int | None:
         return None if axis is None else axis + 1
 
+    def moved(run: Run) -> Run:
+        return run if run.axis == INDEXED else run._replace(axis=run.axis + 1)
+
     def access(old: Access) -> Access:
         has_axis = old.buffer is not None and (old.buffer >= chain.arrays or batched[old.buffer])
-        view = (walk._replace(axis=shifted(walk.axis)) for walk in old.view)
-        return old._replace(view=(Walk(0), *view) if has_axis else tuple(view))
+        view = (walk._replace(runs=tuple(map(moved, walk.runs))) for walk in old.view)
+        return old._replace(view=(along(0, size), *view) if has_axis else tuple(view))
 
     def maths(old: Maths) -> Maths:
         return old._replace(inputs=tuple(map(access, old.inputs)), outputs=tuple(map(access, old.outputs)))

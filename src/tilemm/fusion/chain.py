@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from tilemm.fusion.formula import Formula
 from tilemm.fusion.views import Access
 from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
+
+_OPERAND_ALIGNMENT = 16  # bytes
 
 
 class TileProduct(NamedTuple):
@@ -20,6 +23,7 @@ class TileProduct(NamedTuple):
     row_axis: int | None
     column_axis: int | None
     precision: str | None  # its own, which overrides the option
+    scatters: bool = False  # `a` has an index for each k, and stands for the matrix with a 1 in that row
 
     def swapped(self) -> TileProduct:
         return self._replace(a=self.b, b=self.a, row_axis=self.column_axis, column_axis=self.row_axis)
@@ -61,6 +65,14 @@ class Buffer(NamedTuple):
     shape: Shape
     dtype: DType
     is_operand: bool = False
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """An operand's rows are padded to whole vectors, so that the tensor cores take it as it is."""
+        sizes = list(self.shape)
+        if self.is_operand and sizes:
+            sizes[-1] += -sizes[-1] % (_OPERAND_ALIGNMENT // self.dtype.size)
+        return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
 
 
 @dataclass(frozen=True)

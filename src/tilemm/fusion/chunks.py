@@ -16,7 +16,7 @@ from tilemm.fusion.formula import Formula, Output, Step
 from tilemm.fusion.jobs import Job, Jobs
 from tilemm.fusion.views import Access
 from tilemm.ir.dtypes import DType
-from tilemm.ir.primitives import Convert
+from tilemm.ir.primitives import Convert, Product
 from tilemm.ir.shapes import Shape
 
 SMALLEST_BYTES, LARGEST_BYTES = 32 << 20, 256 << 20
@@ -35,7 +35,7 @@ def find_chunked_operands(jobs: Jobs) -> dict[Job, ChunkedOperand]:
     found = {}
     for operand, users in jobs.users.items():
         node, shape = jobs.nodes[operand], jobs.shapes[operand]
-        if node.op != Convert(chunked=True):
+        if node.op != Convert(chunked=True) or not all(isinstance(jobs.nodes[u].op, Product) for u in users):
             continue
         sums_bytes = sum(math.prod(jobs.shapes[user]) * node.dtype.compute.size for user in users)
         if (chunk := _chunk_shape(shape, node.dtype, sums_bytes)) == shape:
@@ -45,6 +45,8 @@ def find_chunked_operands(jobs: Jobs) -> dict[Job, ChunkedOperand]:
         maker = jobs.all[home.jobs.bit_length() - 1]
         for user in users:
             jobs.require(user)
+        for job in (maker, *jobs.all[first:]):
+            job.keeps_its_axes = True
         for job in jobs.all[first:]:
             maker.after |= jobs.needs(job) & ~maker.bit
         found[maker] = ChunkedOperand(home.access.buffer, shape, chunk, jobs.all[first:])
@@ -86,7 +88,10 @@ def _restricted(fusion: Fusion, operand: ChunkedOperand, corner: tuple[int, ...]
     def moved(access: Access) -> Access:
         if access.buffer == operand.buffer:
             return access
-        view = (walk._replace(start=walk.start + walk.step * starts.get(walk.axis, 0)) for walk in access.view)  # type: ignore[arg-type]
+        view = (
+            walk._replace(start=walk.start + sum(run.step * starts.get(run.axis, 0) for run in walk.runs))
+            for walk in access.view
+        )
         return access._replace(view=tuple(view))
 
     def cut(shape: Shape, first_axis: int) -> Shape:

@@ -9,14 +9,14 @@ is on its way to memory anyway, the earlier one stores it unrounded. If it is on
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from tilemm.fusion import chunks, limits
+from tilemm.fusion import chunks, limits, views
 from tilemm.fusion.assembly import OpenFusion, finish_all
 from tilemm.fusion.chain import Chain
-from tilemm.fusion.emitter import Scalars
+from tilemm.fusion.emitter import Scalars, Term
 from tilemm.fusion.jobs import Jobs
-from tilemm.fusion.offers import Offer, offer_of
+from tilemm.fusion.offers import Offer, offer_of, offer_within
 from tilemm.fusion.progress import Progress
 from tilemm.ir.graph import Program, pointwise_sources
 from tilemm.ir.shapes import Shape
@@ -24,9 +24,9 @@ from tilemm.ir.shapes import Shape
 _MAX_OFFERS = 32  # for one fusion, so that cutting stays linear where very many jobs are ready
 
 
-def cut(program: Program, shapes: Sequence[Shape], scattered: Collection[int] = ()) -> Chain:
-    """`scattered` are the arrays whose leading axes cannot be walked as one."""
-    jobs = Jobs(program, shapes, scattered)
+def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> Chain:
+    """`strides` are the arrays', and then those of any results that are not contiguous."""
+    jobs = Jobs(program, shapes, strides)
     chunked = chunks.find_chunked_operands(jobs)
     writes = (job.node for job in jobs.all if job.target and job.node is not None and job not in chunked)
     on_their_way_to_memory = pointwise_sources(jobs.nodes, writes)
@@ -35,14 +35,18 @@ def cut(program: Program, shapes: Sequence[Shape], scattered: Collection[int] = 
     opened: list[OpenFusion] = []
 
     while progress.ready:
+        known = len(jobs.all)
         offers = _offers(progress)
+        if len(jobs.all) > known:  # a reshape has to be stored first
+            continue
         # A product first, since a job with none can often ride along with one.
         first = min(offers, key=lambda offer: (not offer.products, offer.job.node or 0))
-        if too_much := limits.parts_to_store(first, jobs) or limits.misfits(first):
+        if too_much := limits.parts_to_store(first, jobs) or limits.misfits(first, jobs):
             for position in too_much:
                 jobs.require(position)
             progress.advance(0)
             continue
+        first, offers = _aligned(first, offers, progress)
         opened.append(fusion := OpenFusion(first, progress, scalars))
         if first.job in chunked:
             fusion.close(worth_storing=())
@@ -52,7 +56,7 @@ def cut(program: Program, shapes: Sequence[Shape], scattered: Collection[int] = 
                 opened.append(OpenFusion(offer, progress, scalars))
                 opened[-1].close(on_their_way_to_memory)
             continue
-        others = [offer for offer in offers if offer is not first and offer.job not in chunked]
+        others = [offer for offer in offers if offer.job not in chunked]
         while joiner := next(filter(fusion.gains_from, others), None):
             others = [offer for offer in others if offer is not joiner]
             fusion.take(joiner)
@@ -76,3 +80,22 @@ def _offers(progress: Progress) -> list[Offer]:
         if offer := offer_of(job, progress):
             offers.append(offer)
     return sorted(offers, key=lambda offer: offer.job.bit)
+
+
+def _aligned(first: Offer, offers: list[Offer], progress: Progress) -> tuple[Offer, list[Offer]]:
+    """Jobs that see one value in different shapes can share a fusion whose axes are split for all of them."""
+
+    def sources(offer: Offer) -> set[Term]:
+        return set(offer.products or offer.full_size)
+
+    def within(offer: Offer, shape: Shape) -> Offer | None:
+        return offer if offer.shape == shape else offer_within(offer.job, progress, shape)
+
+    for other in offers:
+        related = not {node for node, _ in sources(first)}.isdisjoint(node for node, _ in sources(other))
+        if related and (shape := views.refined(first.shape, other.shape)) and shape != first.shape:
+            one, two = within(first, shape), within(other, shape)
+            if one and two and sources(one) & sources(two) and not limits.misfits(one, progress.jobs):
+                first = one
+    others = (within(offer, first.shape) for offer in offers if offer.job is not first.job)
+    return first, [offer for offer in others if offer]

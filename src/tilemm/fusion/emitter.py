@@ -8,7 +8,7 @@ from tilemm.errors import TraceError
 from tilemm.fusion.chain import Maths
 from tilemm.fusion.formula import Formula, Output, Reduced, Step, steps_behind
 from tilemm.fusion.views import Access, View
-from tilemm.ir.dtypes import BOOL, DType
+from tilemm.ir.dtypes import BOOL, INT64, DType
 from tilemm.ir.graph import MAX_ARRAYS, Node
 from tilemm.ir.primitives import Literal
 from tilemm.ir.reductions import REDUCTIONS
@@ -44,10 +44,16 @@ class Emitter:
         return self.step(Step("literal", (), dtype, repr(convert_number(value, dtype).item())))
 
     def input(self, access: Access) -> int:
+        return self.step(Step("input", (), access.dtype.compute, self._number_of(access)))
+
+    def gather(self, table: Access, index: Term) -> int:
+        return self.step(Step("gather", (self.value(index, INT64),), table.dtype.compute, self._number_of(table)))
+
+    def _number_of(self, access: Access) -> int:
         number = self.inputs.setdefault(access, len(self.inputs))
         if number >= MAX_INPUTS:
             raise TraceError(f"This function reads more than {MAX_INPUTS} different slices in one kernel. Split it.")
-        return self.step(Step("input", (), access.dtype.compute, number))
+        return number
 
     def value(self, term: Term, dtype: DType) -> int:
         """A number, or a term that has been emitted, in this compute type."""

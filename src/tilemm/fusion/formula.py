@@ -20,6 +20,7 @@ class Step(NamedTuple):
     product   the finished sum of product number `detail`. Arguments are the amax by which each operand was scaled.
     reduced   the finished value of reduction number `detail`, after its partials are merged
     input     input number `detail`, widened to its compute type
+    gather    the element of input number `detail` that the argument indexes, or else NaN or 0
     scalar    run-time scalar number `detail`
     literal   the number whose repr is `detail`
     convert   the argument, rounded to `dtype` and widened to that type's compute type

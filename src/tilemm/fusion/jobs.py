@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from tilemm.fusion.lowering import arguments_of
 from tilemm.fusion.views import Access, View
 from tilemm.ir.dtypes import DType
 from tilemm.ir.graph import Node, Program, without_views
-from tilemm.ir.primitives import Array, Assemble, Convert, Gram, Product, Reduce, Transpose
+from tilemm.ir.primitives import Array, Assemble, Convert, Gram, Product, Reduce, Reshape, Scatter, Take, Transpose
 from tilemm.ir.shapes import Shape
 
 
@@ -27,6 +27,7 @@ class Job:
     target: Access | None = None  # in the node's own axes
     reduction: tuple[int, Reduce] | None = None  # the node and its primitive, for a job with no target
     after: int = 0  # the jobs that must run first, beside those that its values need
+    keeps_its_axes: bool = False  # its fusion must not split them
 
 
 class Home(NamedTuple):
@@ -37,7 +38,7 @@ class Home(NamedTuple):
 
 
 def _operands_of(product: Node) -> list[tuple[int, bool]]:
-    return [(argument, isinstance(product.op, Gram)) for argument in product.args]
+    return [(argument, isinstance(product.op, Gram)) for argument in product.reads]
 
 
 def _is_done_by_the_store(node: Node, target: Access) -> bool:
@@ -45,9 +46,9 @@ def _is_done_by_the_store(node: Node, target: Access) -> bool:
 
 
 class Jobs:
-    def __init__(self, program: Program, shapes: Sequence[Shape], scattered: Collection[int]) -> None:
-        """`scattered` are the arrays whose leading axes cannot be walked as one."""
-        self.nodes, self.shapes, self._scattered = program.nodes, shapes, scattered
+    def __init__(self, program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> None:
+        """`strides` are the arrays', and then those of any results that are not contiguous."""
+        self.nodes, self.shapes, self._strides = program.nodes, shapes, strides
         self.arrays = len(program.inputs(Array))
         self.buffers: list[Buffer] = []
         self.all: list[Job] = []
@@ -55,7 +56,8 @@ class Jobs:
         self.rounded: dict[tuple[int, DType], Home] = {}  # each node that some job stores, by its type there
         self.required: dict[int, Home] = {}  # nodes that every reader must take from memory
         self.users: dict[int, list[int]] = {}  # the products of each computed operand
-        self._operands: dict[tuple[int, bool], tuple[int, Home]] = {}  # by node, and whether its axes merge
+        self._operands: dict[tuple[int, bool], Home] = {}  # by node, and whether its leading axes must merge
+        self._tables: dict[int, Home] = {}  # of each gather
         self._read: set[int] = set()
 
         for result in program.results:
@@ -73,18 +75,24 @@ class Jobs:
         node = self.nodes[position]
         if isinstance(node.op, Reduce):
             return any(self.shapes[node.args[0]][axis] == 0 for axis in node.op.axes)
-        return isinstance(node.op, Product) and 0 in node.op.depth(self.shapes[node.args[0]])
+        return node.op.sums and 0 in self.depth(position)
+
+    def depth(self, product: int) -> Shape:
+        op, first = self.nodes[product].op, self.shapes[self.nodes[product].args[0]]
+        return op.depth(first) if isinstance(op, Product) else first[-2:-1]
 
     def operand(self, product: int, which: int, view: View) -> Access:
-        operand = _operands_of(self.nodes[product])[which]
-        (stored, home), term = self._operands[operand], (operand[0], view)
-        while term[0] != stored:
-            (term,) = arguments_of(self.nodes, self.shapes, term)
-        return home.access.through(term[1])
+        return self._operands[_operands_of(self.nodes[product])[which]].access.through(view)
+
+    def table(self, gather: int, op: Take, view: View) -> Access:
+        shape = self.shapes[self.nodes[gather].args[0]]
+        walks = list(views.broadcast(view, shape))
+        walks[op.axis] = views.along(views.INDEXED, shape[op.axis])
+        return self._tables[gather].access.through(tuple(walks))._replace(indexed=shape[op.axis])
 
     def new_buffer(self, position: int, dtype: DType, is_operand: bool = False) -> Access:
         self.buffers.append(Buffer(self.shapes[position], dtype, is_operand))
-        return Access(self.arrays + len(self.buffers) - 1, dtype, views.identity(self.nodes[position].ndim))
+        return Access(self.arrays + len(self.buffers) - 1, dtype, views.identity(self.shapes[position]))
 
     def store(self, position: int, dtype: DType, is_operand: bool = False) -> Home:
         access = self.new_buffer(position, dtype, is_operand)
@@ -95,16 +103,13 @@ class Jobs:
             self.required[position] = self.store(position, self.nodes[position].dtype.compute)
 
     def _write(self, position: int, target: Access, after: int) -> int:
-        """Transposes and assembled pieces are written through a view of the target, so they cost no launch."""
+        """Views and assembled pieces are written through a view of the target, so they cost no launch."""
         homes = [(position, target)]
-        node = self.nodes[position]
-        while isinstance(node.op, Transpose) or _is_done_by_the_store(node, target):
-            if isinstance(node.op, Transpose):
-                target = target.through(tuple(map(views.Walk, node.op.axes)))
-            position = node.args[0]
-            node = self.nodes[position]
+        while (beneath := self._target_of_argument(position, target)) is not None:
+            position, target = self.nodes[position].args[0], beneath
             homes.append((position, target))
 
+        node = self.nodes[position]
         shape = self.shapes[position]
         if isinstance(node.op, Assemble):
             pieces = node.args[1:]
@@ -112,13 +117,22 @@ class Jobs:
                 after |= self._add(None, shape, target, after=after).bit
             jobs = after
             for piece, subscripts in zip(pieces, node.op.places, strict=True):
-                part = views.subscripted(subscripts, shape, views.identity(self.nodes[piece].ndim))
+                part = views.subscripted(subscripts, shape, views.identity(self.shapes[piece]))
                 jobs |= self._write(piece, target.through(part), after)
         else:
             jobs = self._add(position, shape, target, after=after).bit
         for stored, access in homes:
             self.rounded.setdefault((stored, access.dtype), Home(access, jobs))
         return jobs
+
+    def _target_of_argument(self, position: int, target: Access) -> Access | None:
+        node = self.nodes[position]
+        if isinstance(node.op, Transpose):
+            own = views.identity(self.shapes[node.args[0]])
+            return target.through(tuple(own[axis] for axis in node.op.axes))
+        if isinstance(node.op, Reshape):
+            return self._reshaped(target, self.shapes[position], self.shapes[node.args[0]])
+        return target if _is_done_by_the_store(node, target) else None
 
     def _add(self, node: int | None, shape: Shape, target: Access | None = None, after: int = 0) -> Job:
         self.all.append(Job(1 << len(self.all), node, shape, target, after=after))
@@ -128,29 +142,90 @@ class Jobs:
 
     def _visit(self, position: int) -> None:
         node = self.nodes[position]
-        if isinstance(node.op, Product):
+        if isinstance(node.op, Product | Scatter):
             for operand in _operands_of(node):
                 if operand not in self._operands:
                     self._operands[operand] = self._place_operand(*operand)
-                self.users.setdefault(self._operands[operand][0], []).append(position)
+                self.users.setdefault(without_views(self.nodes, operand[0]), []).append(position)
         elif isinstance(node.op, Reduce):
             job = self.reductions[position] = self._add(node.args[0], self.shapes[node.args[0]])
             job.reduction = position, node.op
         elif isinstance(node.op, Assemble):
             self.require(position)
+        elif isinstance(node.op, Take):
+            self._tables[position] = self._place_table(node.args[0])
+            self._read.add(node.args[1])
+        elif isinstance(node.op, Reshape) and (home := self._view_of_an_array(position)):
+            self.required[position] = home  # whatever view a fusion takes of it, its axes need no splitting
         else:
             self._read.update(node.reads)
 
-    def _place_operand(self, position: int, merges_axes: bool) -> tuple[int, Home]:
-        stored = position if merges_axes else without_views(self.nodes, position)
-        node = self.nodes[stored]
-        plain = views.identity(node.ndim)
-        if isinstance(node.op, Array) and not (merges_axes and node.op.number in self._scattered):
-            return stored, Home(Access(node.op.number, node.dtype, plain), 0)
-        home = self.rounded.get((stored, node.dtype))
-        if home is None or (merges_axes and home.access.view != plain):
-            home = self.store(stored, node.dtype, is_operand=True)
-        return stored, home
+    # ---- Views of what is in memory
+
+    def _reshaped(self, access: Access, shape: Shape, new: Shape) -> Access | None:
+        assert access.buffer is not None
+        given = access.buffer < len(self._strides)
+        strides = self._strides[access.buffer] if given else self.buffers[access.buffer - self.arrays].strides
+        return access.reshaped(shape, new, strides)
+
+    def _viewed(self, position: int, base: int, home: Home | None) -> Home | None:
+        """Where a view is, given where the value beneath it is. None if its strides do not allow that."""
+        if position == base or home is None:
+            return home
+        node, shape = self.nodes[position], self.shapes[position]
+        if (home := self._viewed(node.args[0], base, home)) is None:
+            return None
+        if isinstance(node.op, Reshape):
+            access = self._reshaped(home.access, self.shapes[node.args[0]], shape)
+            return access and home._replace(access=access)
+        ((_, view),) = arguments_of(self.nodes, self.shapes, (position, views.identity(shape)))
+        return home._replace(access=home.access.through(view))
+
+    def _view_of_an_array(self, position: int) -> Home | None:
+        node = self.nodes[base := without_views(self.nodes, position)]
+        if not isinstance(node.op, Array):
+            return None
+        return self._viewed(
+            position, base, Home(Access(node.op.number, node.dtype, views.identity(self.shapes[base])), 0)
+        )
+
+    def _place_operand(self, position: int, merges_axes: bool) -> Home:
+        base, dtype, shape = without_views(self.nodes, position), self.nodes[position].dtype, self.shapes[position]
+
+        def serves(home: Home | None) -> Home | None:
+            rows = math.prod(shape[:-1]), *shape[-1:]
+            return home if home and (not merges_axes or self._reshaped(home.access, shape, rows)) else None
+
+        if not isinstance(self.nodes[base].op, Array) and (base, dtype) not in self.rounded:
+            trial = Home(self.new_buffer(base, dtype, is_operand=True), 0)
+            would_serve = serves(self._viewed(position, base, trial))
+            self.buffers.pop()
+            if would_serve:
+                self.store(base, dtype, is_operand=True)
+        found = serves(self._view_of_an_array(position)) or serves(
+            self._viewed(position, base, self.rounded.get((base, dtype)))
+        )
+        if found or not self.nodes[position].op.is_view:
+            return found or self.store(position, dtype, is_operand=True)
+        if merges_axes or isinstance(self.nodes[position].op, Reshape):
+            return serves(self.rounded.get((position, dtype))) or self.store(position, dtype, is_operand=True)
+        beneath = self.nodes[position].args[0]
+        home = self._viewed(position, beneath, self._place_operand(beneath, False))
+        assert home
+        return home
+
+    def _place_table(self, position: int) -> Home:
+        if home := self._view_of_an_array(position):
+            return home
+        base = position
+        while self.nodes[base].op.is_view and not isinstance(self.nodes[base].op, Reshape):
+            base = self.nodes[base].args[0]
+        node = self.nodes[base]
+        if not (isinstance(node.op, Convert) and (home := self.rounded.get((base, node.dtype)))):
+            self.require(base)
+        home = self._viewed(position, base, home or self.required[base])
+        assert home
+        return home
 
     def _find_needs(self) -> list[int]:
         needs = [0] * len(self.nodes)
@@ -158,9 +233,11 @@ class Jobs:
             node = self.nodes[position]
             if self.is_empty_sum(position):
                 continue
-            if isinstance(node.op, Product):
+            if isinstance(node.op, Product | Scatter):
                 for operand in _operands_of(node):
-                    needs[position] |= self._operands[operand][1].jobs
+                    needs[position] |= self._operands[operand].jobs
+            elif isinstance(node.op, Take):
+                needs[position] = self._tables[position].jobs | needs[node.args[1]]
             elif isinstance(node.op, Reduce):
                 needs[position] = self.reductions[position].bit
             elif isinstance(node.op, Assemble):

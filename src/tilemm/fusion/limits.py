@@ -49,13 +49,15 @@ def parts_to_store(offer: Offer, jobs: Jobs) -> set[int]:
     return parts
 
 
-def misfits(offer: Offer) -> set[int]:
+def misfits(offer: Offer, jobs: Jobs) -> set[int]:
     """The products that one kernel cannot compute for this job. They get fusions of their own."""
     kept: list[Accumulated] = []
     found = set()
     for (position, view), product in reversed(offer.products.items()):
         repeats = views.axes_of(view) != views.axes_of(offer.view)
-        if repeats or slot_of(kept, product) is None or not can_reduce(offer.axes, kept, len(offer.view)):
+        if product[0].scatters and view[-2] != views.along(view[-2].axis or 0, jobs.shapes[position][-2]):
+            found.add(position)  # an index must be the kernel's own row
+        elif repeats or slot_of(kept, product) is None or not can_reduce(offer.axes, kept, len(offer.shape)):
             found.add(position)
     return found
 
@@ -65,14 +67,21 @@ def slot_of(products: list[Accumulated], wanted: Accumulated) -> int | None:
     product, accumulator = wanted
 
     def form(product: TileProduct) -> tuple[object, ...]:
-        return product.row_axis, product.column_axis, product.a.dtype, product.b.dtype, product.precision
+        return (
+            product.row_axis,
+            product.column_axis,
+            product.a.dtype,
+            product.b.dtype,
+            product.precision,
+            product.scatters,
+        )
 
     # A split float32 product adds its two small parts in the order of its operands, so that must stay.
     if products and form(product) != form(products[0][0]) and product.a.dtype is not FLOAT32:
         product = product.swapped()
     if (product, accumulator) not in products:
         alike = all((form(product), accumulator) == (form(other), dtype) for other, dtype in products)
-        if len(products) == MAX_PRODUCTS or not alike:
+        if len(products) == MAX_PRODUCTS or not alike or (products and product.scatters):
             return None
         products.append((product, accumulator))
     return products.index((product, accumulator))

@@ -10,7 +10,7 @@ from tilemm.errors import TraceError
 from tilemm.fusion import views
 from tilemm.fusion.emitter import Emitter, Term
 from tilemm.fusion.formula import Step
-from tilemm.fusion.views import Access, View
+from tilemm.fusion.views import Access, Misfit, View
 from tilemm.ir import primitives
 from tilemm.ir.dtypes import INT64, DType
 from tilemm.ir.graph import MAX_OPERATIONS, Node
@@ -23,14 +23,14 @@ _MAX_TERMS = 16 * MAX_OPERATIONS
 
 
 class Lowering(NamedTuple):
-    # From the primitive, the node's view and the shape of an argument that it reads, to that argument's view.
+    # From the primitive, the node's view and shape, and the shape of an argument that it reads, to that one's view.
     # None if it takes no argument from the registers of its own launch.
-    argument_view: Callable[[Any, View, Shape], View] | None
+    argument_view: Callable[[Any, View, Shape, Shape], View] | None
     # From the emitter, the primitive, the node's type, its view and those arguments, to the step that has its value.
     emit: Callable[[Emitter, Any, DType, View, list[Term]], int]
 
 
-def _broadcast(op: Primitive, view: View, shape: Shape) -> View:
+def _broadcast(op: Primitive, view: View, own: Shape, shape: Shape) -> View:
     return views.broadcast(view, shape)
 
 
@@ -44,8 +44,7 @@ def _pointwise(emitter: Emitter, op: primitives.Pointwise, dtype: DType, view: V
     return emitter.step(Step(op.function, values, result.compute))
 
 
-# A product or a reduction is the kernel's own work, and is given to `emit_terms`. Only one over no elements is here.
-_EMPTY_PRODUCT = Lowering(None, lambda emitter, op, dtype, view, args: emitter.literal(0, dtype.compute))
+_ZEROS = Lowering(None, lambda emitter, op, dtype, view, args: emitter.literal(0, dtype.compute))
 
 LOWERINGS: dict[type[Primitive], Lowering] = {
     primitives.Array: Lowering(None, lambda emitter, op, dtype, view, _: emitter.input(Access(op.number, dtype, view))),
@@ -60,11 +59,15 @@ LOWERINGS: dict[type[Primitive], Lowering] = {
     primitives.Broadcast: Lowering(
         _broadcast, lambda emitter, op, dtype, _, args: emitter.value(args[0], dtype.compute)
     ),
-    primitives.Upstream: Lowering(None, lambda emitter, op, dtype, view, _: emitter.literal(0, dtype.compute)),
-    primitives.Transpose: Lowering(lambda op, view, shape: tuple(view[axis] for axis in op.inverse.axes), _unchanged),
-    primitives.Index: Lowering(lambda op, view, shape: views.subscripted(op.subscripts, shape, view), _unchanged),
-    primitives.Matmul: _EMPTY_PRODUCT,
-    primitives.Gram: _EMPTY_PRODUCT,
+    primitives.Upstream: _ZEROS,
+    primitives.Zeros: _ZEROS,
+    primitives.Reshape: Lowering(lambda op, view, own, shape: views.reshaped(shape, own, view), _unchanged),
+    primitives.Transpose: Lowering(lambda op, view, *_: tuple(view[axis] for axis in op.inverse.axes), _unchanged),
+    primitives.Index: Lowering(lambda op, view, _, shape: views.subscripted(op.subscripts, shape, view), _unchanged),
+    # A product or a reduction is the kernel's own work, and is given to `emit_terms`. One over no elements is here.
+    primitives.Matmul: _ZEROS,
+    primitives.Gram: _ZEROS,
+    primitives.Scatter: _ZEROS,
     primitives.Reduce: Lowering(
         None, lambda emitter, op, dtype, view, _: emitter.literal(REDUCTIONS[op.kind].empty or 0, dtype)
     ),
@@ -73,6 +76,7 @@ LOWERED_ELSEWHERE = (
     *(primitives.Number, primitives.Literal, primitives.Size),  # on the host
     *(primitives.Detach, primitives.CustomGradient),  # rewrites/gradient_marks.py drops them
     primitives.Assemble,  # jobs.py stores it piece by piece
+    primitives.Take,  # `emit_terms` is given its table
 )
 
 
@@ -84,8 +88,15 @@ def _lowering(op: Primitive) -> Lowering:
 
 def arguments_of(nodes: Sequence[Node], shapes: Sequence[Shape], term: Term) -> list[Term]:
     node, view = nodes[term[0]], term[1]
-    argument_view = _lowering(node.op).argument_view
-    return [(arg, argument_view(node.op, view, shapes[arg])) for arg in node.reads] if argument_view else []
+    if isinstance(node.op, primitives.Take):
+        return [(node.args[1], views.broadcast(view, shapes[node.args[1]]))]
+    if not (argument_view := _lowering(node.op).argument_view):
+        return []
+    try:
+        return [(arg, argument_view(node.op, view, shapes[term[0]], shapes[arg])) for arg in node.reads]
+    except Misfit as misfit:
+        misfit.position = term[0]
+        raise
 
 
 def expand(nodes: Sequence[Node], shapes: Sequence[Shape], root: Term, in_memory: Callable[[int], bool]) -> list[Term]:
@@ -109,12 +120,14 @@ def expand(nodes: Sequence[Node], shapes: Sequence[Shape], root: Term, in_memory
 def emit_terms(
     emitter: Emitter, shapes: Sequence[Shape], terms: Sequence[Term], given: Mapping[Term, Access | Step]
 ) -> None:
-    """`given` has the terms that are read from memory, and the products and reductions."""
+    """`given` has the terms that are read from memory, the tables of gathers, and the products and reductions."""
     for term in terms:
         if term in emitter.emitted:
             continue
         source, node = given.get(term), emitter.nodes[term[0]]
-        if isinstance(source, Access):
+        if isinstance(source, Access) and source.indexed is not None:
+            emitter.emitted[term] = emitter.gather(source, *arguments_of(emitter.nodes, shapes, term))
+        elif isinstance(source, Access):
             emitter.emitted[term] = emitter.input(source)
         elif source:
             emitter.emitted[term] = emitter.step(source)

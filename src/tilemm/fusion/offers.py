@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tilemm.fusion import views
@@ -10,9 +11,11 @@ from tilemm.fusion.emitter import Term
 from tilemm.fusion.jobs import Job, Jobs
 from tilemm.fusion.lowering import expand
 from tilemm.fusion.progress import Progress
-from tilemm.fusion.views import View, Walk
+from tilemm.fusion.views import Access, Misfit, View
 from tilemm.ir.dtypes import DType
-from tilemm.ir.primitives import Array, Gram, Position, Product, Reduce
+from tilemm.ir.primitives import Array, Gram, Position, Product, Reduce, Scatter, Take
+from tilemm.ir.reductions import REDUCTIONS, axes_at_once
+from tilemm.ir.shapes import Shape
 
 MAX_OUTPUTS = 4  # of one kernel: more would crowd the accumulators out of the registers
 Accumulated = tuple[TileProduct, DType]  # with its accumulators' type
@@ -21,9 +24,11 @@ Accumulated = tuple[TileProduct, DType]  # with its accumulators' type
 @dataclass
 class Offer:
     job: Job
+    shape: Shape  # the fusion's
     view: View
     terms: list[Term] = field(default_factory=list)
     stored: list[Term] = field(default_factory=list)  # of those, the ones that an earlier launch computed
+    tables: dict[Term, Access] = field(default_factory=dict)  # of its gathers
     products: dict[Term, Accumulated] = field(default_factory=dict)
     reduced: list[Term] = field(default_factory=list)  # by the fusion that is being made
     full_size: set[Term] = field(default_factory=set)  # inputs that vary along every axis
@@ -31,10 +36,48 @@ class Offer:
     axes: tuple[int, ...] = ()  # that it reduces
 
 
-def offer_of(job: Job, progress: Progress, view: View | None = None) -> Offer | None:
-    """None if the job must wait for a value that it cannot compute itself."""
+def offer_of(job: Job, progress: Progress) -> Offer | None:
+    """With the job's own axes, split where its reshapes need that. None if it must wait for a value."""
+    shape = views.squeezed(job.shape)
+    while True:
+        try:
+            return _offer(job, progress, shape)
+        except Misfit as misfit:
+            if misfit.split:
+                axis, inner = misfit.split
+                shape = (*shape[:axis], shape[axis] // inner, inner, *shape[axis + 1 :])
+            if not (misfit.split and _can_split_into(job, shape)):
+                progress.jobs.require(misfit.position)
+                progress.advance(0)
+                return None
+
+
+def offer_within(job: Job, progress: Progress, shape: Shape, axes: Sequence[int] | None = None) -> Offer | None:
+    """For a fusion of this shape, along these of its axes or all."""
+    try:
+        return _offer(job, progress, shape, axes) if axes is not None or _can_split_into(job, shape) else None
+    except Misfit:
+        return None
+
+
+def _can_split_into(job: Job, shape: Shape) -> bool:
+    view = views.whole_view(job.shape, shape)
+    if shape == views.squeezed(job.shape) or view is None or job.keeps_its_axes:
+        return shape == views.squeezed(job.shape)
+    axes = _reduced_axes(job, view)
+    is_position = job.reduction and REDUCTIONS[job.reduction[1].kind].gives_position
+    return len(axes) <= (1 if is_position else axes_at_once(axes, len(shape)))
+
+
+def _reduced_axes(job: Job, view: View) -> tuple[int, ...]:
+    return tuple(sorted(views.axes_of(tuple(view[axis] for axis in job.reduction[1].axes)))) if job.reduction else ()
+
+
+def _offer(job: Job, progress: Progress, shape: Shape, axes: Sequence[int] | None = None) -> Offer | None:
     jobs, nodes, required = progress.jobs, progress.jobs.nodes, progress.jobs.required
-    offer = Offer(job, views.whole_view(job.shape) if view is None else view)
+    if (view := views.whole_view(job.shape, shape, axes)) is None:
+        return None
+    offer = Offer(job, shape, view, axes=_reduced_axes(job, view))
     if job.node is None:
         return offer
 
@@ -55,24 +98,31 @@ def offer_of(job: Job, progress: Progress, view: View | None = None) -> Offer | 
             if position in required and required[position].jobs & ~progress.done:
                 return None
             offer.stored.append(term)
-        elif isinstance(op, Product) and not jobs.is_empty_sum(position):
-            offer.products[term] = _product(jobs, op, term, len(views.squeezed(job.shape)))
+        elif isinstance(op, Product | Scatter) and not jobs.is_empty_sum(position):
+            offer.products[term] = _product(jobs, term, len(shape)), nodes[position].dtype.compute
+        elif isinstance(op, Take):
+            offer.tables[term] = jobs.table(position, op, term[1])
+            offer.inputs += 1
         elif isinstance(op, Reduce) and not jobs.is_empty_sum(position):
             offer.reduced.append(term)
         if in_memory(position) or isinstance(op, Array | Position):
             offer.inputs += 1
             if not isinstance(op, Position) and views.axes_of(term[1]) == views.axes_of(offer.view):
                 offer.full_size.add(term)
-    if job.reduction:
-        offer.axes = tuple(sorted(views.axes_of(tuple(offer.view[axis] for axis in job.reduction[1].axes))))
     return offer
 
 
-def _product(jobs: Jobs, op: Product, term: Term, fusion_axes: int) -> Accumulated:
-    position, batch = term[0], list(term[1])
+def _product(jobs: Jobs, term: Term, fusion_axes: int) -> TileProduct:
+    position, batch, depth = term[0], list(term[1]), jobs.depth(term[0])
+    op, summed = jobs.nodes[position].op, tuple(views.along(fusion_axes + i, size) for i, size in enumerate(depth))
+    if not isinstance(op, Product):
+        *batch, down, across = batch
+        indices, rows = (
+            jobs.operand(position, 1, (*batch, *summed)),
+            jobs.operand(position, 0, (*batch, *summed, across)),
+        )
+        return TileProduct(indices, rows, depth, down.axis, across.axis, None, scatters=True)
     a_shape, b_shape = (jobs.shapes[arg] for arg in jobs.nodes[position].args)
-    depth = op.depth(a_shape)
-    summed = tuple(Walk(fusion_axes + axis) for axis in range(len(depth)))
     column = (batch.pop(),) if len(b_shape) > 1 else ()
     row = (batch.pop(),) if len(a_shape) > 1 else ()
     if isinstance(op, Gram):
@@ -81,5 +131,4 @@ def _product(jobs: Jobs, op: Product, term: Term, fusion_axes: int) -> Accumulat
         a_view = (*views.broadcast(tuple(batch), a_shape[:-2]), *row, *summed)
         b_view = (*views.broadcast(tuple(batch), b_shape[:-2]), *summed, *column)
     a, b = jobs.operand(position, 0, a_view), jobs.operand(position, 1, b_view)
-    axes = row[0].axis if row else None, column[0].axis if column else None
-    return TileProduct(a, b, depth, *axes, op.precision), jobs.nodes[position].dtype.compute
+    return TileProduct(a, b, depth, row[0].axis if row else None, column[0].axis if column else None, op.precision)

@@ -1,27 +1,56 @@
 """Views: how the positions of a fusion map to the positions of a value.
 
-Transposes, slices and broadcasts never run. Each is pushed down to the arrays, and becomes a way of reading one.
+Transposes, slices, reshapes and broadcasts never run. Each is pushed down to the arrays, and becomes a way of reading
+one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from tilemm.ir.dtypes import DType
-from tilemm.ir.subscripts import Shape, Subscripts, selected
+from tilemm.ir.subscripts import Shape, Subscripts, axis_groups, selected
+
+INDEXED = -1  # in place of an axis of the fusion: the one that a gather's indices walk
+
+
+class Run(NamedTuple):
+    axis: int  # of the fusion
+    step: int
+    length: int  # of that axis
 
 
 class Walk(NamedTuple):
-    """The position along one axis of a value: `start + step * (position along the fusion's axis)`."""
+    """The position along one axis of a value: `start`, and for each run its step times the position along its axis."""
 
-    axis: int | None
     start: int = 0
-    step: int = 1
+    runs: tuple[Run, ...] = ()  # several, where a reshape has split the axis
+
+    @property
+    def axis(self) -> int | None:
+        """The fusion's, along which it takes its smallest steps."""
+        return min(self.runs, key=lambda run: abs(run.step)).axis if self.runs else None
 
 
-FIXED = Walk(None, 0, 0)
+FIXED = Walk()
 View = tuple[Walk, ...]  # one for each axis of a value
+
+
+def along(axis: int, length: int) -> Walk:
+    return FIXED if length == 1 else Walk(0, (Run(axis, 1, length),))
+
+
+def combined(start: int, terms: Iterable[tuple[int, Walk]]) -> Walk:
+    """`start`, and each walk times its factor."""
+    runs = []
+    for factor, walk in terms:
+        start += factor * walk.start
+        runs += [run._replace(step=factor * run.step) for run in walk.runs]
+    return Walk(start, tuple(sorted(runs)))
 
 
 class Access(NamedTuple):
@@ -30,17 +59,36 @@ class Access(NamedTuple):
     buffer: int | None
     dtype: DType
     view: View
+    indexed: int | None = None  # for a gather, the length of the axis that is INDEXED
 
     def through(self, view: View) -> Access:
         """Given an access that is written in the axes of a value, the same for this view of that value."""
+        walks = (combined(walk.start, ((run.step, view[run.axis]) for run in walk.runs)) for walk in self.view)
+        return self._replace(view=tuple(walks))
 
-        def composed(walk: Walk) -> Walk:
-            if walk.axis is None:
-                return walk
-            inner = view[walk.axis]
-            return Walk(inner.axis, walk.start + walk.step * inner.start, walk.step * inner.step)
+    def reshaped(self, shape: Shape, new: Shape, strides: Sequence[int]) -> Access | None:
+        """The same for another shape of the value, if the buffer's strides allow it.
 
-        return self._replace(view=tuple(map(composed, self.view)))
+        Axes that are merged are walked as their last one, beyond its end.
+        """
+        steps, view = [0] * len(shape), [FIXED] * len(shape)
+        for walk, stride in zip(self.view, strides, strict=True):
+            for run in walk.runs:
+                steps[run.axis] += run.step * stride
+        for others, axes in [] if 0 in shape else axis_groups(new, shape):
+            if any(steps[outer] != steps[inner] * shape[inner] for outer, inner in itertools.pairwise(axes)):
+                return None
+            view[axes[-1]] = _flat(identity(new), new, others)
+        return self.through(tuple(view))
+
+
+class Misfit(Exception):
+    """No view of a reshape's argument gives this view of its result. `split` is a way to make the fusion's axes fit."""
+
+    position: int  # the reshape's
+
+    def __init__(self, split: tuple[int, int] | None = None) -> None:
+        self.split = split  # an axis, and the length of its inner part
 
 
 def squeezed(shape: Shape) -> Shape:
@@ -48,18 +96,33 @@ def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def whole_view(shape: Shape, axes: Iterable[int] | None = None) -> View:
-    """Visits every element once. The value's longer axes go along these axes of the fusion, or along its first ones."""
-    numbers = iter(range(len(shape)) if axes is None else axes)
-    return tuple(FIXED if size == 1 else Walk(next(numbers)) for size in shape)
+def whole_view(shape: Shape, sizes: Shape, axes: Sequence[int] | None = None) -> View | None:
+    """Visits every element once, along these axes of a fusion of these sizes, or all. None unless they refine it."""
+    axes = range(len(sizes)) if axes is None else axes
+    parts, view = tuple(sizes[axis] for axis in axes), [FIXED] * len(shape)
+    if math.prod(parts) != math.prod(shape):
+        return None
+    for own, theirs in axis_groups(shape, parts):
+        if len(own) > 1:
+            return None
+        view[own[0]] = _flat(tuple(map(along, axes, parts)), parts, theirs)
+    return tuple(view)
 
 
-def identity(ndim: int) -> View:
-    return tuple(map(Walk, range(ndim)))
+def refined(first: Shape, second: Shape) -> Shape | None:
+    """The coarsest sizes into which both shapes can be split."""
+    cuts = sorted({1}.union(*(itertools.accumulate(shape, operator.mul) for shape in (first, second))))
+    pairs = list(itertools.pairwise(cuts))
+    fits = math.prod(first) == math.prod(second) and not any(later % earlier for earlier, later in pairs)
+    return tuple(later // earlier for earlier, later in pairs) if fits else None
+
+
+def identity(shape: Shape) -> View:
+    return tuple(map(along, range(len(shape)), shape))
 
 
 def axes_of(view: View) -> set[int]:
-    return {walk.axis for walk in view if walk.axis is not None}
+    return {run.axis for walk in view for run in walk.runs}
 
 
 def broadcast(view: View, shape: Shape) -> View:
@@ -76,8 +139,40 @@ def subscripted(subscripts: Subscripts, shape: Shape, view: View) -> View:
         if subscript is None:
             next(walks)
         elif isinstance(subscript, tuple):
-            taken, walk = selected(subscript, next(sizes)), next(walks)
-            inner.append(Walk(walk.axis, taken.start + taken.step * walk.start, taken.step * walk.step))
+            taken = selected(subscript, next(sizes))
+            inner.append(combined(taken.start, [(taken.step, next(walks))]))
         else:
-            inner.append(Walk(None, subscript % next(sizes), 0))
+            inner.append(Walk(subscript % next(sizes)))
     return tuple(inner)
+
+
+def reshaped(shape: Shape, new: Shape, view: View) -> View:
+    """The view of a value of this shape, given the view of it in the new one. It can raise Misfit."""
+    inner = [FIXED] * len(shape)
+    for others, axes in axis_groups(new, shape):
+        for axis, walk in zip(axes, _digits(_flat(view, new, others), [shape[axis] for axis in axes]), strict=True):
+            inner[axis] = walk
+    return tuple(inner)
+
+
+def _flat(view: View, shape: Shape, axes: Sequence[int]) -> Walk:
+    """The row-major position along these axes together."""
+    return combined(0, ((math.prod(shape[a] for a in axes[i + 1 :]), view[axis]) for i, axis in enumerate(axes)))
+
+
+def _digits(flat: Walk, sizes: Sequence[int]) -> list[Walk]:
+    """The opposite. Each run must stay within one of the axes, and never carry into the next."""
+    walks, unit, left = [], math.prod(sizes), flat.runs
+    for size in sizes:
+        period, unit = unit, unit // size
+        own, left = [run for run in left if abs(run.step) >= unit], tuple(run for run in left if abs(run.step) < unit)
+        for axis, step, length in own:
+            if period % step == 0 and length > (inner := period // abs(step)) > 1 and length % inner == 0:
+                raise Misfit((axis, inner))
+        walk = Walk(flat.start // unit % size, tuple(run._replace(step=run.step // unit) for run in own))
+        reaches = [run.step * (run.length - 1) for run in walk.runs]
+        low, high = (walk.start + sum(end(0, reach) for reach in reaches) for end in (min, max))
+        if low < 0 or high >= size or any(run.step % unit for run in own):
+            raise Misfit
+        walks.append(walk)
+    return walks

@@ -86,6 +86,10 @@ class Adapter(ABC):
         """Runs the forward pass under the library's autograd. Only a library whose arrays want gradients needs it."""
         raise NotImplementedError
 
+    def seed(self, array: Any) -> Any:
+        """An int64 with no dimensions from the library's generator, on the array's device. Only torch has one."""
+        raise NotImplementedError
+
     def enabling_gradients(self) -> AbstractContextManager[Any]:
         return nullcontext()
 

@@ -71,6 +71,11 @@ def run_and_write(writes: Sequence[Write], run: Run, tensors: Sequence[Any]) -> 
     return results
 
 
+def seed_beside(tensor: Any) -> Any:
+    """Drawn by torch on the device, so seeding, checkpoints and graph replay work as for its own dropout."""
+    return torch.randint(2**62, (), device=tensor.device)
+
+
 def _with_memory(tensor: Any) -> Any:
     """For one with no address. A lazy tensor has its values once it is copied."""
     if tensor.is_meta or not tensor.numel():
@@ -151,6 +156,9 @@ class TorchAdapter(Adapter):
 
     def class_of(self, array: Any) -> type:
         return class_of(array)
+
+    def seed(self, array: Any) -> Any:
+        return seed_beside(array)
 
     def enabling_gradients(self) -> AbstractContextManager[Any]:
         return torch.enable_grad()  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from tilemm.kernels.epilogue.generator import Epilogue, Input, Reducer, Role
 from tilemm.kernels.epilogue.params import Generated, Partials, Reduction
 from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, Part, ceil_div
 from tilemm.plan.launch import Launch, PlanBuilder
-from tilemm.plan.parameters import address_of, matrix, matrix_or_position, pack, tile_order
+from tilemm.plan.parameters import address_of, epilogue_input, matrix, pack, tile_order
 from tilemm.plan.problem import Elementwise, Merging, Problem
 from tilemm.plan.tensors import Tensor
 
@@ -38,7 +38,7 @@ def epilogue_params(epilogue: Epilogue, problem: Elementwise, states: Sequence[S
     written, merged = (states, ()) if epilogue.reductions else ((), states)
     return epilogue.params(
         result=list(map(matrix, problem.results)),
-        input=list(map(matrix_or_position, problem.inputs)),
+        input=list(map(epilogue_input, problem.inputs)),
         reduction=[Reduction(matrix(tensor), Batch(*reduced[:2])) for tensor, reduced in written],
         partials=[Partials(address_of(tensor)) for tensor, _ in merged],
         scalar=[Scalar(ScalarSlot(*slot)) for slot in zip(problem.scalars, epilogue.scalars, strict=True)],
@@ -50,7 +50,7 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
 
     def comes_in_runs(tensor: Tensor, length: int) -> bool:
         aligned = tensor.has_aligned_rows(problem.n, min(length * tensor.dtype.size, VECTOR_BYTES))
-        return tensor.buffer is not None and problem.n % length == 0 and aligned
+        return tensor.buffer is not None and not tensor.indexed and problem.n % length == 0 and aligned
 
     inputs = []
     room = _FETCHED_BYTES if fetch else 0
@@ -61,7 +61,7 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
             role, room = Role.FETCHED, room - size
         elif role is Role.ELEMENT and width == RUN and comes_in_runs(tensor, RUN):
             role = Role.IN_RUNS
-        inputs.append(Input(tensor.dtype, role, is_position=tensor.buffer is None))
+        inputs.append(Input(tensor.dtype, role, tensor.buffer is None, bool(tensor.indexed)))
     widths = tuple(width if comes_in_runs(result, width) else 1 for result in problem.results)
     reducers = _reducers(problem) if isinstance(problem, Problem) else ()
     return Epilogue(problem.formula, tuple(inputs), widths, reducers)

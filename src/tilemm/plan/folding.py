@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tilemm.fusion.chain import Buffer, Chain, Fusion, Maths
-from tilemm.fusion.views import Access
+from tilemm.fusion.chain import Chain, Fusion, Maths
+from tilemm.fusion.views import INDEXED, Access
 from tilemm.ir.shapes import MAX_DIMENSION, Shape
-from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
+from tilemm.kernels.kernel import ceil_div
 from tilemm.plan.problem import Merging, Operands, Problem
 from tilemm.plan.tensors import Layout, Tensor
 
 WORKSPACE_ALIGNMENT = 256
+_FEWEST_COLUMNS = 8  # that the tensor cores take
 
 
 class Place(NamedTuple):
@@ -42,7 +43,8 @@ def fold(chain: Chain, layouts: Sequence[Layout]) -> Iterator[tuple[Problem, int
     for number, fusion in enumerate(chain.fusions):
         for buffer in used[number]:
             if buffer not in places:
-                layout = _temporary_layout(chain.temporaries[buffer - len(layouts)])
+                temporary = chain.temporaries[buffer - len(layouts)]
+                layout = Layout(temporary.shape, temporary.strides, temporary.dtype)
                 size = ceil_div(layout.span[1], WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
                 start = _first_gap(sorted(live.values()), size)
                 live[buffer] = start, start + size
@@ -50,13 +52,6 @@ def fold(chain: Chain, layouts: Sequence[Layout]) -> Iterator[tuple[Problem, int
         occupied = max((end for _, end in live.values()), default=0)
         yield from ((problem, occupied) for problem in _fold_fusion(fusion, places))
         live = {buffer: extent for buffer, extent in live.items() if last_use[buffer] > number}
-
-
-def _temporary_layout(buffer: Buffer) -> Layout:
-    """An operand's rows are padded to whole vectors, so that the tensor cores take it as it is."""
-    shape, unit = buffer.shape, VECTOR_BYTES // buffer.dtype.size
-    padded = (*shape[:-1], ceil_div(shape[-1], unit) * unit) if buffer.is_operand and shape else shape
-    return Layout.contiguous(padded, buffer.dtype)._replace(shape=shape)
 
 
 def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
@@ -71,13 +66,15 @@ def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
 def tensor_of(access: Access, places: Sequence[Place] | dict[int, Place], sizes: Shape) -> Tensor:
     """What the access touches, with a stride for each of the fusion's axes."""
     place = Place(0, 0, Layout((), (1,), access.dtype)) if access.buffer is None else places[access.buffer]
-    strides, offset = [0] * len(sizes), place.offset
+    strides, offset = [0] * (len(sizes) + 1), place.offset
     for walk, stride in zip(access.view, place.layout.strides, strict=True):
         offset += walk.start * stride
-        if walk.axis is not None and sizes[walk.axis] > 1:
-            strides[walk.axis] += walk.step * stride
+        for run in walk.runs:
+            if run.axis == INDEXED or sizes[run.axis] > 1:
+                strides[run.axis] += run.step * stride
+    indexed = None if access.indexed is None else (access.indexed, strides[INDEXED])
     buffer = None if access.buffer is None else place.buffer
-    return Tensor(buffer, access.dtype, offset, tuple(strides), place.layout.misalignment)
+    return Tensor(buffer, access.dtype, offset, tuple(strides[:INDEXED]), place.layout.misalignment, indexed)
 
 
 class _Axis(NamedTuple):
@@ -127,10 +124,9 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -
         after = fields(finish.maths, *(1 if axis.reduced[number] else axis.size for axis in axes))
         reduced = tuple(axis.reduced[number] for axis in axes)
         mergings.append(Merging(**after, reduced=reduced, reductions=finish.reductions))
-    precision = fusion.products[0].precision if products else None
-    return Problem(
-        **main, products=products, mergings=tuple(mergings), fixed_order=fusion.fixed_order, precision=precision
-    )
+    if products:
+        main |= {"precision": fusion.products[0].precision, "scatters": fusion.products[0].scatters}
+    return Problem(**main, products=products, mergings=tuple(mergings), fixed_order=fusion.fixed_order)
 
 
 def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
@@ -147,11 +143,17 @@ def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
 
     def can_be_rows(axis: _Axis) -> bool:
         """Any axis along which B stays the same can serve as M."""
-        return not any(axis.strides[1 : 2 * len(products) : 2])
+        return not any(axis.strides[1 : 2 * len(products) : 2]) and not any(p.scatters for p in products)
+
+    def can_be_columns(axis: _Axis) -> bool:
+        """Such as heads that were split off them."""
+        return column.size > 1 and not any(axis.strides[: 2 * len(products) : 2])
 
     batch: list[_Axis] = []
     for axis in reversed(axes.values()):
-        if can_be_rows(axis) and (both := _merge(axis, row)):
+        if products and can_be_columns(axis) and (both := _merge(axis, column)):
+            column = both
+        elif can_be_rows(axis) and (both := _merge(axis, row)):
             row = both
         elif batch and (both := _merge(axis, batch[-1])):
             batch[-1] = both
@@ -160,6 +162,9 @@ def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
     longest = max(filter(can_be_rows, batch), key=lambda axis: axis.size, default=row)
     if row.size < min(64, longest.size) and not any(row.reduced):
         batch[batch.index(longest)], row = row, longest
+    widest = max(filter(can_be_columns, batch), key=lambda axis: axis.size, default=column)
+    if products and column.size < min(_FEWEST_COLUMNS, widest.size) and not any(column.reduced):
+        batch[batch.index(widest)], column = column, widest
     return [unit, unit, *sorted(batch, key=lambda axis: (any(axis.reduced), axis.size)), row, column]
 
 

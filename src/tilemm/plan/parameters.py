@@ -11,7 +11,7 @@ from typing import Any
 
 from tilemm.errors import ShapeError
 from tilemm.ir.dtypes import DType
-from tilemm.kernels.common.params import Address, Divisor, Matrix, Position, ScalarSlot, Strides, TileOrder
+from tilemm.kernels.common.params import Address, Divisor, Matrix, Position, ScalarSlot, Strides, Table, TileOrder
 from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
 from tilemm.kernels.structs import Struct
 from tilemm.plan.tensors import Tensor
@@ -93,7 +93,9 @@ def matrix(tensor: Tensor | None) -> Matrix:
     return Matrix(address_of(tensor), Strides(*tensor.strides)) if tensor else Matrix(None, Strides(0, 0, 0, 0))
 
 
-def matrix_or_position(tensor: Tensor) -> Matrix | Position:
+def epilogue_input(tensor: Tensor) -> Matrix | Position | Table:
+    if tensor.indexed:
+        return Table(matrix(tensor), *tensor.indexed)
     return Position(tensor.offset, Strides(*tensor.strides)) if tensor.buffer is None else matrix(tensor)
 
 

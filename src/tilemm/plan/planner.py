@@ -14,6 +14,7 @@ from tilemm.plan.folding import fold
 from tilemm.plan.launch import Plan, PlanBuilder
 from tilemm.plan.operands import prepared, rounded_to_tf32
 from tilemm.plan.problem import Problem
+from tilemm.plan.scatters import add_scatter
 from tilemm.plan.sm90 import ranking
 from tilemm.plan.sm90.launches import add_wgmma
 from tilemm.plan.sm90.schedules import Schedule
@@ -47,6 +48,9 @@ def plan(
             problem = problem.row_major()
         if not problem.products:
             add_pointwise(builder, problem, f"{problem}, with no product")
+            continue
+        if problem.scatters:
+            add_scatter(builder, problem)
             continue
         precision = problem.precision_under(options.precision)
         family, method, why = choose_family(problem, target, options, precision)

@@ -84,6 +84,7 @@ class Problem(Elementwise):
     interleaved: bool = False  # `products` has one entry, with 2 n columns: two products, column by column in turn
     split_k: SplitK = NO_SPLIT
     precision: str | None = None  # its own, which overrides the option
+    scatters: bool = False  # see fusion/chain.py
     prepared_for: Method | None = None  # once its operands are as the tensor cores read them
 
     @property
@@ -134,7 +135,7 @@ class Problem(Elementwise):
             down = any(tensor.row_stride == 1 for tensor in full[:1])
         else:
             down = all(merging.reduced[2:] == (True, False) for merging in self.mergings)
-        return self.transposed() if down else self
+        return self.transposed() if down and not self.scatters else self
 
     def __str__(self) -> str:
         method = self.prepared_for

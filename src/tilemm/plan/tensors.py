@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -36,12 +35,6 @@ class Layout(NamedTuple):
         reaches = [(size - 1) * stride * self.dtype.size for size, stride in zip(self.shape, self.strides, strict=True)]
         return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.dtype.size
 
-    @property
-    def has_scattered_rows(self) -> bool:
-        """Whether no one stride walks all its leading axes."""
-        axes = [(size, stride) for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size != 1]
-        return any(outer != size * inner for (_, outer), (size, inner) in itertools.pairwise(axes))
-
 
 @dataclass(frozen=True)
 class Tensor:
@@ -55,6 +48,7 @@ class Tensor:
     offset: int  # in elements, as the strides are
     strides: tuple[int, ...]  # in a Problem: outer batch, inner batch, row, column; 0 where the size is 1
     misalignment: int = 0  # the buffer's
+    indexed: tuple[int, int] | None = None  # of a gather's table: the size and the stride of one more axis
 
     @property
     def row_stride(self) -> int:

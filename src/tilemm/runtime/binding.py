@@ -10,7 +10,7 @@ from tilemm.errors import DTypeError, ShapeError, TraceError
 from tilemm.fusion.chain import Chain
 from tilemm.interop.base import Adapter
 from tilemm.interop.registry import ADAPTERS, SUPPORTED
-from tilemm.ir.dtypes import DType, Kind, ResultTypes
+from tilemm.ir.dtypes import INT64, DType, Kind, ResultTypes
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import guards_hold
 from tilemm.ir.primitives import Array, Number, Product
@@ -28,6 +28,7 @@ from tilemm.tracing.pytree import leaves, named_leaves, structure, substituted
 from tilemm.tracing.trace import ArraySpec, Trace, argument_names, trace
 
 MAX_VARIANTS = 64  # traces of one function that differ only in the numbers they were specialised to
+_SEED = Layout((), (), INT64)
 
 
 @dataclass(frozen=True)
@@ -99,13 +100,12 @@ class Binder:
             [ArraySpec(x.dtype, x.shape, adapter.class_of(array)) for x, array in zip(layouts, arrays, strict=False)]
         )
         args, kwargs = substituted((args, kwargs), lambda leaf: next(specs) if type(leaf) in ADAPTERS else leaf)
-        found = self.trace(args, kwargs, dtype, dialect or adapter.dialect(arrays[0])).trace
+        found, shapes = self.trace(args, kwargs, dtype, dialect or adapter.dialect(arrays[0]))
         if not (adapter.truncates_into_out or _requantises(found.program)):
             _check_no_truncation(found.own_types, given, asked)
-        lowered = Lowered.of(found.program, layouts)
-        for name, layout, result in zip(names[len(layouts) :], given, lowered.chain.results, strict=False):
-            _check_out(name, layout, result.shape)
-        lowered.layouts[len(layouts) : len(layouts) + len(given)] = given
+        for name, layout, result in zip(names[len(layouts) :], given, found.program.results, strict=False):
+            _check_out(name, layout, shapes[result])
+        lowered = Lowered.of(found.program, [*layouts, *[_SEED] * found.takes_seed], given)
         return Binding(adapter, device, names, found, lowered)
 
     def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, dialect: Dialect) -> Specialised:
@@ -115,7 +115,7 @@ class Binder:
         known = self._traces.get(key, [])
         for found in known:
             try:
-                shapes = infer_shapes(found.program, array_shapes)
+                shapes = infer_shapes(found.program, [*array_shapes, _SEED.shape])
             except ShapeError:  # perhaps only on a branch that these sizes do not take: tracing again will tell
                 continue
             outside = found.outside_numbers()
@@ -123,7 +123,7 @@ class Binder:
                 return Specialised(found, shapes)
         found = trace(self.function, args, kwargs, dtype, dialect)
         self._traces[key] = [found, *known[: MAX_VARIANTS - 1]]
-        return Specialised(found, infer_shapes(found.program, array_shapes))
+        return Specialised(found, infer_shapes(found.program, [*array_shapes, _SEED.shape]))
 
 
 class ProgramBinder(Binder):

@@ -32,7 +32,7 @@ class Ready:
     def __init__(self, binding: Binding, options: Options, passes: PreparedPasses | None, has_out: bool) -> None:
         self.binding, self.passes, self.form, trace = binding, passes, binding.trace.form, binding.trace
         self.effects = None
-        if trace.writes or trace.enables_gradients:
+        if trace.writes or trace.enables_gradients or trace.takes_seed:
             bare = Dispatcher(ProgramBinder(trace.program), replace(options, out_dtype=None), heeds_modes=False)
             self.effects = Effects(binding, bare.call)
         elif passes is None:

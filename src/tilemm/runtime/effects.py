@@ -1,4 +1,4 @@
-"""A call whose function does more than return: it changes arguments in place, or switches gradients on."""
+"""A call whose function does more than return: it changes arguments in place, switches gradients on, or draws."""
 
 from __future__ import annotations
 
@@ -29,14 +29,13 @@ class Effects:
         binding = self._binding
         adapter, trace = binding.adapter, binding.trace
         self._check(arrays, addresses)
+        rest = [adapter.seed(arrays[0]), *numbers] if trace.takes_seed else numbers
         with adapter.enabling_gradients() if trace.enables_gradients else nullcontext():
             if not outs and any(map(adapter.wants_gradient, arrays, binding.names)):
-                return adapter.run_and_write(
-                    trace.writes, lambda given: self._run((*given, *numbers), {}, None), arrays
-                )
+                return adapter.run_and_write(trace.writes, lambda given: self._run((*given, *rest), {}, None), arrays)
             targets = dict(enumerate(outs)) | {write.result: arrays[write.array] for write in trace.writes}
             every = [targets[i] if i in targets else allocate()[0] for i, allocate in enumerate(self._allocators)]
-            return self._run((*arrays, *numbers), {}, every)
+            return self._run((*arrays, *rest), {}, every)
 
     def _check(self, arrays: Sequence[Any], addresses: Sequence[int]) -> None:
         names, layouts = self._binding.names, self._binding.layouts

@@ -21,13 +21,13 @@ class Lowered(NamedTuple):
     numbers: Numbers
 
     @staticmethod
-    def of(program: Program, arrays: Sequence[Layout]) -> Lowered:
-        """With results that are newly allocated."""
+    def of(program: Program, arrays: Sequence[Layout], outs: Sequence[Layout] = ()) -> Lowered:
+        """Results beyond the `outs` are newly allocated."""
         program = rewritten(program)
         shapes = infer_shapes(program, [layout.shape for layout in arrays])
-        chain = cut(program, shapes, [number for number, layout in enumerate(arrays) if layout.has_scattered_rows])
-        results = [Layout.contiguous(result.shape, result.dtype) for result in chain.results]
-        return Lowered(chain, [*arrays, *results], Numbers.of(program, shapes))
+        chain = cut(program, shapes, [layout.strides for layout in (*arrays, *outs)])
+        results = [Layout.contiguous(result.shape, result.dtype) for result in chain.results[len(outs) :]]
+        return Lowered(chain, [*arrays, *outs, *results], Numbers.of(program, shapes))
 
     @property
     def arrays(self) -> list[Layout]:

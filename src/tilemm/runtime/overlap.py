@@ -66,7 +66,7 @@ def _in_place_distance(chain: Chain, layouts: Sequence[Layout], array: int, out:
         return None
     reads = [access for access in fusion.accesses if access.buffer == array]
     written_earlier = any(access.buffer == out for earlier in chain.fusions[:-1] for access in earlier.accesses)
-    if len(reads) != 1 or reads[0] not in fusion.maths.inputs or written_earlier:
+    if len(reads) != 1 or reads[0] not in fusion.maths.inputs or reads[0].indexed is not None or written_earlier:
         return None
     read, write = (tensor_of(access, places_of(layouts), fusion.shape) for access in (reads[0], *fusion.maths.outputs))
     same = read.strides == write.strides and read.dtype.size == write.dtype.size

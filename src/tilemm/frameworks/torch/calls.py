@@ -13,7 +13,7 @@ from tilemm.frameworks.deferred import Deferred, defer
 from tilemm.frameworks.torch import op as torch_op
 from tilemm.frameworks.torch.op import example
 from tilemm.interop.torch_dialect import TorchDialect, class_of, current_modes
-from tilemm.interop.torch_tensors import run_and_write
+from tilemm.interop.torch_tensors import run_and_write, seed_beside
 from tilemm.ir.dtypes import resolve
 from tilemm.ir.host_numbers import guards_hold
 from tilemm.ir.shapes import infer_shapes
@@ -69,9 +69,10 @@ def compute(
     symbols += [variables.get(variable.identity) for variable, _ in trace.variables]
     numbers = [s if isinstance(s, _SYMBOLS) else number for s, number in zip(symbols, deferred.numbers, strict=True)]
     if program.guards:  # on symbols, this makes torch check the same before it reuses its graph
-        guards_hold(program, infer_shapes(program, [tuple(tensor.shape) for tensor in tensors]), numbers)
+        guards_hold(program, infer_shapes(program, [*(tuple(tensor.shape) for tensor in tensors), ()]), numbers)
 
     def run(arrays: Sequence[Any]) -> list[Any]:
+        arrays = [*arrays, seed_beside(arrays[0])] if trace.takes_seed else arrays
         if any(type(tensor).__name__ == "DTensor" for tensor in arrays):
             from tilemm.frameworks.torch import dtensors
 

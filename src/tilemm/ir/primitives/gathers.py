@@ -95,6 +95,7 @@ class Take(Primitive):
 
 
 @primitive
+@dataclass(frozen=True)
 class Scatter(Primitive):
     """From rows (..., J, N), indices (..., J) and a size V: (..., V, N), with each row added where its index says.
 

@@ -37,6 +37,19 @@ class PointwiseConfig(KernelConfig):
 
 
 @dataclass(frozen=True)
+class ScatterConfig(PointwiseConfig):
+    family = "scatter"
+    header = "auxiliary/scatter.cuh"
+    struct = "Scatter"
+
+    index: DType
+    element: DType
+
+    def constants(self) -> dict[str, Constant]:
+        return super().constants() | {"RowIndex": self.index, "Element": self.element}
+
+
+@dataclass(frozen=True)
 class FinishConfig(KernelConfig):
     family = "finish"
     header = "auxiliary/finish.cuh"

@@ -20,6 +20,16 @@ class PointwiseParams(Struct):
 
 
 @dataclass
+class ScatterParams(Struct):
+    indices: Annotated[Matrix, "Matrix<typename Cfg::RowIndex>"]  # 1 x k
+    terms: Annotated[Matrix, "Matrix<typename Cfg::Element>"]  # n x k
+    k: U32
+    sizes: Sizes
+    order: TileOrder
+    epilogue: Annotated[Struct, "Epilogue"]
+
+
+@dataclass
 class FinishParams(Struct):
     parts: U64
     elements: U64

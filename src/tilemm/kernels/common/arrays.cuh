@@ -31,6 +31,23 @@ struct Position {
   TM_DEVICE i64 load(Batch batch, u32 row, u32 column) const { return start + strides.offset(batch, row, column); }
 };
 
+// A negative index counts from the end. One that is out of range comes out as `size` or more.
+TM_DEVICE u64 from_the_start(i64 index, i64 size) { return u64(index < 0 ? index + size : index); }
+
+// What a gather reads. It is loaded like a matrix, but gives a place, from which the maths then takes an element.
+template <class T>
+struct Table {
+  TM_FIELDS(Table);
+
+  TM_DEVICE const T* load(Batch batch, u32 row, u32 column) const { return firsts.at(batch, row, column); }
+
+  template <class Wide>
+  TM_DEVICE Wide take(const T* first, i64 index, Wide missing) const {
+    const u64 position = from_the_start(index, size);
+    return position < u64(size) ? widen(ptx::load_global(first + i64(position) * stride)) : missing;
+  }
+};
+
 // An aligned row-major input that a kernel may fetch into shared memory ahead of its use. `Before` is the
 // sum of the element sizes of the fetched inputs before it.
 template <class T, int Before>

@@ -64,6 +64,13 @@ class Position(Struct):
 
 
 @dataclass
+class Table(Struct):
+    firsts: Annotated[Matrix, "Matrix<T>"]  # the elements that index 0 reads
+    size: I64
+    stride: I64
+
+
+@dataclass
 class Scalar(Struct):
     alignment = 8
     value: Annotated[ScalarSlot, "T"]

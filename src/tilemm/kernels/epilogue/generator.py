@@ -45,6 +45,12 @@ class Input:
     dtype: DType
     role: Role
     is_position: bool = False
+    is_table: bool = False  # of a gather
+
+    @property
+    def held(self) -> str:
+        """The type in which it waits for the maths."""
+        return f"const {self.dtype.cuda}*" if self.is_table else self.dtype.cuda
 
 
 class Reducer(NamedTuple):
@@ -100,7 +106,7 @@ class Epilogue:
 
     def registers(self, *roles: Role) -> int:
         """The registers that hold one value of each input in these roles."""
-        return sum(-(-spec.dtype.size // 4) for spec in self.inputs if spec.role in roles)
+        return sum(2 if spec.is_table else -(-spec.dtype.size // 4) for spec in self.inputs if spec.role in roles)
 
     @property
     def scalars(self) -> list[DType]:
@@ -177,13 +183,13 @@ class Epilogue:
             return f"Fetched<{spec.dtype.cuda}, {before}>"
         if spec.role is Role.IN_RUNS:
             return f"InRuns<{spec.dtype.cuda}>"
-        return "Position" if spec.is_position else f"Matrix<{spec.dtype.cuda}>"
+        return "Position" if spec.is_position else f"{'Table' if spec.is_table else 'Matrix'}<{spec.dtype.cuda}>"
 
     def _loaders(self) -> list[str]:
-        def members(*roles: Role) -> dict[str, DType]:
-            return {f"input{number}": self.inputs[number].dtype for number in self._numbers(*roles)}
+        def members(*roles: Role) -> dict[str, str]:
+            return {f"input{number}": self.inputs[number].held for number in self._numbers(*roles)}
 
-        merged = {f"partials{i}": REDUCTIONS[r.kind].result_type(r.dtype) for i, r in enumerate(self.partials)}
+        merged = {f"partials{i}": REDUCTIONS[r.kind].result_type(r.dtype).cuda for i, r in enumerate(self.partials)}
         visits = "".join(f" visit({name});" for name in members(Role.FETCHED))
         return [
             *_loader("Row", members(Role.ROW), "load_row(Batch batch, u32 row)", "{}.load(batch, row, 0)"),
@@ -201,8 +207,10 @@ class Epilogue:
             case "reduced":
                 return f"element.partials{step.detail}"
             case "input":
-                role = self.inputs[int(step.detail)].role
-                return f"widen({(Role.ELEMENT if role in PER_ELEMENT else role).value}.input{step.detail})"
+                return f"widen({self._loaded(step)})"
+            case "gather":
+                missing = _literal("nan" if step.dtype.kind is Kind.FLOAT else "0", step.dtype)
+                return f"input{step.detail}.take({self._loaded(step)}, {args}, {missing})"
             case "scalar":
                 return f"scalar{step.detail}.value"
             case "literal":
@@ -210,6 +218,10 @@ class Epilogue:
             case "convert":
                 return f"widen(convert<{step.dtype.cuda}>({args}))"
         return self._contracted(step) or f"{self._function(number)[0]}({args})"
+
+    def _loaded(self, step: Step) -> str:
+        role = self.inputs[int(step.detail)].role
+        return f"{(Role.ELEMENT if role in PER_ELEMENT else role).value}.input{step.detail}"
 
     def _contracted(self, step: Step) -> str | None:
         """`q - 2 * z` as one instruction. Doubling is exact, so the bits are those of two."""
@@ -244,7 +256,7 @@ class Epilogue:
     def _cost_of(self, number: int) -> int:
         step = self.formula.steps[number]
         if step.op not in OPS:
-            return {"input": 1, "convert": 4, "product": 3 * len(step.args)}.get(step.op, 0)
+            return {"input": 1, "gather": 12, "convert": 4, "product": 3 * len(step.args)}.get(step.op, 0)
         if self._uses_fast(number):
             return OPS[step.op].fast_cost
         cost = OPS[step.op].cost
@@ -261,8 +273,8 @@ def _choosers(name: str, count: int) -> list[str]:
     return lines or [f"  template <class Which> void {name}(Which) const;"]
 
 
-def _loader(name: str, members: dict[str, DType], signature: str, load: str) -> list[str]:
-    fields = "".join(f" {dtype.cuda} {member};" for member, dtype in members.items())
+def _loader(name: str, members: dict[str, str], signature: str, load: str) -> list[str]:
+    fields = "".join(f" {kind} {member};" for member, kind in members.items())
     template = "template <class Read> " if "Read" in signature else ""
     loads = ", ".join(map(load.format, members))
     return [

@@ -40,6 +40,7 @@ const char* launch(const Launch& what);
 void sync_block(Site site);
 void sync_cluster(Site site);
 u32 shuffle(u32 value, u32 from_lane, Site site);
+u32 ballot(bool vote, Site site);
 void set_registers(int count, Site site);
 
 // memory.cpp

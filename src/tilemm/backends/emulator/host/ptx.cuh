@@ -51,6 +51,8 @@ inline u32 thread_index() { return emu::self->thread; }
 inline u32 lane_index() { return emu::self->thread % kWarpSize; }
 inline u32 block_index() { return emu::self->block; }
 inline u32 shuffle(u32 value, u32 from_lane, TM_HERE) { return emu::shuffle(value, from_lane, site); }
+inline u32 ballot(bool vote, TM_HERE) { return emu::ballot(vote, site); }
+inline u32 lowest_bit(u32 lanes) { return __builtin_ctz(lanes); }
 inline u32 warp_index(TM_HERE) { return emu::shuffle(thread_index() / kWarpSize, 0, site); }
 inline void sync_warp(TM_HERE) { emu::shuffle(0, 0, site); }
 inline void sync_block(TM_HERE) { emu::sync_block(site); }

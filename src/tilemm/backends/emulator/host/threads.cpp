@@ -44,6 +44,16 @@ u32 shuffle(u32 value, u32 from_lane, Site site) {
   return offer.result;
 }
 
+u32 ballot(bool vote, Site site) {
+  struct { u32 vote, result; } offer{vote, 0};
+  as_warp(offer, site, [](auto of) {
+    u32 votes = 0;
+    for (int lane = 0; lane < kWarpSize; ++lane) votes |= of(lane).vote << lane;
+    for (int lane = 0; lane < kWarpSize; ++lane) of(lane).result = votes;
+  });
+  return offer.result;
+}
+
 // The compiler does not check that the roles' registers add up, and on the hardware a deficit hangs.
 void set_registers(int count, Site site) {
   const int at_launch = std::min(255u, 65536 / running.threads) / 8 * 8;

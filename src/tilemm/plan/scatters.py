@@ -1,0 +1,25 @@
+"""Plans the launch that adds rows where their indices say, as a gather's gradient does."""
+
+from __future__ import annotations
+
+from tilemm.kernels.auxiliary.config import ScatterConfig
+from tilemm.kernels.auxiliary.params import ScatterParams
+from tilemm.kernels.common.params import Sizes
+from tilemm.kernels.kernel import Kernel
+from tilemm.plan.epilogues import RUN, add_finishes, epilogue_for, epilogue_params, reserve_partials
+from tilemm.plan.launch import Launch, PlanBuilder
+from tilemm.plan.parameters import matrix, pack, tile_order
+from tilemm.plan.problem import Problem
+
+
+def add_scatter(builder: PlanBuilder, problem: Problem) -> None:
+    epilogue = epilogue_for(problem, RUN)
+    # Each warp reads all the indices, so it takes as many rows as its registers hold.
+    config = ScatterConfig(64 // max(4, problem.formula.accumulator_types[0].size), problem.a.dtype, problem.b.dtype)
+    order = tile_order(problem.batch, problem.m, problem.n, config.tile, band=1)
+    partials = reserve_partials(builder, problem, config.part)
+    own = epilogue_params(epilogue, problem, partials)
+    params = ScatterParams(matrix(problem.a), matrix(problem.b), problem.k, Sizes(problem.m, problem.n), order, own)
+    why = f"{problem}, which adds each row where its index says, in their order"
+    builder.launches.append(Launch(Kernel(config, epilogue, builder.target.generation), order.count, pack(params), why))
+    add_finishes(builder, problem, config.part, partials)
