@@ -69,18 +69,13 @@ def test_the_same_values_shapes_and_types(line, convert):
     ("function", "message"),
     [
         (lambda x: F.elu(x), r"torch\.elu is not supported.*tm\.where"),
-        (lambda x: np.tan(x), r"np\.tan is not supported.*tm\.sin\(x\) / tm\.cos"),
         (
             lambda x: F.embedding(x, x),
             r"torch\.embedding is not supported[^.]*\. Instead, do it before or after the call\.$",
         ),
-        (lambda x: np.expm1(x), r"np\.expm1 is not supported.*before or after"),
-        (lambda x: x.reshape(-1), r"\.reshape is not supported.*before or after the call"),
         (lambda x: F.layer_norm(x, (6,)), r"layer_norm.*tm\.mean"),
-        (lambda x: np.add.reduce(x), r"np\.add\.reduce is not supported"),
         (lambda x: torch.add(x, x, alpha=2), r"torch\.add is not supported with these arguments.*alpha"),
         (lambda x: F.relu(x, inplace=True), "inplace"),
-        (lambda x: np.sum(x, where=x > 0), "where"),
         (lambda x: x.max(-1)[0], r"max\(axis=n\).*max\(dim=n\)"),
         (lambda x: torch.equal(x, x), "Python bool"),
     ],

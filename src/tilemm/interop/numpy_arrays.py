@@ -10,11 +10,12 @@ import numpy as np
 
 from tilemm.errors import DTypeError, ShapeError
 from tilemm.interop.base import HOST, Adapter, Description
+from tilemm.interop.numpy_dialect import NumpyDialect
 from tilemm.ir.dtypes import DType, resolve
 from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.tensors import Layout
-from tilemm.tracing.dialect import Dialect, Library
+from tilemm.tracing.dialect import Dialect
 
 
 def layout_from_bytes(array: Any, address: int, name: str) -> Layout:
@@ -40,7 +41,7 @@ class NumpyAdapter(Adapter):
         return Description(layout_from_bytes(array, array.ctypes.data, name), HOST)
 
     def dialect(self, array: Any) -> Dialect:
-        return Dialect(Library.NUMPY, np.ndarray)
+        return NumpyDialect()
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
         def allocate() -> tuple[Any, int]:

@@ -33,6 +33,10 @@ class Scope(Builder):
         """A plain number that has met a value."""
         return self.literal(value)
 
+    def from_list(self, values: Sequence[Any]) -> int | None:
+        """A list that has met a value, where that stands for an array."""
+        return None
+
     def size_nodes(self, sizes: Sequence[Any]) -> tuple[int, ...]:
         """For a primitive that takes sizes, from ints and traced ones."""
         try:
@@ -118,12 +122,14 @@ def array_argument(what: str, value: Any) -> ArrayValue:
 def _literal(scope: Scope, what: str, value: object) -> int:
     if (number := as_number(value)) is not None:
         return scope.constant(number)
+    if isinstance(value, list | tuple) and (array := scope.from_list(value)) is not None:
+        return array
     if isinstance(value, complex | np.generic):
         raise DTypeError(f"{user_place()}: {what} got {value!r}. Numbers must be bools, ints or floats.")
     if hasattr(value, "shape"):
         raise TraceError(
             f"{user_place()}: {what} got an array of shape {tuple(value.shape)} that the function captured "
-            "from outside or made itself. Pass it as an argument."
+            "from outside, or made where a trace cannot follow. Pass it as an argument."
         )
     raise TraceError(f"{user_place()}: {what} needs arrays or numbers, and got {type(value).__name__}.")
 

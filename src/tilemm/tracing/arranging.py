@@ -10,7 +10,7 @@ from typing import Any
 
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import BOOL, DType, Kind, promote
+from tilemm.ir.dtypes import BOOL, FLOAT64, INT64, DType, Kind, promote
 from tilemm.ir.primitives import Assemble, Broadcast, Index, Transpose
 from tilemm.ir.subscripts import WHOLE, axis_groups
 from tilemm.ir.values import ArrayValue, Scope, array_argument, nodes_of
@@ -120,7 +120,7 @@ def fitted(value: Any, sizes: Sequence[Any], dtype: DType, scope: Scope) -> Any:
     if not isinstance(value, ArrayValue):
         zeros = scope.zeros(sizes, dtype)
         _, (_, number) = nodes_of("an assignment", zeros, value)
-        given = max(dtype, promote([(scope.nodes[number].dtype, 0)]), key=lambda one: one.kind)
+        given = max(dtype, FLOAT64 if scope.nodes[number].dtype.kind is Kind.FLOAT else INT64, key=lambda one: one.kind)
         return scope.wrap(scope.add(Broadcast(), (number, zeros.node), given)).converted(dtype)
     while value.ndim > len(sizes) and value.shape[0] == 1:
         value = value[0]

@@ -103,7 +103,9 @@ def selects_by_value(key: Any) -> bool:
 
 
 def _is_array(entry: Any) -> bool:
-    return isinstance(entry, ArrayValue | list | tuple | range) or (not isinstance(entry, Value) and np.ndim(entry) > 0)
+    if isinstance(entry, ArrayValue):  # an int that the function made is known, and so gives a view
+        return bool(entry.ndim or entry.type_ is BOOL or entry.node not in getattr(entry.scope, "made", ()))
+    return isinstance(entry, list | tuple | range) or (not isinstance(entry, Value) and np.ndim(entry) > 0)
 
 
 class _Selection(NamedTuple):
@@ -177,7 +179,9 @@ def items(x: Any, key: Any) -> Any:
     indices = flat if flat.ndim else flat[None]
     table = table[(slice(None),) + (None,) * (indices.ndim - 1)]
     found = take_along_axis(table, indices[(...,) + (None,) * (table.ndim - indices.ndim)], 0)
-    return arranging.copied(found.derived(_moved(found.ndim, flat.ndim, chosen.at)) if flat.ndim else found[0])
+    if not flat.ndim:  # the libraries take a scalar for an int
+        return arranging.perhaps_a_view(found[0], x, "a slice at a computed index") if found.ndim > 1 else found[0]
+    return arranging.copied(found.derived(_moved(found.ndim, flat.ndim, chosen.at)))
 
 
 def with_items(x: Any, key: Any, values: Any, accumulate: bool = False) -> Any:

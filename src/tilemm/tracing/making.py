@@ -12,7 +12,7 @@ from tilemm.ir.dtypes import FLOAT64, DType, Kind
 from tilemm.ir.values import Scope, Value, as_number
 from tilemm.tracing import arranging, functions
 
-_MOST_LISTED = 64  # numbers. Each costs every element a comparison.
+MOST_LISTED = 64  # numbers. Each costs every element a comparison.
 
 
 def full(scope: Scope, sizes: Sequence[Any], value: Any, dtype: DType) -> Any:
@@ -45,10 +45,10 @@ def triangle(x: Any, diagonal: Any, lower: bool) -> Any:
 
 def listed(scope: Scope, numbers: Sequence[Any], sizes: Sequence[Any], dtype: DType) -> Any:
     """From its numbers in row-major order."""
-    if len(numbers) > _MOST_LISTED:
+    if len(numbers) > MOST_LISTED:
         raise TraceError(
             f"{user_place()}: an array of {len(numbers)} listed numbers is too long to make inside a fused function, "
-            f"where the limit is {_MOST_LISTED}. Pass it as an argument."
+            f"where the limit is {MOST_LISTED}. Pass it as an argument."
         )
     positions = scope.positions(len(numbers))
     values = full(scope, positions.shape, numbers[0] if numbers else 0, dtype)

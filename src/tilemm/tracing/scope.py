@@ -20,6 +20,8 @@ from tilemm.ir.values import Scope, apply
 from tilemm.tracing.bytecode import current_line
 from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.memory import Storage
+from tilemm.tracing.numpy.made import MadeArrays
+from tilemm.tracing.numpy.table import as_array
 from tilemm.tracing.stand_ins import ArrayStandIn, NumberStandIn
 
 _MAX_NODES = 8 * MAX_OPERATIONS  # with those that count as no operation
@@ -37,6 +39,7 @@ class TracingScope(Scope):
         self.made_untracked: list[ArrayStandIn] = []
         self.written: dict[int, set[int]] = {}  # the arguments that it writes, each with those that it reads later
         self.seed: int | None = None  # an array after the arguments
+        self.made = MadeArrays(self, dialect.library is Library.NUMPY)
         self._began_tracked = dialect.tracks_gradients()
         self._matrices: set[int] = set()
         self._slots: dict[object, int] = {}
@@ -66,6 +69,7 @@ class TracingScope(Scope):
     def add(self, op: Primitive, args: tuple[int, ...], dtype: DType, name: str = "") -> int:
         known = len(self.nodes)
         position = super().add(op, args, dtype, name)
+        self.made.note(position)
         if position == known and self._counting and not isinstance(op, Input | Literal | Size | Convert):
             self._operations += 1
         if self._operations > MAX_OPERATIONS or len(self.nodes) > _MAX_NODES:
@@ -98,10 +102,13 @@ class TracingScope(Scope):
             return self.literal(value)
         return self.literal(value, self._slots.setdefault(key, len(self._slots)))
 
+    def from_list(self, values: Sequence[Any]) -> int | None:
+        return self.made.marked(as_array(self, values)).node if self.dialect.library is Library.NUMPY else None
+
     def pointwise(self, function: str, *args: int) -> int:
         if self.dialect.library is Library.TORCH and (OPS[function].rule is Rule.COMPARE or "clamp" in function):
             args = self._with_rounded_scalars(args)
-        return super().pointwise(function, *args)
+        return super().pointwise(function, *self.made.pointwise_arguments(function, args))
 
     def _with_rounded_scalars(self, args: tuple[int, ...]) -> tuple[int, ...]:
         """torch takes a tensor with no dimensions for a number, and rounds it to the other's type."""
@@ -132,6 +139,7 @@ class TracingScope(Scope):
     def matmul(self, a: int, b: int, result: DType | None = None, precision: str | None = None) -> int:
         if autocast := self.dialect.autocast():
             a, b = self._autocast_operand(a, autocast), self._autocast_operand(b, autocast)
+        a, b = self.made.product_operands(a, b)
         return super().matmul(a, b, result, self.precision if self.nodes[a].dtype is FLOAT32 else None)
 
     def _is_vector_argument(self, value: int) -> bool:

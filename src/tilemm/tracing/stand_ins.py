@@ -20,6 +20,7 @@ from tilemm.tracing import arranging, functions, gathering, spellings
 from tilemm.tracing.dialect import Library
 from tilemm.tracing.dtype_tests import dtype_for_this_line
 from tilemm.tracing.memory import DETACHED, Memory, Path, Step
+from tilemm.tracing.numpy import calls as numpy_calls
 
 
 class StandIn(Value):
@@ -33,10 +34,10 @@ class StandIn(Value):
             # `np.float32(1) < z` arrives with the scalar as an array of no dimensions.
             first = args[0][()] if type(args[0]) is np.ndarray and not args[0].ndim else args[0]
             args = _as_compared(first, args[1]), _as_compared(args[1], first)
-        return spellings.call("np", name, args, kwargs)
+        return numpy_calls.ufunc(self.scope, ufunc, method, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        return spellings.call("np", function.__name__, args, kwargs)
+        return numpy_calls.function(self.scope, function, args, kwargs)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -219,8 +220,9 @@ class ArrayStandIn(StandIn, ArrayValue):
         size.of = self
         return size
 
-    def astype(self, dtype: object) -> Any:
-        return self.converted(resolve(dtype, f"{user_place()}: the type"))
+    def astype(self, dtype: object, *, copy: bool = True) -> Any:
+        wanted = resolve(dtype, f"{user_place()}: the type")
+        return self.converted(wanted) if copy else spellings.call("", "to", (self, wanted), {})
 
     def __len__(self) -> int:
         return operator.index(self.shape[0])
@@ -249,4 +251,6 @@ class ArrayStandIn(StandIn, ArrayValue):
             raise AttributeError(name)
         if self.pair and name in ("values", "indices"):
             return getattr(self.pair, name)
+        if self.scope.dialect.library is not Library.TORCH:
+            return numpy_calls.attribute(self, name)
         return spellings.method(self, name, getattr(self.scope.dialect.array_class, name, None))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +17,8 @@ from tilemm.ir.shapes import Shape
 from tilemm.ir.values import ArrayValue, NumberValue, as_number, nodes_of
 from tilemm.tracing import outside
 from tilemm.tracing.chance import Chance, refusal
-from tilemm.tracing.dialect import Dialect
+from tilemm.tracing.dialect import Dialect, Library
+from tilemm.tracing.numpy.namespace import Namespace
 from tilemm.tracing.pytree import filled, leaves, named_leaves
 from tilemm.tracing.scope import TracingScope
 from tilemm.tracing.stand_ins import ArrayStandIn
@@ -71,8 +73,9 @@ class Trace:
 
 
 class _Tracing:
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, dialect: Dialect, replaces_numpy: bool) -> None:
         self.scope = TracingScope(dialect)
+        self.numpy = Namespace(self.scope) if replaces_numpy else None
         self.variables: list[tuple[outside.Variable, type]] = []
         self.arguments: list[ArrayStandIn] = []
         self.result_type: DType | None = None
@@ -99,6 +102,7 @@ class _Tracing:
         variables = outside.named_variables(function)
         self.variables += [(variable, type(variable.read())) for variable in variables]
         stand_ins = [(variable, self._stand_in(variable.name, variable.read())) for variable in variables]
+        stand_ins += self.numpy.substitutes(function) if self.numpy else []
         if not any(function is known for known in self._functions):
             self._functions.append(function)
             reach = Reach(function, variables)
@@ -148,14 +152,19 @@ def trace(
 ) -> Trace:
     """Traces a call whose arrays are given as ArraySpecs. `dtype` overrides the results' types."""
 
-    def once() -> tuple[Trace, _Tracing]:
-        tracing = _Tracing(dialect)
+    def once(replaces_numpy: bool = dialect.library is Library.NUMPY) -> tuple[Trace, _Tracing]:
+        tracing = _Tracing(dialect, replaces_numpy)
         token = _current.set(tracing)
         try:
             names = argument_names(function, len(args))
             stand_ins = [tracing.stand_ins(name, value) for name, value in zip(names, args, strict=True)]
             result = tracing.call(function, stand_ins, {k: tracing.stand_ins(k, v) for k, v in kwargs.items()}, dtype)
             return tracing.finish(function, result, dtype), tracing
+        except Exception:
+            if tracing.numpy and tracing.numpy.was_used:
+                with suppress(Exception):  # it may need real arrays, from which it takes only numbers
+                    return once(replaces_numpy=False)
+            raise
         finally:
             tracing.scope.is_open = False
             _current.reset(token)

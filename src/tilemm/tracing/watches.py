@@ -71,7 +71,7 @@ def _contents(array: Any) -> Any:
     return array.shape, array._version if array.numel() <= _MAX_ITEMS and not array.is_inference() else 0
 
 
-def _is_library(module: object) -> bool:
+def is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
@@ -127,11 +127,11 @@ class Reach:
             self._waiting += value[:_MAX_ITEMS]
         elif isinstance(value, list | dict):
             self._look_into_container(value)
-        elif not (isinstance(value, ModuleType) and _is_library(value.__name__)):
+        elif not (isinstance(value, ModuleType) and is_library(value.__name__)):
             self._look_into_object(value)
 
     def _look_into_function(self, function: FunctionType) -> None:
-        if _is_library(function.__globals__.get("__name__")):  # perhaps a decorator around one of the user's
+        if is_library(function.__globals__.get("__name__")):  # perhaps a decorator around one of the user's
             self._waiting += [found for variable in names_in(function) if _wraps(variable, found := variable.read())]
             return
         self.names.update(i.argval for i in all_instructions(function.__code__) if isinstance(i.argval, str))
@@ -147,7 +147,7 @@ class Reach:
             self._watch(Reading.ITEM, container, key)
 
     def _look_into_object(self, holder: Any) -> None:
-        if isinstance(holder, type) and _is_library(holder.__module__):
+        if isinstance(holder, type) and is_library(holder.__module__):
             return
         layers = getattr(holder, "__dict__", {}).get("_modules")  # torch keeps a module's layers there
         self._waiting += [layers] if isinstance(layers, Mapping) else []
