@@ -80,9 +80,20 @@ def array_shapes(shapes):
 
 @pytest.mark.parametrize("name", PRIMITIVES)
 def test_a_primitive_has_every_rule_and_an_example(name):
-    """A custom gradient is by its nature not that of its values: see tracing/test_gradient_modes.py."""
+    """A custom gradient is by its nature not that of its values: see tracing/test_gradient_modes.py.
+
+    A guess has a condition on its arguments: see autodiff/test_saved_softmax.py.
+    """
     assert missing_rules(PRIMITIVES[name]) == []
-    assert name in {"array", "number", "literal", "size", "custom_gradient", *(op.name for op, *_ in EXAMPLES)}
+    assert name in {
+        "array",
+        "number",
+        "literal",
+        "size",
+        "custom_gradient",
+        "guessed",
+        *(op.name for op, *_ in EXAMPLES),
+    }
 
 
 @each_example

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
+from tilemm.autodiff.saved_softmax import SavedSoftmax
 from tilemm.ir.primitives import Array, Assemble, Broadcast, Convert
 from tilemm.ir.rules import Piece
 from tilemm.ir.subscripts import Shape, are_disjoint
@@ -14,9 +15,22 @@ from tilemm.ir.values import ArrayValue, Scope
 
 
 class Adjoints:
-    def __init__(self, scope: Scope, active: Collection[int], unsaved: Collection[int]) -> None:
-        """Gradients flow into the `active` nodes. Those of the `unsaved` products are never held whole."""
-        self._scope, self._active, self._unsaved = scope, active, unsaved
+    def __init__(
+        self,
+        scope: Scope,
+        active: Collection[int],
+        unsaved: Collection[int],
+        known: int,
+        softmaxes: Sequence[SavedSoftmax],
+        set_aside: Collection[int | None],
+    ) -> None:
+        """Gradients flow into the `active` nodes. Those of the `unsaved` products are never held whole.
+
+        The first `known` nodes are the forward pass's. The gradients of the gathers that are `set_aside` go no further.
+        """
+        self._scope, self._active, self._unsaved, self._known = scope, active, unsaved, known
+        self._softmaxes, self._set_aside = {softmax.product: softmax for softmax in softmaxes}, set_aside
+        self.totals: dict[int | None, Any] = {}
         self._terms: dict[int, list[ArrayValue]] = {}
         self._pieces: dict[int, list[Piece]] = {}
 
@@ -28,7 +42,12 @@ class Adjoints:
             if position not in self._terms:
                 continue
             node, gradient = scope.nodes[position], self._total(position)
-            if not isinstance(node.op, Array):
+            self.totals[position] = gradient
+            if position in self._set_aside:
+                self._terms.setdefault(node.args[0], [])
+            elif position in self._softmaxes:
+                self._pass_on_from_saved(self._softmaxes[position])
+            elif not isinstance(node.op, Array):
                 self._pass_on(position, gradient)
             elif gradient is None:
                 zeros = scope.add(Broadcast(), (scope.literal(0), position), node.dtype)
@@ -64,7 +83,22 @@ class Adjoints:
             if isinstance(term, Piece):
                 self._pieces.setdefault(arg, []).append(term)
             elif term is not None:
-                terms.append(_summed_to(term, scope.shapes[arg]))
+                terms.append(_summed_to(self._from_saved(term, scope.shapes[arg]), scope.shapes[arg]))
+
+    def _pass_on_from_saved(self, softmax: SavedSoftmax) -> None:
+        given = self.totals[softmax.product], self.totals.get(softmax.gather)
+        is_zero = all(gradient is None for gradient in given)
+        gradients = (None, None) if is_zero else softmax.operand_gradients(self._scope, self._known, *given)
+        for arg, gradient in zip(self._scope.nodes[softmax.product].args, gradients, strict=True):
+            if arg in self._active:
+                self._terms.setdefault(arg, []).extend([] if gradient is None else [gradient])
+
+    def _from_saved(self, term: ArrayValue, wanted: Shape) -> Any:
+        """A term that is about to be summed would otherwise need its product again."""
+        for softmax in self._softmaxes.values() if term.sizes != wanted else ():
+            if (rebuilt := softmax.rebuilt(self._scope, self._known, term)) is not None:
+                return rebuilt
+        return term
 
 
 def _summed_to(term: ArrayValue, wanted: Shape) -> ArrayValue:

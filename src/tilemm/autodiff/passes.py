@@ -7,16 +7,21 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 from tilemm.autodiff.adjoints import Adjoints
+from tilemm.autodiff.saved_softmax import SavedSoftmax, candidates
 from tilemm.errors import DTypeError
+from tilemm.fusion.rewrites.gathers import push_single_gathers
+from tilemm.fusion.rewrites.norms import move_row_scales
 from tilemm.fusion.rewrites.powers import multiply_out_powers
 from tilemm.fusion.rewrites.rewriting import with_identity
 from tilemm.fusion.rewrites.scales import is_scaled_array
+from tilemm.fusion.rewrites.sized import with_sized_identity
 from tilemm.fusion.rewrites.slices import push_slices
+from tilemm.fusion.rewrites.transposes import merge_transposes
 from tilemm.ir.dtypes import DType, Kind
 from tilemm.ir.graph import Node, Program, pointwise_sources, sources, without_views
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.ops import OPS, Rule
-from tilemm.ir.primitives import Array, Detach, Pointwise, Product, Reduce
+from tilemm.ir.primitives import Array, Detach, Pointwise, Product, Reduce, Take
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.values import ArrayValue, Scope
 
@@ -37,31 +42,37 @@ class Backward(NamedTuple):
 
 
 class Gradient:
-    """The gradients of a program with respect to some of its arrays. It holds while the same sizes are 1 or 0."""
+    """The gradients of a program with respect to some of its arrays.
+
+    It holds while the same sizes are 1 or 0, and the guards of its forward program hold.
+    """
 
     def __init__(
         self, program: Program, array_shapes: Sequence[Shape], numbers: Sequence[Any], wanted: Collection[int]
     ) -> None:
         """The shapes and the numbers are those of any one call."""
-        program = with_identity(program, multiply_out_powers)  # whose derivatives are cheaper than a power's
+        for identity in (multiply_out_powers, merge_transposes):  # a square's derivative is cheaper than a power's
+            program = with_identity(program, identity)
         shapes = infer_shapes(program, array_shapes)
         values = Numbers.of(program, shapes).evaluate(numbers)
         assert values is not None, "the call has passed the same guards"
         scope = Scope.continuing(program, shapes, values)
-        self._results = results = push_slices(scope, program.results)
-        self._start = scope.finish(results), list(scope.shapes), values
-        nodes = list(scope.nodes)
+        self._results = results = _prepared(scope, program.results)
+        nodes = scope.nodes
         self.arrays = len(program.inputs(Array))
         used = sources(nodes, results)
         self._active = _active_nodes(nodes, used, wanted)
         self.differentiable = [result in self._active for result in results]
 
-        products = [position for position in used if isinstance(nodes[position].op, Product)]
-        operands = {without_views(nodes, arg) for product in products for arg in nodes[product].args}
+        products, operands = _products_and_operands(nodes, results)
         operands = {operand for operand in operands if not is_scaled_array(nodes, operand)}  # saving the array will do
-        self._unsaved = set(products) - pointwise_sources(nodes, [*results, *operands])
+        self._unsaved = products - pointwise_sources(nodes, [*results, *operands])
+        self._softmaxes: list[SavedSoftmax] = []
+        self._save_softmaxes(scope, candidates(scope, self._unsaved & self._active, used))
+        self._start = _snapshot(scope, results)
         joint, gradients = self._joint(self.differentiable)
-        self._saved = _choose_saved(joint, len(nodes), gradients.values(), results, operands, self._unsaved)
+        forced = [position for softmax in self._softmaxes for position in softmax.saved]
+        self._saved = _choose_saved(joint, len(nodes), gradients.values(), results, operands, self._unsaved, forced)
 
         stored = [p if dtype is nodes[p].dtype else scope.convert(p, dtype) for p, dtype in self._saved.items()]
         returned = [*results, *(position for position in stored if position not in results)]
@@ -94,15 +105,48 @@ class Gradient:
         first_saved = self.arrays + len(self.differentiable)
         return [*forward[:first_saved], *(forward[self.arrays + number] for number in self.saved)]
 
+    def _save_softmaxes(self, scope: Scope, gathers: dict[int, int | None]) -> None:
+        """Derives the gradient once, to see which of these products have one of the right form."""
+        if not gathers:
+            return
+        self._start, known = _snapshot(scope, self._results), len(scope.nodes)
+        adjoints = self._adjoints(self.differentiable, list(gathers.values()))[1]
+        for product, gather in gathers.items():
+            gradient = adjoints.totals.get(product)
+            if gradient is not None and (softmax := SavedSoftmax.of(scope, known, product, gather, gradient)):
+                self._softmaxes.append(softmax)
+
     def _joint(self, given: Sequence[bool]) -> tuple[Scope, dict[int, int]]:
+        scope, _, gradients = self._adjoints(given, [softmax.gather for softmax in self._softmaxes])
+        return scope, gradients
+
+    def _adjoints(self, given: Sequence[bool], set_aside: list[int | None]) -> tuple[Scope, Adjoints, dict[int, int]]:
         scope = Scope.continuing(*self._start)
         scope.forget()  # a node of the forward pass may be saved and rounded, so the backward pass makes its own
+        adjoints = Adjoints(scope, self._active, self._unsaved, len(scope.nodes), self._softmaxes, set_aside)
         seeds: dict[int, list[ArrayValue]] = {}
         for result, has_gradient in zip(self._results, given, strict=True):
             array = scope.array("a result's gradient", scope.nodes[result].dtype, scope.shapes[result])
             if has_gradient and result in self._active:
                 seeds.setdefault(result, []).append(scope.wrap(array))
-        return scope, Adjoints(scope, self._active, self._unsaved).propagate(seeds)
+        return scope, adjoints, adjoints.propagate(seeds)
+
+
+def _snapshot(scope: Scope, results: Sequence[int]) -> tuple[Program, list[Shape], dict[int, Any]]:
+    return scope.finish(results), list(scope.shapes), dict(scope.values)
+
+
+def _prepared(scope: Scope, results: Sequence[int]) -> list[int]:
+    """The rewrites that shape the backward pass too."""
+    results = with_sized_identity(scope, push_slices(scope, results), push_single_gathers)
+    # A moved scale's gradient needs the product. Only one that leads to another is saved anyway.
+    _, operands = _products_and_operands(scope.nodes, results)
+    return with_sized_identity(scope, results, move_row_scales, only=pointwise_sources(scope.nodes, operands))
+
+
+def _products_and_operands(nodes: Sequence[Node], results: Sequence[int]) -> tuple[set[int], set[int]]:
+    products = {position for position in sources(nodes, results) if isinstance(nodes[position].op, Product)}
+    return products, {without_views(nodes, arg) for product in products for arg in nodes[product].args}
 
 
 def _active_nodes(nodes: Sequence[Node], used: Collection[int], wanted: Collection[int]) -> set[int]:
@@ -134,6 +178,7 @@ def _choose_saved(
     results: Collection[int],
     operands: Collection[int],
     unsaved: Collection[int],
+    forced: Collection[int],
 ) -> dict[int, DType]:
     """The forward nodes that the backward pass reads from memory, with their types there. It recomputes the rest."""
     nodes, shapes = joint.nodes, joint.shapes
@@ -146,12 +191,13 @@ def _choose_saved(
             too_large.add(position)
     # Rounded logits beside their unrounded logsumexp would give probabilities that do not add up to 1.
     reduced = [node.args[0] for node in nodes[:forward_nodes] if isinstance(node.op, Reduce) and node.op.kind != "sum"]
-    delicate = pointwise_sources(nodes, reduced) - set(operands)
+    gathered = [position for position, node in enumerate(nodes[:forward_nodes]) if isinstance(node.op, Take)]
+    delicate = {*pointwise_sources(nodes, reduced), *gathered} - set(operands)
 
     def is_saved(position: int) -> bool:
         node = nodes[position]
-        if position >= forward_nodes or position in too_large or isinstance(node.op, Array):
-            return False
+        if position >= forward_nodes or position in too_large or isinstance(node.op, Array) or position in forced:
+            return position in forced
         # Rounding its arguments could change a mask.
         is_mask = isinstance(node.op, Pointwise) and OPS[node.op.function].rule is Rule.COMPARE
         at_hand = position in results and position not in delicate

@@ -56,7 +56,8 @@ class CpuExecutable:
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
         with np.errstate(all="ignore"):
             for problem in self.problems:
-                self._run(problem, addresses, scalars)
+                if not problem.only_if or _view(problem.only_if, (1,) * 4, addresses).item():
+                    self._run(problem, addresses, scalars)
 
     def _run(self, problem: Problem, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
         maths = _Maths(problem, addresses, scalars)
@@ -80,6 +81,9 @@ class CpuExecutable:
                 else multiply(a[block[:3]], b[(*block[:2], block[3])], accumulator_types[0], *invariance)
                 for a, b in operands
             ]
+            if problem.joined:
+                scale = 1 if problem.joined.scale is None else scalars[problem.joined.scale]
+                accumulators = [sum(accumulators[1:], accumulators[0] * scale)]
             for part in _parts(block):
                 inside = tuple(slice(p.start - b.start, p.stop - b.start) for p, b in zip(part, block, strict=True))
                 for number, values in enumerate(maths.run(part, [product[inside] for product in accumulators])):

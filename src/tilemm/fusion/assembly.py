@@ -8,7 +8,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tilemm.fusion import limits, views
-from tilemm.fusion.chain import Finish, Fusion
+from tilemm.fusion.chain import Finish, Fusion, Joined
 from tilemm.fusion.emitter import Emitter, Scalars, Term
 from tilemm.fusion.formula import Step
 from tilemm.fusion.jobs import Job
@@ -38,6 +38,8 @@ class OpenFusion:
     def gains_from(self, offer: Offer) -> bool:
         """Whether the job fits, and shares a product, an operand or a full-size input with those that are here."""
         main, products = self._main, list(self._products)
+        if offer.job.only_if or self.jobs[0].only_if:
+            return False
         if offer.shape != self._shape or len(main.inputs) + offer.inputs > limits.MAX_JOINED_INPUTS:
             return False
         if len(main.outputs) >= MAX_OUTPUTS if offer.job.target else len(main.reductions) >= limits.MAX_REDUCTIONS:
@@ -48,8 +50,8 @@ class OpenFusion:
             return False
         if not limits.can_reduce(set(offer.axes).union(*self._finishes), products, len(self._shape)):
             return False
-        operands = {product.a for product, _ in self._products}
-        shares_operand = any(operands & {product.a, product.b} for product, _ in offer.products.values())
+        operands = {one.product.a for one in self._products}
+        shares_operand = any(operands & {one.product.a, one.product.b} for one in offer.products.values())
         return shares_operand or (not offer.products and bool(offer.full_size & self._full_size))
 
     def take(self, offer: Offer) -> None:
@@ -57,7 +59,7 @@ class OpenFusion:
         for term, product in offer.products.items():
             node, slot = self._nodes[term[0]], limits.slot_of(self._products, product)
             assert slot is not None
-            given[term] = Step("product", (), product[1], slot)
+            given[term] = Step("product", (), product.dtype, slot)
             operands = tuple(without_views(self._nodes, arg) for arg in node.reads)
             self.computations[operands] = 2 if isinstance(node.op, Product) and node.op.recomputed else 1
         self._full_size |= offer.full_size
@@ -116,7 +118,21 @@ class OpenFusion:
             Finish(axes, tuple(numbers), finish.finish(finish.has_short_outputs))
             for axes, (finish, numbers) in self._finishes.items()
         )
-        return Fusion(self._shape, tuple(product for product, _ in self._products), self._main.finish(fast), finishes)
+        products = tuple(product for one in self._products for product in (one.product, *one.later))
+        return Fusion(
+            self._shape,
+            products,
+            self._main.finish(fast),
+            finishes,
+            joined=self._joined(),
+            only_if=self.jobs[0].only_if,
+        )
+
+    def _joined(self) -> Joined | None:
+        if not self._products or (position := self._products[0].node) is None:
+            return None
+        last = self._nodes[position].args[-1]
+        return Joined(self._main.scalar(last, self._products[0].dtype) if self._nodes[last].dtype.is_number else None)
 
     def _reads(self, offer: Offer) -> dict[Term, Access | Step]:
         stored = {(position, view): self._progress.access_to(position).through(view) for position, view in offer.stored}

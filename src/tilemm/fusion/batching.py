@@ -34,7 +34,8 @@ def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
         finishes = tuple(
             f._replace(axes=tuple(axis + 1 for axis in f.axes), maths=maths(f.maths)) for f in old.finishes
         )
-        return replace(old, shape=(size, *old.shape), products=products, maths=maths(old.maths), finishes=finishes)
+        shape = size, *old.shape
+        return replace(old, shape=shape, products=products, maths=maths(old.maths), finishes=finishes, only_if=None)
 
     def buffers(old: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
         return tuple(buffer._replace(shape=(size, *buffer.shape)) for buffer in old)

@@ -11,7 +11,7 @@ from tilemm.fusion.views import Access
 from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
 
-_OPERAND_ALIGNMENT = 16  # bytes
+ALIGNMENT = 16  # bytes, of rows that the tensor cores can take
 
 
 class TileProduct(NamedTuple):
@@ -27,6 +27,12 @@ class TileProduct(NamedTuple):
 
     def swapped(self) -> TileProduct:
         return self._replace(a=self.b, b=self.a, row_axis=self.column_axis, column_axis=self.row_axis)
+
+
+class Joined(NamedTuple):
+    """All of a fusion's products are terms of one sum, which its formula sees as its only product."""
+
+    scale: int | None  # which of the chain's scalars multiplies the first
 
 
 class Maths(NamedTuple):
@@ -49,16 +55,19 @@ class Finish(NamedTuple):
 @dataclass(frozen=True)
 class Fusion:
     shape: Shape
-    products: tuple[TileProduct, ...]  # none, one, or two over the same tile
+    products: tuple[TileProduct, ...]  # none, one, or two over the same tile, unless they are joined
     maths: Maths
     finishes: tuple[Finish, ...] = ()
     fixed_order: bool = False  # its product is computed elsewhere too, and the two must agree to the bit
+    joined: Joined | None = None
+    only_if: Access | None = None  # a bool. Where it is false, a backend may skip the fusion.
 
     @property
     def accesses(self) -> list[Access]:
         parts = (self.maths, *(finish.maths for finish in self.finishes))
         operands = [operand for product in self.products for operand in (product.a, product.b)]
-        return operands + [access for maths in parts for access in (*maths.inputs, *maths.outputs)]
+        others = [access for maths in parts for access in (*maths.inputs, *maths.outputs)]
+        return operands + others + ([self.only_if] if self.only_if else [])
 
 
 class Buffer(NamedTuple):
@@ -71,7 +80,7 @@ class Buffer(NamedTuple):
         """An operand's rows are padded to whole vectors, so that the tensor cores take it as it is."""
         sizes = list(self.shape)
         if self.is_operand and sizes:
-            sizes[-1] += -sizes[-1] % (_OPERAND_ALIGNMENT // self.dtype.size)
+            sizes[-1] += -sizes[-1] % (ALIGNMENT // self.dtype.size)
         return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
 
 

@@ -16,7 +16,8 @@ from tilemm.fusion.formula import Formula, Output, Step
 from tilemm.fusion.jobs import Job, Jobs
 from tilemm.fusion.views import Access
 from tilemm.ir.dtypes import DType
-from tilemm.ir.primitives import Convert, Product
+from tilemm.ir.graph import pointwise_sources
+from tilemm.ir.primitives import Convert, Product, Scatter
 from tilemm.ir.shapes import Shape
 
 SMALLEST_BYTES, LARGEST_BYTES = 32 << 20, 256 << 20
@@ -37,6 +38,8 @@ def find_chunked_operands(jobs: Jobs) -> dict[Job, ChunkedOperand]:
         node, shape = jobs.nodes[operand], jobs.shapes[operand]
         if node.op != Convert(chunked=True) or not all(isinstance(jobs.nodes[u].op, Product) for u in users):
             continue
+        if any(isinstance(jobs.nodes[source].op, Scatter) for source in pointwise_sources(jobs.nodes, [operand])):
+            continue  # its indices count from the first row
         sums_bytes = sum(math.prod(jobs.shapes[user]) * node.dtype.compute.size for user in users)
         if (chunk := _chunk_shape(shape, node.dtype, sums_bytes)) == shape:
             continue

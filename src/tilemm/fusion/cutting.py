@@ -28,7 +28,8 @@ def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> 
     """`strides` are the arrays', and then those of any results that are not contiguous."""
     jobs = Jobs(program, shapes, strides)
     chunked = chunks.find_chunked_operands(jobs)
-    writes = (job.node for job in jobs.all if job.target and job.node is not None and job not in chunked)
+    too_large = {*chunked, *(job for job in jobs.all if job.is_guess or job.only_if)}  # to be stored unrounded too
+    writes = (job.node for job in jobs.all if job.target and job.node is not None and job not in too_large)
     on_their_way_to_memory = pointwise_sources(jobs.nodes, writes)
     progress = Progress(jobs, {operand.buffer for operand in chunked.values()})
     scalars: Scalars = {}

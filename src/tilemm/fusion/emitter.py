@@ -8,7 +8,7 @@ from tilemm.errors import TraceError
 from tilemm.fusion.chain import Maths
 from tilemm.fusion.formula import Formula, Output, Reduced, Step, steps_behind
 from tilemm.fusion.views import Access, View
-from tilemm.ir.dtypes import BOOL, INT64, DType
+from tilemm.ir.dtypes import BOOL, INT32, INT64, DType
 from tilemm.ir.graph import MAX_ARRAYS, Node
 from tilemm.ir.primitives import Literal
 from tilemm.ir.reductions import REDUCTIONS
@@ -61,9 +61,19 @@ class Emitter:
         if isinstance(node.op, Literal) and node.op.slot is None:
             return self.literal(node.op.numpy(), dtype)
         if node.dtype.is_number:
-            return self.step(Step("scalar", (), dtype, self._scalars.setdefault((position, dtype), len(self._scalars))))
+            return self.step(Step("scalar", (), dtype, self.scalar(position, dtype)))
         step = self.emitted[term]
         return step if self.steps[step].dtype.compute is dtype else self.step(Step("convert", (step,), dtype))
+
+    def converted(self, term: Term, dtype: DType) -> int:
+        source = self.steps[step := self.emitted[term]]
+        if source.op == "input" and dtype is INT32 and (access := list(self.inputs)[int(source.detail)]).buffer is None:
+            return self.input(access._replace(dtype=dtype))  # a position, in half the registers
+        return self.step(Step("convert", (step,), dtype))
+
+    def scalar(self, position: int, dtype: DType) -> int:
+        """Its number in the chain."""
+        return self._scalars.setdefault((position, dtype), len(self._scalars))
 
     def write(self, term: Term | None, target: Access) -> None:
         step = self.literal(0, target.dtype.compute) if term is None else self.emitted[term]
@@ -85,13 +95,17 @@ class Emitter:
         roots = [*(step for step, _ in self.outputs), *(reduction.step for reduction in self.reductions)]
         place = {old: new for new, old in enumerate(sorted(steps_behind(self.steps, roots)))}
         steps, scalars = [], []
+        inputs = sorted({int(self.steps[old].detail) for old in place if self.steps[old].op in ("input", "gather")})
         for old in place:
             step = self.steps[old]._replace(args=tuple(place[arg] for arg in self.steps[old].args))
             if step.op == "scalar":
                 scalars.append(int(step.detail))
                 step = step._replace(detail=len(scalars) - 1)
+            elif step.op in ("input", "gather"):
+                step = step._replace(detail=inputs.index(int(step.detail)))
             steps.append(step)
         outputs = tuple(Output(place[step], target.dtype) for step, target in self.outputs)
         reductions = tuple(Reduced(place[step], kind) for step, kind in self.reductions)
         formula = Formula(tuple(steps), outputs, reductions, fast)
-        return Maths(formula, tuple(self.inputs), tuple(target for _, target in self.outputs), tuple(scalars))
+        read = tuple(access for access, number in self.inputs.items() if number in inputs)
+        return Maths(formula, read, tuple(target for _, target in self.outputs), tuple(scalars))

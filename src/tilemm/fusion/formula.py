@@ -5,7 +5,7 @@ It holds no shapes and no layout. The CPU backend interprets it and the code gen
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -24,6 +24,7 @@ class Step(NamedTuple):
     scalar    run-time scalar number `detail`
     literal   the number whose repr is `detail`
     convert   the argument, rounded to `dtype` and widened to that type's compute type
+    pair      the bits of both arguments, rounded to the 16-bit type that CUDA calls `detail`
     """
 
     op: str
@@ -77,18 +78,31 @@ class Formula:
         comparisons = [number for number, step in enumerate(self.steps) if is_comparison(step)]
         return steps_behind(self.steps, [*comparisons, *(r.step for r in self.reductions if r.kind != "sum")])
 
+    @cached_property
+    def approximable(self) -> set[int]:
+        """The steps whose every use is short enough to hide the error of the approximate instructions."""
+        long = [step for step, dtype in self.outputs if not dtype.is_short_float]
+        exact = set() if self.fast else steps_behind(self.steps, [*long, *(step for step, _ in self.reductions)])
+        return set(range(len(self.steps))) - exact - self.deciding
+
     def with_scaled_products(self, first_input: int) -> Formula:
         """Each product gets two new inputs, numbered from `first_input`: the amax of its row, and of its column."""
         count = 2 * len(self.accumulator_types)
-        steps = [Step("input", (), self.accumulator_types[0], first_input + number) for number in range(count)]
-        for step in self.steps:
-            args = tuple(arg + count for arg in step.args)
-            if step.op == "product":
-                args = 2 * int(step.detail), 2 * int(step.detail) + 1
-            steps.append(step._replace(args=args))
+        inputs = [Step("input", (), self.accumulator_types[0], first_input + number) for number in range(count)]
+
+        def scaled(step: Step) -> Step:
+            first = 2 * int(step.detail) if step.op == "product" else None
+            return step if first is None else step._replace(args=(first, first + 1))
+
+        return self.after(inputs, scaled)
+
+    def after(self, first: Sequence[Step], change: Callable[[Step], Step]) -> Formula:
+        """With these steps ahead of its own, each of which is then changed."""
+        count = len(first)
+        steps = (change(step._replace(args=tuple(arg + count for arg in step.args))) for step in self.steps)
         outputs = tuple(output._replace(step=output.step + count) for output in self.outputs)
         reductions = tuple(reduction._replace(step=reduction.step + count) for reduction in self.reductions)
-        return Formula(tuple(steps), outputs, reductions, self.fast)
+        return Formula((*first, *steps), outputs, reductions, self.fast)
 
     def with_products_exchanged(self) -> Formula:
         steps = (step._replace(detail=1 - int(step.detail)) if step.op == "product" else step for step in self.steps)

@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 from tilemm.fusion import views
-from tilemm.fusion.chain import Buffer
+from tilemm.fusion.agenda import bits_of
+from tilemm.fusion.chain import ALIGNMENT, Buffer
 from tilemm.fusion.lowering import arguments_of
 from tilemm.fusion.views import Access, View
-from tilemm.ir.dtypes import DType
-from tilemm.ir.graph import Node, Program, without_views
-from tilemm.ir.primitives import Array, Assemble, Convert, Gram, Product, Reduce, Reshape, Scatter, Take, Transpose
+from tilemm.ir.dtypes import BOOL, DType
+from tilemm.ir.graph import Node, Program, pointwise_sources, without_views
+from tilemm.ir.primitives import (
+    Array,
+    Assemble,
+    Convert,
+    Gram,
+    Guessed,
+    Product,
+    Reduce,
+    Reshape,
+    Scatter,
+    Take,
+    Transpose,
+    Zeros,
+)
 from tilemm.ir.shapes import Shape
+from tilemm.ir.subscripts import WHOLE
 
 
 @dataclass(eq=False)
@@ -28,6 +45,8 @@ class Job:
     reduction: tuple[int, Reduce] | None = None  # the node and its primitive, for a job with no target
     after: int = 0  # the jobs that must run first, beside those that its values need
     keeps_its_axes: bool = False  # its fusion must not split them
+    is_guess: bool = False
+    only_if: Access | None = None  # a bool. Where it is false, the job would change nothing.
 
 
 class Home(NamedTuple):
@@ -66,6 +85,8 @@ class Jobs:
             if position in self._read and not self.is_empty_sum(position):
                 self._visit(position)
         self._needs = self._find_needs()
+        for guess in (job for job in self.all if job.is_guess):
+            self._let_others_wait_for(guess)
 
     def needs(self, job: Job) -> int:
         return job.after | (0 if job.node is None else self._needs[job.node])
@@ -75,7 +96,7 @@ class Jobs:
         node = self.nodes[position]
         if isinstance(node.op, Reduce):
             return any(self.shapes[node.args[0]][axis] == 0 for axis in node.op.axes)
-        return node.op.sums and 0 in self.depth(position)
+        return isinstance(node.op, Product | Scatter) and 0 in self.depth(position)
 
     def depth(self, product: int) -> Shape:
         op, first = self.nodes[product].op, self.shapes[self.nodes[product].args[0]]
@@ -118,12 +139,47 @@ class Jobs:
             jobs = after
             for piece, subscripts in zip(pieces, node.op.places, strict=True):
                 part = views.subscripted(subscripts, shape, views.identity(self.shapes[piece]))
-                jobs |= self._write(piece, target.through(part), after)
+                padding = self._is_padding(node, piece)
+                own = target.through(part)._replace(padded=self._is_padding(node, pieces[-1]) and not padding)
+                jobs |= self._write(piece, own, jobs if padding else after)
+        elif isinstance(node.op, Guessed):
+            guess, wrong = self._add(node.args[1], shape, target, after), self.store(node.args[2], BOOL)
+            exact = self._add(node.args[0], shape, target, guess.bit | wrong.jobs)
+            guess.is_guess, exact.only_if, jobs = True, wrong.access, exact.bit
         else:
             jobs = self._add(position, shape, target, after=after).bit
         for stored, access in homes:
             self.rounded.setdefault((stored, access.dtype), Home(access, jobs))
         return jobs
+
+    def _is_padding(self, whole: Node, piece: int) -> bool:
+        """Whether it is the zeros at the end of each row, and there is one other piece. Kernels may overrun into it."""
+        assert isinstance(whole.op, Assemble)
+        if len(whole.op.places) != 2 or piece != whole.args[-1] or not isinstance(self.nodes[piece].op, Zeros):
+            return False
+        shape, (first, second) = self.shapes[whole.args[0]], whole.op.places
+        leading, length = (WHOLE,) * (len(shape) - 1), shape[-1] - self.shapes[piece][-1]
+        in_order = (first, second) == ((*leading, (None, length, None)), (*leading, (length, None, None)))
+        return in_order and shape[-1] * whole.dtype.size % ALIGNMENT == 0
+
+    def _let_others_wait_for(self, guess: Job) -> None:
+        """Jobs with the same product must not run before the guess can, or that would be computed twice."""
+
+        def products(job: Job) -> set[int]:
+            behind = pointwise_sources(self.nodes, [] if job.node is None else [job.node])
+            return {position for position in behind if isinstance(self.nodes[position].op, Product)}
+
+        earlier, own = self._all_before(guess), products(guess)
+        for job in self.all:
+            if not job.bit & earlier and not own.isdisjoint(products(job)):
+                job.after |= self.needs(guess)
+
+    def _all_before(self, job: Job) -> int:
+        found, new = 0, self.needs(job)
+        while new:
+            found |= new
+            new = reduce(operator.or_, (self.needs(self.all[number - 1]) for number in bits_of(new))) & ~found
+        return found
 
     def _target_of_argument(self, position: int, target: Access) -> Access | None:
         node = self.nodes[position]
@@ -152,6 +208,8 @@ class Jobs:
             job.reduction = position, node.op
         elif isinstance(node.op, Assemble):
             self.require(position)
+        elif node.op == Convert() and isinstance(self.nodes[node.args[0]].op, Scatter):
+            self.required[position] = self.store(position, node.dtype)  # or else it would be stored unrounded
         elif isinstance(node.op, Take):
             self._tables[position] = self._place_table(node.args[0])
             self._read.add(node.args[1])
@@ -240,7 +298,7 @@ class Jobs:
                 needs[position] = self._tables[position].jobs | needs[node.args[1]]
             elif isinstance(node.op, Reduce):
                 needs[position] = self.reductions[position].bit
-            elif isinstance(node.op, Assemble):
+            elif position in self.required:
                 needs[position] = self.required[position].jobs
             else:
                 for argument in node.reads:

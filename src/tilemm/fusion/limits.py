@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from tilemm.fusion import views
-from tilemm.fusion.chain import TileProduct
 from tilemm.fusion.emitter import MAX_INPUTS, Term
 from tilemm.fusion.jobs import Jobs
 from tilemm.fusion.lowering import arguments_of
@@ -55,7 +54,7 @@ def misfits(offer: Offer, jobs: Jobs) -> set[int]:
     found = set()
     for (position, view), product in reversed(offer.products.items()):
         repeats = views.axes_of(view) != views.axes_of(offer.view)
-        if product[0].scatters and view[-2] != views.along(view[-2].axis or 0, jobs.shapes[position][-2]):
+        if product.product.scatters and view[-2] != views.along(view[-2].axis or 0, jobs.shapes[position][-2]):
             found.add(position)  # an index must be the kernel's own row
         elif repeats or slot_of(kept, product) is None or not can_reduce(offer.axes, kept, len(offer.shape)):
             found.add(position)
@@ -64,29 +63,23 @@ def misfits(offer: Offer, jobs: Jobs) -> set[int]:
 
 def slot_of(products: list[Accumulated], wanted: Accumulated) -> int | None:
     """The product's number among a kernel's, to which it is added if it is new. None if it cannot be."""
-    product, accumulator = wanted
 
-    def form(product: TileProduct) -> tuple[object, ...]:
-        return (
-            product.row_axis,
-            product.column_axis,
-            product.a.dtype,
-            product.b.dtype,
-            product.precision,
-            product.scatters,
-        )
+    def form(one: Accumulated) -> tuple[object, ...]:
+        product = one.product
+        return product.row_axis, product.column_axis, product.a.dtype, product.b.dtype, product.precision, one.dtype
 
+    if any(one.later or one.product.scatters for one in (wanted, *products)) and products:
+        return 0 if products == [wanted] else None
     # A split float32 product adds its two small parts in the order of its operands, so that must stay.
-    if products and form(product) != form(products[0][0]) and product.a.dtype is not FLOAT32:
-        product = product.swapped()
-    if (product, accumulator) not in products:
-        alike = all((form(product), accumulator) == (form(other), dtype) for other, dtype in products)
-        if len(products) == MAX_PRODUCTS or not alike or (products and product.scatters):
+    if products and form(wanted) != form(products[0]) and wanted.product.a.dtype is not FLOAT32:
+        wanted = wanted._replace(product=wanted.product.swapped())
+    if wanted not in products:
+        if len(products) == MAX_PRODUCTS or any(form(wanted) != form(other) for other in products):
             return None
-        products.append((product, accumulator))
-    return products.index((product, accumulator))
+        products.append(wanted)
+    return products.index(wanted)
 
 
 def can_reduce(axes: Collection[int], products: list[Accumulated], fusion_axes: int) -> bool:
-    in_tile = (products[0][0].row_axis, products[0][0].column_axis) if products else (fusion_axes - 1,)
+    in_tile = (products[0].product.row_axis, products[0].product.column_axis) if products else (fusion_axes - 1,)
     return sum(axis not in in_tile for axis in axes) <= _MAX_REDUCED_BATCH_AXES

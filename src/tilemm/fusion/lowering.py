@@ -52,13 +52,11 @@ LOWERINGS: dict[type[Primitive], Lowering] = {
         None, lambda emitter, op, dtype, view, _: emitter.input(Access(None, INT64, (view[op.axis],)))
     ),
     primitives.Pointwise: Lowering(_broadcast, _pointwise),
-    primitives.Convert: Lowering(
-        _broadcast,
-        lambda emitter, op, dtype, _, args: emitter.step(Step("convert", (emitter.emitted[args[0]],), dtype)),
-    ),
+    primitives.Convert: Lowering(_broadcast, lambda emitter, op, dtype, _, args: emitter.converted(args[0], dtype)),
     primitives.Broadcast: Lowering(
         _broadcast, lambda emitter, op, dtype, _, args: emitter.value(args[0], dtype.compute)
     ),
+    primitives.Guessed: Lowering(_broadcast, _unchanged),  # but jobs.py stores it in two steps
     primitives.Upstream: _ZEROS,
     primitives.Zeros: _ZEROS,
     primitives.Reshape: Lowering(lambda op, view, own, shape: views.reshaped(shape, own, view), _unchanged),
@@ -68,6 +66,7 @@ LOWERINGS: dict[type[Primitive], Lowering] = {
     primitives.Matmul: _ZEROS,
     primitives.Gram: _ZEROS,
     primitives.Scatter: _ZEROS,
+    primitives.ProductSum: _ZEROS,
     primitives.Reduce: Lowering(
         None, lambda emitter, op, dtype, view, _: emitter.literal(REDUCTIONS[op.kind].empty or 0, dtype)
     ),

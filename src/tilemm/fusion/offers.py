@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tilemm.fusion import views
 from tilemm.fusion.chain import TileProduct
@@ -13,12 +14,20 @@ from tilemm.fusion.lowering import expand
 from tilemm.fusion.progress import Progress
 from tilemm.fusion.views import Access, Misfit, View
 from tilemm.ir.dtypes import DType
-from tilemm.ir.primitives import Array, Gram, Position, Product, Reduce, Scatter, Take
+from tilemm.ir.primitives import Array, Gram, Position, Product, ProductSum, Reduce, Scatter, Take
 from tilemm.ir.reductions import REDUCTIONS, axes_at_once
 from tilemm.ir.shapes import Shape
 
 MAX_OUTPUTS = 4  # of one kernel: more would crowd the accumulators out of the registers
-Accumulated = tuple[TileProduct, DType]  # with its accumulators' type
+
+
+class Accumulated(NamedTuple):
+    """What one set of accumulators holds."""
+
+    product: TileProduct
+    dtype: DType
+    later: tuple[TileProduct, ...] = ()  # the other terms of a ProductSum
+    node: int | None = None  # and that
 
 
 @dataclass
@@ -99,7 +108,11 @@ def _offer(job: Job, progress: Progress, shape: Shape, axes: Sequence[int] | Non
                 return None
             offer.stored.append(term)
         elif isinstance(op, Product | Scatter) and not jobs.is_empty_sum(position):
-            offer.products[term] = _product(jobs, term, len(shape)), nodes[position].dtype.compute
+            offer.products[term] = Accumulated(_product(jobs, term, len(shape)), nodes[position].dtype.compute)
+        elif isinstance(op, ProductSum):
+            terms = [arg for arg in nodes[position].args if not nodes[arg].dtype.is_number]
+            first, *later = (_product(jobs, (arg, term[1]), len(shape)) for arg in terms)
+            offer.products[term] = Accumulated(first, nodes[position].dtype.compute, tuple(later), position)
         elif isinstance(op, Take):
             offer.tables[term] = jobs.table(position, op, term[1])
             offer.inputs += 1

@@ -60,6 +60,7 @@ class Access(NamedTuple):
     dtype: DType
     view: View
     indexed: int | None = None  # for a gather, the length of the axis that is INDEXED
+    padded: bool = False  # a store may go on to the end of the vector in which a row of the buffer ends
 
     def through(self, view: View) -> Access:
         """Given an access that is written in the axes of a value, the same for this view of that value."""

@@ -68,5 +68,5 @@ def sources(nodes: Sequence[Node], roots: Iterable[int], through_sums: bool = Tr
 
 
 def pointwise_sources(nodes: Sequence[Node], roots: Iterable[int]) -> set[int]:
-    """What reaches the roots without passing through a product or a reduction."""
+    """What reaches the roots without passing through a product, a reduction or a gather."""
     return sources(nodes, roots, through_sums=False)

@@ -43,7 +43,7 @@ class Primitive:
     name: ClassVar[str]  # in stored programs
     arity: ClassVar[Container[int]] = (1,)
     is_view: ClassVar[bool] = False  # it never runs: it is a way of reading its first argument
-    sums: ClassVar[bool] = False  # each element needs many of an argument's
+    sums: ClassVar[bool] = False  # each element needs many of an argument's, or any of them
     takes_sizes: ClassVar[bool] = False  # its shape depends on the values of its number arguments
 
     def __str__(self) -> str:

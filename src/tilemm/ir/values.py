@@ -15,7 +15,7 @@ from tilemm.ir.builder import Builder, user_place
 from tilemm.ir.dtypes import ARRAY_TYPES, INT32, INT64, DType, Kind, product_type
 from tilemm.ir.host_numbers import number_function
 from tilemm.ir.ops import OPS
-from tilemm.ir.primitives import Index, Matmul, Position, Reduce, Reshape, Transpose, Zeros
+from tilemm.ir.primitives import Broadcast, Index, Matmul, Position, Reduce, Reshape, Transpose, Zeros
 from tilemm.ir.reductions import REDUCTIONS, axes_at_once
 from tilemm.ir.rules import Primitive
 from tilemm.ir.subscripts import Shape, Slice
@@ -299,6 +299,12 @@ class ArrayValue(Value):
 
     def converted(self, dtype: DType) -> Any:
         return self.scope.wrap(self.scope.convert(self.node, dtype))
+
+    def retyped(self, dtype: DType) -> Any:
+        """In a type that promotion gave it, or another float's. Unlike `converted`, it is not rounded."""
+        if self.type_ is dtype:
+            return self
+        return self.scope.wrap(self.scope.add(Broadcast(), (self.node, self.node), dtype, self.label))
 
     def position(self, axis: int) -> Any:
         return self.scope.wrap(self.scope.add(Position(axis), (self.node,), INT64))

@@ -74,7 +74,9 @@ def tensor_of(access: Access, places: Sequence[Place] | dict[int, Place], sizes:
                 strides[run.axis] += run.step * stride
     indexed = None if access.indexed is None else (access.indexed, strides[INDEXED])
     buffer = None if access.buffer is None else place.buffer
-    return Tensor(buffer, access.dtype, offset, tuple(strides[:INDEXED]), place.layout.misalignment, indexed)
+    return Tensor(
+        buffer, access.dtype, offset, tuple(strides[:INDEXED]), place.layout.misalignment, indexed, access.padded
+    )
 
 
 class _Axis(NamedTuple):
@@ -125,8 +127,14 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -
         reduced = tuple(axis.reduced[number] for axis in axes)
         mergings.append(Merging(**after, reduced=reduced, reductions=finish.reductions))
     if products:
-        main |= {"precision": fusion.products[0].precision, "scatters": fusion.products[0].scatters}
-    return Problem(**main, products=products, mergings=tuple(mergings), fixed_order=fusion.fixed_order)
+        main |= {
+            "precision": fusion.products[0].precision,
+            "scatters": fusion.products[0].scatters,
+            "joined": fusion.joined,
+        }
+    return Problem(
+        **main, only_if=next(tensors, None), products=products, mergings=tuple(mergings), fixed_order=fusion.fixed_order
+    )
 
 
 def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
@@ -147,11 +155,11 @@ def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
 
     def can_be_columns(axis: _Axis) -> bool:
         """Such as heads that were split off them."""
-        return column.size > 1 and not any(axis.strides[: 2 * len(products) : 2])
+        return bool(products) and column.size > 1 and not any(axis.strides[: 2 * len(products) : 2])
 
     batch: list[_Axis] = []
     for axis in reversed(axes.values()):
-        if products and can_be_columns(axis) and (both := _merge(axis, column)):
+        if can_be_columns(axis) and (both := _merge(axis, column)):
             column = both
         elif can_be_rows(axis) and (both := _merge(axis, row)):
             row = both
@@ -163,9 +171,15 @@ def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
     if row.size < min(64, longest.size) and not any(row.reduced):
         batch[batch.index(longest)], row = row, longest
     widest = max(filter(can_be_columns, batch), key=lambda axis: axis.size, default=column)
-    if products and column.size < min(_FEWEST_COLUMNS, widest.size) and not any(column.reduced):
+    if column.size < min(_FEWEST_COLUMNS, widest.size) and not any(column.reduced):
         batch[batch.index(widest)], column = column, widest
-    return [unit, unit, *sorted(batch, key=lambda axis: (any(axis.reduced), axis.size)), row, column]
+    return [
+        unit,
+        unit,
+        *sorted(batch, key=lambda axis: (any(axis.reduced), can_be_columns(axis), axis.size)),
+        row,
+        column,
+    ]
 
 
 def _merge(outer: _Axis, inner: _Axis) -> _Axis | None:

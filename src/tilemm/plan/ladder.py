@@ -138,7 +138,7 @@ def _add(
     if limit:
         raise refusal(pinned, config.family, builder.target, limit)
     tile = config.tile[0], config.tile[1] // problem.spread
-    order = tile_order(problem.batch, problem.m, problem.n, tile)
+    order = tile_order(problem.batch, problem.m, problem.n, tile, heads=problem.heads)
     partials = reserve_partials(builder, problem, config.part)
     operands = [params.Operands(matrix(a), matrix(b), k, problem.split_k.length) for a, b, k in problem.products]
     own = epilogue_params(epilogue, problem, partials)

@@ -16,7 +16,7 @@ from tilemm.plan.tensors import Tensor
 
 
 def majors(problem: Problem) -> tuple[bool, bool]:
-    """For A and for B, whether to treat k as the contiguous axis. It is the same in both of two products."""
+    """For A and for B, whether to treat k as the contiguous axis. It is the same in all the products."""
     return (
         _is_k_major([(a, k) for a, _, k in problem.products], problem.m),
         _is_k_major([(b, k) for _, b, k in problem.products], problem.b_rows),
@@ -28,7 +28,7 @@ def _is_k_major(operands: Sequence[tuple[Tensor, int]], rows: int) -> bool:
         return True
     if all(operand.transposed().suits_tma(depth, rows) for operand, depth in operands):
         return False
-    return operands[0][0].runs_along_rows
+    return max(operands, key=lambda operand: operand[1])[0].runs_along_rows
 
 
 def prepared(builder: PlanBuilder, problem: Problem, method: Method, by_tma: bool = True) -> Problem:

@@ -99,10 +99,12 @@ def epilogue_input(tensor: Tensor) -> Matrix | Position | Table:
     return Position(tensor.offset, Strides(*tensor.strides)) if tensor.buffer is None else matrix(tensor)
 
 
-def tile_order(batch: tuple[int, int], m: int, n: int, tile: tuple[int, int], band: int = 8) -> TileOrder:
-    """See kernels/common/tile_order.cuh. `band` counts rows of tiles."""
-    down, across = ceil_div(m, tile[0]), ceil_div(n, tile[1])
-    count, band = batch[0] * batch[1] * down * across, min(band, down)
+def tile_order(
+    batch: tuple[int, int], m: int, n: int, tile: tuple[int, int], band: int = 8, heads: int = 1
+) -> TileOrder:
+    """See kernels/common/tile_order.cuh. `band` counts rows of tiles. `heads` is 1, or all the inner batches."""
+    down, across, inner = ceil_div(m, tile[0]), ceil_div(n, tile[1]) * heads, batch[1] // heads
+    count, band = batch[0] * inner * down * across, min(band, down)
     if count >= 2**31:
         raise ShapeError(f"This call has {count} tiles, and the limit is 2^31. Split its batch or its rows.")
     return TileOrder(
@@ -112,7 +114,8 @@ def tile_order(batch: tuple[int, int], m: int, n: int, tile: tuple[int, int], ba
         tiles_across=across,
         full_bands=down // band,
         per_batch=Divisor.of(down * across),
-        inner_batches=Divisor.of(batch[1]),
+        inner_batches=Divisor.of(inner),
+        per_head=Divisor.of(across // heads),
         per_band=Divisor.of(band * across),
         band_height=Divisor.of(band),
         last_band_height=Divisor.of(down % band or 1),

@@ -11,8 +11,10 @@ from tilemm.plan import ladder
 from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.families import choose_family
 from tilemm.plan.folding import fold
+from tilemm.plan.joined import stays_joined, taken_apart
 from tilemm.plan.launch import Plan, PlanBuilder
 from tilemm.plan.operands import prepared, rounded_to_tf32
+from tilemm.plan.pairs import with_paired_results
 from tilemm.plan.problem import Problem
 from tilemm.plan.scatters import add_scatter
 from tilemm.plan.sm90 import ranking
@@ -46,22 +48,30 @@ def plan(
         builder.release_workspace(keep=temporaries)
         if not (options.batch_invariant and problem.mergings):  # the layouts at M = 1 must not change the order
             problem = problem.row_major()
-        if not problem.products:
-            add_pointwise(builder, problem, f"{problem}, with no product")
-            continue
-        if problem.scatters:
-            add_scatter(builder, problem)
-            continue
-        precision = problem.precision_under(options.precision)
-        family, method, why = choose_family(problem, target, options, precision)
-        if method:
-            problem = prepared(builder, problem, method, by_tma=family == "wgmma")
-        elif precision == "tf32":
-            problem = rounded_to_tf32(builder, problem)
-        if family == "wgmma":
-            schedule, reason = choose(problem, ranking.ranked(problem, target, options.kernel, options.batch_invariant))
-            add_wgmma(builder, problem, schedule, f"{why}; {reason}")
-        else:
-            add_main = partial(_LOWER_RUNGS[family], builder, pinned=options.kernel, why=why)
-            add_split_k(builder, problem, ladder.split_k_for(problem, family, target, options), add_main)
+        _add(builder, with_paired_results(problem), options, choose)
     return builder.finish()
+
+
+def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Chooser) -> None:
+    if not problem.products:
+        add_pointwise(builder, problem, f"{problem}, with no product")
+        return
+    if problem.scatters:
+        add_scatter(builder, problem)
+        return
+    target, precision = builder.target, problem.precision_under(options.precision)
+    family, method, why = choose_family(problem, target, options, precision)
+    if problem.joined and not stays_joined(problem, family, method, target.sms, options):
+        for part in taken_apart(builder, problem):
+            _add(builder, part, options, choose)
+        return
+    if method:
+        problem = prepared(builder, problem, method, by_tma=family == "wgmma")
+    elif precision == "tf32":
+        problem = rounded_to_tf32(builder, problem)
+    if family == "wgmma":
+        schedule, reason = choose(problem, ranking.ranked(problem, target, options.kernel, options.batch_invariant))
+        add_wgmma(builder, problem, schedule, f"{why}; {reason}")
+    else:
+        add_main = partial(_LOWER_RUNGS[family], builder, pinned=options.kernel, why=why)
+        add_split_k(builder, problem, ladder.split_k_for(problem, family, target, options), add_main)

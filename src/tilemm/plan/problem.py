@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
+from tilemm.fusion.chain import Joined
 from tilemm.fusion.formula import Formula
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import Method, Summing
@@ -84,7 +85,9 @@ class Problem(Elementwise):
     interleaved: bool = False  # `products` has one entry, with 2 n columns: two products, column by column in turn
     split_k: SplitK = NO_SPLIT
     precision: str | None = None  # its own, which overrides the option
-    scatters: bool = False  # see fusion/chain.py
+    scatters: bool = False  # see fusion/chain.py, for this and the next two
+    joined: Joined | None = None
+    only_if: Tensor | None = None
     prepared_for: Method | None = None  # once its operands are as the tensor cores read them
 
     @property
@@ -115,7 +118,12 @@ class Problem(Elementwise):
 
     @property
     def shares_a(self) -> bool:
-        return len({(product.a, product.k) for product in self.products}) == 1
+        return not self.joined and len({(product.a, product.k) for product in self.products}) == 1
+
+    @property
+    def heads(self) -> int:
+        """The inner batches, if they all have the same A. Their tiles are then visited as those of one wide matrix."""
+        return self.batch[1] if self.products and not any(a.strides[1] for a, _, _ in self.products) else 1
 
     def precision_under(self, option: str | None) -> str:
         return (self.precision or option or "ieee") if self.a.dtype is FLOAT32 else "ieee"
@@ -141,7 +149,7 @@ class Problem(Elementwise):
         method = self.prepared_for
         halves = 2 if method and method.summing is Summing.HALVES else 1
         shapes = [f"{self.m}x{self.n}x{product.k // halves}" for product in self.products] * self.spread
-        sizes = " and ".join(shapes) or f"{self.m}x{self.n}"
+        sizes = (" plus " if self.joined else " and ").join(shapes) or f"{self.m}x{self.n}"
         if self.batches > 1:
             sizes = f"{self.batches} of {sizes}"
         return f"{sizes} {method}" if method else sizes

@@ -49,6 +49,7 @@ class Tensor:
     strides: tuple[int, ...]  # in a Problem: outer batch, inner batch, row, column; 0 where the size is 1
     misalignment: int = 0  # the buffer's
     indexed: tuple[int, int] | None = None  # of a gather's table: the size and the stride of one more axis
+    padded: bool = False  # see fusion/views.py
 
     @property
     def row_stride(self) -> int:

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from tilemm.fusion.chain import Chain
 from tilemm.fusion.cutting import cut
-from tilemm.fusion.rewrites import rewritten
+from tilemm.fusion.rewrites import rewritten_for
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.rounding import convert_number
-from tilemm.ir.shapes import infer_shapes
 from tilemm.plan.tensors import Layout
 
 
@@ -23,8 +22,7 @@ class Lowered(NamedTuple):
     @staticmethod
     def of(program: Program, arrays: Sequence[Layout], outs: Sequence[Layout] = ()) -> Lowered:
         """Results beyond the `outs` are newly allocated."""
-        program = rewritten(program)
-        shapes = infer_shapes(program, [layout.shape for layout in arrays])
+        program, shapes = rewritten_for(program, [layout.shape for layout in arrays])
         chain = cut(program, shapes, [layout.strides for layout in (*arrays, *outs)])
         results = [Layout.contiguous(result.shape, result.dtype) for result in chain.results[len(outs) :]]
         return Lowered(chain, [*arrays, *outs, *results], Numbers.of(program, shapes))

@@ -16,6 +16,7 @@ from tilemm.frameworks.deferred import gradient_of
 from tilemm.interop.torch_tensors import NO_TRANSFORMS, Recorded, wants_gradient
 from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import Program
+from tilemm.ir.host_numbers import guards_hold
 from tilemm.ir.primitives import Number
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.stored import from_json, to_json
@@ -118,14 +119,15 @@ def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[
         with torch._C._AutoDispatchBelowAutograd():
             return list(torch.ops.tilemm.fused(arrays, ints, floats, text))
     shapes = [tuple(array.shape) for array in arrays]
-    if any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
+    if is_symbolic := any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
         for shape in infer_shapes(program, shapes):
             for size in shape:  # the derivative depends on this, and asking makes torch check it
                 bool(size > 1 or size == 1)
     examples = tuple(tuple(map(example, shape)) for shape in shapes), tuple(map(example, numbers))
-    return list(
-        Recorded.apply(_OpPasses(gradient_of(program, *examples, wanted), dispatcher.options, numbers), *arrays)
-    )
+    gradient = gradient_of(program, *examples, wanted)
+    if is_symbolic:
+        guards_hold(gradient.forward, infer_shapes(gradient.forward, shapes), numbers)
+    return list(Recorded.apply(_OpPasses(gradient, dispatcher.options, numbers), *arrays))
 
 
 class _OpPasses(Passes):

@@ -1,18 +1,47 @@
 """Identities of the graph that are applied ahead of the cut. Each has a file, which states its conditions."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 from tilemm.fusion.rewrites.comparisons import compare_with_rounded_numbers
+from tilemm.fusion.rewrites.gathers import mask_products, push_gathers
 from tilemm.fusion.rewrites.gradient_marks import drop_gradient_marks
+from tilemm.fusion.rewrites.joins import sink_joins
+from tilemm.fusion.rewrites.norms import move_row_scales
 from tilemm.fusion.rewrites.powers import multiply_out_powers
 from tilemm.fusion.rewrites.rewriting import with_identity
 from tilemm.fusion.rewrites.scales import move_scales
+from tilemm.fusion.rewrites.sized import with_sized_identity
+from tilemm.fusion.rewrites.sums import join_products
+from tilemm.fusion.rewrites.transposes import merge_transposes
 from tilemm.ir.graph import Program
+from tilemm.ir.host_numbers import Numbers
+from tilemm.ir.shapes import Shape, infer_shapes
+from tilemm.ir.values import Scope
 
 
 @lru_cache(maxsize=256)
 def rewritten(program: Program) -> Program:
     """For any sizes. Its inputs and guards stay. Derive gradients first: they must follow the user's order."""
-    for identity in (drop_gradient_marks, multiply_out_powers, compare_with_rounded_numbers, move_scales):
+    for identity in (
+        drop_gradient_marks,
+        merge_transposes,
+        multiply_out_powers,
+        compare_with_rounded_numbers,
+        move_scales,
+    ):
         program = with_identity(program, identity)
     return program
+
+
+def rewritten_for(program: Program, array_shapes: Sequence[Shape]) -> tuple[Program, list[Shape]]:
+    """For these sizes alone. It comes with the shape of each node."""
+    program = rewritten(program)
+    shapes = infer_shapes(program, array_shapes)
+    # No rewrite looks at a number that a call supplies.
+    unknown = {position: 1 for position, node in enumerate(program.nodes) if node.dtype.is_number}
+    scope = Scope.continuing(program, shapes, unknown | Numbers.of(program, shapes).fixed)
+    results: Sequence[int] = program.results
+    for identity in (push_gathers, mask_products, move_row_scales, sink_joins, join_products):
+        results = with_sized_identity(scope, results, identity)
+    return scope.finish(results), scope.shapes

@@ -9,6 +9,7 @@ from tilemm.ir.primitives.elementwise import (
     CustomGradient,
     Detach,
     Elementwise,
+    Guessed,
     Pointwise,
     Position,
     Upstream,
@@ -16,7 +17,7 @@ from tilemm.ir.primitives.elementwise import (
 from tilemm.ir.primitives.gathers import Scatter, Take
 from tilemm.ir.primitives.inputs import Array, Input, Literal, Number, Size, Zeros
 from tilemm.ir.primitives.places import Assemble, Index, Reshape, Transpose
-from tilemm.ir.primitives.sums import PRECISIONS, Gram, Matmul, Product, Reduce
+from tilemm.ir.primitives.sums import PRECISIONS, Gram, Matmul, Product, ProductSum, Reduce
 from tilemm.ir.primitives.table import PRIMITIVES
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "Detach",
     "Elementwise",
     "Gram",
+    "Guessed",
     "Index",
     "Input",
     "Literal",
@@ -38,6 +40,7 @@ __all__ = [
     "Pointwise",
     "Position",
     "Product",
+    "ProductSum",
     "Reduce",
     "Reshape",
     "Scatter",

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tilemm.errors import ShapeError, TraceError
-from tilemm.ir.dtypes import INT64
+from tilemm.ir.dtypes import BOOL, INT64
 from tilemm.ir.ops import OPS
-from tilemm.ir.primitives.table import are_arrays, primitive
+from tilemm.ir.primitives.table import are_arrays, check_agreement, primitive
 from tilemm.ir.rules import Argument, AxisMap, Primitive, Typed, aligned_axes, all_below, broadcast_shapes
 from tilemm.ir.subscripts import Shape
 
@@ -154,6 +154,31 @@ class CustomGradient(Primitive):
 
     def axis_maps(self, shape: Shape, *args: Shape) -> list[AxisMap]:
         return [aligned_axes(shape, shape), *({} for _ in args[1:])]
+
+
+@primitive
+@dataclass(frozen=True)
+class Guessed(Elementwise):
+    """Its first argument. The second can be had sooner, and is the same unless the third, a single bool, is true.
+
+    So it is stored as the second, and the launch that stores the first is skipped where it would change nothing.
+    """
+
+    name, arity = "guessed", (3,)
+
+    def accepts(self, node: Typed, args: Sequence[Typed]) -> bool:
+        alike = all((arg.dtype, arg.ndim) == (node.dtype, node.ndim) for arg in args[:2])
+        return are_arrays(node) and alike and (args[2].dtype, args[2].ndim) == (BOOL, 0)
+
+    def shape(self, *args: Argument) -> Shape:
+        check_agreement(args[0].shape == args[1].shape)
+        return args[0].shape
+
+    def numpy(self, *args: Any) -> Any:
+        return args[0]
+
+    def derivative(self, number: int, g: Any, out: Any, *args: Any) -> Any:
+        return None if number else g
 
 
 @primitive

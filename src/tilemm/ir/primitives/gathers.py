@@ -33,7 +33,7 @@ def is_chosen(positions: Any, indices: Any, size: Any) -> Any:
 class Take(Primitive):
     """`numpy.take_along_axis`, with the other axes broadcast. An index out of range gives NaN, or 0 for integers."""
 
-    name, arity = "take", (2,)
+    name, arity, sums = "take", (2,), True
     axis: int
 
     def accepts(self, node: Typed, args: Sequence[Typed]) -> bool:
@@ -73,7 +73,7 @@ class Take(Primitive):
             return g.ops.where(is_chosen(positions, indices, table.shape[self.axis]), g, 0)
         return self.scattered(g.converted(out.type_), indices, table)
 
-    def scattered(self, values: Any, indices: Any, table: Any) -> Any:
+    def scattered(self, values: Any, indices: Any, table: Any, rounded: bool = False) -> Any:
         """The transpose of this gather, of values. `table` lends its shape."""
         summed = self._summed(table)
         columns = [axis for axis in range(table.ndim) if axis not in summed and indices.sizes[axis] == 1]
@@ -84,6 +84,7 @@ class Take(Primitive):
         values = values.derived(order).reshaped((*outer, depth, width))
         indices = indices.derived(order).reshaped((*outer, depth))
         sums = values.sibling(Scatter(), values, indices, table.shape[self.axis])
+        sums = sums.converted(sums.type_) if rounded else sums
         return sums.reshaped([table.shape[axis] for axis in order.axes]).derived(order.inverse)
 
     def _summed(self, table: Any) -> list[int]:

@@ -127,6 +127,19 @@ class Gram(Product):
         return [rows | {number: len(arg) - 1} for number, arg in enumerate(args)]
 
 
+@dataclass(frozen=True)
+class ProductSum(Primitive):
+    """The sum of some products, of which the first is scaled by a last argument if that is a number.
+
+    Only the cut sees it, so it is not in the table: see fusion/rewrites/sums.py.
+    """
+
+    name, sums = "product_sum", True
+
+    def shape(self, *args: Argument) -> Shape:
+        return args[0].shape
+
+
 @primitive
 @dataclass(frozen=True)
 class Reduce(Primitive):

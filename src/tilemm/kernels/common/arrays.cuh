@@ -25,10 +25,11 @@ struct Matrix {
 };
 
 // A row or column index. It is read like a matrix, but its value is its own offset.
+template <class T>
 struct Position {
   TM_FIELDS(Position);
 
-  TM_DEVICE i64 load(Batch batch, u32 row, u32 column) const { return start + strides.offset(batch, row, column); }
+  TM_DEVICE T load(Batch batch, u32 row, u32 column) const { return T(start + strides.offset(batch, row, column)); }
 };
 
 // A negative index counts from the end. One that is out of range comes out as `size` or more.

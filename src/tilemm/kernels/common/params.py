@@ -99,6 +99,7 @@ class TileOrder(Struct):
     full_bands: U32
     per_batch: Divisor
     inner_batches: Divisor
+    per_head: Divisor  # tiles across
     per_band: Divisor
     band_height: Divisor
     last_band_height: Divisor

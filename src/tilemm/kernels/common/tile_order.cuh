@@ -2,7 +2,7 @@
 //
 // Tiles that run at the same time should share operands, so that most loads hit L2. So the order goes down
 // a band of a few tile rows, then steps one column along it. Every second band runs backwards, and starts
-// on the columns that are still in L2.
+// on the columns that are still in L2. Batches that share A, such as heads, lie side by side.
 #pragma once
 #include "common/arrays.cuh"
 
@@ -33,7 +33,8 @@ struct TileOrder {
     const u32 outer = inner_batches.take_quotient(inner);
     const u32 band = per_band.take_quotient(index);
     const u32 along = band < full_bands ? band_height.take_quotient(index) : last_band_height.take_quotient(index);
-    const u32 across = band % 2 ? tiles_across - 1 - along : along;
+    u32 across = band % 2 ? tiles_across - 1 - along : along;
+    inner += per_head.take_quotient(across);
     return {{outer, inner}, (band * band_height.value + index) * tile_rows, across * tile_columns};
   }
 };

@@ -24,6 +24,7 @@ from tilemm.kernels.structs import Field, Struct
 _INLINE_COST = 72
 # And beyond this cost, so does each op that costs enough to have a slow path.
 _CALL_COST, _BRANCHING_COST = 800, 5
+_ROW_LENGTH = 4  # the fewest elements of a row that most threads have
 _WIDE_FUNCTION_COST = 3  # of a function of 64-bit values, over that of float32
 
 
@@ -94,7 +95,15 @@ class Epilogue:
 
     @cached_property
     def _maths_cost(self) -> int:
-        return sum(map(self._cost_of, range(len(self.formula.steps))))
+        """The compiler works out what depends on the row alone once for all its elements."""
+        per_element: set[int] = set()
+        costs = [0, 0]
+        for number, step in enumerate(self.formula.steps):
+            is_loaded = step.op in ("input", "gather") and self.inputs[int(step.detail)].role is not Role.ROW
+            if is_loaded or step.op in ("product", "reduced") or not per_element.isdisjoint(step.args):
+                per_element.add(number)
+            costs[number in per_element or step.op == "input"] += self._cost_of(number)
+        return costs[0] // _ROW_LENGTH + costs[1] if costs[0] <= _CALL_COST // 4 else sum(costs)
 
     @property
     def outlined(self) -> bool:
@@ -183,7 +192,7 @@ class Epilogue:
             return f"Fetched<{spec.dtype.cuda}, {before}>"
         if spec.role is Role.IN_RUNS:
             return f"InRuns<{spec.dtype.cuda}>"
-        return "Position" if spec.is_position else f"{'Table' if spec.is_table else 'Matrix'}<{spec.dtype.cuda}>"
+        return f"{'Position' if spec.is_position else 'Table' if spec.is_table else 'Matrix'}<{spec.dtype.cuda}>"
 
     def _loaders(self) -> list[str]:
         def members(*roles: Role) -> dict[str, str]:
@@ -215,6 +224,8 @@ class Epilogue:
                 return f"scalar{step.detail}.value"
             case "literal":
                 return _literal(str(step.detail), step.dtype)
+            case "pair":
+                return f"bit_cast<u32>(convert_pair<{step.detail}>({args}))"
             case "convert":
                 return f"widen(convert<{step.dtype.cuda}>({args}))"
         return self._contracted(step) or f"{self._function(number)[0]}({args})"
@@ -241,7 +252,7 @@ class Epilogue:
     def _uses_fast(self, number: int) -> bool:
         step = self.formula.steps[number]
         exists = OPS[step.op].cuda_fast is not None and self._operand_type(step) is FLOAT32
-        return exists and self.formula.fast and number not in self.formula.deciding
+        return exists and number in self.formula.approximable
 
     def _function(self, number: int) -> tuple[str, str, str]:
         """The name, op and body of the function that does this step."""

@@ -5,7 +5,7 @@
 namespace tilemm {
 
 template <class Cfg>
-struct BytePlaneLoop {
+struct BytePlaneLoop : PlainLoop {
   static_assert(!Cfg::ping_pong);
 
   template <int First, class Callback>

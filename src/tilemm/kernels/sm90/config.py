@@ -60,6 +60,16 @@ class Products(Enum):
         return 2 if self in (Products.STACKED, Products.IN_TURN) else 1
 
 
+class Terms(NamedTuple):
+    """Of a product that is joined along K: see joined.cuh."""
+
+    number: int = 1
+    first_is_scaled: bool = False
+
+
+ONE_TERM = Terms()
+
+
 class Tiling(NamedTuple):
     """A block's accumulators, of all its products side by side, and how its consumer warpgroups share the work."""
 
@@ -118,7 +128,9 @@ class WgmmaConfig(KernelConfig):
     fetch_slots: int  # and for each fetched input
     result_bytes: int  # an element of a panel
     fetched_bytes: int
+    terms: Terms = ONE_TERM
     span: int = 0
+    conditional: bool = False
 
     @property
     def tile_n(self) -> int:
@@ -129,6 +141,10 @@ class WgmmaConfig(KernelConfig):
     def loop_n(self) -> int:
         """The columns of one wgmma."""
         return self.tiling.n // self.products.loops
+
+    @property
+    def a_arrays(self) -> int:
+        return self.products.loops * self.terms.number
 
     @property
     def part(self) -> Part:
@@ -197,20 +213,32 @@ class WgmmaConfig(KernelConfig):
             **self.method.constants(),
             **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
             **{"store": self.store, "store_slots": self.store_slots, "fetch_slots": self.fetch_slots},
-            **{"products": self.products, "a_arrays": self.products.loops, "b_arrays": self.products.b_arrays},
+            **{
+                "products": self.products,
+                "a_arrays": self.a_arrays,
+                "b_arrays": self.products.b_arrays * self.terms.number,
+            },
             **{"main_loops": self.products.loops, "tile_n": self.tile_n, "span": self.span},
             **{"result_bytes": self.result_bytes, "panelled_results": self.panelled_results},
             **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
         }
 
+    @property
+    def _main_loop(self) -> tuple[str, str]:
+        return ("joined", "ScalingLoop") if self.terms.first_is_scaled else _MAIN_LOOPS[self.method.summing]
+
     def headers(self) -> list[str]:
-        parts = "dense_scheduler", "tma_loader", _MAIN_LOOPS[self.method.summing][0], "epilogue"
+        parts = ["dense_scheduler", "tma_loader", self._main_loop[0], "epilogue"]
+        parts += ["joined"] * (self.terms.number > 1) + ["conditional_scheduler"] * self.conditional
         return [self.header, *(f"sm90/{part}.cuh" for part in parts)]
 
     def instance(self, has_epilogue: bool) -> str:
-        scheduler, loaders = "DenseScheduler<Cfg>", "TmaLoader<Cfg, SharedA<Cfg>>, TmaLoader<Cfg, SharedB<Cfg>>"
-        main_loop = f"{_MAIN_LOOPS[self.method.summing][1]}<Cfg>"
-        return f"{self.struct}<Cfg, {scheduler}, {loaders}, {main_loop}, WarpEpilogue<Cfg, Epilogue>>"
+        loaders = [f"TmaLoader<Cfg, Shared{operand}<Cfg>>" for operand in "AB"]
+        if self.terms.number > 1:
+            loaders = [f"JoinedLoader<Cfg, {loader}>" for loader in loaders]
+        scheduler = "ConditionalScheduler<DenseScheduler<Cfg>>" if self.conditional else "DenseScheduler<Cfg>"
+        parts = scheduler, *loaders, f"{self._main_loop[1]}<Cfg>", "WarpEpilogue<Cfg, Epilogue>"
+        return f"{self.struct}<Cfg, {', '.join(parts)}>"
 
     def macros(self) -> str:
         """The wgmma instruction for this N, which must name each accumulator."""

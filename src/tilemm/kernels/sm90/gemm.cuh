@@ -19,7 +19,7 @@ struct WgmmaGemm {
   struct Params {
     TM_FIELDS(WgmmaParams);
 
-    TM_DEVICE Multicast multicast() const { return {a.multicast, b.multicast}; }
+    TM_DEVICE Multicast multicast() const { return {LoaderA::multicast(a), LoaderB::multicast(b)}; }
   };
 
   static constexpr int kConsumerWarps = Cfg::consumers * kGroupWarps;
@@ -104,7 +104,7 @@ struct WgmmaGemm {
       for_each_index<Cfg::main_loops>([&](auto loop) {
         constexpr int first = loop.value * kLoopAccumulators<Cfg>;
         constexpr bool ends_turn = Cfg::ping_pong && loop.value == Cfg::main_loops - 1;
-        MainLoop::template multiply<first>(acc, pipeline, k_blocks[loop.value], group_row, [&] {
+        p.main_loop.template multiply<first>(acc, pipeline, k_blocks[loop.value], group_row, [&] {
           if constexpr (ends_turn) turns.pass(group);
         });
       });

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from tilemm.kernels.common.params import Batch, Divisor, Sizes
+from tilemm.kernels.common.params import Address, Batch, Divisor, Scalar, Sizes
 from tilemm.kernels.structs import U32, Struct
 
 
@@ -14,8 +14,32 @@ from tilemm.kernels.structs import U32, Struct
 class TmaLoaderParams(Struct):
     multicast: U32  # 1 if both blocks of a cluster need the operand: each loads half of it for both
     evict_first: U32  # 1 if it is soon done with, and so should not displace other data in L2
-    moves: Annotated[Sequence[Batch], "Batch", "2"]  # of each product: 1 along a batch axis, but 0 if it is broadcast
+    # Of each product: 1 along a batch axis, but 0 if it is broadcast.
+    moves: Annotated[Sequence[Batch], "Batch", "larger(Cfg::b_arrays, 2)"]
     box_rows: Divisor
+
+
+@dataclass
+class JoinedLoaderParams(Struct):
+    terms: Annotated[Struct, "typename TermLoader::Params"]
+    k_blocks: Annotated[Sequence[int], "u32", "Cfg::a_arrays"]
+
+
+@dataclass
+class ConditionalParams(Struct):
+    inner: Annotated[Struct, "typename Inner::Params"]
+    wanted: Annotated[Address, "const bool*"]
+
+
+@dataclass
+class PlainLoop(Struct):
+    unused: U32 = 0
+
+
+@dataclass
+class ScalingLoop(Struct):
+    scale: Annotated[Scalar, "Scalar<float>"]
+    scaled_blocks: U32
 
 
 @dataclass
@@ -37,6 +61,7 @@ class WgmmaParams(Struct):
     stages: Divisor
     split_k: SplitK
     second_k_blocks: U32  # of a second main loop, in all its splits
+    main_loop: Annotated[Struct, "MainLoop"]
     sizes: Sizes
     scheduler: Annotated[Struct, "typename Scheduler::Params"]
     epilogue: Annotated[Struct, "typename TileEpilogue::Function"]

@@ -5,9 +5,9 @@
 //     Producers and consumers each walk one for themselves, so the pipeline is all that they share. Both blocks of a
 //     cluster must walk it to the same end.
 //   Loader        how one operand's k-blocks get into the pipeline
-//     Params, Loader(params, maps, sizes, split_k), load(pipeline, product, work), stage_bytes, and the `arrivals`
-//     with which it signals a stage's full barrier
-//   MainLoop      how a warpgroup turns one product's k-blocks into its rows of the accumulators
+//     Params, Loader(params, maps, sizes, split_k), load(pipeline, product, work), multicast(params), stage_bytes,
+//     and the `arrivals` with which it signals a stage's full barrier
+//   MainLoop      how a warpgroup turns one product's k-blocks into its rows of the accumulators. It is its own Params.
 //     multiply<First>(acc, pipeline, k_blocks, first_row, all_issued) sets those from `First` on, and releases each
 //     stage. It calls `all_issued` when the tensor cores have their last work.
 //   TileEpilogue  what becomes of a warp's accumulators
@@ -38,6 +38,9 @@ struct Multicast {
 
   TM_DEVICE bool any() const { return a | b; }
 };
+
+// A MainLoop that has no parameters.
+struct PlainLoop { TM_FIELDS(PlainLoop); };
 
 struct Work {
   Tile tile;

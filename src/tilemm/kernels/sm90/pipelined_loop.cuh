@@ -5,7 +5,7 @@
 namespace tilemm {
 
 // One k-block stays in flight while the next is issued, so each stage is released one turn late.
-template <int First, class Operands, class Cfg, class Held, class Callback>
+template <int First, class Operands, bool Adds = false, class Cfg, class Held, class Callback>
 TM_DEVICE void multiply_pipelined(Held& acc, Pipeline<Cfg>& pipeline, u32 k_blocks, u32 first_row,
                                   Callback all_issued) {
   const auto next_block = [&](bool accumulate) {
@@ -14,7 +14,7 @@ TM_DEVICE void multiply_pipelined(Held& acc, Pipeline<Cfg>& pipeline, u32 k_bloc
     pipeline.advance();
     return stage;
   };
-  u32 in_flight = next_block(false);
+  u32 in_flight = next_block(Adds);
 #pragma unroll 1
   for (u32 block = 1; block < k_blocks; ++block) {
     const u32 issued = next_block(true);
@@ -29,7 +29,7 @@ TM_DEVICE void multiply_pipelined(Held& acc, Pipeline<Cfg>& pipeline, u32 k_bloc
 }
 
 template <class Cfg>
-struct PipelinedLoop {
+struct PipelinedLoop : PlainLoop {
   template <int First, class Callback>
   static TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, u32 k_blocks, u32 first_row,
                                  Callback all_issued) {

@@ -6,7 +6,7 @@ namespace tilemm {
 
 // The strips take turns at one set of partial sums. While this warpgroup adds them, the other has the tensor cores.
 template <class Cfg>
-struct PromotingLoop {
+struct PromotingLoop : PlainLoop {
   static_assert(!Cfg::ping_pong);
   static constexpr int kCount = kLoopAccumulators<Cfg>;
 

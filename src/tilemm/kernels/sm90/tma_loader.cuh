@@ -17,6 +17,8 @@ class TmaLoader {
       : params_(params), maps_(maps), rows_(Shared::is_a ? sizes.m : kSpread * sizes.n),
         k_step_(split_k.splits * Cfg::block_k) {}
 
+  static TM_DEVICE const u32& multicast(const Params& params) { return params.multicast; }
+
   TM_DEVICE void load(Pipeline<Cfg>& pipeline, int product, const Work& work) const {
     const u32 first_row = Shared::is_a ? work.tile.row : kSpread * work.tile.column;
     if (params_.multicast) load_tile<true>(pipeline, product, work, first_row);

@@ -67,7 +67,7 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
     tilings = _tilings_of(pinned, target, problem.method.line) if pinned.tile else TILINGS
     if fixed_parts and not pinned.tile:
         tilings = [tiling for tiling in tilings if tiling.n == _INVARIANT_COLUMNS]
-    may_split = not batch_invariant and not problem.fixed_order
+    may_split = not batch_invariant and not problem.fixed_order and not problem.joined
     may_swap = (
         problem.m <= _SWAP_UP_TO and problem.m < problem.n and not (pinned.tile or fixed_parts or problem.interleaved)
     )

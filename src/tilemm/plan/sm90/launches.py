@@ -9,13 +9,22 @@ from functools import lru_cache
 
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import LINE_BYTES
-from tilemm.kernels.common.params import Batch, Divisor, Sizes
-from tilemm.kernels.kernel import WARP_SIZE, Kernel, ceil_div
+from tilemm.kernels.common.params import Batch, Divisor, Scalar, ScalarSlot, Sizes
+from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, ceil_div
 from tilemm.kernels.sm90.config import PANEL_COLUMNS, PANEL_ROWS, Products, Store, WgmmaConfig, slab_length
-from tilemm.kernels.sm90.params import SplitK, TmaLoaderParams, WgmmaParams
+from tilemm.kernels.sm90.params import (
+    ConditionalParams,
+    JoinedLoaderParams,
+    PlainLoop,
+    ScalingLoop,
+    SplitK,
+    TmaLoaderParams,
+    WgmmaParams,
+)
+from tilemm.kernels.structs import Struct
 from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partials
 from tilemm.plan.launch import Launch, PlanBuilder
-from tilemm.plan.parameters import TensorMap, pack, tile_order
+from tilemm.plan.parameters import TensorMap, address_of, pack, tile_order
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
 from tilemm.plan.split_k import add_split_k
@@ -49,10 +58,11 @@ def add_wgmma(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
 
 def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: str) -> None:
     target, traits, split_k = builder.target, Traits.of(problem), problem.split_k
+    condition = problem.only_if  # the first launch of a split has none, since the second would still run
     span = problem.method.span(max(product.k for product in problem.products) // split_k.splits)
-    config = replace(traits.config(schedule.tiling, target, schedule.stages), span=span)
+    config = replace(traits.config(schedule.tiling, target, schedule.stages), span=span, conditional=bool(condition))
     resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
-    order = tile_order(problem.batch, problem.m, problem.n, tile, _band(problem, tile, resident))
+    order = tile_order(problem.batch, problem.m, problem.n, tile, _band(problem, tile, resident), problem.heads)
     clusters = order.count if split_k.in_cluster else min(order.count, resident)
 
     useful_stages = max(2, tile_blocks(problem, schedule, config) * ceil_div(order.count, clusters))
@@ -68,8 +78,9 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
         stages=Divisor.of(stages),
         split_k=SplitK(split_k.splits, *divmod(k_blocks[0], split_k.splits), cluster_splits),
         second_k_blocks=k_blocks[-1],
+        main_loop=_main_loop(problem),
         sizes=Sizes(problem.m, problem.n),
-        scheduler=order,
+        scheduler=ConditionalParams(order, address_of(condition)) if condition else order,
         epilogue=epilogue_params(traits.epilogue, problem, partials),
     )
     kernel, size = Kernel(config, traits.epilogue, target.generation), schedule.cluster_size
@@ -84,6 +95,8 @@ def _notes(problem: Problem, schedule: Schedule, config: WgmmaConfig, stages: in
         yield f"{config.store.name.lower()} stores"
     if config.products.count > 1:
         yield f"products {config.products.name.lower().replace('_', ' ')}"
+    if problem.only_if:
+        yield "only where an earlier launch guessed wrongly"
     if schedule.swap:
         yield "operands swapped"
     if schedule.split_k.splits > 1:
@@ -95,7 +108,7 @@ def _notes(problem: Problem, schedule: Schedule, config: WgmmaConfig, stages: in
 def _tensor_maps(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> tuple[Maps, Maps, Maps]:
     """Of A, of B and of the results."""
     (a_box, b_box), planes, batch = boxes(problem, schedule, config), config.method.planes, problem.batch
-    own_a = problem.products[: config.products.loops]
+    own_a = problem.products[: config.a_arrays]
     by_tma = config.panelled_results if config.store is Store.TMA else 0
     return (
         [_operand_map(a, batch, problem.m, k * planes, a_box, config.a_k_major) for a, _, k in own_a],
@@ -104,27 +117,38 @@ def _tensor_maps(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> t
     )
 
 
-def _loaders(
-    problem: Problem, schedule: Schedule, config: WgmmaConfig, one_wave: bool
-) -> tuple[TmaLoaderParams, TmaLoaderParams]:
+def _loaders(problem: Problem, schedule: Schedule, config: WgmmaConfig, one_wave: bool) -> tuple[Struct, Struct]:
     sizes, box_rows = operand_bytes(problem), boxes(problem, schedule, config)
 
-    def loader(side: int, operand: Multicast) -> TmaLoaderParams:
-        tensors = ((product.a, product.b)[side] for product in (problem.products[0], problem.products[-1]))
-        return TmaLoaderParams(
+    def loader(side: int, operand: Multicast) -> Struct:
+        products = problem.products * (2 if len(problem.products) == 1 else 1)
+        tensors = ((product.a, product.b)[side] for product in products)
+        params = TmaLoaderParams(
             multicast=schedule.multicast is operand,
             # When all tiles run at once, each part of an operand is needed for one moment only.
             evict_first=one_wave and sizes[side] > _STAYS_IN_L2,
             moves=[Batch(tensor.strides[0] != 0, tensor.strides[1] != 0) for tensor in tensors],
             box_rows=Divisor.of(box_rows[side]),
         )
+        return JoinedLoaderParams(params, _product_blocks(problem)) if problem.joined else params
 
     return loader(0, Multicast.A), loader(1, Multicast.B)
 
 
+def _main_loop(problem: Problem) -> Struct:
+    if not problem.joined or problem.joined.scale is None:
+        return PlainLoop()
+    return ScalingLoop(Scalar(ScalarSlot(problem.joined.scale, FLOAT32)), _product_blocks(problem)[0])
+
+
+def _product_blocks(problem: Problem) -> list[int]:
+    return [ceil_div(product.k, problem.method.line) for product in problem.products]
+
+
 def _loop_blocks(problem: Problem, config: WgmmaConfig) -> list[int]:
     """The k-blocks of each of a tile's main loops."""
-    return [ceil_div(product.k, config.method.line) for product in problem.products[: config.products.loops]]
+    blocks = _product_blocks(problem)
+    return [sum(blocks)] if problem.joined else blocks[: config.products.loops]
 
 
 def tile_blocks(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> int:
@@ -138,7 +162,7 @@ def operand_bytes(problem: Problem) -> tuple[int, int]:
         return batches * rows * depth * problem.method.planes * operand.dtype.size
 
     return (
-        sum(size(a, problem.m, k) for a, _, k in problem.products[: 1 if problem.shares_a else 2]),
+        sum(size(a, problem.m, k) for a, _, k in problem.products[: 1 if problem.shares_a else None]),
         sum(size(b, problem.b_rows, k) for _, b, k in problem.products),
     )
 
@@ -150,7 +174,7 @@ def _band(problem: Problem, tile: tuple[int, int], resident: int) -> int:
     a_line = problem.k * size if problem.shares_a else b_line
     # At this height the tiles that run together cover a square, and so need the least of the operands.
     square = max(1, round(math.sqrt(resident * tile[1] * b_line / (tile[0] * a_line))))
-    if problem.n * b_line <= _STAYS_IN_L2:
+    if problem.heads * problem.n * b_line <= _STAYS_IN_L2:
         return min(square, _FLAT_BAND)  # B is never read twice anyway, and flat bands write longer runs of the result
     return max(square, min(_STAYS_IN_L2 // (tile[0] * a_line), resident // _FEWEST_COLUMNS))
 
@@ -199,6 +223,7 @@ def _operand_map(operand: Tensor, batch: tuple[int, int], rows: int, depth: int,
 
 
 def _result_map(problem: Problem, result: Tensor) -> TensorMap:
+    columns = problem.n + -problem.n % (VECTOR_BYTES // result.dtype.size)  # more only for one that is padded
     return TensorMap.of(
-        result, problem.batch, problem.m, problem.n, (slab_length(PANEL_COLUMNS, result.dtype), PANEL_ROWS)
+        result, problem.batch, problem.m, columns, (slab_length(PANEL_COLUMNS, result.dtype), PANEL_ROWS)
     )

@@ -8,6 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from tilemm.errors import OptionError
+from tilemm.fusion.chain import Joined
 from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.kernels.sm90.config import Tiling
 from tilemm.options import Config
@@ -81,7 +82,8 @@ def _placeless(problem: Problem) -> Problem:
     numbers = {x: number for number, x in enumerate(x for a, b, _ in problem.products for x in (a, b))}
     products = tuple(Operands(_anywhere(a, numbers[a]), _anywhere(b, numbers[b]), k) for a, b, k in problem.products)
     mergings = tuple(replace(merging, inputs=(), results=(), scalars=()) for merging in problem.mergings)
-    return replace(problem.with_tensors(_anywhere), products=products, mergings=mergings, scalars=())
+    joined = problem.joined and Joined(problem.joined.scale and 0)
+    return replace(problem.with_tensors(_anywhere), products=products, mergings=mergings, scalars=(), joined=joined)
 
 
 def _anywhere(tensor: Tensor, buffer: int = 0) -> Tensor:

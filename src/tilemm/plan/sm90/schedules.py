@@ -9,7 +9,7 @@ from functools import lru_cache
 from tilemm.kernels.common.methods import Method
 from tilemm.kernels.epilogue.generator import Epilogue
 from tilemm.kernels.kernel import VECTOR_BYTES
-from tilemm.kernels.sm90.config import PANEL_COLUMNS, Products, Store, Tiling, WgmmaConfig, slab_length
+from tilemm.kernels.sm90.config import ONE_TERM, PANEL_COLUMNS, Products, Store, Terms, Tiling, WgmmaConfig, slab_length
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.operands import majors
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
@@ -64,22 +64,26 @@ class Traits:
     products: Products
     stores: tuple[Store, ...]  # the best way for each result
     epilogue: Epilogue
+    terms: Terms
 
     @staticmethod
     def of(problem: Problem) -> Traits:
         products = Products.INTERLEAVED if problem.interleaved else Products.ONE
-        if len(problem.products) > 1:
+        if len(problem.products) > 1 and not problem.joined:
             products = Products.STACKED if problem.shares_a else Products.IN_TURN
         stores = tuple(_best_store(problem, result) for result in problem.results)
-        return Traits(problem.method, *majors(problem), products, stores, epilogue_for(problem, width=2, fetch=True))
+        terms = Terms(len(problem.products), problem.joined.scale is not None) if problem.joined else ONE_TERM
+        epilogue = epilogue_for(problem, width=2, fetch=True)
+        return Traits(problem.method, *majors(problem), products, stores, epilogue, terms)
 
     def config(self, tiling: Tiling, target: Target, stages: int | None = None) -> WgmmaConfig:
         return _config(self, tiling, target.shared_bytes, stages)
 
 
 def _best_store(problem: Problem, result: Tensor) -> Store:
-    if result.suits_tma(problem.m, problem.n) and problem.n * result.dtype.size % VECTOR_BYTES == 0:
-        return Store.TMA  # it clips whole vectors only, so a row must end on one
+    ends_on_a_vector = result.padded or problem.n * result.dtype.size % VECTOR_BYTES == 0
+    if result.suits_tma(problem.m, problem.n) and ends_on_a_vector:  # TMA clips whole vectors only
+        return Store.TMA
     return Store.ROWS if result.column_stride == 1 and result.dtype.size < 4 else Store.DIRECT
 
 
@@ -102,6 +106,7 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
         WgmmaConfig(
             tiling, traits.method, traits.a_k_major, traits.b_k_major, products,
             store, sum(1 << number for number in panelled), stores, fetches, result_bytes, epilogue.fetched_bytes,
+            traits.terms,
         )
         for fetches in fetch_slots
         for stores in store_slots

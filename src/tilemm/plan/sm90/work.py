@@ -85,7 +85,7 @@ def count_work(candidate: Candidate, target: Target) -> Work:
         tile_m=tiling.m,
         tile_n=config.loop_n,
         down=down,
-        across=across,
+        across=across * problem.heads,
         filled_m=problem.m / (down * rows),
         filled_n=problem.n / (across * columns),
         waves=waves,
@@ -105,7 +105,8 @@ def count_work(candidate: Candidate, target: Target) -> Work:
         stages=schedule.stages or min(ENOUGH_STAGES, config.stages_within(target.shared_bytes)),
         a_megabytes=a_bytes / 1e6,
         b_megabytes=b_bytes / 1e6,
-        reread_megabytes=(a_bytes * (1 - 2.0 ** (1 - across)) + b_bytes * (1 - 2.0 ** (1 - down))) / 1e6,
+        reread_megabytes=(a_bytes * (1 - 2.0 ** (1 - across * problem.heads)) + b_bytes * (1 - 2.0 ** (1 - down)))
+        / 1e6,
         result_megabytes=million_elements * (result_bytes + config.fetched_bytes) + 2 * partials / 1e6,
         partial_megabytes=million_elements * result_bytes * split_k.splits if split_k.through_workspace else 0,
         instructions=instructions,

@@ -1,0 +1,47 @@
+// A sum of products as one product: its k-blocks are those of each term in turn. K is never split here.
+#pragma once
+#include "sm90/pipelined_loop.cuh"
+
+namespace tilemm {
+
+template <class Cfg, class TermLoader>
+class JoinedLoader {
+ public:
+  struct Params { TM_FIELDS(JoinedLoaderParams); };
+  static constexpr int stage_bytes = TermLoader::stage_bytes, arrivals = TermLoader::arrivals;
+
+  TM_DEVICE JoinedLoader(const Params& params, const TensorMap* maps, const Sizes& sizes, const SplitK& split_k)
+      : params_(params), loader_(params.terms, maps, sizes, split_k) {}
+
+  static TM_DEVICE const u32& multicast(const Params& params) { return TermLoader::multicast(params.terms); }
+
+  TM_DEVICE void load(Pipeline<Cfg>& pipeline, int, const Work& work) const {
+#pragma unroll 1
+    for (int term = 0; term < Cfg::a_arrays; ++term)
+      loader_.load(pipeline, term, {work.tile, 0, params_.k_blocks[term], 0});
+  }
+
+ private:
+  const Params& params_;
+  const TermLoader loader_;
+};
+
+// The MainLoop where the first term has a scale. The accumulators take it before the other terms are added.
+template <class Cfg>
+struct ScalingLoop {
+  TM_FIELDS(ScalingLoop);
+
+  template <int First, class Callback>
+  TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, u32 k_blocks, u32 first_row,
+                          Callback all_issued) const {
+    multiply_pipelined<0, OwnTypes<Cfg>>(acc, pipeline, scaled_blocks, first_row, [] {});
+#pragma unroll
+    for (auto& strip : acc)
+#pragma unroll
+      for (float& sum : strip) sum *= scale.value;
+    pin_accumulators<0, kLoopAccumulators<Cfg>>(acc);
+    multiply_pipelined<0, OwnTypes<Cfg>, true>(acc, pipeline, k_blocks - scaled_blocks, first_row, all_issued);
+  }
+};
+
+}  // namespace tilemm
