@@ -36,11 +36,11 @@ def bucket(size: int) -> int:
 
 def _key(device: Device, problem: Problem, options: Options) -> str:
     traits = Traits.of(problem)
-    epilogue = traits.epilogue
+    epilogue, depth = traits.epilogue, sum(product.k for product in problem.products) if problem.joined else problem.k
     return json.dumps(
         [
             [device.target.name, device.target.sms],
-            [bucket(size) for size in (problem.batches, problem.m, problem.n, problem.k)],
+            [bucket(size) for size in (problem.batches, problem.m, problem.n, depth)],
             [str(traits.method), traits.a_k_major, traits.b_k_major, traits.products.name],
             [[store.name for store in traits.stores], [result.dtype.name for result in problem.results]],
             [[reducer.kind, reducer.down, reducer.across] for reducer in epilogue.reductions],
