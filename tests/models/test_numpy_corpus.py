@@ -14,13 +14,21 @@ def arguments(case, seed=0):
     return [spec.make(rng) if hasattr(spec, "make") else spec for spec in case.arguments]
 
 
-@pytest.mark.on("cpu", "naive")
-@pytest.mark.parametrize("name", NUMPY_CASES)
-def test_it_gives_what_numpy_gives(backend, name):
-    case = NUMPY_CASES[name]
-    got, expected = backend.fuse(case.function)(*arguments(case)), case.function(*arguments(case))
+def check(fuse, case):
+    got, expected = fuse(case.function)(*arguments(case)), case.function(*arguments(case))
     for found, wanted in zip(leaves(got), leaves(expected), strict=True):
         assert_close(found, np.asarray(wanted), 1e-12 if found.dtype == np.float64 else 1e-7)
+
+
+@pytest.mark.on("cpu", "gpu-naive")
+@pytest.mark.parametrize("name", NUMPY_CASES)
+def test_it_gives_what_numpy_gives(backend, name):
+    check(backend.fuse, NUMPY_CASES[name])
+
+
+@pytest.mark.parametrize("name", ["softmax_regression_step", "k_means_step", "cartesian_to_spherical"])
+def test_in_the_emulator(name):
+    check(tm.fuse(device="emulator"), NUMPY_CASES[name])
 
 
 @pytest.mark.parametrize("name", NUMPY_CASES)

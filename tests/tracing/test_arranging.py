@@ -6,7 +6,6 @@ import random
 import numpy as np
 import pytest
 import torch
-from differential import assert_as_plain
 from harness import assert_exact, integers
 
 import tilemm as tm
@@ -125,26 +124,22 @@ def test_a_join_has_the_common_type_and_rounds_nothing():
     assert_exact(tm.fuse(lambda x: tm.concatenate([x + 1, x], 0) - 2048)(x), [1, 0])
 
 
-def test_a_write_that_strides_decide_is_refused():
-    def function(x):
-        flat = x.reshape(-1)
-        flat += 1
-        return flat
-
-    with pytest.raises(tm.TraceError, match=r"cannot tell whether a reshape shares the memory of x.*Make a copy"):
-        tm.fuse(function)(X.copy())
-    assert_as_plain(lambda x: function(x * 2), X)
+def written_through_a_reshape(y):
+    y.reshape(-1)[1] = 99
+    return y
 
 
-def test_a_write_through_the_reshape_of_a_result_whose_order_is_unknown():
-    """NumPy lays `x.T * 2` out as x is, so its reshape is a copy."""
+@pytest.mark.parametrize("make", [lambda x: x, lambda x: x * 2, lambda x: (x.T @ x).T + 1, np.zeros_like])
+def test_a_write_that_strides_decide_is_refused(make):
+    """The reshape is a view of a row-major array and a copy of any other, and results inherit their order."""
+    with pytest.raises(tm.TraceError, match=r"cannot tell whether a reshape shares the memory of.*Make a copy"):
+        tm.fuse(lambda x: written_through_a_reshape(make(x)))(W.copy())
 
-    def function(x):
-        doubled = x.T * 2
-        doubled.reshape(-1)[0] = 99
-        return doubled
 
-    try:
-        assert_as_plain(function, W)
-    except tm.TraceError as error:
-        assert "cannot tell" in str(error)
+@pytest.mark.parametrize(
+    "make", [lambda x: x.copy(), lambda x: x.T @ x + x[0], lambda x: np.zeros(x.shape), lambda x: x[0][:, None] * x[1]]
+)
+def test_a_write_through_the_reshape_of_a_row_major_array_reaches_it(make):
+    fused = tm.fuse(lambda x: written_through_a_reshape(make(x)))
+    for x in (W, np.asfortranarray(W)):
+        assert_exact(fused(x), written_through_a_reshape(make(x)))

@@ -77,7 +77,7 @@ def test_random_sums_at_indices():
         "y[1:, ::2] = x[0, :1]",
         "y[0, 1, 2, 3] = 5",
         "y[..., 0] = y[..., 1]",
-        "y[1:] = x[:-1]; y[0] *= y[2]",
+        "y[1:] = x[:-1]; y[0] += y[2]",
         "y[k[0]] = 3",
         "y[:, k[0]] = y[:, i[1]] + 1",
     ],
@@ -152,6 +152,8 @@ def test_gradients_against_jax():
     [
         ("return x[x > 0]", tm.TraceError, "tm.where"),
         ("x[x > 0] = x[0, 0, 0]", tm.TraceError, "only one value"),
+        ("x[x[:1] > 0] = 0", tm.ShapeError, "mask of shape.*does not fit"),
+        ("return x[:, np.arange(4) > 1]", tm.ShapeError, "mask of shape.*does not fit"),
         ("return x[x[0, 0, 0]]", tm.DTypeError, "must be integers"),
         ("return x[[0.5]]", tm.DTypeError, "must hold ints"),
         ("return x[i, row]", tm.ShapeError, "cannot broadcast"),

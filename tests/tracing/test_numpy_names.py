@@ -91,6 +91,7 @@ np.linalg.matmul(m, s), np.kron(m, s), np.kron(v, x)
 np.linalg.multi_dot([m, s, s, v]), np.linalg.multi_dot([v, s, m.T]), [np.linalg.matrix_power(s, n) for n in (0, 1, 5)]
 np.cross(m.T, m.T[0]), np.cross(m, m[::-1], axis=0), np.linalg.cross(x[..., :3], v[1:]), np.cross(m.T, [0, 0, 1])
 [np.convolve(m.ravel(), k, mode) for k in (v, v[:3]) for mode in ("full", "same", "valid")], np.convolve(i[:2], i)
+[np.correlate(*pair, mode) for pair in ((v, i), (i, v), (v[:2], v)) for mode in ("full", "same", "valid")]
 np.linalg.norm(x), np.linalg.norm(i), np.linalg.norm(x, axis=(0, 2), keepdims=True), np.linalg.norm(v * 0)
 [np.linalg.norm(m, order, 1) for order in (None, 0, 1, 2, 3, -1.5, np.inf, -np.inf)], np.linalg.vector_norm(x, ord=1)
 [np.linalg.norm(x, order, (2, 0)) for order in ("fro", 1, -1, np.inf, -np.inf)], np.linalg.matrix_norm(x)
@@ -110,6 +111,11 @@ np.asarray(m), np.asarray(i, dtype=float), np.asanyarray(m), np.ascontiguousarra
 np.indices(m.shape), np.indices((2, 3), sparse=True), np.fromfunction(lambda r, c: 1 / (r + c + 1), m.shape)
 s[np.triu_indices(4, 1)], np.tril_indices(30), np.tril_indices(5, -2), np.triu_indices(4, -1), np.triu_indices(2, 5)
 s[np.triu_indices_from(s)], s[np.tril_indices_from(s, -1)], s[np.diag_indices(4)], s[np.diag_indices_from(s)]
+np.mgrid[:3, 1:5:2], np.ogrid[:2, -1:1:5j], np.mgrid[0:1:0.25], np.r_[1:4, 0]
+np.dot(m.astype(np.float32), [1, 2, 3, 4]), s[range(4), range(3, -1, -1)], np.less(m, np.zeros(4), dtype=bool)
+np.eye(4, dtype=int)[i].sum(0) / 3, (i[:, None] == np.arange(4)).T @ v[i].astype(np.float32)
+s[~np.eye(4, dtype=bool)], x[..., np.tri(3, 4, dtype=bool)], x[:, [True, False, True], 1], m[np.zeros(3, bool)]
+np.kron(s, s)[np.tri(16, dtype=bool)], np.tile(m, 40)[None, :, np.arange(160) % 3 > 0]
 np.hanning(99), np.hamming(len(v)), np.blackman(5), np.hanning(1), np.bartlett(4) * v, np.kaiser(4, 2.0) * v
 np.linalg.inv(np.eye(4) + np.tri(4)) @ v, v[np.argsort(np.array([3, 1, 2]))], np.eye(4) @ s.astype(np.float32)
 """
@@ -148,6 +154,8 @@ np.fill_diagonal(a, 0); np.fill_diagonal(a, [1, 2]); np.fill_diagonal(a.T, v); a
 np.put_along_axis(a, i[:3, None], 9, 1); np.put_along_axis(a, i, v[0], None); np.nan_to_num(a, copy=False)
 np.add.at(a, (0, i), 1); np.add.at(a.T, i, x[0, :, 0]); np.subtract.at(a, 1, v); a[np.diag_indices(3)] += 1
 a.reshape(-1)[5] = 0; a.ravel()[5] = 0; a.flatten()[5] = 0; np.flip(a)[0] = 0; np.moveaxis(a, 0, 1)[0] = 0
+a.flat[::5] += 1; a.T.flat[[1, 2]] = v[:2]; a.flat[:3][0] = 0; a[0] = sum(m.flat) + m.flat[2]; a.copy()[0] = 0
+a[0] = [1, 2, 3, 4]; a[np.eye(3, 4, dtype=bool)] = v[:3]; a[:, np.arange(4) > 1] += 1; a[np.arange(3) > 0] = v
 np.asarray(a)[0] = 0; np.array(a)[0] = 0; a.astype(float)[0] = 0; a.astype(float, copy=False)[0] = 0; a.real[0] = 0
 np.tile(a, 1)[0] = 0; np.roll(a, 0, 0)[0] = 0; np.pad(a, 0)[0] = 0; np.concatenate([a])[0] = 0; a.take(0, 0)[0] = 0
 np.einsum("ij->ji", a)[0] = 0; np.atleast_3d(a)[0] = 0; np.array_split(a, 2)[1][0] = 0; a[[0]][0] = 0

@@ -11,7 +11,8 @@ from typing import Any
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, FLOAT64, INT64, DType, Kind, promote
-from tilemm.ir.primitives import Assemble, Broadcast, Index, Transpose
+from tilemm.ir.graph import Node
+from tilemm.ir.primitives import Array, Assemble, Broadcast, Index, Product, Transpose
 from tilemm.ir.subscripts import WHOLE, axis_groups
 from tilemm.ir.values import ArrayValue, Scope, array_argument, nodes_of
 from tilemm.tracing.reducing import checked_axes
@@ -29,6 +30,18 @@ def copied(x: Any) -> Any:
     return x.scope.wrap(x.node)
 
 
+def row_major_copy(x: Any) -> Any:
+    copy = copied(x)
+    copy.memory.storage.is_row_major = True
+    return copy
+
+
+def laid_out_like(fresh: Any, x: Any) -> Any:
+    """For a new array that has x's order in memory."""
+    fresh.memory.storage.is_row_major = fresh.ndim < 2 or _is_contiguous(x)
+    return fresh
+
+
 def perhaps_a_view(result: Any, x: Any, what: str) -> Any:
     """A copy of `result`. Once it or x is changed in place, using the other is refused."""
     copy = copied(result)
@@ -38,12 +51,35 @@ def perhaps_a_view(result: Any, x: Any, what: str) -> Any:
 
 def contiguous(x: Any) -> Any:
     """torch gives the tensor itself if it is contiguous, and otherwise a copy."""
-    return x if _is_contiguous(x) else perhaps_a_view(x, x, ".contiguous()")
+    if _is_contiguous(x):
+        return x
+    result = perhaps_a_view(x, x, ".contiguous()")
+    result.memory.storage.is_row_major = True
+    return result
 
 
 def _is_contiguous(x: Any) -> bool:
     """Whatever the arguments' strides are."""
-    return x.memory.storage.argument is None and keeps_order(x)
+    storage = x.memory.storage
+    if storage.argument is not None or not keeps_order(x):
+        return False
+    if storage.is_row_major is not None:
+        return bool(storage.is_row_major)
+    return _is_computed_in_rows(x.scope.nodes, x.memory.first_node)
+
+
+def _is_computed_in_rows(nodes: Sequence[Node], position: int) -> bool:
+    """NumPy and torch give most results the order in memory of what they are computed from."""
+    waiting, seen = [position], {position}
+    while waiting:
+        node = nodes[waiting.pop()]
+        if node.ndim < 2 or (isinstance(node.op, Product) and node.ndim < 4):
+            continue
+        if isinstance(node.op, Array | Transpose):
+            return False
+        waiting += (new := set(node.args) - seen)
+        seen |= new
+    return True
 
 
 def keeps_order(x: Any) -> bool:
@@ -117,6 +153,8 @@ def retyped(x: Any, dtype: DType) -> Any:
 
 def fitted(value: Any, sizes: Sequence[Any], dtype: DType, scope: Scope) -> Any:
     """An array or a number, as an array of these sizes and this type holds it after an assignment."""
+    if isinstance(value, list | tuple) and (listed := scope.from_list(value)) is not None:
+        value = scope.wrap(listed)
     if not isinstance(value, ArrayValue):
         zeros = scope.zeros(sizes, dtype)
         _, (_, number) = nodes_of("an assignment", zeros, value)

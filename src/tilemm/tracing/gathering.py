@@ -4,6 +4,7 @@ and writes nothing."""
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from tilemm.ir.primitives import Position, Take, Transpose
 from tilemm.ir.primitives.gathers import is_chosen, is_inside
 from tilemm.ir.subscripts import WHOLE
 from tilemm.ir.values import ArrayValue, NumberValue, Value, array_argument, nodes_of
-from tilemm.tracing import arranging, functions, making, reducing
+from tilemm.tracing import arranging, functions, making, reducing, scanning
 from tilemm.tracing.dialect import Library, library_of
 
 _OUTSIDE = 2**62
@@ -74,7 +75,9 @@ def _along(what: str, z: Any, indices: Any, axis: Any) -> tuple[Any, Any, int]:
 
 
 def _checked(x: Any, indices: Any) -> Any:
-    if isinstance(indices, list | tuple | range):
+    if isinstance(indices, range):
+        return making.arange(x.scope, indices.start, indices.stop, indices.step, INT64)
+    if isinstance(indices, list | tuple):
         listed = np.array([int(i) if isinstance(i, NumberValue) else i for i in indices])
         if listed.size and listed.dtype.kind not in "iu":
             raise DTypeError(f"{user_place()}: a list of indices must hold ints, and this is {indices}.")
@@ -104,7 +107,7 @@ def selects_by_value(key: Any) -> bool:
 
 def _is_array(entry: Any) -> bool:
     if isinstance(entry, ArrayValue):  # an int that the function made is known, and so gives a view
-        return bool(entry.ndim or entry.type_ is BOOL or entry.node not in getattr(entry.scope, "made", ()))
+        return bool(entry.ndim or entry.type_ is BOOL or not _is_made(entry))
     return isinstance(entry, list | tuple | range) or (not isinstance(entry, Value) and np.ndim(entry) > 0)
 
 
@@ -150,8 +153,44 @@ class _Selection(NamedTuple):
         return self.indices[1][(slice(None),) + (None,) * (self.view.ndim - 1)]
 
 
+def _without_known_masks(x: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A mask that no argument has a part in stands for the indices at which it is true."""
+    entries: list[Any] = []
+    for number, entry in enumerate(given):
+        if isinstance(entry, list) and entry and all(type(one) is bool for one in entry):
+            known, entry = np.array(entry), None
+        elif _is_made(entry) and entry.type_ is BOOL and entry.ndim:
+            known = x.scope.made.value(entry.node)
+        else:
+            entries.append(entry)
+            continue
+        counts_back = any(one is ... for one in given[:number])
+        first = x.ndim - _axes_indexed(given[number:]) if counts_back else _axes_indexed(given[:number])
+        if x.shape[first : first + known.ndim] != known.shape:
+            raise ShapeError(
+                f"{user_place()}: a mask of shape {known.shape} does not fit {x.label}, which is {x.sizes}."
+            )
+        if entry is None or known.sum() <= making.MOST_LISTED:
+            entries += [indices.tolist() for indices in known.nonzero()]
+            continue
+        chosen = entry.reshaped((-1,))
+        places = functions.where(chosen, scanning.running(operator.add, chosen.converted(INT64), 0) - 1, _OUTSIDE)
+        flat = add_along_axis(x.scope.zeros([known.sum()], INT64), places, x.scope.positions(known.size), 0)
+        entries += [flat // math.prod(known.shape[axis + 1 :]) % size for axis, size in enumerate(known.shape)]
+    return tuple(entries)
+
+
+def _axes_indexed(entries: tuple[Any, ...]) -> int:
+    masks = [entry for entry in entries if isinstance(entry, ArrayValue) and entry.type_ is BOOL]
+    return sum(entry is not None and entry is not ... for entry in entries) + sum(mask.ndim - 1 for mask in masks)
+
+
+def _is_made(entry: Any) -> bool:
+    return isinstance(entry, ArrayValue) and entry.node in getattr(entry.scope, "made", ())
+
+
 def _selection(x: Any, key: Any) -> _Selection:
-    given = key if isinstance(key, tuple) else (key,)
+    given = _without_known_masks(x, key if isinstance(key, tuple) else (key,))
     view = ArrayValue.__getitem__(x, tuple(slice(None) if _is_array(entry) else entry for entry in given))
     skipped = x.ndim - sum(entry is not None and entry is not ... for entry in given)
     widths = [skipped if e is ... else int(e is None or isinstance(e, slice) or _is_array(e)) for e in given]
@@ -186,8 +225,12 @@ def items(x: Any, key: Any) -> Any:
 
 def with_items(x: Any, key: Any, values: Any, accumulate: bool = False) -> Any:
     """What x would be after `x[key] = values`, or with every value added."""
-    if isinstance(key, ArrayValue) and key.type_ is BOOL:
-        if math.prod(getattr(values, "shape", ())) != 1:
+    is_mask, is_one = isinstance(key, ArrayValue) and key.type_ is BOOL, not isinstance(values, list | tuple)
+    is_one = is_one and (not is_mask or math.prod(getattr(values, "shape", ())) == 1)
+    if is_mask and (is_one or not _is_made(key)):
+        if x.shape[: key.ndim] != key.shape:
+            raise ShapeError(f"{user_place()}: a mask of shape {key.sizes} does not fit {x.label}, which is {x.sizes}.")
+        if not is_one:
             raise TraceError(f"{user_place()}: only one value can be assigned through a mask. Use tm.where.")
         value = arranging.fitted(values, (), x.type_, x.scope)
         return functions.where(key[(...,) + (None,) * (x.ndim - key.ndim)], x + value if accumulate else value, x)

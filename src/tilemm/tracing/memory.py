@@ -42,6 +42,7 @@ class Storage:
     def __init__(self) -> None:
         self.writes: list[_Write] = []
         self.argument: int | None = None  # its number among the call's arrays
+        self.is_row_major: bool | None = None  # whether that is certain. With None, its sources decide.
         self.doubt = ""  # why its values are not known any more
         self._perhaps_the_same: list[tuple[Storage, str]] = []
 
@@ -73,6 +74,7 @@ class Memory:
 
     def __init__(self, scope: Scope, node: int, tracked: bool, storage: Storage | None = None) -> None:
         self._scope, self._node, self._tracked = scope, node, tracked
+        self.first_node = node  # before any write
         self.storage = storage or Storage()
         self._first = len(self.storage.writes)
         self._writes: list[_Write] = []  # the storage's from `_first` on, as far as they have been looked at

@@ -103,7 +103,7 @@ class TracingScope(Scope):
         return self.literal(value, self._slots.setdefault(key, len(self._slots)))
 
     def from_list(self, values: Sequence[Any]) -> int | None:
-        return self.made.marked(as_array(self, values)).node if self.dialect.library is Library.NUMPY else None
+        return as_array(self, values).node if self.dialect.library is Library.NUMPY else None
 
     def pointwise(self, function: str, *args: int) -> int:
         if self.dialect.library is Library.TORCH and (OPS[function].rule is Rule.COMPARE or "clamp" in function):

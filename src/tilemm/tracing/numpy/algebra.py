@@ -19,6 +19,7 @@ from tilemm.tracing.numpy.table import (
     NAMES,
     Array,
     Arrays,
+    Scope,
     along,
     as_array,
     as_floats,
@@ -31,7 +32,6 @@ from tilemm.tracing.numpy.table import (
     part,
 )
 
-Scope = Any
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 
 
@@ -164,6 +164,13 @@ def convolve(a: Array, v: Array, mode: str = "full") -> Any:
     places = a.scope.positions(a.shape[0] + before + after - width + 1, 0, 2) - before + a.scope.positions(width)
     terms = functions.where((places >= 0) & (places < a.shape[0]), a[places] * part(v, 0, None, None, -1), 0)
     return reducing.sum(terms, -1).converted(terms.type_)
+
+
+@named("correlate")
+def correlate(a: Array, v: Array, mode: str = "valid") -> Any:
+    if a.ndim == v.ndim == 1 and a.shape[0] < v.shape[0]:
+        return correlate(v, a, mode)[::-1]
+    return convolve(a, shapes.flip(v), mode)
 
 
 # ---- Norms

@@ -24,6 +24,7 @@ __all__ = ["algebra", "elementwise", "makers", "selecting", "shapes", "summaries
 
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "real": lambda x: x,
+    "flat": shapes.Flat,
     "imag": NAMES["imag"],
     "itemsize": lambda x: x.type_.size,
     "nbytes": lambda x: math.prod(x.shape) * x.type_.size,
@@ -116,7 +117,9 @@ def _with_out(scope: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]
 def _ufunc(scope: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     outs, mask, dtype = kwargs.pop("out", None), kwargs.pop("where", True), kwargs.pop("dtype", None)
     casting = kwargs.pop("casting", "same_kind")
-    args = [in_type(as_array(scope, arg), dtype) if dtype is not None or is_listed(arg) else arg for arg in args]
+    if dtype is not None and type_of(dtype).kind is not Kind.BOOL:  # which a comparison gives, but does not take
+        args = [in_type(as_array(scope, arg), dtype) for arg in args]
+    args = [as_array(scope, arg) if is_listed(arg) else arg for arg in args]
     result = _traced(scope, name, args, kwargs)
     if dtype is not None:
         result = substituted(result, lambda one: in_type(one, dtype))

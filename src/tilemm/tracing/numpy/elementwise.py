@@ -13,9 +13,7 @@ from tilemm.ir.dtypes import FLOAT64, Kind
 from tilemm.ir.values import ArrayValue, apply
 from tilemm.tracing import arranging, functions, making
 from tilemm.tracing.functions import where
-from tilemm.tracing.numpy.table import NAMES, Array, Arrays, as_array, named
-
-Scope = Any
+from tilemm.tracing.numpy.table import NAMES, Array, Arrays, Scope, as_array, named
 
 NAMES.update({f"arc{name}": partial(apply, f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")})
 NAMES.update(

@@ -40,10 +40,12 @@ class MadeArrays:
     # ---- Types
 
     def pointwise_arguments(self, function: str, args: tuple[int, ...]) -> tuple[int, ...]:
-        """Among themselves they widen to float64 where NumPy's do, so `np.arange(n) / n` loses nothing."""
+        """Made arrays, and integers that come from them, widen as in NumPy. So `np.arange(n) / n` is float64."""
         scope, rule = self._scope, OPS[function].rule
         arrays = [arg for arg in args if arg not in scope.values]
-        if self._touched.isdisjoint(arrays) or not self._from_arguments.isdisjoint(arrays):
+        if self._touched.isdisjoint(arrays):
+            return args
+        if any(arg in self._from_arguments and scope.nodes[arg].dtype.kind is Kind.FLOAT for arg in arrays):
             return args
         conditions, operands = (args[:1], args[1:]) if rule is Rule.SELECT else ((), args)
         common = self._common_type(operands)

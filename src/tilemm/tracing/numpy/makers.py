@@ -14,9 +14,7 @@ from tilemm.ir.dtypes import FLOAT64, INT64, Kind, promote
 from tilemm.ir.values import ArrayValue, NumberValue, as_number
 from tilemm.tracing import arranging, functions, making
 from tilemm.tracing.numpy import shapes
-from tilemm.tracing.numpy.table import NAMES, Array, as_array, as_tuple, check_choice, is_number, named, type_of
-
-Scope = Any  # a TracingScope
+from tilemm.tracing.numpy.table import NAMES, Array, Scope, as_array, as_tuple, check_choice, is_number, named, type_of
 
 # What a traced function finds in `np`. NumPy itself works out those that the table lacks, if they are small.
 MAKERS = (
@@ -60,7 +58,7 @@ def array(scope: Scope, object: Any, dtype: Any = None, *, copy: bool | None = T
     wanted = None if dtype is None else type_of(dtype)
     x = as_array(scope, object, wanted)
     if not isinstance(object, ArrayValue):
-        x = scope.made.marked(x.converted(wanted) if wanted else x)
+        x = x if wanted in (None, x.type_) else x.converted(wanted)
     elif wanted not in (None, x.type_):
         x = x.converted(wanted)
     elif copy:
@@ -76,17 +74,6 @@ def asarray(scope: Scope, a: Any, dtype: Any = None, *, copy: bool | None = None
 @named("ascontiguousarray")
 def ascontiguousarray(scope: Scope, a: Any, dtype: Any = None) -> Any:
     return arranging.contiguous(array(scope, a, dtype, copy=None, ndmin=1))
-
-
-def joined(scope: Scope, arrays: Sequence[Any], given: Sequence[Any], as_columns: bool) -> Any:
-    """`np.r_` and `np.c_`, in which a number adapts to the arrays."""
-    types = [x.type_ for x, item in zip(arrays, given, strict=True) if not is_number(item)]
-    if types and max(dtype.kind for dtype in types) >= max(x.type_.kind for x in arrays):
-        common = promote([(dtype, 1) for dtype in types])
-        arrays = [x.converted(common) if is_number(item) else x for x, item in zip(arrays, given, strict=True)]
-    if as_columns:
-        return scope.made.marked(arranging.concatenate([x if x.ndim > 1 else x.reshaped((-1, 1)) for x in arrays], -1))
-    return scope.made.marked(arranging.concatenate([shapes.at_least(1, x) for x in arrays]))
 
 
 # ---- Ranges
@@ -219,3 +206,44 @@ def diag_indices_from(scope: Scope, arr: Array) -> Any:
     if any(size != arr.shape[0] for size in arr.shape):
         raise ShapeError(f"{user_place()}: {arr.label} is {arr.sizes}, and a diagonal's indices need equal sizes.")
     return diag_indices(scope, arr.shape[0], arr.ndim)
+
+
+# ---- Those that take subscripts
+
+
+def _line(scope: Scope, part: slice) -> Any:
+    """An imaginary step is a number of points."""
+    start = 0 if part.start is None else part.start
+    if type(part.step) is complex:
+        return linspace(scope, start, part.stop, int(abs(part.step)))
+    return arange(scope, start, part.stop, part.step)
+
+
+def _grid(sparse: bool, scope: Scope, key: Any) -> Any:
+    if not isinstance(key, tuple):
+        return _line(scope, key)
+    lines = [_line(scope, part) for part in key]
+    common = promote([(x.type_, 1) for x in lines])
+    grids = shapes.meshgrid(scope, *(x.converted(common) for x in lines), sparse=sparse, indexing="ij")
+    return grids if sparse else arranging.stack(grids)
+
+
+def _joined(as_columns: bool, scope: Scope, key: Any) -> Any:
+    """A number adapts to the arrays."""
+    items = key if isinstance(key, tuple) else (key,)
+    arrays = [_line(scope, item) if isinstance(item, slice) else as_array(scope, item) for item in items]
+    types = [x.type_ for x, item in zip(arrays, items, strict=True) if not is_number(item)]
+    if types and max(dtype.kind for dtype in types) >= max(x.type_.kind for x in arrays):
+        common = promote([(dtype, 1) for dtype in types])
+        arrays = [x.converted(common) if is_number(item) else x for x, item in zip(arrays, items, strict=True)]
+    if as_columns:
+        return arranging.concatenate([x if x.ndim > 1 else x.reshaped((-1, 1)) for x in arrays], -1)
+    return arranging.concatenate([shapes.at_least(1, x) for x in arrays])
+
+
+SUBSCRIPTED = {
+    "mgrid": partial(_grid, False),
+    "ogrid": partial(_grid, True),
+    "r_": partial(_joined, False),
+    "c_": partial(_joined, True),
+}

@@ -23,7 +23,6 @@ from tilemm.tracing.outside import Variable
 from tilemm.tracing.pytree import leaves
 from tilemm.tracing.watches import FUSED_ATTRIBUTE, is_library
 
-_JOINERS = ("r_", "c_")
 # NumPy does not look for stand-ins inside the list of `np.sum([a, b], axis=0)`.
 _OF_LISTS = (
     "sum",
@@ -67,7 +66,7 @@ class Namespace:
         module = ModuleType(np.__name__)
         vars(module).update({name: _Substitute(getattr(np, name), self._make) for name in makers.MAKERS})
         vars(module).update({name: _Substitute(getattr(np, name), self._call_on_a_list) for name in _OF_LISTS})
-        vars(module).update({name: _Joiner(self._scope, name) for name in _JOINERS})
+        vars(module).update({name: _Subscripted(self._scope, name) for name in makers.SUBSCRIPTED})
         vars(module)["__getattr__"] = functools.partial(getattr, np)
         return module
 
@@ -106,17 +105,16 @@ class _Substitute:
         return hash(self.__wrapped__)
 
 
-class _Joiner:
-    """`np.r_` and `np.c_`."""
+class _Subscripted:
+    """`np.r_`, `np.mgrid` and their kin."""
 
     def __init__(self, scope: Any, name: str) -> None:
         self._scope, self._name = scope, name
 
     def __getitem__(self, key: Any) -> Any:
-        items, scope = key if isinstance(key, tuple) else (key,), self._scope
-        if not scope.is_open or any(isinstance(item, str | slice) for item in items):
-            return getattr(np, self._name)[key]
-        return makers.joined(scope, [as_array(scope, item) for item in items], items, self._name == "c_")
+        if self._scope.is_open:
+            return makers.SUBSCRIPTED[self._name](self._scope, key)
+        return getattr(np, self._name)[key]
 
 
 def _is_maker(value: Any) -> bool:
@@ -136,7 +134,7 @@ def _leads_to_a_maker(function: Any, seen: set[int]) -> bool:
     values = [variable.read() for variable in outside.names_in(plain, assigned_too=False)]
     names = {i.argval for i in instructions if i.opname in ("LOAD_ATTR", "LOAD_METHOD")}
     has_lists = any(i.opname == "BUILD_LIST" for i in instructions)
-    wanted = (*makers.MAKERS, *_JOINERS, *(_OF_LISTS if has_lists else ()))
+    wanted = (*makers.MAKERS, *makers.SUBSCRIPTED, *(_OF_LISTS if has_lists else ()))
     if any(value is np for value in values) and not names.isdisjoint(wanted):
         return True
     return any(_is_maker(value) or (type(value) is FunctionType and _leads_to_a_maker(value, seen)) for value in values)

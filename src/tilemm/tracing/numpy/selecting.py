@@ -16,6 +16,7 @@ from tilemm.tracing.numpy import shapes
 from tilemm.tracing.numpy.table import (
     NAMES,
     Array,
+    Scope,
     along,
     as_array,
     as_tuple,
@@ -27,8 +28,6 @@ from tilemm.tracing.numpy.table import (
     named,
     type_of,
 )
-
-Scope = Any
 
 
 @named("take", ".take")
@@ -143,7 +142,8 @@ def fill_diagonal(scope: Scope, a: Array, val: Any) -> None:
 @named("full_like")
 def full_like(scope: Scope, a: Array, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Any:
     value = as_array(scope, fill_value) if is_listed(fill_value) else fill_value
-    return making.full(scope, a.shape if shape is None else as_tuple(shape), value, type_of(dtype, a.type_))
+    filled = making.full(scope, a.shape if shape is None else as_tuple(shape), value, type_of(dtype, a.type_))
+    return arranging.laid_out_like(filled, a)
 
 
 def _constant_like(value: int, scope: Scope, a: Array, dtype: Any = None, *, shape: Any = None) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from tilemm.tracing.numpy.table import (
     NAMES,
     Array,
     Arrays,
+    Scope,
     along,
     as_array,
     as_tuple,
@@ -32,8 +33,6 @@ from tilemm.tracing.numpy.table import (
     named,
     part,
 )
-
-Scope = Any
 
 NAMES.update(shape=lambda a: getattr(a, "shape", ()), ndim=lambda a: getattr(a, "ndim", 0))
 
@@ -77,6 +76,30 @@ def ravel(a: Array, order: str = "C") -> Any:
 @named(".flatten")
 def flatten(x: Any, order: str = "C") -> Any:
     return copied(ravel(copied(x), order))
+
+
+@named(".copy")
+def copy_method(x: Any, order: str = "C") -> Any:
+    check_choice("order", order, ["C", "K"])
+    return arranging.row_major_copy(x) if order == "C" else copied(x)
+
+
+class Flat:
+    """`x.flat`, for subscripts."""
+
+    def __init__(self, x: Any) -> None:
+        self._x = x
+
+    def __getitem__(self, key: Any) -> Any:
+        return flatten(self._x)[key]
+
+    def __setitem__(self, key: Any, values: Any) -> None:
+        line = flatten(self._x)
+        line[key] = values
+        self._x.assign(line.reshaped(self._x.shape))
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from flatten(self._x)
 
 
 @named("moveaxis")

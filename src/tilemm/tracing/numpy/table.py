@@ -14,12 +14,13 @@ import numpy as np
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT64, INT64, DType, Kind, resolve
-from tilemm.ir.values import ArrayValue, NumberValue, Scope, as_number, nodes_of
+from tilemm.ir.values import ArrayValue, NumberValue, as_number, nodes_of
 from tilemm.tracing import arranging, making
 from tilemm.tracing.pytree import leaves, substituted
 
 Array = Any
 Arrays = Any
+Scope = Any  # a TracingScope
 _Entry = TypeVar("_Entry", bound=Callable[..., Any])
 
 NAMES: dict[str, Callable[..., Any]] = {}  # as "cov", "linalg.norm", "add.reduce", or ".reshape" for a method
@@ -56,12 +57,12 @@ def as_array(scope: Scope, value: Any, dtype: DType | None = None) -> Any:
     if isinstance(value, ArrayValue):
         return value
     if isinstance(value, range):
-        return making.arange(scope, value.start, value.stop, value.step, dtype or INT64)
+        return scope.made.marked(making.arange(scope, value.start, value.stop, value.step, dtype or INT64))
     numbers = leaves(value)
     if not isinstance(value, dict) and all(map(is_number, numbers)):
         # NumPy decides the type and the shape, from numbers of the same classes.
         sample = np.array(substituted(value, like_number))
-        return making.listed(scope, numbers, sample.shape, dtype or type_of(sample.dtype))
+        return scope.made.marked(making.listed(scope, numbers, sample.shape, dtype or type_of(sample.dtype)))
     if not is_listed(value):
         nodes_of("NumPy", scope.zeros((), INT64), value)  # raises, with what the value is
     return arranging.stack([as_array(scope, item, dtype) for item in value])
