@@ -1,5 +1,7 @@
 """The exceptions that tilemm raises. Each message gives the cause and the remedy."""
 
+COMPILE_BACKEND = 'torch.compile(model, backend="tilemm")'  # the remedy for torch code that is not a plain function
+
 
 class Error(Exception):
     """The base of every error that tilemm raises."""

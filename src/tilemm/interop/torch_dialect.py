@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
+import operator
 import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from tilemm.errors import TraceError
+from tilemm.interop import aten
 from tilemm.interop.torch_functions import attach_custom_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import DType, Kind, resolve
+from tilemm.tracing import arranging, functions, spellings
 from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.stand_ins import ArrayStandIn
 
 _ALIASING = torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.ops.aten.view.default
+_MAKERS = {
+    *(torch.arange, torch.linspace, torch.logspace, torch.eye, torch.tril_indices, torch.triu_indices),
+    *(torch.empty, torch.zeros, torch.ones, torch.full, torch.scalar_tensor, torch.tensor, torch.as_tensor),
+    torch.asarray,
+}
 
 
 def autocast_type(device_type: str) -> DType | None:
@@ -59,6 +71,91 @@ class TensorStandIn(ArrayStandIn, torch.Tensor):  # type: ignore[misc]
         return int(self.device.index if self.is_cuda else -1)
 
     @property
+    def is_cpu(self) -> bool:
+        return bool(self.device.type == "cpu")
+
+    @property
+    def is_meta(self) -> bool:
+        return bool(self.device.type == "meta")
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        dtype = kwargs.get("dtype")
+        for value in (*args, kwargs.get("device"), kwargs.get("other")):
+            is_device = isinstance(value, str) and value.partition(":")[0] in ("cpu", "cuda", "meta")
+            if is_device or isinstance(value, torch.device) or type(value) is int:
+                self._check_device(torch.device(value))
+            elif value is not None and not isinstance(value, bool):
+                dtype = value.dtype if type(value) in (torch.Tensor, torch.nn.Parameter) else value
+        result = self if dtype is None else spellings.converted(self, dtype)
+        flags = [value for value in args if isinstance(value, bool)]
+        if kwargs.get("copy") or flags[1:] == [True]:
+            return arranging.copied(result)
+        keeps_strides = kwargs.get("memory_format") in (None, torch.preserve_format)
+        return result if keeps_strides else arranging.perhaps_a_view(result, result, "a change of memory format")
+
+    def cpu(self) -> Any:
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None, non_blocking: bool = False) -> Any:
+        return self.to("cuda" if device is None else device)
+
+    def _check_device(self, device: Any) -> None:
+        """A tensor that is made from numbers is a formula, and so is on any."""
+        is_own = device.type == self.device.type and device.index in (None, self.device.index or 0)
+        if not is_own and self.scope.made.depends_on_arguments(self.node):
+            raise TraceError(
+                f"{user_place()}: {self.label} is on {self.device}, and a fused function cannot move it to {device}. "
+                "Do that before or after the call."
+            )
+
+    def contiguous(self, memory_format: Any = torch.contiguous_format) -> Any:
+        is_plain = memory_format == torch.contiguous_format
+        return arranging.contiguous(self) if is_plain else self.to(memory_format=memory_format)
+
+    @property
+    def data(self) -> Any:
+        return functions.detach(self)
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        """`x.data -= y` ends by setting it to what it is already."""
+        if not (
+            isinstance(value, TensorStandIn) and value.memory.storage is self.memory.storage and value.path == self.path
+        ):
+            raise TraceError(f"{user_place()}: a fused function cannot replace .data. Write .data.copy_(...).")
+
+    # ---- Python can have the values of a tensor that is made from numbers
+
+    def _known(self) -> Any:
+        if self.scope.made.depends_on_arguments(self.node):
+            ArrayStandIn.__bool__(self)
+        return np.asarray(self.scope.made.value(self.node))
+
+    def item(self) -> Any:
+        return self._known().item()
+
+    def tolist(self) -> Any:
+        return self._known().tolist()
+
+    def numpy(self) -> Any:
+        return self._known()
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self._known(), dtype)
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        return operator.index(self.item())
+
+    @property
     def requires_grad(self) -> bool:
         """torch's checkpoint asks, and any answer will do there. One trace serves calls for which it differs."""
         if str(sys._getframe(1).f_globals.get("__name__")).startswith("torch."):
@@ -90,6 +187,29 @@ class TorchDialect(Dialect):
 
     def attach_gradients(self, made: list[Any]) -> None:
         attach_custom_gradients(made)
+
+    def lower(
+        self, scope: Any, shown: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        return aten.call(scope, shown, function, args, kwargs)
+
+    def making_arrays(self, scope: Any) -> AbstractContextManager[Any]:
+        return _Makers(scope)
+
+
+class _Makers(TorchFunctionMode):  # type: ignore[misc]
+    """They get no tensor, so no stand-in hears of their calls."""
+
+    def __init__(self, scope: Any) -> None:
+        super().__init__()
+        self._scope = scope
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function not in _MAKERS or kwargs.get("requires_grad"):  # a checkpoint makes such a one for itself
+            return function(*args, **kwargs)
+        self._scope.replaced_a_maker = True
+        return aten.call(self._scope, f"torch.{function.__name__}", function, args, kwargs)
 
 
 _any_autocast, _is_grad_enabled = torch._C._is_any_autocast_enabled, torch.is_grad_enabled

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilemm.errors import DTypeError, ShapeError, TraceError
+from tilemm.errors import COMPILE_BACKEND, DTypeError, ShapeError, TraceError
 from tilemm.ir.builder import Builder, user_place
 from tilemm.ir.dtypes import ARRAY_TYPES, INT32, INT64, DType, Kind, product_type
 from tilemm.ir.host_numbers import number_function
@@ -119,6 +119,14 @@ def array_argument(what: str, value: Any) -> ArrayValue:
     return value
 
 
+def captured(what: str, array: Any) -> TraceError:
+    remedy = f" For a module with its parameters, use {COMPILE_BACKEND}." if hasattr(array, "requires_grad") else ""
+    return TraceError(
+        f"{user_place()}: {what} got an array of shape {tuple(array.shape)} that the function captured "
+        f"from outside, or made where a trace cannot follow. Pass it as an argument.{remedy}"
+    )
+
+
 def _literal(scope: Scope, what: str, value: object) -> int:
     if (number := as_number(value)) is not None:
         return scope.constant(number)
@@ -127,10 +135,7 @@ def _literal(scope: Scope, what: str, value: object) -> int:
     if isinstance(value, complex | np.generic):
         raise DTypeError(f"{user_place()}: {what} got {value!r}. Numbers must be bools, ints or floats.")
     if hasattr(value, "shape"):
-        raise TraceError(
-            f"{user_place()}: {what} got an array of shape {tuple(value.shape)} that the function captured "
-            "from outside, or made where a trace cannot follow. Pass it as an argument."
-        )
+        raise captured(what, value)
     raise TraceError(f"{user_place()}: {what} needs arrays or numbers, and got {type(value).__name__}.")
 
 

@@ -13,7 +13,10 @@ import numpy as np
 from tilemm.errors import TraceError
 from tilemm.tracing.watches import Reach
 
-_TORCH_DRAWS = {"rand", "randn", "randint", "randperm", "bernoulli", "normal", "multinomial", "uniform_", "normal_"}
+_TORCH_DRAWS = {
+    *("rand", "randn", "randint", "randperm", "bernoulli", "normal", "multinomial", "poisson", "sample", "rsample"),
+    *("rand_like", "randn_like", "randint_like", "uniform_", "normal_", "bernoulli_", "random_", "exponential_"),
+}
 # With no generator to look at, these show only in that a second trace differs from the first.
 _OTHER_SOURCES = {
     *("default_rng", "Random", "RandomState", "SystemRandom", "urandom", "secrets", "uuid4", "next"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
@@ -44,6 +46,16 @@ class Dialect:
 
     def attach_gradients(self, made: list[Any]) -> None:
         """Gets stand-ins that were made while gradients were off. The library may have given some a derivative."""
+
+    def lower(
+        self, scope: Any, shown: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """The result of one of the library's functions that spellings.py lacks, or else NotImplemented."""
+        return NotImplemented
+
+    def making_arrays(self, scope: Any) -> AbstractContextManager[Any]:
+        """Within it, the library's functions that make an array from nothing give traced ones."""
+        return nullcontext()
 
 
 def library_of(value: object) -> Library:

@@ -11,26 +11,32 @@ import numpy as np
 
 from tilemm.ir.builder import user_frame
 from tilemm.tracing.bytecode import current_line
-from tilemm.tracing.pytree import leaves
+from tilemm.tracing.pytree import leaves, substituted
 
 
 class EitherDType:
     def __init__(self, numpy: np.dtype[Any], own: Any) -> None:
-        self.dtype, self._own = numpy, own  # NumPy takes any object with `dtype` for one
+        self.dtype, self.own = numpy, own  # NumPy takes any object with `dtype` for one
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, EitherDType | type(self._own)):
-            return bool(self._own == getattr(other, "_own", other))
+        if isinstance(other, EitherDType | type(self.own)):
+            return bool(self.own == getattr(other, "own", other))
         return bool(self.dtype == other)
 
     def __hash__(self) -> int:
-        return hash(self._own)
+        return hash(self.own)
 
     def __repr__(self) -> str:
-        return repr(self._own)
+        return repr(self.own)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Without this, torch would refuse it as an argument."""
+        args, kwargs = substituted((args, kwargs or {}), lambda one: one.own if isinstance(one, cls) else one)
+        return function(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._own if hasattr(self._own, name) else self.dtype, name)
+        return getattr(self.own if hasattr(self.own, name) else self.dtype, name)
 
 
 _either = cache(EitherDType)

@@ -14,7 +14,7 @@ from tilemm.ir.builder import user_frame, user_place
 from tilemm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT64, DType, Kind
 from tilemm.ir.graph import MAX_OPERATIONS
 from tilemm.ir.ops import OPS, Rule
-from tilemm.ir.primitives import Array, Convert, Detach, Index, Input, Literal, Size
+from tilemm.ir.primitives import Array, Convert, Detach, Index, Input, Literal, Reduce, Size
 from tilemm.ir.rules import Primitive
 from tilemm.ir.values import Scope, apply
 from tilemm.tracing.bytecode import current_line
@@ -23,6 +23,7 @@ from tilemm.tracing.memory import Storage
 from tilemm.tracing.numpy.made import MadeArrays
 from tilemm.tracing.numpy.table import as_array
 from tilemm.tracing.stand_ins import ArrayStandIn, NumberStandIn
+from tilemm.tracing.watches import Watch
 
 _MAX_NODES = 8 * MAX_OPERATIONS  # with those that count as no operation
 _MAX_SLOTS = 64  # so that they fit a kernel's parameters beside its arrays
@@ -40,6 +41,8 @@ class TracingScope(Scope):
         self.written: dict[int, set[int]] = {}  # the arguments that it writes, each with those that it reads later
         self.seed: int | None = None  # an array after the arguments
         self.made = MadeArrays(self, dialect.library is Library.NUMPY)
+        self.watches: list[Watch] = []  # on settings of the library that the trace has used
+        self.replaced_a_maker = False  # a function of the library gave a traced array, where it got none
         self._began_tracked = dialect.tracks_gradients()
         self._matrices: set[int] = set()
         self._slots: dict[object, int] = {}
@@ -140,7 +143,21 @@ class TracingScope(Scope):
         if autocast := self.dialect.autocast():
             a, b = self._autocast_operand(a, autocast), self._autocast_operand(b, autocast)
         a, b = self.made.product_operands(a, b)
+        a, b = self._narrowed(a, self.nodes[b].dtype), self._narrowed(b, self.nodes[a].dtype)
         return super().matmul(a, b, result, self.precision if self.nodes[a].dtype is FLOAT32 else None)
+
+    def _narrowed(self, operand: int, other: DType) -> int:
+        """In the other operand's type, if it is float32 only because reductions of that type give float32."""
+        if self.nodes[operand].dtype is not FLOAT32 or other not in (FLOAT16, BFLOAT16):
+            return operand
+        found, is_widened = [operand], False
+        for position in found:
+            node = self.nodes[position]
+            if isinstance(node.op, Array | Convert) and node.ndim:
+                return operand
+            is_widened |= isinstance(node.op, Reduce) and self.nodes[node.args[0]].dtype is other
+            found += [arg for arg in set(node.reads) if self.nodes[arg].dtype is FLOAT32 and arg not in found]
+        return self._autocast_operand(operand, other) if is_widened else operand
 
     def _is_vector_argument(self, value: int) -> bool:
         while (node := self.nodes[value]).op.is_view or isinstance(node.op, Detach):

@@ -1,7 +1,7 @@
 """The NumPy and torch spellings of what a fused function can do, as functions and as methods.
 
 The two libraries mostly agree, so one table serves both. `_AS_IN_TORCH` and `_BY_LIBRARY` hold the names on which
-they differ.
+they differ. What is not here goes to the arrays' dialect, which for torch has the table of ATen ops.
 """
 
 from __future__ import annotations
@@ -18,9 +18,10 @@ from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT64, Kind, resolve
 from tilemm.ir.ops import OPS
 from tilemm.ir.primitives import Broadcast, Convert, Transpose
-from tilemm.ir.values import ArrayValue, apply, multiply_matrices
+from tilemm.ir.values import ArrayValue, Value, apply, multiply_matrices
 from tilemm.tracing import arranging, functions, reducing
 from tilemm.tracing.dialect import Library, library_of
+from tilemm.tracing.pytree import leaves
 
 Spelling = Callable[..., Any]
 _KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "a_min": "min", "a_max": "max", "input": "x", "a": "x"}
@@ -35,64 +36,67 @@ _DEFAULTS = {
 }
 
 
-def call(library: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """`library` is "np", "torch", or "" for a method."""
+def call(library: str, name: str, args: Sequence[Any], kwargs: dict[str, Any], real: object = None) -> Any:
+    """`library` is "np", "torch", or "" for a method. `real` is torch's own function, for the dialect to lower."""
     shown = f"{library}.{name}"
     follows_torch = library == "torch" or (not library and ("dim" in kwargs or library_of(args[0]) is Library.TORCH))
     spelling = (_AS_IN_TORCH.get(name) if follows_torch else None) or _BY_LIBRARY.get(shown)
     spelling = spelling or _SHARED.get(name.strip("_") if name.startswith("__") else name)
-    if spelling is None:
-        raise TraceError(_unsupported(library, name))
-    signature = inspect.signature(spelling)
+    problem = ""
+    if spelling is not None:
+        signature = inspect.signature(spelling)
+        given = _renamed(kwargs, signature)
+        try:
+            signature.bind(*args, **given)
+        except TypeError as error:
+            problem = f"({error}). It takes ({', '.join(signature.parameters)})"
+        else:
+            return spelling(*args, **given)
+    return _by_dialect(shown, real, args, kwargs, problem)
+
+
+def _renamed(kwargs: dict[str, Any], signature: inspect.Signature) -> dict[str, Any]:
     given = {}
     for key, value in kwargs.items():
         if key not in signature.parameters:
-            is_default = key in _DEFAULTS and not hasattr(value, "shape") and value == _DEFAULTS[key]
-            if is_default or key == "_stacklevel":
+            is_default = key in _DEFAULTS and not isinstance(value, Value) and not hasattr(value, "shape")
+            if (is_default and value == _DEFAULTS[key]) or key == "_stacklevel":
                 continue
             key = _KEYWORDS.get(key, key)
         given[key] = value
-    try:
-        signature.bind(*args, **given)
-    except TypeError as error:
+    return given
+
+
+def _by_dialect(shown: str, real: Any, args: Sequence[Any], kwargs: dict[str, Any], problem: str = "") -> Any:
+    scope: Any = next((value.scope for value in leaves((args, kwargs)) if isinstance(value, Value)), None)
+    if real and scope and (result := scope.dialect.lower(scope, shown, real, args, kwargs)) is not NotImplemented:
+        return result
+    if problem:
         raise TraceError(
-            f"{user_place()}: {shown} is not supported with these arguments in a fused function ({error}). "
-            f"It takes ({', '.join(signature.parameters)})."
-        ) from None
-    return spelling(*args, **given)
+            f"{user_place()}: {shown} is not supported with these arguments in a fused function {problem}."
+        )
+    raise TraceError(_unsupported(shown))
 
 
-def method(x: ArrayValue, name: str, real: object) -> Spelling:
+def method(x: ArrayValue, name: str, real: Any) -> Any:
     """`real` is what the array's own class has by that name. `hasattr` must not deny it."""
-    if name not in _SHARED and f".{name}" not in _BY_LIBRARY and not callable(real):
-        raise (_UnknownAttribute if real is None else TraceError)(_unsupported("", name))
-    return lambda *args, **kwargs: call("", name, (x, *args), kwargs)
+    if name in _SHARED or f".{name}" in _BY_LIBRARY or callable(real):
+        return lambda *args, **kwargs: call("", name, (x, *args), kwargs, real)
+    if real is None:
+        raise _UnknownAttribute(_unsupported(f".{name}"))
+    return _by_dialect(f".{name}", getattr(real, "__get__", None), (x,), {})
 
 
 class _UnknownAttribute(TraceError, AttributeError):
     """Also an AttributeError, so that `hasattr` works."""
 
 
-_BY_POSITION = "compare tm.col_index(z) with the positions, and use tm.where and tm.sum"
-_OUTSIDE = "do it before or after the call; inside, there are slices, None, .T and .mT"
-_ADVICE = {
-    **dict.fromkeys(("reshape", "view", "flatten", "ravel", "cat", "concatenate", "stack", "expand"), _OUTSIDE),
-    **dict.fromkeys(("gather", "take", "take_along_axis", "index_select", "one_hot"), _BY_POSITION),
-    **dict.fromkeys(("var", "std", "layer_norm", "rms_norm", "norm"), "write it with tm.mean, tm.square and tm.rsqrt"),
-    **dict.fromkeys(("tril", "triu"), "use tm.where(tm.col_index(z) <= tm.row_index(z), z, 0)"),
-    **dict.fromkeys(("einsum", "tensordot", "inner", "outer"), "write the product with @, .T and .mT"),
-    "cross_entropy": f"subtract the label's logit from tm.logsumexp; to pick it, {_BY_POSITION}",
-    "tan": "write tm.sin(x) / tm.cos(x)",
-    "elu": "write tm.where(x > 0, x, tm.exp(x) - 1)",
-    "log10": "write tm.log(x) / math.log(10)",
-    "dropout": "pass a mask as an argument, and use tm.where",
-    "scaled_dot_product_attention": "write tm.softmax(q @ k.mT * scale) @ v",
-}
-
-
-def _unsupported(library: str, name: str) -> str:
-    advice = _ADVICE.get(name, "do it before or after the call")
-    return f"{user_place()}: {library}.{name} is not supported in a fused function. Instead, {advice}."
+def _unsupported(shown: str) -> str:
+    if shown.startswith("torch."):
+        return (
+            f"{user_place()}: {shown} is supported only in a call with torch tensors. Pass those, or use tilemm's own."
+        )
+    return f"{user_place()}: {shown} is not supported in a fused function. Instead, do it before or after the call."
 
 
 def _pointwise(name: str) -> Spelling:
@@ -101,7 +105,7 @@ def _pointwise(name: str) -> Spelling:
     return lambda x, other: apply(name, x, other)
 
 
-def _to(x: Any, dtype: Any) -> Any:
+def converted(x: Any, dtype: Any) -> Any:
     """torch gives the tensor itself if it has that type already."""
     wanted = dtype.type_ if isinstance(dtype, ArrayValue) else resolve(dtype, f"{user_place()}: the type")
     if wanted is not x.type_:
@@ -110,7 +114,7 @@ def _to(x: Any, dtype: Any) -> Any:
 
 
 def _cast(dtype: str) -> Spelling:
-    return lambda x: _to(x, dtype)
+    return lambda x: converted(x, dtype)
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
@@ -180,8 +184,10 @@ class TorchPair(NamedTuple):
     values: Any
     indices: Any
 
-    def ambiguity(self) -> TraceError:
-        return TraceError(
+    def as_in_torch(self) -> tuple[Any, Any]:
+        if library_of(self.values) is Library.TORCH:
+            return self.values, self.indices
+        raise TraceError(
             f"{user_place()}: .{self.kind}(n) is an array in NumPy and a pair in torch. "
             f"Write .{self.kind}(axis=n) for the array, or .{self.kind}(dim=n) for the pair."
         )
@@ -191,7 +197,7 @@ def _axis(x: ArrayValue, axis: Any) -> int:
     return reducing.checked_axes(x, operator.index(axis))[0]
 
 
-def _permute(x: ArrayValue, *axes: Any) -> Any:
+def permuted(x: ArrayValue, *axes: Any) -> Any:
     given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes
     order = tuple(_axis(x, axis) for axis in given) if given else tuple(reversed(range(x.ndim)))
     if sorted(order) != list(range(x.ndim)):
@@ -199,16 +205,16 @@ def _permute(x: ArrayValue, *axes: Any) -> Any:
     return x.derived(Transpose(order), ".transpose(...)")
 
 
-def _swap(x: ArrayValue, dim0: Any, dim1: Any) -> Any:
+def swapped(x: ArrayValue, dim0: Any, dim1: Any) -> Any:
     order, first, second = list(range(x.ndim)), _axis(x, dim0), _axis(x, dim1)
     order[first], order[second] = second, first
-    return _permute(x, order)
+    return permuted(x, order)
 
 
 def _transpose_method(x: ArrayValue, *axes: Any) -> Any:
     """Two ints are torch's, and swap those axes, unless the array's own library takes them for the new order."""
     as_in_numpy = x.ndim == 2 and library_of(x) not in (Library.TORCH, Library.TENSORFLOW)
-    return _swap(x, *axes) if len(axes) == 2 and not as_in_numpy else _permute(x, *axes)
+    return swapped(x, *axes) if len(axes) == 2 and not as_in_numpy else permuted(x, *axes)
 
 
 def _unsqueeze(x: ArrayValue, axis: Any) -> Any:
@@ -225,7 +231,7 @@ def _pieces(x: ArrayValue, axis: int, cuts: Sequence[Any]) -> tuple[ArrayValue, 
     return tuple(x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in bounds)
 
 
-def _split(x: ArrayValue, split_size_or_sections: Any, axis: Any = 0) -> tuple[ArrayValue, ...]:
+def split(x: ArrayValue, split_size_or_sections: Any, axis: Any = 0) -> tuple[ArrayValue, ...]:
     axis, sizes = _axis(x, axis), split_size_or_sections
     if not isinstance(sizes, tuple | list):
         return _pieces(x, axis, range(sizes, x.shape[axis], max(1, sizes)))
@@ -235,7 +241,7 @@ def _split(x: ArrayValue, split_size_or_sections: Any, axis: Any = 0) -> tuple[A
 
 
 def _chunk(x: ArrayValue, chunks: Any, axis: Any = 0) -> tuple[ArrayValue, ...]:
-    return _split(x, -(-x.shape[_axis(x, axis)] // chunks), axis)
+    return split(x, -(-x.shape[_axis(x, axis)] // chunks), axis)
 
 
 def _numpy_split(x: ArrayValue, indices_or_sections: Any, axis: Any = 0) -> list[ArrayValue]:
@@ -297,7 +303,7 @@ _SHARED: dict[str, Spelling] = {
     **{name: getattr(functions, name) for name in ("gelu", "leaky_relu", "clip", "detach")},
     **dict.fromkeys(("matmul", "mm", "bmm", "mv"), lambda x, other: multiply_matrices(x, other)),
     **dict.fromkeys(("clone", "copy"), arranging.copied),
-    **dict.fromkeys(("to", "type"), _to),
+    **dict.fromkeys(("to", "type"), converted),
     "astype": lambda x, dtype: x.astype(dtype),
     "positive": lambda x: +x,
     "contiguous": arranging.contiguous,
@@ -326,13 +332,13 @@ _SHARED: dict[str, Spelling] = {
     "linear": _linear,
     "addmm": _addmm,
     "dot": _dot,
-    "type_as": lambda x, other: _to(x, other),
-    "transpose": _swap,
-    "swapaxes": _swap,
-    "permute": _permute,
+    "type_as": lambda x, other: converted(x, other),
+    "transpose": swapped,
+    "swapaxes": swapped,
+    "permute": permuted,
     "t": lambda x: x.T,
     "squeeze": _squeeze,
-    "split": _split,
+    "split": split,
     "chunk": _chunk,
 }
 
@@ -353,7 +359,7 @@ _BY_LIBRARY: dict[str, Spelling] = {
     **{f"torch.{kind}": partial(_torch_extreme, kind) for kind in ("max", "min")},
     **{f".{kind}": partial(_extreme_method, kind) for kind in ("max", "min")},
     **dict.fromkeys(("torch.equal", ".equal"), _whole_equal),
-    "np.transpose": lambda x, axes=None: _permute(x, axes),
+    "np.transpose": lambda x, axes=None: permuted(x, axes),
     "np.reciprocal": _numpy_reciprocal,
     "np.split": _numpy_split,
     ".transpose": _transpose_method,

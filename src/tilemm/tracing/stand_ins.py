@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class StandIn(Value):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return spellings.call("torch", function.__name__, args, kwargs or {})
+        return spellings.call("torch", function.__name__, args, kwargs or {}, function)
 
 
 class NumberStandIn(StandIn, NumberValue):
@@ -78,7 +78,7 @@ def _in_place(operate: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 
 class ArrayStandIn(StandIn, ArrayValue):
     # `z.max(-1)` is an array in NumPy and a pair in torch. It has the pair's attributes, but what both could mean is
-    # refused.
+    # refused, unless it is a torch tensor.
     pair: spellings.TorchPair | None = None
 
     def __init__(self, scope: Any, node: int) -> None:
@@ -192,7 +192,7 @@ class ArrayStandIn(StandIn, ArrayValue):
 
     def __getitem__(self, key: Any) -> Any:
         if self.pair and isinstance(key, int):
-            raise self.pair.ambiguity()
+            return self.pair.as_in_torch()[key]
         return gathering.items(self, key) if gathering.selects_by_value(key) else super().__getitem__(key)
 
     # ---- What it says that it is
@@ -229,7 +229,7 @@ class ArrayStandIn(StandIn, ArrayValue):
 
     def __iter__(self) -> Iterator[Any]:
         if self.pair:
-            raise self.pair.ambiguity()
+            return iter(self.pair.as_in_torch())
         return (self[position] for position in range(len(self)))
 
     def __repr__(self) -> str:
@@ -238,7 +238,7 @@ class ArrayStandIn(StandIn, ArrayValue):
     def __format__(self, spec: str) -> str:
         return repr(self)
 
-    def __bool__(self, *_: Any, **__: Any) -> NoReturn:
+    def __bool__(self, *_: Any, **__: Any) -> Any:
         raise TraceError(
             f"{user_place()}: Python needs the value of {self.label} here, but arrays have no values while a "
             "function is traced. Use tm.where(condition, x, y) in place of `if`, and & or | for `and` or `or`."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -129,7 +129,8 @@ class _Tracing:
             scope.finish(results),
             None if returns_nothing else filled(result, iter(range(len(returned)))),
             tuple(self.variables),
-            tuple(watch for watch in self.watches if watch.holds()),  # the others are the function's own state
+            # Those that no longer hold are the function's own state.
+            tuple(watch for watch in (*self.watches, *scope.watches) if watch.holds()),
             () if returns_nothing else tuple(value.type_ for value in leaves(result)),
             tuple(writes),
             scope.enables_gradients,
@@ -152,18 +153,19 @@ def trace(
 ) -> Trace:
     """Traces a call whose arrays are given as ArraySpecs. `dtype` overrides the results' types."""
 
-    def once(replaces_numpy: bool = dialect.library is Library.NUMPY) -> tuple[Trace, _Tracing]:
-        tracing = _Tracing(dialect, replaces_numpy)
+    def once(replaces_makers: bool = True) -> tuple[Trace, _Tracing]:
+        tracing = _Tracing(dialect, replaces_makers and dialect.library is Library.NUMPY)
         token = _current.set(tracing)
         try:
             names = argument_names(function, len(args))
             stand_ins = [tracing.stand_ins(name, value) for name, value in zip(names, args, strict=True)]
-            result = tracing.call(function, stand_ins, {k: tracing.stand_ins(k, v) for k, v in kwargs.items()}, dtype)
-            return tracing.finish(function, result, dtype), tracing
+            keywords = {name: tracing.stand_ins(name, value) for name, value in kwargs.items()}
+            with dialect.making_arrays(tracing.scope) if replaces_makers else nullcontext():
+                return tracing.finish(function, tracing.call(function, stand_ins, keywords, dtype), dtype), tracing
         except Exception:
-            if tracing.numpy and tracing.numpy.was_used:
+            if replaces_makers and (tracing.scope.replaced_a_maker or (tracing.numpy and tracing.numpy.was_used)):
                 with suppress(Exception):  # it may need real arrays, from which it takes only numbers
-                    return once(replaces_numpy=False)
+                    return once(replaces_makers=False)
             raise
         finally:
             tracing.scope.is_open = False

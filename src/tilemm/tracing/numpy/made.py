@@ -24,6 +24,9 @@ class MadeArrays:
     def __contains__(self, node: int) -> bool:
         return node in self._touched and node not in self._from_arguments
 
+    def depends_on_arguments(self, node: int) -> bool:
+        return node in self._from_arguments
+
     def marked(self, array: Any) -> Any:
         """The same values in a memory of their own, as an array that NumPy has made."""
         if self._is_numpy and array.node not in self._from_arguments:

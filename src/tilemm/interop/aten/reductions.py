@@ -1,0 +1,181 @@
+"""Sums, extremes, variances and lengths."""
+
+from __future__ import annotations
+
+import math
+import operator
+from functools import partial
+from typing import Any
+
+from tilemm.interop.aten.table import TABLE, Unsupported, along, axes_of, entry, in_type
+from tilemm.ir.dtypes import BOOL, INT64, UINT8, DType, Kind
+from tilemm.ir.values import Value
+from tilemm.tracing import arranging, functions, making, reducing, statistics
+from tilemm.tracing.functions import where
+
+_MOST_FACTORS = 64  # each is a step of the kernel's formula
+_LONGEST_SCAN = 2**13  # a running sum takes time with the square of its length
+
+
+def _like(result: Any, x: Any) -> Any:
+    """torch keeps a short float's type."""
+    return in_type(result, x.type_) if x.type_.kind is Kind.FLOAT else result
+
+
+@entry("sum")
+def total(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
+    x = in_type(x, dtype)
+    return in_type(_like(reducing.sum(x, axes_of(x, dim), keepdim), x), dtype)
+
+
+@entry("mean")
+def mean(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
+    x = in_type(x, dtype)
+    return _like(reducing.mean(x, axes_of(x, dim), keepdim), x)
+
+
+@entry("nansum")
+def total_of_numbers(x: Any, dim: Any, keepdim: bool, *, dtype: DType | None) -> Any:
+    return total(where(x != x, False, x), dim, keepdim, dtype=dtype)
+
+
+@entry("logsumexp")
+def log_sum_exp(x: Any, dim: Any, keepdim: bool) -> Any:
+    return _like(reducing.logsumexp(x, axes_of(x, dim), keepdim), x)
+
+
+def _extreme(kind: str, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return in_type(getattr(reducing, kind)(x, axes_of(x, dim), keepdim), x.type_)
+
+
+def _position(kind: str, x: Any, dim: Any, keepdim: bool) -> Any:
+    return getattr(reducing, f"arg{kind}")(x, dim if x.ndim else None, keepdim)
+
+
+def _extreme_and_position(kind: str, x: Any, dim: Any, keepdim: bool) -> Any:
+    values, indices = reducing.extreme(kind, x if x.ndim else x[None], dim, keepdim and x.ndim > 0)
+    return in_type(values, x.type_), indices
+
+
+for _kind in ("max", "min"):
+    TABLE[f"{_kind}.default"] = TABLE[f"a{_kind}"] = partial(_extreme, _kind)
+    TABLE[f"{_kind}.dim"] = partial(_extreme_and_position, _kind)
+    TABLE[f"arg{_kind}"] = partial(_position, _kind)
+
+
+@entry("aminmax")
+def both_extremes(x: Any, *, dim: Any, keepdim: bool) -> Any:
+    return _extreme("min", x, dim, keepdim), _extreme("max", x, dim, keepdim)
+
+
+def _count(chosen: Any, dim: Any, keepdim: bool) -> Any:
+    return reducing.sum(chosen, () if dim in ([], ()) else axes_of(chosen, dim), keepdim)
+
+
+@entry("any")
+def any_true(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return in_type(_count(x != 0, dim, keepdim) > 0, UINT8 if x.type_ is UINT8 else BOOL)
+
+
+@entry("all")
+def all_true(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+    return in_type(_count(x == 0, dim, keepdim) == 0, UINT8 if x.type_ is UINT8 else BOOL)
+
+
+@entry("count_nonzero")
+def count_nonzero(x: Any, dim: Any) -> Any:
+    return total(x != 0, dim)
+
+
+# ---- Products and running totals
+
+
+def _accumulated_in(x: Any, dtype: DType | None) -> Any:
+    return in_type(x, dtype or (x.type_ if x.type_.kind is Kind.FLOAT else INT64))
+
+
+@entry("prod")
+def product(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
+    x, axes = _accumulated_in(x, dtype), axes_of(x, dim)
+    if math.prod(x.shape[axis] for axis in axes) > _MOST_FACTORS:
+        raise Unsupported(f"a product can have {_MOST_FACTORS} factors", "Add their logarithms instead.")
+    for axis in reversed(axes):
+        factors = [along(x, axis, position) for position in range(operator.index(x.shape[axis]))]
+        ones = making.full(x.scope, (*x.shape[:axis], *x.shape[axis + 1 :]), 1, x.type_)
+        x = math.prod(factors[1:], start=factors[0]) if factors else ones
+        x = x[(slice(None),) * axis + (None,)] if keepdim else x
+    return x
+
+
+def _prefixes(x: Any, dim: Any, filler: Any) -> Any:
+    """With a new last axis, which has the elements up to each one along `dim`, and then the filler."""
+    axis = arranging.axis_of(x, dim)
+    if x.shape[axis] > _LONGEST_SCAN:
+        raise Unsupported(f"a running total can have {_LONGEST_SCAN} terms")
+    size, spread = x.shape[axis], arranging.move_axis(along(x, axis, None), axis + 1, -1)
+    return where(x.scope.positions(size) <= x.scope.positions(size, axis, x.ndim + 1), spread, filler)
+
+
+@entry("cumsum")
+def running_sum(x: Any, dim: Any, *, dtype: DType | None) -> Any:
+    x = _accumulated_in(x, dtype)
+    return total(_prefixes(x, dim, False), -1, dtype=x.type_) if x.ndim else x
+
+
+@entry("cumprod")
+def running_product(x: Any, dim: Any, *, dtype: DType | None) -> Any:
+    x = _accumulated_in(x, dtype)
+    return product(_prefixes(x, dim, True), -1, dtype=x.type_) if x.ndim else x
+
+
+@entry("logcumsumexp")
+def running_log_sum_exp(x: Any, dim: Any) -> Any:
+    return log_sum_exp(_prefixes(x, dim, -math.inf), -1, False) if x.ndim else x
+
+
+# ---- Variances and lengths
+
+
+@entry("var.correction")
+def variance(x: Any, dim: Any, *, correction: Any, keepdim: bool) -> Any:
+    return _like(statistics.var(x, axes_of(x, dim), keepdim, 1 if correction is None else correction), x)
+
+
+@entry("std.correction")
+def deviation(x: Any, dim: Any, *, correction: Any, keepdim: bool) -> Any:
+    return _like(statistics.std(x, axes_of(x, dim), keepdim, 1 if correction is None else correction), x)
+
+
+@entry("var_mean.correction")
+def variance_and_mean(x: Any, dim: Any, *, correction: Any, keepdim: bool) -> Any:
+    return variance(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim)
+
+
+@entry("std_mean.correction")
+def deviation_and_mean(x: Any, dim: Any, *, correction: Any, keepdim: bool) -> Any:
+    return deviation(x, dim, correction=correction, keepdim=keepdim), mean(x, dim, keepdim)
+
+
+@entry("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim_dtype")
+def length(x: Any, order: Any, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
+    """Where an element is 0, so is its gradient."""
+    x, axes = in_type(x, dtype), axes_of(x, dim)
+    order = x.scope.specialise(order.node) if isinstance(order, Value) else 2 if order is None else order
+    if order == 2:
+        return _like(statistics.root(reducing.sum(x * x, axes, keepdim)), x)
+    if order in (math.inf, -math.inf):
+        return _extreme("max" if order > 0 else "min", abs(x), axes, keepdim)
+    if order in (0, 1):
+        return total(abs(x) if order else x != 0, axes, keepdim, dtype=x.type_)
+    powers = reducing.sum(where(x == 0, 0 if order > 0 else math.inf, where(x == 0, 1, abs(x)) ** order), axes, keepdim)
+    return _like(where(powers == 0, 0 if order > 0 else math.inf, where(powers == 0, 1, powers) ** (1 / order)), x)
+
+
+@entry("dist")
+def distance(x: Any, other: Any, order: Any) -> Any:
+    return length(x - other, order)
+
+
+@entry("trace")
+def trace(x: Any) -> Any:
+    return total(where(functions.row_index(x) == functions.col_index(x), x, False))

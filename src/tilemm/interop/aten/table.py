@@ -1,0 +1,90 @@
+"""The table itself, and what its entries share.
+
+An entry gets an op's arguments in the order of its schema, with the defaults filled in and those after the `*` by
+name. Arrays and numbers are traced values or plain numbers, and types are tilemm's. It gives the op's results in
+torch's types, or NotImplemented to have the op decomposed. One entry serves all overloads that have none of their own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tilemm.errors import COMPILE_BACKEND, TraceError
+from tilemm.ir.builder import user_place
+from tilemm.ir.dtypes import DType, Kind, resolve
+from tilemm.ir.primitives import CustomGradient, Detach, Upstream
+from tilemm.ir.values import ArrayValue, Value
+from tilemm.tracing import arranging, reducing
+
+Entry = Callable[..., Any]
+_Defined = TypeVar("_Defined", bound=Entry)
+
+TABLE: dict[str, Entry] = {}  # by names such as "add", "max.dim" and "prims::div"
+NEEDS_SCOPE: set[Entry] = set()  # as a first argument, since they get no array
+
+
+def entry(*names: str, needs_scope: bool = False) -> Callable[[_Defined], _Defined]:
+    def enter(function: _Defined) -> _Defined:
+        TABLE.update(dict.fromkeys(names, function))
+        NEEDS_SCOPE.update([function] if needs_scope else [])
+        return function
+
+    return enter
+
+
+class Unsupported(TraceError):
+    """Says what cannot be lowered, and what to do instead."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        self.cause, self.remedy = cause, remedy or f"Do it before or after the call, or use {COMPILE_BACKEND}."
+        super().__init__(f"{user_place()}: {cause}. {self.remedy}")
+
+
+def type_of(dtype: Any) -> DType:
+    return resolve(dtype, f"{user_place()}: the type")
+
+
+def is_plainly(value: Any, number: float) -> bool:
+    """A run-time number is not asked, which would cost a guard."""
+    return not isinstance(value, Value) and value == number
+
+
+def scaled(x: Any, factor: Any) -> Any:
+    return x if is_plainly(factor, 1) else x * factor
+
+
+def in_type(x: Any, dtype: DType | None) -> Any:
+    """From one float type to another it is not rounded, as no value is between the operations that a user writes."""
+    if dtype is None or x.type_ is dtype:
+        return x
+    is_exact = x.type_.kind is dtype.kind is Kind.FLOAT and dtype.size > 1 and x.type_.compute is dtype.compute
+    return arranging.retyped(x, dtype) if is_exact else x.converted(dtype)
+
+
+def as_float(x: Any) -> Any:
+    return x if x.type_.kind is Kind.FLOAT else x * 1.0
+
+
+def axes_of(x: ArrayValue, dim: Any) -> tuple[int, ...]:
+    """None and an empty list are all of them. To torch, a tensor with no dimensions has an axis 0."""
+    given = dim if isinstance(dim, tuple | list) or dim is None else [dim]
+    if not x.ndim and given:
+        reducing.checked_axes(x[None], given)
+    return reducing.checked_axes(x, given if given and x.ndim else None)
+
+
+def along(x: Any, dim: Any, key: Any) -> Any:
+    """x with this subscript on one axis."""
+    return x[(slice(None),) * arranging.axis_of(x, dim) + (key,)]
+
+
+def with_gradients(value: Any, *rules: tuple[Any, Callable[[Any], Any]]) -> Any:
+    """`value`, with a derivative of its own. Each rule is an argument, and a function that gives its gradient."""
+    with value.scope.uncounted():
+        result = value.sibling(Detach(), value, name=value.label)
+        upstream = result.sibling(Upstream(), result)
+        for x, rule in rules:
+            if isinstance(x, ArrayValue) and x.type_.kind is Kind.FLOAT:
+                result = result.sibling(CustomGradient(), result, x, upstream, rule(upstream), name=value.label)
+    return result
