@@ -78,6 +78,7 @@ class Jobs:
         self._operands: dict[tuple[int, bool], Home] = {}  # by node, and whether its leading axes must merge
         self._tables: dict[int, Home] = {}  # of each gather
         self._read: set[int] = set()
+        self._always_in_memory: set[int] = set()  # of the required nodes, those that no job computes in registers
 
         for result in program.results:
             self.store(result, self.nodes[result].dtype)
@@ -208,13 +209,16 @@ class Jobs:
             job.reduction = position, node.op
         elif isinstance(node.op, Assemble):
             self.require(position)
+            self._always_in_memory.add(position)
         elif node.op == Convert() and isinstance(self.nodes[node.args[0]].op, Scatter):
             self.required[position] = self.store(position, node.dtype)  # or else it would be stored unrounded
+            self._always_in_memory.add(position)
         elif isinstance(node.op, Take):
             self._tables[position] = self._place_table(node.args[0])
             self._read.add(node.args[1])
         elif isinstance(node.op, Reshape) and (home := self._view_of_an_array(position)):
             self.required[position] = home  # whatever view a fusion takes of it, its axes need no splitting
+            self._always_in_memory.add(position)
         else:
             self._read.update(node.reads)
 
@@ -298,7 +302,7 @@ class Jobs:
                 needs[position] = self._tables[position].jobs | needs[node.args[1]]
             elif isinstance(node.op, Reduce):
                 needs[position] = self.reductions[position].bit
-            elif position in self.required:
+            elif position in self._always_in_memory:
                 needs[position] = self.required[position].jobs
             else:
                 for argument in node.reads:
