@@ -16,8 +16,6 @@ def at_any_size(monkeypatch):
 
 
 def entropy(logits, labels, **options):
-    if hasattr(logits, "scope"):
-        return tm.cross_entropy(logits, labels, **options)
     losses = torch.nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), **options)
     return losses.view(labels.shape) if losses.ndim else losses
 
@@ -45,8 +43,7 @@ def capped_with_z_loss(h, w, bias, labels):
 
 
 def log_probabilities(h, w, bias, labels):
-    gather = tm.take_along_axis if hasattr(h, "scope") else torch.take_along_dim
-    return gather((h @ w.T / 0.7).log_softmax(-1), labels.clamp(min=0)[..., None], -1)
+    return torch.take_along_dim((h @ w.T / 0.7).log_softmax(-1), labels.clamp(min=0)[..., None], -1)
 
 
 def with_masked_classes(h, w, bias, labels):

@@ -19,12 +19,12 @@ from collections.abc import Collection, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from tilemm.autodiff.softmax_terms import NoTerms, Term, terms_of
+from tilemm.autodiff.softmax_terms import NoTerms, Term, rows_of, terms_of
 from tilemm.errors import OptionError
 from tilemm.fusion.rewrites.gathers import axis_taken, is_at, taken, takes_one_a_row
 from tilemm.fusion.rewrites.sized import args_of, node_of
 from tilemm.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
-from tilemm.ir.primitives import Assemble, Broadcast, Gram, Guessed, Matmul, Take
+from tilemm.ir.primitives import Array, Assemble, Broadcast, Gram, Guessed, Matmul, Take
 from tilemm.ir.subscripts import WHOLE
 from tilemm.ir.values import Scope
 
@@ -76,19 +76,20 @@ class SavedSoftmax(NamedTuple):
     def of(forward: Scope, known: int, product: int, gather: int | None, gradient: Any) -> SavedSoftmax | None:
         """Adds its nodes to `forward`, if the product's gradient has the form. That is in a scope which began as
         the first `known` nodes of `forward`."""
+        z = forward.wrap(product)
         try:
             dense = [term for term in terms_of(gradient, known) if term.logits is not None or term.factors]
+            if len({_form(term, known) for term in dense}) != 1 or dense[0].logits is None:
+                return None
+            logits, largest, *factors = (
+                _copied(x, forward, known) for x in (dense[0].logits, dense[0].largest, *dense[0].factors)
+            )
         except NoTerms:
             return None
-        z = forward.wrap(product)
-        if len({_form(term, known) for term in dense}) != 1 or dense[0].logits is None:
-            return None
-        logits, largest, *factors = (
-            _copied(x, forward, known) for x in (dense[0].logits, dense[0].largest, *dense[0].factors)
-        )
         logits, *factors = (x.reshaped(z.shape) if _is_in_other_rows(x, z) else x for x in (logits, *factors))
         if logits.sizes != z.sizes:
             return None
+        largest = _in_shape(largest, rows_of(z))
         f, last = z.ops, z.ndim - 1
         guess = logits[..., :_SAMPLED_COLUMNS].reduced("max", (last,))
         is_near = f.abs(largest - guess) <= _WIDEST_GAP
@@ -145,12 +146,12 @@ class SavedSoftmax(NamedTuple):
 
     def _scales(self, scope: Scope, known: int, gradient: Any) -> tuple[Any, Any]:
         """Each row's factor for E, and its constant."""
-        scales, constants = [], []
+        shift, scales, constants = scope.wrap(self.shift), [], []
         for term in () if gradient is None else terms_of(gradient, known):
             if term.logits is None and not term.factors:
                 constants.append(term.row)
             elif _form(term, known) == self.form:
-                scales.append(term.row * scope.wrap(self.shift).ops.exp(scope.wrap(self.shift) - term.largest))
+                scales.append(term.row * shift.ops.exp(shift - _in_shape(term.largest, shift.shape)))
             else:
                 raise NoTerms
         return _sum(scales), _sum(constants)
@@ -171,6 +172,10 @@ def _sum(values: Sequence[Any]) -> Any:
 
 def _is_in_other_rows(value: Any, z: Any) -> bool:
     return bool(math.prod(value.sizes) == math.prod(z.sizes) and value.shape != z.shape)
+
+
+def _in_shape(value: Any, shape: Any) -> Any:
+    return value if value.shape == shape else value.reshaped(shape)
 
 
 def _padded(value: Any) -> Any:
@@ -199,6 +204,8 @@ def _copied(value: Any, scope: Scope, known: int) -> Any:
     """Into another scope that has the same first nodes."""
     if value.node < known:
         return scope.wrap(value.node)
+    if isinstance(node_of(value).op, Array):  # a result's gradient, which lends its shape
+        raise NoTerms
     node, args = node_of(value), tuple(_copied(arg, scope, known).node for arg in args_of(value))
     position = scope.add(node.op, args, node.dtype, node.name)
     if node.dtype.is_number:

@@ -25,7 +25,7 @@ class Term(NamedTuple):
     row: Any
     factors: tuple[Any, ...] = ()
     logits: Any = None
-    largest: Any = None  # for each row, in the shape of the rows: their maximum, or their logsumexp
+    largest: Any = None  # each row's maximum or logsumexp, in the shape that the forward pass gave it
 
 
 class NoTerms(Exception):
@@ -113,7 +113,7 @@ def _in_rows_of(term: Term, source: Any, value: Any) -> Term:
 
     if any(factor.ndim > 1 and math.prod(factor.sizes) != math.prod(source.sizes) for factor in term.factors):
         raise NoTerms
-    return term._replace(row=moved(term.row), largest=None if term.largest is None else moved(term.largest))
+    return term._replace(row=moved(term.row))
 
 
 def _product(one: Term, other: Term) -> Term:
