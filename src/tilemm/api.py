@@ -38,7 +38,10 @@ class Fused(Protocol):
         """The same function under other options."""
 
     def explain(self, *args: Any, **kwargs: Any) -> str:
-        """Each launch that this call would make, and why. Nothing is compiled or run."""
+        """Each launch that this call would make, and why. Nothing is compiled or run.
+
+        With `arch="sm_90a"` or the like it plans for a typical card, unless the function has a parameter of that name.
+        """
 
     def source(self, *args: Any, arch: str = "sm_90a", **kwargs: Any) -> str:
         """The CUDA source of this call's kernels on a typical card of that architecture. It needs no GPU."""
@@ -115,7 +118,9 @@ def _fused(binder: Binder, options: Options) -> Fused:
         return module.call(dispatcher, args, kwargs, out)
 
     def explain(*args: Any, out: Any = None, **kwargs: Any) -> str:
-        return str(_on_plain_arrays(dispatcher.explain, args, kwargs, out))
+        arch = None if "arch" in _parameters(binder.function) else kwargs.pop("arch", None)
+        work = functools.partial(dispatcher.explain, target=None if arch is None else typical_target(arch))
+        return str(_on_plain_arrays(work, args, kwargs, out))
 
     def source(*args: Any, arch: str = "sm_90a", out: Any = None, **kwargs: Any) -> str:
         target = typical_target(arch)

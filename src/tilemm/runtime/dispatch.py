@@ -11,10 +11,13 @@ from tilemm.errors import ShapeError, TraceError
 from tilemm.interop.registry import ADAPTERS
 from tilemm.ir.primitives import Number
 from tilemm.options import Options
+from tilemm.plan.planner import plan
+from tilemm.plan.target import Target
 from tilemm.runtime.arguments import Flattened, InsideTrace, adapter_of
 from tilemm.runtime.binding import MAX_VARIANTS, Binder, Binding, ProgramBinder, outs_of
 from tilemm.runtime.eager_passes import EagerPasses, PreparedPasses
 from tilemm.runtime.effects import Effects
+from tilemm.runtime.lowered import Lowered
 from tilemm.runtime.overlap import Hazards, any_overlap
 from tilemm.runtime.placement import backend_for
 from tilemm.runtime.runner import Runner
@@ -93,11 +96,19 @@ class Dispatcher:
             results = ready.runner.run(flat.addresses, scalars)
         return results[0] if ready.form == 0 else ready.binding.trace.returned(results)
 
-    def explain(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, dialect: Dialect | None = None) -> str:
-        binding = self.binder.bind(args, kwargs, out, self.options.out_dtype, dialect=dialect)
+    def explain(
+        self, args: Any, kwargs: Any, out: Any, dialect: Dialect | None = None, target: Target | None = None
+    ) -> str:
+        binding, options = self.binder.bind(args, kwargs, out, self.options.out_dtype, dialect=dialect), self.options
+
+        def launches(lowered: Lowered) -> str:
+            if target:
+                return str(plan(lowered.chain, lowered.layouts, target, options))
+            return backend_for(options.device, binding.device).explain(lowered.chain, lowered.layouts, options)
+
         if passes := self._passes(binding, Flattened(args, kwargs), out):
-            return passes.explain()
-        return backend_for(self.options.device, binding.device).explain(binding.chain, binding.layouts, self.options)
+            return "\n".join(f"{name}: {launches(lowered)}" for name, lowered in passes.lowered().items())
+        return launches(binding.lowered)
 
     def gradients(self, args: Any, kwargs: Any, wanted: tuple[int, ...], upstream: Sequence[Any]) -> list[Any]:
         """Both passes at once, for a library that keeps nothing between them. One entry for each array."""

@@ -12,7 +12,6 @@ from tilemm.options import Options
 from tilemm.runtime.binding import MAX_VARIANTS, Binding
 from tilemm.runtime.lowered import Lowered
 from tilemm.runtime.passes import Passes
-from tilemm.runtime.placement import backend_for
 from tilemm.runtime.runner import Runner
 
 
@@ -39,14 +38,10 @@ class PreparedPasses:
             runner = self._backward[key] = self._runner(Lowered.of(program, layouts))
         return runner
 
-    def explain(self) -> str:
-        """The launches of both passes, for dense gradients of all the results."""
+    def lowered(self) -> dict[str, Lowered]:
+        """Both passes by their names, for dense gradients of all the results."""
         backward = Lowered.of(self.gradient.backward(self.gradient.differentiable).program, self._dense_layouts())
-        backend = backend_for(self._options.device, self.binding.device)
-        return "\n".join(
-            f"{name}: {backend.explain(lowered.chain, lowered.layouts, self._options)}"
-            for name, lowered in (("Forward", self._lowered_forward), ("Backward", backward))
-        )
+        return {"Forward": self._lowered_forward, "Backward": backward}
 
     @cached_property
     def _lowered_forward(self) -> Lowered:
