@@ -13,6 +13,8 @@ from tilemm.ir.dtypes import BFLOAT16, E4M3, FLOAT16, FLOAT32, INT8, INT64
 from tilemm.ir.ops import OPS
 from tilemm.ir.values import Value
 from tilemm.testing import accuracy, plain
+from tilemm.testing.reference import Reference
+from tilemm.tracing.gathering import add_along_axis
 
 
 def test_the_check_sees_one_wrong_element():
@@ -42,6 +44,9 @@ def test_the_check_sees_one_wrong_element():
         ("where(a @ b > v, 3.0, floor(a @ b))", BFLOAT16),
         ("(a @ b)[:, ::2] * (a @ b)[:, 1::2]", FLOAT32),
         ("relu(a @ b) @ b.T", FLOAT32),
+        ("var(a @ b, axis=-1)", FLOAT32),
+        ("layer_norm(a @ b, v)", BFLOAT16),
+        ("rms_norm(a) @ b", FLOAT32),
         ("(a @ b).T @ (a @ b)", FLOAT32),
         ("(a @ b * 40).astype(float8_e4m3fn)", E4M3),
         ("round(a @ b * 0.001).astype(int8)", INT8),
@@ -80,6 +85,38 @@ def test_a_reference_allows_for_overflow_and_for_maths_that_turns_or_jumps(text,
     case = Case(300, 260, 40, dtype, function=Function(text))
     arrays = case.arrays()
     assert case.reference(arrays).check([tm.fuse(case.function.python)(*arrays)]).right
+
+
+def _added_rows(xp, z, rows):
+    if xp is tm:
+        return add_along_axis(z, rows[:, None], z, 0)
+    np.add.at(sums := z.copy(), rows, z)
+    return sums
+
+
+ARRANGEMENTS = {
+    "heads": lambda xp, z, rows: z.reshape(300, 13, 20).max(axis=-1),
+    "merged": lambda xp, z, rows: z.T.reshape(z.shape[1] // 2, -1),
+    "joined": lambda xp, z, rows: xp.concatenate([z[:, 130:], -z[:, :130]], 1),
+    "triangle": lambda xp, z, rows: np.tril(z) + 1,
+    "rows": lambda xp, z, rows: z[rows],
+    "one of each row": lambda xp, z, rows: xp.take_along_axis(z, rows[:, None], 1),
+    "by an argmax": lambda xp, z, rows: xp.take_along_axis(z, z.argmax(axis=1)[:, None], 1),
+    "added rows": _added_rows,
+}
+
+
+@pytest.mark.parametrize("name", ARRANGEMENTS)
+def test_a_reference_follows_elements_to_other_places(name):
+    def function(xp):
+        return lambda a, b, rows: ARRANGEMENTS[name](xp, a @ b, rows)
+
+    arrays = normal(300, 40, dtype=np.float32), normal(40, 260, dtype=np.float32), np.arange(300) ** 2 % 260 - 20
+    reference = Reference(function(tm), function(np), arrays, ["mk", "kn", "m"])
+    got = tm.fuse(function(tm))(*arrays)
+    assert reference.check([got]).right
+    got[-1, -1] += 0.01
+    assert not reference.check([got]).right
 
 
 @pytest.mark.parametrize("fault", ["op table", "tracer"])

@@ -16,7 +16,7 @@ from tilemm.errors import ShapeError
 from tilemm.ir.dtypes import DType, Kind
 from tilemm.ir.graph import Node, Program, sources, without_views
 from tilemm.ir.ops import OPS
-from tilemm.ir.primitives import Array, Convert, Pointwise, Product, Reduce
+from tilemm.ir.primitives import Array, Convert, Pointwise, Product, Reduce, Reshape, Scatter, Take, Zeros
 from tilemm.ir.reductions import REDUCTIONS
 from tilemm.testing import accuracy, bounds
 from tilemm.testing.bounds import Bounded
@@ -82,6 +82,15 @@ class Allowance:
             )
         if isinstance(op, Pointwise):
             return self._pointwise(node, op.function, args)
+        shape = self._sample.shape(position)
+        if isinstance(op, Zeros):
+            return Bounded(np.zeros(shape, np.float64 if node.dtype.kind is Kind.FLOAT else node.dtype.numpy))
+        if isinstance(op, Reshape):
+            return Bounded(*(np.broadcast_to(part, args[0].value.shape).reshape(shape) for part in args[0]))
+        if isinstance(op, Take):
+            return bounds.taken(op, *args)
+        if isinstance(op, Scatter):
+            return self._in_range(bounds.scattered(op, node.dtype, args[0], args[1], shape[-2]), node.dtype.compute)
         # All others only move values, and so move their errors alike.
         moved = [
             op.numpy(*(np.broadcast_to(self._part(node, arg, part), self._sample.shape(arg)) for arg in node.args))

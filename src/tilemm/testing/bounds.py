@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from tilemm.ir.dtypes import BOOL, DType, Kind
-from tilemm.ir.primitives import Reduce
+from tilemm.ir.primitives import Reduce, Scatter, Take
 from tilemm.ir.reductions import REDUCTIONS
 from tilemm.ir.rounding import convert
 from tilemm.testing import accuracy
@@ -107,9 +107,30 @@ def reduced(op: Reduce, dtype: DType, given: Bounded) -> Bounded:
     if dtype.kind is not Kind.FLOAT or name in ("max", "min"):
         return Bounded(value, moved)
     terms = math.prod(given.value.shape[axis] for axis in axes)
-    share = (2 * math.sqrt(terms) + 8 * STEP_ULPS) * np.finfo(dtype.numpy).eps
+    share = _share_of_sum(terms, dtype)
     if name == "sum":
         return Bounded(value, moved + share * np.abs(given.value).sum(axes, keepdims=True))
     if name == "exp_sum":  # moving all its terms alike would not move it
         moved = value * np.expm1(2 * error.max(axes, keepdims=True))
     return Bounded(value, moved + share * (1 + np.abs(value)))
+
+
+def _share_of_sum(terms: int, dtype: DType) -> float:
+    return float((2 * math.sqrt(terms) + 8 * STEP_ULPS) * np.finfo(dtype.compute.numpy).eps)
+
+
+def taken(op: Take, table: Bounded, indices: Bounded) -> Bounded:
+    """An index that is in doubt, such as an argmax with a rival, may read anything."""
+    error = op.numpy(np.broadcast_to(np.asarray(table.error, np.float64), table.value.shape), indices.value)
+    return Bounded(
+        op.numpy(table.value, indices.value), np.where(indices.error, np.inf, np.nan_to_num(error, posinf=np.inf))
+    )
+
+
+def scattered(op: Scatter, dtype: DType, rows: Bounded, indices: Bounded, size: int) -> Bounded:
+    error = np.broadcast_to(np.asarray(rows.error, np.float64), rows.value.shape)
+    if dtype.kind is Kind.FLOAT:
+        error = error + _share_of_sum(rows.value.shape[-2], dtype) * np.abs(rows.value)
+    in_doubt = np.broadcast_to(indices.error, indices.value.shape)[..., None].any(-2, keepdims=True)
+    value, error = (op.numpy(part, indices.value, size) for part in (rows.value, error))
+    return Bounded(value, np.where(in_doubt, np.inf, error))

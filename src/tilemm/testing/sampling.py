@@ -52,6 +52,8 @@ class Sample:
 
     def _letters_of(self, node: Node, shape: Shape) -> str:
         """An axis can be sampled where it could be divided among devices with nothing to combine."""
+        if node.op.takes_sizes:  # the plain function may have those sizes written out
+            self._whole.update(*(self._letters[arg] for arg in node.args))
         maps = node.op.axis_maps(shape, *(self._shapes[arg] for arg in node.args))
         meeting: list[set[str]] = [set() for _ in shape]
         for arg, axes in zip(node.args, maps, strict=True):
