@@ -39,6 +39,25 @@ def causal(x, w, bias):
     return z.tril() if type(z) is torch.Tensor else tm.where(tm.col_index(z) <= tm.row_index(z), z, 0)
 
 
+def heads(x, w, bias):
+    """The columns are 8, so that ranks can keep their own heads."""
+    z = F.linear(x, torch.cat((w[:6], 2 * w[7:]))).view(7, 4, 2).transpose(0, 1)
+    turned = z * bias[:2] + torch.stack((-z[..., 1], z[..., 0]), dim=-1)
+    return turned.transpose(0, 1).flatten(1) @ w[1:], torch.einsum("htd,hsd->ts", z, turned), x.reshape(2, -1) * 2
+
+
+def made(x, w, bias):
+    z = F.rms_norm(x, (4,), bias[:4], 1e-6) @ w.T
+    z[1:, ::2] = bias[::2]
+    return z.triu(1) + bias.expand(2, 7, 9), z.var(dim=0), x.repeat(2, 3), torch.zeros_like(z)
+
+
+def gathers(x, w, bias):
+    z, labels = x @ w.T, torch.arange(7, device=x.device) ** 2 % 9
+    sums = w.index_add(0, labels, x)
+    return F.cross_entropy(z, labels, label_smoothing=0.1), w[z.argmax(dim=1)] * x, z[:, labels], sums
+
+
 def as_tuple(value):
     return value if isinstance(value, tuple) else (value,)
 
@@ -74,12 +93,28 @@ def main(store, rank, *shape):
     whole = [torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((7, 4), (9, 4), (9,))]
     each = [list(itertools.product([Replicate(), *map(Shard, range(t.ndim))], repeat=len(shape))) for t in whole]
     combinations = list(itertools.product(*each))
-    for function in (dense, mlp, loss, views, causal):
+    for function in (dense, mlp, loss, views, causal, heads, made, gathers):
         for placements in random.Random(0).sample(combinations, 18):
             check(function, mesh, whole, placements)
+    check_dropout(mesh, whole[0].detach(), each[0])
     if len(shape) == 1:
         check_two_ranks(mesh, whole)
     distributed.destroy_process_group()
+
+
+def check_dropout(mesh, x, all_placements):
+    """The mask is that of a whole tensor, and ranks that are seeded apart agree on it."""
+    drop = tm.fuse(lambda x: F.dropout(x @ x.T, 0.5))
+    torch.manual_seed(1)
+    expected = drop(x)
+    assert 0 < expected.count_nonzero() < expected.numel()
+    for placements in all_placements:
+        torch.manual_seed(1)
+        torch.testing.assert_close(drop(distribute_tensor(x, mesh, placements)).full_tensor(), expected)
+    torch.manual_seed(distributed.get_rank())
+    own = drop(distribute_tensor(x, mesh, all_placements[0])).to_local()
+    distributed.broadcast(first := own.clone(), 0)
+    assert torch.equal(own, first)
 
 
 def check_two_ranks(mesh, whole):
@@ -90,6 +125,9 @@ def check_two_ranks(mesh, whole):
     assert collectives(dense, *parts(Replicate(), Shard(0), Shard(0))) == ((Shard(1),), 0)
     assert collectives(dense, *parts(Shard(1), Shard(1), Replicate())) == ((Replicate(),), 1)
     assert collectives(mlp, *parts(Replicate(), Shard(0), Shard(0))) == ((Replicate(),), 1)
+    even = whole[0], whole[1][1:]
+    split_heads = collectives(lambda x, w: (x @ w.T).view(7, 4, 2).tril(), *parts(Replicate(), Shard(0), tensors=even))
+    assert split_heads == ((Shard(1),), 0)
 
     # Each rank's partial sum is beyond float16, and the two cancel.
     x, w = torch.full((2, 512), 16.0).half(), torch.full((2, 512), 16.0).half()

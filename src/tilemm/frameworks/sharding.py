@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilemm.ir.graph import Node
-from tilemm.ir.primitives import Array, Product
-from tilemm.ir.rules import AxisMap
+from tilemm.ir.primitives import Array, Product, Reshape
+from tilemm.ir.rules import AxisMap, Primitive
 from tilemm.ir.shapes import Shape
+from tilemm.ir.subscripts import axis_groups
 
 # For each dimension of the mesh, the axis that it divides, if any. As in an AxisMap, a summed axis is negative.
 Split = tuple[int | None, ...]
@@ -34,7 +35,7 @@ def propagate(nodes: Sequence[Node], shapes: Sequence[Shape], arrays: Sequence[S
             found.append(Sharding(_without_empty_parts(arrays[node.op.number], sizes, mesh), ()))
             continue
         given, own_shapes = [settled(found[arg].split) for arg in node.args], [shapes[arg] for arg in node.args]
-        maps = [] if node.dtype.is_number else node.op.axis_maps(shape, *own_shapes)
+        maps = [] if node.dtype.is_number else axis_maps(node.op, shape, own_shapes, (), ())
         leaders = list(range(len(maps)))
         if not isinstance(node.op, Product):
             leaders.sort(key=lambda i: -math.prod(own_shapes[i]))
@@ -44,8 +45,25 @@ def propagate(nodes: Sequence[Node], shapes: Sequence[Shape], arrays: Sequence[S
             split.append(min(offered, key=lambda own: own < 0, default=None))
         sizes |= {own: own_shapes[i][axis] for i in leaders for own, axis in maps[i].items() if own < 0}
         chosen = _without_empty_parts(tuple(split), sizes, mesh)
+        if isinstance(node.op, Reshape):
+            kept = axis_maps(node.op, shape, own_shapes, chosen, mesh)[0]
+            chosen = tuple(axis if axis in kept else None for axis in chosen)
         found.append(Sharding(chosen, tuple(mapped(chosen, axes) for axes in maps)))
     return found
+
+
+def axis_maps(op: Primitive, shape: Shape, args: Sequence[Shape], split: Split, mesh: Shape) -> list[AxisMap]:
+    """The primitive's own, and those that hold only under this split.
+
+    Where a reshape merges or splits axes, as for heads, the first on each side go together if both divide evenly.
+    """
+    maps = op.axis_maps(shape, *args)
+    if isinstance(op, Reshape) and 0 not in shape:
+        for (new, *_), (old, *_) in axis_groups(shape, args[0]):
+            parts = math.prod(count for axis, count in zip(split, mesh, strict=True) if axis == new)
+            if shape[new] % parts == args[0][old] % parts == 0:
+                maps[0][new] = old
+    return maps
 
 
 def settled(split: Split) -> Split:

@@ -72,11 +72,11 @@ def compute(
         guards_hold(program, infer_shapes(program, [*(tuple(tensor.shape) for tensor in tensors), ()]), numbers)
 
     def run(arrays: Sequence[Any]) -> list[Any]:
-        arrays = [*arrays, seed_beside(arrays[0])] if trace.takes_seed else arrays
         if any(type(tensor).__name__ == "DTensor" for tensor in arrays):
             from tilemm.frameworks.torch import dtensors
 
-            return dtensors.run(program, dispatcher.options, arrays, deferred.numbers)
+            return dtensors.run(program, dispatcher.options, arrays, deferred.numbers, trace.takes_seed)
+        arrays = [*arrays, seed_beside(arrays[0])] if trace.takes_seed else arrays
         return torch_op.run(program, dispatcher.options, arrays, numbers)
 
     with torch.enable_grad() if trace.enables_gradients else nullcontext():

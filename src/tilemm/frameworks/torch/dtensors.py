@@ -13,14 +13,15 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from tilemm.errors import DeviceError, DTypeError, TraceError
-from tilemm.frameworks.sharding import Split, local_box, mapped, propagate, settled
+from tilemm.frameworks.sharding import Split, axis_maps, local_box, mapped, propagate, settled
 from tilemm.frameworks.torch import op as torch_op
 from tilemm.fusion.rewrites.gradient_marks import drop_gradient_marks
 from tilemm.fusion.rewrites.rewriting import with_identity
+from tilemm.interop.torch_tensors import seed_beside
 from tilemm.ir.dtypes import INT64, resolve
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
-from tilemm.ir.primitives import Array, Broadcast, CustomGradient, Literal, Position, Reduce
+from tilemm.ir.primitives import Array, Broadcast, CustomGradient, Literal, Position, Reduce, Reshape, Zeros
 from tilemm.ir.shapes import infer_shapes
 from tilemm.ir.values import Scope
 from tilemm.options import Options
@@ -28,7 +29,9 @@ from tilemm.plan.tensors import Layout
 from tilemm.tracing import functions, reducing
 
 
-def run(program: Program, options: Options, tensors: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+def run(
+    program: Program, options: Options, tensors: Sequence[Any], numbers: Sequence[Any], takes_seed: bool
+) -> list[Any]:
     if not all(isinstance(tensor, DTensor) for tensor in tensors):
         raise DTypeError("This call has DTensors and plain tensors. Wrap the plain ones with DTensor.from_local.")
     if any(tensor.device_mesh != tensors[0].device_mesh for tensor in tensors):
@@ -40,7 +43,13 @@ def run(program: Program, options: Options, tensors: Sequence[Any], numbers: Seq
                 "fused function. Do that outside the call."
             )
         program = with_identity(program, drop_gradient_marks)
-    return _Call(program, options, tensors, numbers).results()
+    return _Call(program, options, [*tensors, _seed(tensors[0])] if takes_seed else tensors, numbers).results()
+
+
+def _seed(model: Any) -> Any:
+    """Each rank draws one, and all take the largest: copies of a value must get one mask, however ranks are seeded."""
+    mesh = model.device_mesh
+    return DTensor.from_local(seed_beside(model), mesh, [Partial("max")] * mesh.ndim)
 
 
 class _Use(NamedTuple):
@@ -61,6 +70,11 @@ class _Call:
         self.values = Numbers.of(program, self.shapes).evaluate(numbers) or {}
         splits = [tuple(p.dim if type(p) is Shard else None for p in tensor.placements) for tensor in tensors]
         self.shardings = propagate(self.nodes, self.shapes, splits, self.mesh.shape)
+        self.formulas: set[int] = set()  # from positions and scalars alone, so a device can work out any part
+        for position, node in enumerate(self.nodes):
+            is_made = not isinstance(node.op, Array) and not node.op.sums and self.formulas.issuperset(node.reads)
+            if is_made or not node.ndim:
+                self.formulas.add(position)
         self._whole: dict[int, Any] = {}
         self._moved: dict[tuple[int, Split], Any] = {}
 
@@ -171,6 +185,8 @@ class _Segment:
         return self.scope.pointwise("not_equal", number, self.scope.literal(0)) if isinstance(value, bool) else number
 
     def run(self, results: Sequence[int]) -> list[Any]:
+        if not self._arrays:  # a call needs one, to know its device
+            self.array(torch_op.shape_only(self._call.tensors[0].to_local(), (), torch.bool))
         return torch_op.run(self.scope.finish(results), self._call.options, self._arrays, self._numbers)
 
     def add(self, roots: Sequence[_Use]) -> list[int]:
@@ -191,14 +207,15 @@ class _Segment:
     def _arguments(self, use: _Use) -> list[_Use] | None:
         """None for a value that comes from outside this segment."""
         call, node = self._call, self._call.nodes[use.node]
-        if node.dtype.is_number or isinstance(node.op, Position):
+        if node.dtype.is_number or isinstance(node.op, Position | Zeros):
             return []
         needed = call.shardings[use.node].arguments
-        if node.op.is_view:  # the array beneath it can be divided in its stead
-            axes = node.op.axis_maps(call.shapes[use.node], *(call.shapes[arg] for arg in node.args))[0]
-            if any(axis is not None and axis not in axes for axis in use.split):
+        if node.op.is_view or (node.ndim and use.node in call.formulas):  # its arguments are divided in its stead
+            shapes = [call.shapes[arg] for arg in node.args]
+            maps = axis_maps(node.op, call.shapes[use.node], shapes, use.split, call.mesh.shape)
+            if any(axis is not None and all(axis not in axes for axes in maps) for axis in use.split):
                 return None
-            needed = (mapped(use.split, axes),)
+            needed = tuple(mapped(use.split, axes) for axes in maps)
         elif isinstance(node.op, Array) or use.split != call.shardings[use.node].split:
             return None
         return [
@@ -210,7 +227,7 @@ class _Segment:
                     for own, axis, s in zip(split, use.split, use.shared, strict=True)
                 ),
             )
-            for arg, split in zip(node.args, needed, strict=False)
+            for arg, split in zip(node.args, needed, strict=True)
         ]
 
     def _make(self, use: _Use, made: dict[_Use, int]) -> int:
@@ -224,6 +241,9 @@ class _Segment:
         if isinstance(node.op, Position):
             position = scope.add(node.op, (self._shape_of(use),), INT64)
             return scope.pointwise("add", position, self.number(call.box(use.node, use.split)[0][node.op.axis]))
+        local_shape = call.box(use.node, settled(use.split))[1]
+        if isinstance(node.op, Zeros):
+            return scope.add(node.op, scope.size_nodes(local_shape), node.dtype, node.name)
         arguments = self._arguments(use)
         if arguments is None:
             gradient = [Partial() if s else p for p, s in zip(_placements(use.split), use.shared, strict=True)]
@@ -234,9 +254,16 @@ class _Segment:
         if isinstance(node.op, Reduce):
             part, others = made[arguments[0]], (call.nodes[arg] for arg in node.args[1:])
             args = [part, *(scope.add(other.op, (part,), other.dtype) for other in others)]
+        elif isinstance(node.op, Reshape):
+            args = [made[arguments[0]], *scope.size_nodes(local_shape)]
         else:
-            args = [made[one] if one.node in node.reads else self._shape_of(one) for one in arguments]
+            args = [made[one] if one.node in node.reads else self._unread(one) for one in arguments]
         return scope.add(node.op, tuple(args), node.dtype, node.name)
+
+    def _unread(self, use: _Use) -> int:
+        """It lends its shape, or is the size of an axis that is never divided."""
+        values = self._call.values
+        return self.scope.literal(values[use.node]) if use.node in values else self._shape_of(use)
 
     def _shape_of(self, use: _Use) -> int:
         model, shape = self._call.tensors[0].to_local(), self._call.box(use.node, use.split)[1]
