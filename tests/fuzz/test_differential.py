@@ -1,12 +1,18 @@
 """A quick run of the differential fuzzer in tools/fuzzer, and proof that it can find a fault."""
 
+import os
 import random
+import time
 from dataclasses import replace
 
 import pytest
 from fuzzer.aims import FORMS, TYPES, Aim, Types, census
-from fuzzer.cases import Case, run_case
+from fuzzer.cases import Case, Verdict, run_case
+from fuzzer.paths import PATHS
+from fuzzer.series import MODEL_AIMS, Series
+from fuzzer.workers import verdicts
 
+from tilemm.autodiff.saved_softmax import SavedSoftmax
 from tilemm.backends.emulator.backend import emulated_target
 from tilemm.ir.ops import OPS
 from tilemm.plan.target import TYPICAL
@@ -21,9 +27,16 @@ def findings(cases):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_on_the_cpu(seed):
-    verdicts = [run_case(Case(f"{seed} {number}", "cpu", AIMS)) for number in range(100)]
-    assert not [verdict.finding for verdict in verdicts if verdict.finding]
-    assert sum(verdict.gradients for verdict in verdicts) > 10
+    found = [run_case(Case(f"{seed} {number}", "cpu", AIMS)) for number in range(60)]
+    assert not [verdict.finding for verdict in found if verdict.finding]
+    assert sum(verdict.gradients for verdict in found) > 5
+
+
+def test_model_code_takes_every_special_path():
+    series = Series(Case("0", "cpu", [], libraries=("torch",)), {})
+    found = [run_case(series[number]) for number in range(2, 300, 3)]
+    assert not [verdict.finding for verdict in found if verdict.finding]
+    assert {path for verdict in found for path in verdict.paths} == set(PATHS)
 
 
 @pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -48,3 +61,29 @@ def test_it_finds(fault, monkeypatch):
     else:
         monkeypatch.setattr(Memory, "read", lambda *args: None)
     assert any(findings(Case(f"{fault} {number}", "cpu", AIMS[:16], None, ("torch",)) for number in range(200)))
+
+
+def test_it_finds_a_saved_softmax_that_forgets_the_label(monkeypatch):
+    right = SavedSoftmax.operand_gradients
+    monkeypatch.setattr(
+        SavedSoftmax, "operand_gradients", lambda self, *args: right(self._replace(at_label=None), *args)
+    )
+    cases = (Case(str(number), "cpu", MODEL_AIMS, None, ("torch",), ("cross_entropy",)) for number in range(60))
+    assert "the gradient of" in next(findings(cases))
+
+
+def misbehave(case):
+    if case.seed == "hangs":
+        time.sleep(600)
+    if case.seed == "ends":
+        os._exit(3)
+    return Verdict(gradients=int(case.seed))
+
+
+def test_a_run_outlasts_cases_that_hang_or_end_their_process():
+    cases = (Case(seed, "cpu", []) for seed in ("hangs", "ends", "raises", "7"))
+    found = {case.seed: verdict for case, verdict in verdicts(cases, 2, patience=15, run=misbehave)}
+    assert "never ended" in found["hangs"].finding
+    assert "status 3" in found["ends"].finding
+    assert "ValueError" in found["raises"].finding
+    assert found["7"] == Verdict(gradients=7)

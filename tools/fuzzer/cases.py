@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import random
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,9 +18,17 @@ import tilemm as tm
 from fuzzer.aims import Aim, Combination, Steering, product_in_int64
 from fuzzer.drafts import Draft, Rejected
 from fuzzer.libraries import LIBRARIES, Argument, NumPy, Outcome
-from fuzzer.steps import write_function
+from fuzzer.paths import watching_paths
+from fuzzer.shrinking import shrink
+from fuzzer.writing import write_function
 
 _WEIGHTS = {"torch": 12, "numpy": 4, "jax": 1}  # JAX compiles each plain operation for each shape, which is slow
+_FRAMES_SHOWN = -6  # the innermost
+_SHRINKING_SECONDS = 30
+# Whether two arrays share memory can depend on strides, which a trace does not know. tilemm then refuses a write.
+_FAIR_REFUSALS = ("shares the memory of",)
+# Gradients from upstreams of whole numbers can be exact by luck. With these scales they are rounded as any others.
+_OTHER_SCALES = 1.1015625, 1.2890625, 1.4296875, 1.5703125, 1.7109375, 1.8671875
 
 
 class Case(NamedTuple):
@@ -26,12 +37,16 @@ class Case(NamedTuple):
     aims: list[Aim]
     wanted: Combination | None = None
     libraries: tuple[str, ...] = tuple(LIBRARIES)
+    focus: tuple[str, ...] = ()  # names of steps
+    may_be_large: bool = False
 
 
 class Verdict(NamedTuple):
-    reached: set[Combination]
-    gradients: int  # that were compared
-    finding: str  # empty if all was right
+    reached: Set[Combination] = frozenset()
+    paths: Set[str] = frozenset()
+    gradients: int = 0  # that were compared
+    finding: str = ""  # empty if all was right
+    refused: bool = False
 
 
 class _Run(NamedTuple):
@@ -49,42 +64,63 @@ def run_case(case: Case) -> Verdict:
     rng = random.Random(case.seed)
     (name,) = rng.choices(case.libraries, [_WEIGHTS[name] for name in case.libraries])
     library, aim = _library(name, case.device), rng.choice(case.aims)
+    may_be_large = case.may_be_large and not (aim.skinny or (case.wanted and case.wanted.split))
     with library.modes():
-        draft, wanted, used, exact = _runnable(rng, library, aim, case)
-        steering = Steering(rng, case.wanted)
-        try:
-            with steering.applied():
-                got = _run(draft, _fused(draft, rng, exact, bool(wanted)), lambda dtype: dtype, wanted, used, True)
-            return Verdict(steering.reached, _compare(draft, got, exact, wanted, used), "")
-        except Exception:
-            arrays = [f"{n}: {a.dtype}{a.values.shape} {a[2:]}" for n, a in draft.arguments.items()]
-            about = [f"In {name}, {aim}", draft.text, *arrays, f"{draft.numbers}, gradients of results {used}"]
-            return Verdict(
-                steering.reached, 0, "\n".join([*about, *map(str, steering.reached), traceback.format_exc()])
-            )
+        while True:
+            with contextlib.suppress(Rejected):
+                draft = write_function(rng, library, aim, rng.random() < 0.1 and may_be_large, case.focus)
+                unused = {result for result in draft.results[1:] if rng.random() < 0.3}
+                verdict, error = _attempt(case, draft, unused)
+                break
+        # After a fault on the GPU, every later call of the process fails too.
+        if error is None or (case.device == "cuda" and "CUDA" in str(error)):
+            return verdict
+        findings, end = [verdict.finding], time.monotonic() + _SHRINKING_SECONDS
+
+        def still_fails(smaller: Draft) -> bool:
+            with contextlib.suppress(Rejected):
+                if time.monotonic() < end and type((again := _attempt(case, smaller, unused))[1]) is type(error):
+                    findings.append(again[0].finding)
+                    return True
+            return False
+
+        shrink(draft, still_fails)
+        return verdict._replace(finding=findings[-1])
 
 
-def _runnable(rng: random.Random, library: NumPy, aim: Aim, case: Case) -> tuple[Draft, list[str], list[int], _Run]:
-    """A function that its own library accepts. Autograd refuses many that work in place."""
-    may_be_large = case.device == "cuda" and not (aim.skinny or (case.wanted and case.wanted.split))
-    while True:
-        try:
-            draft = write_function(rng, library, aim, may_be_large and rng.random() < 0.1)
-            wanted = [name for name, argument in draft.arguments.items() if argument.wants_gradient]
-            used = [number for number in range(len(draft.results)) if number == 0 or rng.random() < 0.7]
-            return draft, wanted, used, _run(draft, draft.function(), draft.wide_type, wanted, used)
-        except Rejected:
-            continue
-        except RuntimeError as error:
-            if not any(word in str(error) for word in ("inplace", "in-place")):
-                raise
+def _attempt(case: Case, draft: Draft, unused: set[str]) -> tuple[Verdict, Exception | None]:
+    """No gradient comes from the `unused` results."""
+    draft, rng = copy.copy(draft), random.Random(f"{case.seed} again")
+    wanted = [name for name, argument in draft.arguments.items() if argument.wants_gradient]
+    used = {number: 1.0 for number, name in enumerate(draft.results) if name not in unused}
+    try:
+        exact = _run(draft, draft.function(), draft.wide_type, wanted, used)
+    except RuntimeError as error:
+        if any(word in str(error) for word in ("inplace", "in-place")):  # autograd refuses many such functions
+            raise Rejected from error
+        raise
+    steering, paths = Steering(rng, case.wanted), set[str]()
+    verdict = Verdict(steering.reached, paths)
+    try:
+        with steering.applied(), watching_paths(rng, paths, draft.most_elements):
+            got = _run(draft, _fused(draft, rng, exact, bool(wanted)), lambda dtype: dtype, wanted, used, True)
+        return verdict._replace(gradients=_compare(draft, got, exact, wanted, used)), None
+    except Exception as error:
+        if any(words in str(error) for words in _FAIR_REFUSALS):
+            return verdict._replace(refused=True), None
+        arrays = [f"{n}: {a.dtype}{a.values.shape} {a[2:5]}" for n, a in draft.arguments.items()]
+        about = [f"In {draft.library.name}, {draft.aim}", draft.text, *arrays]
+        about += [f"{draft.numbers}, gradients of results {list(used)}", *map(str, steering.reached), *paths]
+        return verdict._replace(finding="\n".join([*about, traceback.format_exc(_FRAMES_SHOWN)])), error
 
 
 def _fused(draft: Draft, rng: random.Random, exact: _Run, has_gradients: bool) -> Callable[..., Any]:
     library, aim = draft.library, draft.aim
     short = [None if has_gradients or name in draft.arguments else aim.out_dtype for name in draft.results]
     draft.keeps_types &= not any(short)
-    fused = tm.fuse(draft.function(product_in_int64=product_in_int64), **aim.options(short) | library.options)
+    fused = tm.fuse(
+        draft.function(product_in_int64=product_in_int64, dropout=tm.dropout), **aim.options(short) | library.options
+    )
     if (way := rng.random()) < (0.5 if library.name == "jax" else 0.06):
         return library.compiled(fused)
     if way > 0.25 or has_gradients or not library.has_out or not set(draft.results).isdisjoint(draft.arguments):
@@ -104,7 +140,7 @@ def _run(
     function: Callable[..., Any],
     type_for: Callable[[str], str],
     wanted: list[str],
-    used: list[int],
+    used: dict[int, float],
     for_tilemm: bool = False,
 ) -> _Run:
     library = draft.library
@@ -116,11 +152,12 @@ def _run(
     return _Run(list(map(library.to_numpy, outcome.results)), afterwards, gradients)
 
 
-def _compare(draft: Draft, got: _Run, exact: _Run, wanted: list[str], used: list[int]) -> int:
+def _compare(draft: Draft, got: _Run, exact: _Run, wanted: list[str], used: dict[int, float]) -> int:
     for name, found, right in zip(draft.results, got.results, exact.results, strict=True):
         if name in draft.rounded:
-            inner = np.float64 if found.dtype == np.float64 else np.float32
-            _assert_within(name, found, right, _eps(found.dtype) * abs(right) + 16 * _eps(inner) * draft.rounded[name])
+            inner = _inner_type(draft)
+            size, carried = draft.rounded[name]
+            _assert_within(name, found, right, _eps(found.dtype) * abs(right) + 16 * _eps(inner) * size + carried)
         else:
             _assert_exact(name, found, right)
     for name, found in got.arguments.items():
@@ -132,18 +169,33 @@ def _compare(draft: Draft, got: _Run, exact: _Run, wanted: list[str], used: list
     short = draft.aim.types.precision != "ieee"
     if not wanted and (short or not draft.keeps_types):
         return 0
-    own = _run(draft, draft.function(), lambda dtype: "float16" if short else dtype, wanted, used)
+
+    @cache
+    def own(scale: float) -> _Run:
+        scaled = dict.fromkeys(used, scale)
+        return _run(draft, draft.function(), lambda dtype: "float16" if short else dtype, wanted, scaled)
+
     if draft.keeps_types and not short:
-        assert [r.dtype for r in got.results] == [r.dtype for r in own.results], "the results' types differ"
+        assert [r.dtype for r in got.results] == [r.dtype for r in own(1).results], "the results' types differ"
     compared = 0
     for name, right in exact.gradients.items():
         assert got.gradients[name].dtype == draft.arguments[name].dtype
-        if np.isfinite(error := abs(own.gradients[name].astype(np.float64) - right).max(initial=0)):
-            eps = _eps("float16" if short else draft.aim.types.a)
-            size = abs(right) + abs(right).mean() + sum(draft.rounded.values())
-            _assert_within(f"the gradient of {name}", got.gradients[name], right, 4 * error + 2 * eps * size)
+        eps = _eps("float16" if short else draft.aim.types.a)
+        sources = sum(rounding.size for rounding in draft.rounded.values())
+        allowance = 2 * eps * (abs(right) + abs(right).mean()) + 16 * _eps(_inner_type(draft)) * sources
+        error = 0.0
+        for scale in (1, *_OTHER_SCALES):
+            error = np.maximum(error, abs(own(scale).gradients[name].astype(np.float64) / scale - right).max())
+            if not (abs(got.gradients[name].astype(np.float64) - right) > 4 * error + allowance).any():
+                break
+        if np.isfinite(error):
+            _assert_within(f"the gradient of {name}", got.gradients[name], right, 4 * error + allowance)
             compared += 1
     return compared
+
+
+def _inner_type(draft: Draft) -> str:
+    return "float64" if draft.aim.types.a == "float64" else "float32"
 
 
 def _eps(dtype: Any) -> float:

@@ -10,6 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 import ml_dtypes  # noqa: F401  (it gives NumPy the names of its types)
 import numpy as np
 
+import tilemm as tm
+
 
 class Argument(NamedTuple):
     values: np.ndarray  # in float64, or in an integer type
@@ -17,6 +19,10 @@ class Argument(NamedTuple):
     column_major: bool = False
     margins: tuple[int, int] = (0, 0)  # of other values, before and after each contiguous line
     wants_gradient: bool = False
+    holds_indices: bool = False  # so it has its own type in every run
+
+    def type_for(self, dtype: str) -> str:
+        return self.dtype if self.holds_indices else dtype
 
     def stored(self, convert: Callable[[np.ndarray], Any]) -> Any:
         """A view with this layout, of what `convert` makes of the whole storage."""
@@ -28,18 +34,26 @@ class Argument(NamedTuple):
         return view.mT if self.column_major else view
 
 
+Spellings = Mapping[str, str | tuple[str, ...]]  # for each thing, the ways to write it
+
+
 class Outcome(NamedTuple):
     results: list[Any]
     gradients: dict[str, Any]
 
 
-def upstream_for(shape: tuple[int, ...], number: int) -> np.ndarray:
-    return np.random.default_rng([number, *shape]).integers(-1, 2, shape).astype(np.float64)
+def upstream_for(shape: tuple[int, ...], number: int, scale: float) -> np.ndarray:
+    return np.asarray(np.random.default_rng([number, *shape]).integers(-1, 2, shape) * scale if shape else scale)
+
+
+@tm.fuse(device="cpu")
+def _dropped(x: Any, p: float, key: int) -> Any:
+    return tm.dropout(x, p, key)
 
 
 class NumPy:
     name, has_gradients, has_out = "numpy", False, True
-    spellings: ClassVar[Mapping[str, str]] = {
+    spellings: ClassVar[Spellings] = {
         "cast": "{}.astype({}.dtype)",
         "copy": "{}.copy()",
         "maximum": "np.maximum({}, {})",
@@ -51,6 +65,28 @@ class NumPy:
         "argmax": "{}.argmax(axis={})",
         "halves": "np.split({}, 2, axis={})",
         "is an array": "isinstance({}, np.ndarray)",
+        "reshape": ("{}.reshape({})", "np.reshape({}, {})"),
+        "permute": ("{}.transpose({})", "np.transpose({}, {})"),
+        "swap": ("{}.swapaxes({}, {})", "np.swapaxes({}, {}, {})"),
+        "expand": "np.broadcast_to({}, {})",
+        "tile": "np.tile({}, {})",
+        "repeat": ("{}.repeat({}, axis={})", "np.repeat({}, {}, axis={})"),
+        "concatenate": "np.concatenate(({},), axis={})",
+        "stack": "np.stack(({},), axis={})",
+        "roll": "np.roll({}, {}, axis={})",
+        "flip": "np.flip({}, {})",
+        "einsum": "np.einsum({!r}, {})",
+        "tensordot": "np.tensordot({}, {}, {})",
+        "take": ("np.take({}, {}, axis={})", "{}.take({}, axis={})"),
+        "take along": "np.take_along_axis({}, {}, axis={})",
+        "assignment": "{}{} {}= {}",
+        "triangle": ("np.tril({}, {})", "np.triu({}, {})"),
+        "zeros like": "np.zeros_like({})",
+        "variance": ("{}.var(axis={}, ddof={})", "np.var({}, axis={}, ddof={}, keepdims=True)"),
+        "rms norm": "{0} / np.sqrt(({0} * {0}).mean(axis=-1, keepdims=True) + {2}) * {1}",
+        "layer norm": (
+            "({0} - {0}.mean(axis=-1, keepdims=True)) / np.sqrt({0}.var(axis=-1, keepdims=True) + {2}) * {1} + {3}"
+        ),
         "smooth 1": "np.tanh({} / 16)",
         "smooth 2": "np.sqrt(abs({}) + 1)",
         "smooth 3": "{}.mean(axis=-1)",
@@ -62,10 +98,15 @@ class NumPy:
         self.names: dict[str, Any] = {"np": np}
 
     def array(self, argument: Argument, dtype: str, for_tilemm: bool = False) -> Any:
-        return argument.stored(lambda whole: whole.astype(dtype))
+        return argument.stored(lambda whole: whole.astype(argument.type_for(dtype)))
 
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.asarray(array)
+
+    def dropout(self, x: Any, p: float, key: int) -> Any:
+        """No library draws tilemm's mask. But it follows from the key and the shape, so that of bare ones must do."""
+        factors = _dropped(np.ones(tuple(x.shape), np.float32), p, key)
+        return x * self.array(Argument(factors, ""), str(x.dtype).removeprefix("torch."))
 
     def modes(self) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")
@@ -74,15 +115,15 @@ class NumPy:
         return function
 
     def run(
-        self, function: Callable[..., Any], arguments: dict[str, Any], wanted: list[str], used: list[int]
+        self, function: Callable[..., Any], arguments: dict[str, Any], wanted: list[str], used: Mapping[int, float]
     ) -> Outcome:
-        """The gradients are those of the `wanted` arguments, from the `used` results alone."""
+        """The gradients are those of the `wanted` arguments, from the `used` results alone, each with its scale."""
         return Outcome(list(function(**arguments)), {})
 
 
 class Torch(NumPy):
     name, has_gradients = "torch", True
-    spellings: ClassVar[Mapping[str, str]] = {
+    spellings: ClassVar[Spellings] = {
         "cast": "{}.to({}.dtype)",
         "copy": "{}.clone()",
         "detach": "{}.detach()",
@@ -98,6 +139,43 @@ class Torch(NumPy):
         "halves": "{}.chunk(2, dim={})",
         "is an array": "torch.is_tensor({})",
         "custom function": "Steep.apply({})",
+        "reshape": ("{}.reshape({})", "{}.view({})", "{}.contiguous().view({})", "torch.reshape({}, {})"),
+        "flatten": "{}.flatten({}, {})",
+        "unflatten": "{}.unflatten({}, {})",
+        "permute": "{}.permute({})",
+        "swap": "{}.transpose({}, {})",
+        "expand": ("{}.expand({})", "torch.broadcast_to({}, {})"),
+        "tile": ("{}.repeat({})", "{}.tile({})"),
+        "repeat": "{}.repeat_interleave({}, dim={})",
+        "concatenate": "torch.cat(({},), dim={})",
+        "stack": "torch.stack(({},), dim={})",
+        "roll": "{}.roll({}, {})",
+        "flip": "{}.flip({})",
+        "pad": "F.pad({}, {}, value={})",
+        "einsum": "torch.einsum({!r}, {})",
+        "tensordot": "torch.tensordot({}, {}, {})",
+        "take": "{0}.index_select({2}, {1})",
+        "take along": ("{0}.gather({2}, {1})", "torch.take_along_dim({}, {}, dim={})"),
+        "embedding": "F.embedding({1}, {0})",
+        "add along": "{0}.scatter_add({2}, {1}, {3})",
+        "put along": "{0}.scatter({2}, {1}, {3})",
+        "add at": "{0}.index_add({2}, {1}, {3})",
+        "assignment": "{}{} {}= {}",
+        "triangle": ("{}.tril({})", "torch.triu({}, {})"),
+        "zeros like": ("torch.zeros_like({})", "{0}.new_zeros({0}.shape)"),
+        "positions": (
+            "torch.arange({0}.shape[{1}], device={0}.device)",
+            "torch.arange(3, 3 + 2 * {0}.size({1}), 2, device={0}.device)",
+        ),
+        "identity": "torch.eye({0}.shape[-2], {0}.shape[-1], dtype={0}.dtype, device={0}.device)",
+        "masked": "{0}.masked_fill(torch.ones({0}.shape[-2:], dtype=torch.bool, device={0}.device).triu({1}), -3)",
+        "one hot": "F.one_hot({}, {})",
+        "variance": ("{}.var(dim={}, correction={})", "torch.var({}, {}, correction={}, keepdim=True)"),
+        "rms norm": (
+            "F.rms_norm({0}, {0}.shape[-1:], {1}, {2})",
+            "{1} * ({0} * torch.rsqrt({0}.pow(2).mean(-1, keepdim=True) + {2}))",
+        ),
+        "layer norm": "F.layer_norm({0}, {0}.shape[-1:], {1}, {3}, {2})",
         "smooth 1": "F.gelu({} / 16)",
         "smooth 2": "torch.logsumexp({} / 4, -1)",
         "smooth 3": "F.softmax({} / 8, dim=-1)",
@@ -121,8 +199,8 @@ class Torch(NumPy):
 
     def array(self, argument: Argument, dtype: str, for_tilemm: bool = False) -> Any:
         torch = sys.modules["torch"]
-        device = self._device if for_tilemm else "cpu"
-        return argument.stored(lambda whole: torch.from_numpy(whole).to(getattr(torch, dtype)).to(device)).detach()
+        device, wanted = self._device if for_tilemm else "cpu", getattr(torch, argument.type_for(dtype))
+        return argument.stored(lambda whole: torch.from_numpy(whole).to(wanted).to(device)).detach()
 
     def to_numpy(self, array: Any) -> np.ndarray:
         wide = array.detach().cpu().double() if array.is_floating_point() else array.cpu()
@@ -137,13 +215,15 @@ class Torch(NumPy):
         return torch.compile(function, backend="aot_eager", fullgraph=True)
 
     def run(
-        self, function: Callable[..., Any], arguments: dict[str, Any], wanted: list[str], used: list[int]
+        self, function: Callable[..., Any], arguments: dict[str, Any], wanted: list[str], used: Mapping[int, float]
     ) -> Outcome:
         torch = sys.modules["torch"]
         leaves = [arguments[name].requires_grad_() for name in wanted]
         results = list(function(**arguments))
         sources = {number: results[number] for number in used if results[number].requires_grad}
-        upstream = [torch.as_tensor(upstream_for(tuple(r.shape), number)).to(r) for number, r in sources.items()]
+        upstream = [
+            torch.as_tensor(upstream_for(tuple(r.shape), number, used[number])).to(r) for number, r in sources.items()
+        ]
         if sources:
             found = torch.autograd.grad(list(sources.values()), leaves, upstream, materialize_grads=True)
         else:
@@ -155,9 +235,11 @@ class Jax(NumPy):
     """Its functions take no stand-ins, so this is operators and methods alone."""
 
     name, has_gradients, has_out = "jax", True, False
-    spellings: ClassVar[Mapping[str, str]] = {
+    spellings: ClassVar[Spellings] = {
         **{name: NumPy.spellings[name] for name in ("cast", "copy", "max", "argmax", "smooth 3")},
+        **{name: NumPy.spellings[name][0] for name in ("reshape", "permute", "swap", "repeat", "variance")},
         "is an array": "isinstance({}, jax.Array)",
+        "rms norm": "{0} * (({0} * {0}).mean(axis=-1, keepdims=True) + {2}) ** -0.5 * {1}",
     }
 
     def __init__(self, device: str) -> None:
@@ -168,7 +250,8 @@ class Jax(NumPy):
 
     def array(self, argument: Argument, dtype: str, for_tilemm: bool = False) -> Any:
         jax = sys.modules["jax"]
-        return jax.device_put(argument.values.astype(dtype), jax.devices(self._device if for_tilemm else "cpu")[0])
+        values = argument.values.astype(argument.type_for(dtype))
+        return jax.device_put(values, jax.devices(self._device if for_tilemm else "cpu")[0])
 
     def modes(self) -> AbstractContextManager[Any]:
         return sys.modules["jax"].enable_x64()
@@ -177,7 +260,7 @@ class Jax(NumPy):
         return sys.modules["jax"].jit(function)
 
     def run(
-        self, function: Callable[..., Any], arguments: dict[str, Any], wanted: list[str], used: list[int]
+        self, function: Callable[..., Any], arguments: dict[str, Any], wanted: list[str], used: Mapping[int, float]
     ) -> Outcome:
         jax = sys.modules["jax"]
         if not wanted:
@@ -185,7 +268,7 @@ class Jax(NumPy):
 
         def loss(chosen: dict[str, Any]) -> Any:
             results = function(**arguments | chosen)
-            terms = [(results[i].astype(np.float64) * upstream_for(results[i].shape, i)).sum() for i in used]
+            terms = [(results[i].astype(np.float64) * upstream_for(results[i].shape, i, used[i])).sum() for i in used]
             return sum(terms, 0.0), results
 
         gradients, results = jax.grad(loss, has_aux=True)({name: arguments[name] for name in wanted})
