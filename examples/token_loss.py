@@ -1,4 +1,4 @@
-"""A language model's loss for each token, and its gradients, without ever holding all the logits.
+"""A language model's loss for each token, and its gradients, in the time of three products.
 
 python examples/token_loss.py [cpu|cuda]
 """
@@ -15,9 +15,7 @@ IGNORED = -100
 
 @tm.fuse
 def token_loss(hidden, embedding, labels):
-    logits = hidden @ embedding.T
-    picked = tm.where(tm.col_index(logits) == labels[..., None], logits, 0).sum(axis=-1)
-    return tm.where(labels == IGNORED, 0, tm.logsumexp(logits, axis=-1) - picked)
+    return tm.cross_entropy(hidden @ embedding.T, labels, ignore_index=IGNORED, reduction="none")
 
 
 def main(device="cpu"):

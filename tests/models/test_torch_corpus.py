@@ -11,7 +11,7 @@ import tilemm as tm
 from tilemm.tracing.pytree import leaves
 
 EVERY_CASE = pytest.mark.parametrize("name", TORCH_CASES)
-IN_FLOAT32 = {"float", "float32", "arange", "zeros"}  # a function that names one may compute in float32
+IN_FLOAT32 = {"float", "float32", "arange", "zeros", "hardsigmoid"}  # with one of these, torch may compute in float32
 
 
 def arguments(name, dtype, device="cpu", seed=0, batch=None):

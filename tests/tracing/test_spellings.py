@@ -68,12 +68,7 @@ def test_the_same_values_shapes_and_types(line, convert):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: F.elu(x), r"torch\.elu is not supported.*tm\.where"),
-        (
-            lambda x: F.embedding(x, x),
-            r"torch\.embedding is not supported[^.]*\. Instead, do it before or after the call\.$",
-        ),
-        (lambda x: F.layer_norm(x, (6,)), r"layer_norm.*tm\.mean"),
+        (lambda x: F.elu(x), r"torch\.elu is supported only in a call with torch tensors\. Pass those"),
         (lambda x: torch.add(x, x, alpha=2), r"torch\.add is not supported with these arguments.*alpha"),
         (lambda x: F.relu(x, inplace=True), "inplace"),
         (lambda x: x.max(-1)[0], r"max\(axis=n\).*max\(dim=n\)"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from tilemm.errors import TraceError
 from tilemm.interop import aten
 from tilemm.interop.torch_functions import attach_custom_gradients
+from tilemm.interop.torch_internals import is_any_autocast_enabled, tensor_without_memory
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import DType, Kind, resolve
 from tilemm.tracing import arranging, functions, spellings
@@ -26,13 +28,27 @@ _ALIASING = torch.ops.aten.detach.default, torch.ops.aten.alias.default, torch.o
 _MAKERS = {
     *(torch.arange, torch.linspace, torch.logspace, torch.eye, torch.tril_indices, torch.triu_indices),
     *(torch.empty, torch.zeros, torch.ones, torch.full, torch.scalar_tensor, torch.tensor, torch.as_tensor),
-    torch.asarray,
+    *(torch.asarray, torch.rand, torch.randn),
 }
 
 
 def autocast_type(device_type: str) -> DType | None:
     enabled = device_type in ("cpu", "cuda") and torch.is_autocast_enabled(device_type)
     return resolve(torch.get_autocast_dtype(device_type), "autocast's type") if enabled else None
+
+
+class _Sizes(tuple[Any, ...]):
+    """As torch.Size, which holds only plain ints."""
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+    def __getitem__(self, key: Any) -> Any:
+        found = super().__getitem__(key)
+        return _Sizes(found) if isinstance(key, slice) else found
+
+    def __add__(self, other: Any) -> Any:
+        return _Sizes(super().__add__(other))
 
 
 class TensorStandIn(ArrayStandIn, torch.Tensor):  # type: ignore[misc]
@@ -43,9 +59,7 @@ class TensorStandIn(ArrayStandIn, torch.Tensor):  # type: ignore[misc]
     def __new__(cls, scope: Any, node: int) -> Any:
         dtype = scope.nodes[node].dtype
         tracked = dtype.kind is Kind.FLOAT and torch.is_grad_enabled()  # so that an autograd.Function leaves its mark
-        return torch.Tensor._make_wrapper_subclass(
-            cls, scope.shapes[node], dtype=getattr(torch, dtype.name), requires_grad=tracked
-        )
+        return tensor_without_memory(cls, scope.shapes[node], dtype=getattr(torch, dtype.name), requires_grad=tracked)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,6 +72,10 @@ class TensorStandIn(ArrayStandIn, torch.Tensor):  # type: ignore[misc]
     @property
     def _is_param(self) -> bool:
         return self.claimed_class is torch.nn.Parameter
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return _Sizes(super().shape)
 
     @property
     def device(self) -> Any:
@@ -212,11 +230,15 @@ class _Makers(TorchFunctionMode):  # type: ignore[misc]
         return aten.call(self._scope, f"torch.{function.__name__}", function, args, kwargs)
 
 
-_any_autocast, _is_grad_enabled = torch._C._is_any_autocast_enabled, torch.is_grad_enabled
+_is_grad_enabled = torch.is_grad_enabled
 
 
 def current_modes() -> Any:
-    return (_is_grad_enabled(), autocast_type("cpu"), autocast_type("cuda")) if _any_autocast() else _is_grad_enabled()
+    return (
+        (_is_grad_enabled(), autocast_type("cpu"), autocast_type("cuda"))
+        if is_any_autocast_enabled()
+        else _is_grad_enabled()
+    )
 
 
 def class_of(tensor: Any) -> type:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tilemm.interop.torch_internals import count_results, without_subclass_overrides
 from tilemm.ir.builder import user_place
 from tilemm.ir.primitives import CustomGradient, Detach, Upstream
 from tilemm.ir.values import ArrayValue
@@ -17,7 +18,7 @@ from tilemm.ir.values import ArrayValue
 def attach_custom_gradients(made: list[Any]) -> None:
     """In the order of their making, so that a function's arguments have their own derivatives already."""
     calls: dict[Any, dict[int, Any]] = {}
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_overrides():
         for stand_in in made:
             if (context := torch.Tensor.grad_fn.__get__(stand_in)) and not hasattr(context, "tilemm_results"):
                 calls.setdefault(context, {})[torch.Tensor.output_nr.__get__(stand_in)] = stand_in
@@ -69,7 +70,7 @@ def _backward(
     context: Any, results: dict[int, Any], number: int, upstream: Any, inputs: dict[int, Any]
 ) -> list[tuple[Any, Any]]:
     """What one result's gradient sends to each argument. The other results' are zeros."""
-    given = [torch.zeros_like(results[i]) if i in results else None for i in range(len(context._input_metadata))]
+    given = [torch.zeros_like(results[i]) if i in results else None for i in range(count_results(context))]
     given[number] = upstream
     returned = context.apply(*given)
     returned = returned if isinstance(returned, tuple | list) else (returned,)

@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from tilemm.errors import DeviceError, ShapeError, TraceError
 from tilemm.interop.base import HOST, Adapter, Description, Differentiable, Diverted, Run
 from tilemm.interop.torch_dialect import TorchDialect, class_of, current_modes
+from tilemm.interop.torch_internals import count_dispatch_modes, current_raw_stream, is_jit_tracing
 from tilemm.ir.dtypes import DType, resolve
 from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import VECTOR_BYTES
@@ -33,7 +34,6 @@ _NO_MEMORY = (
     "A tensor has no memory to read, or less than its shape needs. Its storage was freed or resized, or it comes from "
     "torch.func.functionalize or is a subclass that wraps another. Pass an ordinary dense tensor."
 )
-_dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
 
 def wants_gradient(tensor: Any, name: str) -> bool:
@@ -147,7 +147,7 @@ class TorchAdapter(Adapter):
             raise Diverted("torch.calls")
 
     def mode(self) -> Any:
-        if _dispatch_modes() or _is_tracing():  # they see only what goes through the dispatcher
+        if count_dispatch_modes() or is_jit_tracing():  # they see only what goes through the dispatcher
             raise Diverted("torch.calls")
         return current_modes()
 
@@ -190,8 +190,8 @@ class TorchAdapter(Adapter):
     def stream_getter(self, device: int) -> Callable[[], int]:
         if device == HOST:
             return super().stream_getter(device)
-        if raw_stream := getattr(torch._C, "_cuda_getCurrentRawStream", None):
-            return partial(raw_stream, device)
+        if current_raw_stream:
+            return partial(current_raw_stream, device)
         return lambda: int(torch.cuda.current_stream(device).cuda_stream)
 
     def check_writable(self, out: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from tilemm.errors import DTypeError, TraceError
+from tilemm.errors import COMPILE_BACKEND, DTypeError, TraceError
 from tilemm.interop.base import Adapter
 from tilemm.interop.registry import ADAPTERS, SUPPORTED, find_adapter
 from tilemm.ir.values import Value, as_number
@@ -64,9 +64,10 @@ class Flattened:
         elif isinstance(value, complex):
             raise DTypeError(f"An argument is {value}, but complex numbers are not supported.")
         else:
+            remedy = f" For a module, use {COMPILE_BACKEND}." if hasattr(value, "named_parameters") else ""
             raise TraceError(
                 f"An argument is a {type(value).__module__}.{type(value).__qualname__}. Arguments can be {SUPPORTED} "
-                "arrays, numbers, bools, strings, None, and tuples, lists or dicts of those."
+                f"arrays, numbers, bools, strings, None, and tuples, lists or dicts of those.{remedy}"
             )
 
 

@@ -21,6 +21,23 @@ def current_line(frame: FrameType) -> list[dis.Instruction]:
     return _line_at(frame.f_code, frame.f_lasti)
 
 
+def name_being_called(frame: FrameType) -> str | None:
+    """The `ones` of `torch.ones(n, n)`, while the frame is in that call."""
+    return _callee_at(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(maxsize=4096)
+def _callee_at(code: CodeType, offset: int) -> str | None:
+    line, _, column, _ = _positions(code)[offset // 2]
+    names = [
+        instruction.argval
+        for instruction in _line_at(code, offset)
+        if instruction.offset < offset and instruction.opname.startswith("LOAD_") and instruction.positions
+        if (instruction.positions.lineno, instruction.positions.col_offset) == (line, column)
+    ]
+    return str(names[-1]) if names else None
+
+
 @lru_cache(maxsize=4096)
 def _line_at(code: CodeType, offset: int) -> list[dis.Instruction]:
     first, last, _, _ = _positions(code)[offset // 2]

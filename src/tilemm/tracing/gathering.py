@@ -56,6 +56,11 @@ def take(x: Any, indices: Any, axis: Any = 0) -> Any:
     return items(x, (slice(None),) * arranging.axis_of(x, axis) + (indices,))
 
 
+def stored(x: Any, axis: int) -> Any:
+    """x, rounded and read back from memory. Kernels that each worked it out anew could differ in its last bit."""
+    return take_along_axis(x.converted(x.type_), x.scope.positions(x.shape[axis], axis, x.ndim), axis)
+
+
 def diagonal(x: Any, offset: Any = 0) -> Any:
     """Of the last two axes."""
     square = x[..., :, offset:] if offset >= 0 else x[..., -offset:, :]
@@ -186,7 +191,9 @@ def _axes_indexed(entries: tuple[Any, ...]) -> int:
 
 
 def _is_made(entry: Any) -> bool:
-    return isinstance(entry, ArrayValue) and entry.node in getattr(entry.scope, "made", ())
+    if not isinstance(entry, ArrayValue) or (made := getattr(entry.scope, "made", None)) is None:
+        return False
+    return not made.depends_on_arguments(entry.node) if library_of(entry) is Library.TORCH else entry.node in made
 
 
 def _selection(x: Any, key: Any) -> _Selection:
@@ -226,13 +233,15 @@ def items(x: Any, key: Any) -> Any:
 def with_items(x: Any, key: Any, values: Any, accumulate: bool = False) -> Any:
     """What x would be after `x[key] = values`, or with every value added."""
     is_mask, is_one = isinstance(key, ArrayValue) and key.type_ is BOOL, not isinstance(values, list | tuple)
-    is_one = is_one and (not is_mask or math.prod(getattr(values, "shape", ())) == 1)
+    rest = x.shape[key.ndim :] if is_mask else ()  # what one true element of the mask selects
+    own = getattr(values, "shape", ()) if is_mask else ()
+    is_one = is_one and math.prod(own[: max(0, len(own) - len(rest))]) == 1
     if is_mask and (is_one or not _is_made(key)):
         if x.shape[: key.ndim] != key.shape:
             raise ShapeError(f"{user_place()}: a mask of shape {key.sizes} does not fit {x.label}, which is {x.sizes}.")
         if not is_one:
-            raise TraceError(f"{user_place()}: only one value can be assigned through a mask. Use tm.where.")
-        value = arranging.fitted(values, (), x.type_, x.scope)
+            raise TraceError(f"{user_place()}: all places of a mask must get the same values. Use tm.where.")
+        value = arranging.fitted(values, rest, x.type_, x.scope)
         return functions.where(key[(...,) + (None,) * (x.ndim - key.ndim)], x + value if accumulate else value, x)
     chosen, put = _selection(x, key), add_along_axis if accumulate else put_along_axis
     view, rest = chosen.view, chosen.table().shape[1:]

@@ -141,7 +141,7 @@ class TracingScope(Scope):
 
     def matmul(self, a: int, b: int, result: DType | None = None, precision: str | None = None) -> int:
         if autocast := self.dialect.autocast():
-            a, b = self._autocast_operand(a, autocast), self._autocast_operand(b, autocast)
+            a, b = self.autocast_operand(a, autocast), self.autocast_operand(b, autocast)
         a, b = self.made.product_operands(a, b)
         a, b = self._narrowed(a, self.nodes[b].dtype), self._narrowed(b, self.nodes[a].dtype)
         return super().matmul(a, b, result, self.precision if self.nodes[a].dtype is FLOAT32 else None)
@@ -157,20 +157,20 @@ class TracingScope(Scope):
                 return operand
             is_widened |= isinstance(node.op, Reduce) and self.nodes[node.args[0]].dtype is other
             found += [arg for arg in set(node.reads) if self.nodes[arg].dtype is FLOAT32 and arg not in found]
-        return self._autocast_operand(operand, other) if is_widened else operand
+        return self.autocast_operand(operand, other) if is_widened else operand
 
     def _is_vector_argument(self, value: int) -> bool:
         while (node := self.nodes[value]).op.is_view or isinstance(node.op, Detach):
             value = node.args[0]
         return isinstance(node.op, Array) and node.ndim == 1 and node.dtype is FLOAT32
 
-    def _autocast_operand(self, operand: int, dtype: DType) -> int:
+    def autocast_operand(self, operand: int, dtype: DType) -> int:
         """The conversion goes beneath any views, where it reads along the array's own rows."""
         node = self.nodes[operand]
         if dtype is node.dtype or node.dtype not in (FLOAT16, BFLOAT16, FLOAT32):
             return operand
         if node.op.is_view:
-            return self.add(node.op, (self._autocast_operand(node.args[0], dtype), *node.args[1:]), dtype, node.name)
+            return self.add(node.op, (self.autocast_operand(node.args[0], dtype), *node.args[1:]), dtype, node.name)
         return self.convert(operand, dtype)
 
     # ---- Reads and writes

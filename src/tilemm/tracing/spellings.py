@@ -18,7 +18,7 @@ from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT64, Kind, resolve
 from tilemm.ir.ops import OPS
 from tilemm.ir.primitives import Broadcast, Convert, Transpose
-from tilemm.ir.values import ArrayValue, Value, apply, multiply_matrices
+from tilemm.ir.values import ArrayValue, Value, apply, multiply_matrices, nodes_of
 from tilemm.tracing import arranging, functions, reducing
 from tilemm.tracing.dialect import Library, library_of
 from tilemm.tracing.pytree import leaves
@@ -107,6 +107,7 @@ def _pointwise(name: str) -> Spelling:
 
 def converted(x: Any, dtype: Any) -> Any:
     """torch gives the tensor itself if it has that type already."""
+    nodes_of("to", x, *[dtype] * isinstance(dtype, ArrayValue))
     wanted = dtype.type_ if isinstance(dtype, ArrayValue) else resolve(dtype, f"{user_place()}: the type")
     if wanted is not x.type_:
         return x.converted(wanted)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from tilemm.ir.primitives import Broadcast, Detach
 from tilemm.ir.rules import Primitive
 from tilemm.ir.values import ArrayValue, NumberValue, Value
 from tilemm.tracing import arranging, functions, gathering, spellings
+from tilemm.tracing.bytecode import name_being_called
 from tilemm.tracing.dialect import Library
 from tilemm.tracing.dtype_tests import dtype_for_this_line
 from tilemm.tracing.memory import DETACHED, Memory, Path, Step
@@ -44,7 +46,18 @@ class StandIn(Value):
         return spellings.call("torch", function.__name__, args, kwargs or {}, function)
 
 
+class _UnlessASize:
+    """torch takes an argument with a `__torch_function__` for a whole shape, and would refuse `torch.ones(n, n)`."""
+
+    def __get__(self, number: object, kind: type) -> Any:
+        if name_being_called(sys._getframe(1)) in ("empty", "zeros", "ones", "rand", "randn"):
+            raise AttributeError("__torch_function__")
+        return vars(StandIn)["__torch_function__"].__get__(number, kind)
+
+
 class NumberStandIn(StandIn, NumberValue):
+    __torch_function__ = _UnlessASize()
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return self.claimed_class or next(kind for kind, dtype in NUMBER_TYPES.items() if dtype is self.type_)

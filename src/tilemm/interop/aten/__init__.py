@@ -10,9 +10,11 @@ from tilemm.interop.aten import (
     gathers,
     losses,
     norms,
+    ordering,
     pointwise,
     products,
     reductions,
+    windows,
 )
 from tilemm.interop.aten.calls import call
 from tilemm.interop.aten.lowering import lower
@@ -27,7 +29,9 @@ __all__ = [
     "losses",
     "lower",
     "norms",
+    "ordering",
     "pointwise",
     "products",
     "reductions",
+    "windows",
 ]

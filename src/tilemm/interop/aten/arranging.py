@@ -145,22 +145,6 @@ def strided(*_: Any) -> Any:
     raise Unsupported("a trace does not know a tensor's strides")
 
 
-@entry("unfold")
-def windows(x: Any, dim: Any, size: Any, step: Any) -> Any:
-    if not x.ndim:
-        return x[None][:size]
-    axis, scope = axis_of(x, dim), x.scope
-    if size > x.shape[axis] or step < 1:
-        raise ShapeError(f"{user_place()}: {x.label} is {x.sizes}, and has no windows of {size} with a step of {step}.")
-    count = (x.shape[axis] - size) // step + 1
-    if size == step:
-        return arranging.move_axis(
-            arranging.unflatten(sliced(x, axis, 0, count * size, 1), axis, (count, size)), axis + 1, -1
-        )
-    found = gathering.take(x, scope.positions(count, 0, 2) * step + scope.positions(size), axis)
-    return arranging.perhaps_a_view(arranging.move_axis(found, axis + 1, -1), x, "a window")
-
-
 # ---- Copies in another arrangement
 
 

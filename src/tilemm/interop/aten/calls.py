@@ -19,7 +19,7 @@ from tilemm.tracing.pytree import leaves, substituted
 
 # Any other call that needs no op asks about strides, memory or autograd, which a trace does not know.
 _NEED_NO_OP = {
-    *("numel", "nelement", "ndimension", "element_size", "itemsize", "nbytes", "layout", "result_type"),
+    *("numel", "nelement", "ndimension", "element_size", "itemsize", "nbytes", "layout", "result_type", "conj"),
     *("is_complex", "is_signed", "is_conj", "is_sparse", "is_sparse_csr", "is_nested", "is_quantized", "is_mkldnn"),
 }
 
@@ -40,7 +40,8 @@ def call(scope: Any, shown: str, function: Callable[..., Any], args: Sequence[An
             lowering = Lowering(scope)
             result = lowering.run(function, args, kwargs)
         if not lowering.has_met_an_op and name not in _NEED_NO_OP:
-            raise Unsupported("a trace knows nothing of a tensor's strides, memory or place in autograd's graph")
+            remedy = "Call .contiguous() without asking: it costs nothing." if name == "is_contiguous" else ""
+            raise Unsupported("a trace knows no tensor's strides, memory or place in autograd's graph", remedy)
     except Unsupported as error:
         raise TraceError(
             f"{user_place()}: {shown} is not supported in a fused function, since {error.cause}. {error.remedy}"

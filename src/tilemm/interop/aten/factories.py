@@ -151,6 +151,18 @@ def known_values(x: Any) -> Any:
     return x.scope.made.value(x.node)
 
 
+@entry("_is_all_true")
+def passes_check(x: Any) -> Any:
+    if x.scope.made.depends_on_arguments(x.node):
+        raise Unsupported("torch would check values that a trace lacks", "Give a distribution validate_args=False.")
+    return full(x.scope, (), bool(known_values(x).all()), dtype=BOOL)
+
+
+@entry("equal")
+def are_equal(x: Any, other: Any) -> bool:
+    return bool(x.shape == other.shape and known_values(x == other).all())
+
+
 @entry("item", "_local_scalar_dense")
 def item(x: Any) -> Any:
     values = known_values(x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +11,10 @@ from tilemm.interop.aten.table import Unsupported, entry, in_type, scaled
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, INT64
 from tilemm.ir.values import ArrayValue
-from tilemm.tracing import arranging, functions, gathering
+from tilemm.tracing import arranging, functions, gathering, reducing, scanning
 from tilemm.tracing.arranging import axis_of
+
+_BAG_MODES = "sum", "mean", "max"  # by torch's numbers for them
 
 
 def _with_an_axis(x: Any) -> Any:
@@ -63,6 +66,31 @@ def embedding(table: Any, index: Any, padding: Any, scales_by_frequency: bool, i
     return rows if padding < 0 else functions.where(index[..., None] == padding, functions.detach(rows), rows)
 
 
+@entry("embedding_bag")
+def embedding_bag(
+    table: Any,
+    index: Any,
+    offsets: Any,
+    scales_by_frequency: bool,
+    mode: int,
+    is_sparse: bool,
+    weights: Any,
+    has_last_offset: bool,
+    padding: Any = None,
+) -> Any:
+    """The other three results serve only torch's own backward."""
+    if _BAG_MODES[mode] == "max":
+        raise Unsupported("a bag can take a sum or a mean, and no max")
+    rows, count = embedding(table, index, -1, scales_by_frequency, is_sparse), offsets.shape[0] - has_last_offset
+    bags = reducing.sum(table.scope.positions(index.shape[0], 0, 2) >= offsets, -1) - 1
+    if padding is not None:  # sent past the last bag
+        bags = functions.where(index == padding % table.shape[0], count, bags)
+    rows = rows if weights is None else rows * weights[:, None]
+    sums = gathering.add_along_axis(table.scope.zeros((count, table.shape[1]), table.type_), bags[:, None], rows, 0)
+    sizes = gathering.add_along_axis(table.scope.zeros([count], INT64), bags, 1, 0)
+    return sums / functions.maximum(sizes, 1)[:, None] if _BAG_MODES[mode] == "mean" else sums, bags, sizes, sizes
+
+
 @entry("one_hot")
 def one_hot(labels: Any, classes: Any) -> Any:
     if classes < 0:
@@ -86,6 +114,15 @@ def with_items(x: Any, indices: Sequence[Any], values: Any, accumulates: bool) -
     key = _key(indices)
     key = key if isinstance(key, ArrayValue) or gathering.selects_by_value(key) else (*key[:-1], key[-1][None])
     return gathering.with_items(x, key, values, accumulates)
+
+
+@entry("masked_scatter")
+def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    x = functions.like(x, mask)
+    chosen = arranging.expand(mask, x.shape).reshaped([-1])
+    places = scanning.running(operator.add, chosen.converted(INT64), 0) - 1
+    found = gathering.take(source.reshaped([-1]), functions.where(chosen, places, 0))
+    return functions.where(mask, found.reshaped(x.shape), x)
 
 
 def _with_slices(x: Any, dim: Any, index: Any, values: Any, accumulates: bool = False) -> Any:

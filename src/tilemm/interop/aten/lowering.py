@@ -9,20 +9,17 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._dispatch.python import no_python_dispatcher
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tilemm.errors import DTypeError, Error, ShapeError, TraceError
 from tilemm.interop.aten.shadows import Shadows
 from tilemm.interop.aten.table import NEEDS_SCOPE, TABLE, Unsupported, in_type, type_of
+from tilemm.interop.torch_internals import DispatchMode, beneath_autograd, decomposition_of, is_composite, schema_of
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import Kind
-from tilemm.ir.values import ArrayValue
 from tilemm.tracing import arranging
 from tilemm.tracing.pytree import leaves, substituted
+from tilemm.tracing.stand_ins import ArrayStandIn
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
 _CONVERSIONS = {"to", "_to_copy", "type_as", "prims::convert_element_type"}
 _FOR_EACH = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}  # where names differ
@@ -36,29 +33,21 @@ def lower(scope: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 
 @contextmanager
 def apart_from_torchs_modes(*given: Any) -> Iterator[None]:
-    """Beneath autograd, an op that torch composes of others arrives whole."""
     for value in leaves(given):
-        if isinstance(value, ArrayValue):
+        if isinstance(value, ArrayStandIn):
             value.node  # noqa: B018 - a read can trace the backward of an autograd.Function, which needs those modes
-    with (
-        _disable_current_modes(),
-        no_python_dispatcher(),
-        torch._C.DisableTorchFunction(),
-        torch._C._AutoDispatchBelowADInplaceOrView(),
-    ):
+    with beneath_autograd():
         yield
 
 
-class _Recorder(TorchDispatchMode):  # type: ignore[misc]
+class _Recorder(DispatchMode):
     def __init__(self, lowering: Lowering, shadows: Shadows) -> None:
         super().__init__()
         self._lowering, self._shadows = lowering, shadows
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import it
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.size.default:  # `run` tries again
+            raise RuntimeError("it needs plain sizes")
         return self._shadows.to_torch(self._lowering.lower(op, *self._shadows.to_traced((args, kwargs or {}))))
 
 
@@ -70,7 +59,7 @@ class Lowering:
 
     def run(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Runs torch's code, and lowers each op that it calls."""
-        storages = [value.memory.storage for value in leaves((args, kwargs)) if isinstance(value, ArrayValue)]
+        storages = [value.memory.storage for value in leaves((args, kwargs)) if isinstance(value, ArrayStandIn)]
         writes = [len(storage.writes) for storage in storages]
         try:
             return self._run(function, args, kwargs, Shadows(self._scope, is_symbolic=True))
@@ -88,14 +77,15 @@ class Lowering:
         with _Recorder(self, shadows):
             result = function(*args, **kwargs)
         found = shadows.to_traced(result)
-        return _named_tuple(type(result))(*found) if hasattr(result, "n_fields") else found
+        kind: Any = type(result)
+        return _named_tuple(kind)(*found) if hasattr(result, "n_fields") else found
 
     def lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.has_met_an_op = True
-        name = op._schema.name.removeprefix("aten::")
+        name, overload = _name(op), schema_of(op).overload_name or "default"
         if kwargs.get("layout") not in (None, torch.strided):
             raise Unsupported("its tensors are dense")
-        if function := TABLE.get(f"{name}.{op._overloadname}") or (not _outs(op) and TABLE.get(name)):
+        if function := TABLE.get(f"{name}.{overload}") or (not _outs(op) and TABLE.get(name)):
             positional, named = _by_schema(op, args, kwargs)
             result = function(*[self._scope] * (function in NEEDS_SCOPE), *positional, **named)
             if name in _CONVERSIONS and self._decomposing:
@@ -115,14 +105,14 @@ class Lowering:
         return self._decomposed(name, op, args, kwargs)
 
     def _decomposed(self, name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if _is_composite(op):
+        if is_composite(op):
             function = op.decompose
         elif torch.Tag.nondeterministic_seeded in op.tags:
             raise Unsupported(f"{name} draws random numbers, which only dropout can", "Pass it as an argument.")
         else:
-            function = decomposition_table.get(op) or getattr(op, "impl_aten", None)
+            function = decomposition_of(op)
         if function is None or op in self._decomposing:
-            outermost = self._decomposing[0]._schema.name.removeprefix("aten::") if self._decomposing else name
+            outermost = _name(self._decomposing[0]) if self._decomposing else name
             raise Unsupported(f"tilemm has no kernel for {outermost if function else name}")
         self._decomposing.append(op)
         try:
@@ -142,12 +132,12 @@ class Lowering:
         for number in range(len(next(arg for arg in args if isinstance(arg, tuple | list)))):
             own = [arg[number] if isinstance(arg, tuple | list) else arg for arg in (*args, *kwargs.values())]
             results.append(self.run(function, own[: len(args)], dict(zip(kwargs, own[len(args) :], strict=True))))
-        return results if op._schema.returns else None
+        return results if schema_of(op).returns else None
 
 
 def store(result: Any, target: Any) -> None:
     """As an in-place op or `out=` does."""
-    if not isinstance(target, ArrayValue):
+    if not isinstance(target, ArrayStandIn):
         raise TraceError(f"{user_place()}: out is not a tensor of the fused function. Pass it as an argument.")
     if result.type_.kind > target.type_.kind:
         raise DTypeError(
@@ -159,12 +149,12 @@ def store(result: Any, target: Any) -> None:
             f"{user_place()}: the result is {result.sizes}, and cannot be written into {target.label}, which is "
             f"{target.sizes}. Give both one shape."
         )
-    target.scope.write(target, in_type(result, target.type_))  # type: ignore[attr-defined]
+    target.scope.write(target, in_type(result, target.type_))
 
 
 def _by_schema(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     positional, named = [], {}
-    for number, parameter in enumerate(op._schema.arguments):
+    for number, parameter in enumerate(schema_of(op).arguments):
         if parameter.name in _PLACEMENT:
             continue
         value = args[number] if number < len(args) else kwargs.get(parameter.name, parameter.default_value)
@@ -187,10 +177,10 @@ def _unrounded(x: Any, result: Any) -> Any:
 
 def _apart_from(args: Sequence[Any], result: Any) -> Any:
     """The results of an op that gives no views, with memories of their own."""
-    taken = [value.memory.storage for value in leaves(args) if isinstance(value, ArrayValue)]
+    taken = [value.memory.storage for value in leaves(args) if isinstance(value, ArrayStandIn)]
 
     def own(value: Any) -> Any:
-        if not isinstance(value, ArrayValue):
+        if not isinstance(value, ArrayStandIn):
             return value
         value = arranging.copied(value) if value.path or value.memory.storage in taken else value
         taken.append(value.memory.storage)
@@ -199,20 +189,20 @@ def _apart_from(args: Sequence[Any], result: Any) -> Any:
     return substituted(result, own)
 
 
-@cache
-def _is_composite(op: Any) -> bool:
-    """Then torch has no derivative for it but that of its parts."""
-    return bool(torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(_COMPOSITE))
+def _name(op: Any) -> str:
+    return str(schema_of(op).name).removeprefix("aten::")
 
 
 @cache
 def _can_alias(op: Any) -> bool:
-    return _is_composite(op) or any(result.alias_info for result in op._schema.returns)
+    return is_composite(op) or any(result.alias_info for result in schema_of(op).returns)
 
 
 @cache
 def _outs(op: Any) -> list[str]:
-    return [one.name for one in op._schema.arguments if one.kwarg_only and one.alias_info and one.alias_info.is_write]
+    return [
+        one.name for one in schema_of(op).arguments if one.kwarg_only and one.alias_info and one.alias_info.is_write
+    ]
 
 
 @cache
@@ -220,7 +210,7 @@ def _functional_twin(op: Any) -> Any:
     """For an op that writes its result into its first argument, or into `out`."""
 
     def parameters(one: Any) -> list[str]:
-        return [str(p.type) for p in one._schema.arguments if p.name not in _outs(one)]
+        return [str(p.type) for p in schema_of(one).arguments if p.name not in _outs(one)]
 
     name = op.overloadpacket.__name__
     if name.startswith("__i"):
@@ -231,7 +221,7 @@ def _functional_twin(op: Any) -> Any:
         return None
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     twins = (getattr(packet, overload) for overload in (packet.overloads() if packet else ()))
-    return next((twin for twin in twins if not twin._schema.is_mutable and parameters(twin) == parameters(op)), None)
+    return next((twin for twin in twins if not schema_of(twin).is_mutable and parameters(twin) == parameters(op)), None)
 
 
 @cache

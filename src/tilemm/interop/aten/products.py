@@ -91,6 +91,11 @@ def distances(x: Any, y: Any, order: Any, mode: int | None) -> Any:
     return length(x[..., None, :] - y[..., None, :, :], order, -1)
 
 
+@entry("_pdist_forward")
+def distances_of_pairs(x: Any, order: Any) -> Any:
+    return length(x[:, None] - x, order, -1)[x.scope.positions(x.shape[0], 0, 2) < x.scope.positions(x.shape[0])]
+
+
 @entry("_euclidean_dist")
 def euclidean_distances(x: Any, y: Any) -> Any:
     squares = total(x * x, -1, True) + total(y * y, -1, True).mT - 2 * multiply_matrices(x, y.mT)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tilemm.interop.aten.table import TABLE, Unsupported, along, axes_of, entry, in_type
+from tilemm.interop.aten.table import TABLE, along, axes_of, entry, in_type
 from tilemm.ir.dtypes import BOOL, INT64, UINT8, DType, Kind
 from tilemm.ir.values import Value
-from tilemm.tracing import arranging, functions, making, reducing, statistics
+from tilemm.tracing import arranging, functions, gathering, reducing, scanning, statistics
 from tilemm.tracing.functions import where
 
-_MOST_FACTORS = 64  # each is a step of the kernel's formula
-_LONGEST_SCAN = 2**13  # a running sum takes time with the square of its length
+_LONGEST_DIRECT_SCAN = 2**10  # one kernel, whose time grows with the square of the length
 
 
 def _like(result: Any, x: Any) -> Any:
@@ -96,22 +96,12 @@ def _accumulated_in(x: Any, dtype: DType | None) -> Any:
 
 @entry("prod")
 def product(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
-    x, axes = _accumulated_in(x, dtype), axes_of(x, dim)
-    if math.prod(x.shape[axis] for axis in axes) > _MOST_FACTORS:
-        raise Unsupported(f"a product can have {_MOST_FACTORS} factors", "Add their logarithms instead.")
-    for axis in reversed(axes):
-        factors = [along(x, axis, position) for position in range(operator.index(x.shape[axis]))]
-        ones = making.full(x.scope, (*x.shape[:axis], *x.shape[axis + 1 :]), 1, x.type_)
-        x = math.prod(factors[1:], start=factors[0]) if factors else ones
-        x = x[(slice(None),) * axis + (None,)] if keepdim else x
-    return x
+    return scanning.product(_accumulated_in(x, dtype), axes_of(x, dim), keepdim)
 
 
 def _prefixes(x: Any, dim: Any, filler: Any) -> Any:
     """With a new last axis, which has the elements up to each one along `dim`, and then the filler."""
     axis = arranging.axis_of(x, dim)
-    if x.shape[axis] > _LONGEST_SCAN:
-        raise Unsupported(f"a running total can have {_LONGEST_SCAN} terms")
     size, spread = x.shape[axis], arranging.move_axis(along(x, axis, None), axis + 1, -1)
     return where(x.scope.positions(size) <= x.scope.positions(size, axis, x.ndim + 1), spread, filler)
 
@@ -119,18 +109,38 @@ def _prefixes(x: Any, dim: Any, filler: Any) -> Any:
 @entry("cumsum")
 def running_sum(x: Any, dim: Any, *, dtype: DType | None) -> Any:
     x = _accumulated_in(x, dtype)
-    return total(_prefixes(x, dim, False), -1, dtype=x.type_) if x.ndim else x
+    if x.ndim and x.shape[arranging.axis_of(x, dim)] <= _LONGEST_DIRECT_SCAN:
+        return total(_prefixes(x, dim, False), -1, dtype=x.type_)
+    return _running(operator.add, x, dim)
 
 
 @entry("cumprod")
 def running_product(x: Any, dim: Any, *, dtype: DType | None) -> Any:
-    x = _accumulated_in(x, dtype)
-    return product(_prefixes(x, dim, True), -1, dtype=x.type_) if x.ndim else x
+    return _running(operator.mul, _accumulated_in(x, dtype), dim)
+
+
+def _running(combine: Callable[[Any, Any], Any], x: Any, dim: Any) -> Any:
+    """Steps that are stored must not round to a short float."""
+    return in_type(scanning.running(combine, in_type(x, x.type_.compute), dim), x.type_) if x.ndim else x
 
 
 @entry("logcumsumexp")
 def running_log_sum_exp(x: Any, dim: Any) -> Any:
     return log_sum_exp(_prefixes(x, dim, -math.inf), -1, False) if x.ndim else x
+
+
+def _running_extreme(kind: str, x: Any, dim: Any) -> Any:
+    """The last of equal elements wins, and so does the last NaN."""
+    if not x.ndim:
+        return x, x.scope.zeros((), INT64)
+    axis, best = arranging.axis_of(x, dim), getattr(functions, f"{kind}imum")
+    keys = gathering.stored(functions.detach(x), axis)
+    is_best = (keys == scanning.running(best, keys, axis)) | (keys != keys)
+    indices = scanning.running(functions.maximum, where(is_best, x.position(axis), 0), axis)
+    return gathering.take_along_axis(x, indices, axis), indices
+
+
+TABLE["cummax"], TABLE["cummin"] = partial(_running_extreme, "max"), partial(_running_extreme, "min")
 
 
 # ---- Variances and lengths

@@ -10,6 +10,7 @@ import torch
 
 from tilemm.interop.aten.symbols import Symbol
 from tilemm.interop.aten.table import type_of
+from tilemm.interop.torch_internals import NO_TORCH_FUNCTION, is_any_autocast_enabled, tensor_without_memory
 from tilemm.ir.values import ArrayValue, NumberValue
 from tilemm.tracing import making
 from tilemm.tracing.pytree import leaves, substituted
@@ -19,7 +20,7 @@ class Shadow(torch.Tensor):  # type: ignore[misc]
     """It claims to be contiguous, so the table has each op whose meaning depends on strides, or refuses it."""
 
     traced: Any
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
@@ -37,7 +38,7 @@ class Shadows:
         self._scope, self._is_symbolic = scope, is_symbolic
         self._known: dict[int, Shadow] = {}
         # Only autocast needs the real device.
-        self.device = scope.dialect.device if torch._C._is_any_autocast_enabled() else torch.device("cpu")
+        self.device = scope.dialect.device if is_any_autocast_enabled() else torch.device("cpu")
 
     def to_torch(self, nest: Any) -> Any:
         return substituted(nest, self._to_torch)
@@ -74,7 +75,7 @@ class Shadows:
             strides[axis - 1] = strides[axis] * max(1, x.sizes[axis])
         for symbol in symbols:  # nothing depends on the size of its storage, which torch works out now
             symbol.is_guarded = False
-        shadow: Shadow = torch.Tensor._make_wrapper_subclass(
+        shadow: Shadow = tensor_without_memory(
             Shadow, sizes, strides, dtype=getattr(torch, x.type_.name), device=self.device
         )
         for symbol in symbols:

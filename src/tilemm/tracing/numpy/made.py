@@ -9,7 +9,7 @@ import numpy as np
 from tilemm.ir.dtypes import FLOAT64, Kind, promote, resolve
 from tilemm.ir.graph import sources
 from tilemm.ir.ops import OPS, Rule
-from tilemm.ir.primitives import Array, Broadcast, Pointwise, Product, Reduce
+from tilemm.ir.primitives import Array, Broadcast, Pointwise, Product, Reduce, Upstream
 from tilemm.ir.rounding import convert
 from tilemm.ir.values import Scope
 
@@ -35,7 +35,7 @@ class MadeArrays:
 
     def note(self, position: int) -> None:
         node = self._scope.nodes[position]
-        if isinstance(node.op, Array) or not self._from_arguments.isdisjoint(node.reads):
+        if isinstance(node.op, Array | Upstream) or not self._from_arguments.isdisjoint(node.reads):
             self._from_arguments.add(position)
         if not node.dtype.is_number and not self._touched.isdisjoint(node.args):
             self._touched.add(position)

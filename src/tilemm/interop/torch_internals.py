@@ -1,0 +1,72 @@
+"""The private names of torch that tracing needs. They are the same in 2.11 and 2.13."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl  # for a subclass's `__torch_function__`
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_jit_tracing = torch._C._is_tracing
+current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # only in a CUDA build
+
+
+def tensor_without_memory(kind: type, sizes: Sequence[Any], *strides: Sequence[int], **options: Any) -> Any:
+    return torch.Tensor._make_wrapper_subclass(kind, sizes, *strides, **options)
+
+
+def count_results(context: Any) -> int:
+    """Of the autograd.Function whose backward this context runs."""
+    return len(context._input_metadata)
+
+
+# ---- The dispatcher
+
+
+class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+
+@contextmanager
+def beneath_autograd() -> Iterator[None]:
+    """With no modes and no overrides. There an op that torch composes of others arrives whole."""
+    from torch._dispatch.python import no_python_dispatcher
+
+    with (
+        _disable_current_modes(),
+        no_python_dispatcher(),
+        torch._C.DisableTorchFunction(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+    ):
+        yield
+
+
+# ---- ATen ops
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+@cache
+def is_composite(op: Any) -> bool:
+    """Then torch has no derivative for it but that of its parts."""
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return bool(torch._C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(key))
+
+
+def decomposition_of(op: Any) -> Callable[..., Any] | None:
+    """For an op that has a kernel of its own."""
+    from torch._decomp import decomposition_table
+
+    found: Callable[..., Any] | None = decomposition_table.get(op) or getattr(op, "impl_aten", None)
+    return found
