@@ -101,6 +101,20 @@ def test_in_bfloat16(backend, loss, spread):
         torch.testing.assert_close(found.double(), expected, rtol=0.01, atol=0.008 * expected.abs().max().item())
 
 
+def two_heads(h, w, bias, labels):
+    return entropy(h @ w.T, labels), entropy((h * h) @ w.T + bias, labels)
+
+
+def two_products_in_one_softmax(h, w, bias, labels):
+    return entropy(h @ w.T + (h * h) @ (w * w).T, labels)
+
+
+@pytest.mark.parametrize("loss", [two_heads, two_products_in_one_softmax])
+@pytest.mark.parametrize("spread", [0.3, 90])
+def test_two_are_saved_in_one_call(loss, spread):
+    assert_as_plain(loss, *arguments(spread=spread), tolerance=1e-9)
+
+
 def test_only_some_results_have_a_gradient():
     for used in (0, 1):
         gradients = [

@@ -80,8 +80,10 @@ class Jobs:
         self._read: set[int] = set()
         self._always_in_memory: set[int] = set()  # of the required nodes, those that no job computes in registers
 
-        for result in program.results:
-            self.store(result, self.nodes[result].dtype)
+        # The results must have the first buffers, and writing one can add another.
+        targets = [self.new_buffer(result, self.nodes[result].dtype) for result in program.results]
+        for result, target in zip(program.results, targets, strict=True):
+            self._write(result, target, 0)
         for position in reversed(range(len(self.nodes))):
             if position in self._read and not self.is_empty_sum(position):
                 self._visit(position)
