@@ -35,11 +35,12 @@ def write_function(
             _chosen(rng, STEPS, focus)(draft, rng.choice(draft.live[-2:] * 3 + draft.live))
     if is_free:
         draft.results += dict.fromkeys([draft.live[-1], *rng.choices(draft.live, k=rng.randint(0, 2))])
-    if rng.random() < (0.9 if any(one.__name__ in focus for one in ENDINGS) else 0.3):
+    has_endings = rng.random() < (0.9 if any(one.__name__ in focus for one in ENDINGS) else 0.3)
+    for number in range(rng.choice((1, 1, 2)) if has_endings else 0):
         with contextlib.suppress(Rejected):
             last = _chosen(rng, ENDINGS, focus)(draft, rng.choice((first, draft.live[-1], rng.choice(draft.live))))
             # Alone, its gradients are not drowned in those of the others.
-            draft.results = [last] if is_free and rng.random() < 0.5 else [*draft.results, last]
+            draft.results = [last] if is_free and not number and rng.random() < 0.5 else [*draft.results, last]
     return draft
 
 

@@ -81,6 +81,8 @@ def cross_entropy(draft: Draft, x: str) -> str:
         x = product_after(draft, x, rng.choice((2, 41, 64, 200, 600)))
     if rng.random() < 0.3:
         x = draft.let(f"{x} + {draft.array(draft.shape(x)[-1])}")
+    if rng.random() < 0.2:  # the last token has no label
+        x = draft.let(f"{x}[..., :-1, :]")
     *rows, classes = draft.shape(x)
     tokens, size = math.prod(rows), 4 + draft.largest(x)
     logits = x + (".float()" if ml_dtypes.finfo(draft.aim.types.product).bits == 16 and rng.random() < 0.6 else "")
