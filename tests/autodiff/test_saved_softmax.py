@@ -1,5 +1,7 @@
 """Losses on a product's softmax, in three products: their values, their gradients, and what they launch."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -8,11 +10,13 @@ from harness import normal
 
 import tilemm as tm
 from tilemm.autodiff import saved_softmax
+from tilemm.fusion import borrowing
 
 
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(saved_softmax, "SMALLEST_BYTES", 1)
+    monkeypatch.setattr(borrowing, "SMALLEST_BYTES", 1)
 
 
 def entropy(logits, labels, **options):
@@ -78,6 +82,12 @@ def test_the_backward_pass_has_two_products(loss):
     forward, backward = tm.fuse(loss, device="emulator").explain(*arguments(torch.bfloat16)).split("Backward")
     assert "guessed wrongly" in forward
     assert backward.count("wgmma:") == 2
+
+
+def test_the_backward_pass_works_in_the_gradients_own_memory():
+    h, w = (torch.empty(rows, 2048, dtype=torch.bfloat16, requires_grad=True) for rows in (8192, 32000))
+    plans = tm.fuse(plain).explain(h, w, 0, torch.zeros(8192, dtype=torch.int64), arch="sm_90a")
+    assert int(re.search(r"Backward.* (\d+) bytes of workspace", plans)[1]) < h.nbytes / 100
 
 
 def test_beyond_the_budget_the_product_is_computed_again(monkeypatch):

@@ -85,6 +85,7 @@ BITWISE = [
     (lambda x, y: ~x + y,) * 2,
     (lambda x, y: x ** (y & 63),) * 2,
 ]
+SLOPED = "silu", "gelu", "gelu_tanh"
 SPECIAL = [0.0, -0.0, np.inf, -np.inf, np.nan]
 
 
@@ -118,7 +119,7 @@ def test_these_tests_reach_every_op(backend):
         }
 
     reached = ops_of(all_of([*SMOOTH.values(), *UNARY], 1), FLOAT32, 2) | ops_of(all_of(BINARY + BITWISE, 2), INT32, 3)
-    assert reached - set(PRIMITIVES) == set(OPS) - {"mix", "copysign"}  # which have tests of their own
+    assert reached - set(PRIMITIVES) == set(OPS) - {"mix", "copysign", *(f"{name}_slope" for name in SLOPED)}
 
 
 @pytest.mark.parametrize("dtype", [tm.float16, tm.bfloat16], ids=str)
@@ -148,6 +149,15 @@ def test_wide_results_keep_their_precision(backend, dtype):
             exact = reference(wide(x))
             close = np.abs(found - exact) <= np.maximum(ulps * ulp(exact, dtype), np.finfo(dtype).tiny)
             assert (close | (found == exact.astype(dtype)) | (np.isnan(found) & np.isnan(exact))).all(), name
+
+
+@pytest.mark.parametrize(("dtype", "noise"), [(tm.float16, 2e-6), (tm.float32, 2e-6), (tm.float64, 1e-9)], ids=str)
+@pytest.mark.parametrize("name", SLOPED)
+def test_a_slope_is_the_difference_quotient(backend, name, dtype, noise):
+    x, function, step = np.linspace(-12, 12, 4001).astype(dtype), SMOOTH[name][1], 1e-5
+    exact = (function(wide(x) + step) - function(wide(x) - step)) / (2 * step)
+    got = wide(backend.fuse(lambda x: apply(f"{name}_slope", x))(x))
+    assert (np.abs(got - exact) <= 0.75 * ulp(exact, dtype) + noise).all()
 
 
 @pytest.mark.parametrize("dtype", [tm.float32, tm.float64], ids=str)

@@ -113,10 +113,10 @@ def test_explain_names_each_launch_and_why():
 
 
 def test_explain_plans_for_a_typical_card_unless_the_function_takes_arch():
-    a = np.ones((512, 512), np.float16)
-    assert "on H100" in tm.fuse(tm.matmul).explain(a, a, arch="sm_90a")
-    assert "on A100" in tm.fuse(tm.matmul).explain(a, a, arch="sm_80")
+    a, product = np.ones((512, 512), np.float16), tm.fuse(lambda a, b: a @ b)
+    assert "on H100" in product.explain(a, a, arch="sm_90a")
+    assert "on A100" in product.explain(a, a, arch="sm_80")
     with pytest.raises(tm.OptionError, match="Use one of"):
-        tm.fuse(tm.matmul).explain(a, a, arch="sm_1")
+        product.explain(a, a, arch="sm_1")
     own = tm.fuse(lambda a, arch: a @ a if arch == "sm_80" else a + a, device="emulator")
     assert "wgmma" in own.explain(a, arch="sm_80")

@@ -121,7 +121,9 @@ class SavedSoftmax(NamedTuple):
             index = self._index(scope)
             dx.append(of_label * z.sibling(Take(z.ndim - 2), w.mT[(None,) * (z.ndim - 2)], index))
             rows = (of_label * x).converted(z.type_).reshaped((-1, x.shape[-1]))
-            sums = Take(0).scattered(rows, index.reshaped((-1, 1)), w.mT, rounded=True)
+            # Ignored tokens all name one row, and would be added to it one after the other.
+            places = z.ops.where(of_label != 0, index, w.shape[-1])
+            sums = Take(0).scattered(rows, places.reshaped((-1, 1)), w.mT, rounded=True)
             dw.append(sums.mT)
         if constant is not None:
             dx.append(constant * w.reduced("sum", (1,)).mT)

@@ -14,12 +14,13 @@ from tilemm.plan.problem import Problem
 
 def add_scatter(builder: PlanBuilder, problem: Problem) -> None:
     epilogue = epilogue_for(problem, RUN)
-    # Each warp reads all the indices, so it takes as many rows as its registers hold.
+    # Each block reads all the indices, so it takes as many rows as its registers hold.
     config = ScatterConfig(64 // max(4, problem.formula.accumulator_types[0].size), problem.a.dtype, problem.b.dtype)
     order = tile_order(problem.batch, problem.m, problem.n, config.tile, band=1)
     partials = reserve_partials(builder, problem, config.part)
     own = epilogue_params(epilogue, problem, partials)
     params = ScatterParams(matrix(problem.a), matrix(problem.b), problem.k, Sizes(problem.m, problem.n), order, own)
     why = f"{problem}, which adds each row where its index says, in their order"
-    builder.launches.append(Launch(Kernel(config, epilogue, builder.target.generation), order.count, pack(params), why))
+    kernel = Kernel(config, epilogue, builder.target.generation)
+    builder.launches.append(Launch(kernel, order.count, pack(params), why, config.shared_bytes))
     add_finishes(builder, problem, config.part, partials)

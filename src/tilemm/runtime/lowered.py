@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tilemm.fusion.borrowing import with_borrowed_results
 from tilemm.fusion.chain import Chain
 from tilemm.fusion.cutting import cut
 from tilemm.fusion.rewrites import rewritten_for
@@ -24,6 +25,7 @@ class Lowered(NamedTuple):
         """Results beyond the `outs` are newly allocated."""
         program, shapes = rewritten_for(program, [layout.shape for layout in arrays])
         chain = cut(program, shapes, [layout.strides for layout in (*arrays, *outs)])
+        chain = chain if outs else with_borrowed_results(chain)
         results = [Layout.contiguous(result.shape, result.dtype) for result in chain.results[len(outs) :]]
         return Lowered(chain, [*arrays, *outs, *results], Numbers.of(program, shapes))
 

@@ -34,6 +34,7 @@ _DEFAULTS = {
     "beta": 1,
     "threshold": 20,
 }
+_OWN_OPS = {"gelu_tanh", "normal_cdf", "binade", "mix", "silu_slope", "gelu_slope", "gelu_tanh_slope"}  # no library's
 
 
 def call(library: str, name: str, args: Sequence[Any], kwargs: dict[str, Any], real: object = None) -> Any:
@@ -297,7 +298,7 @@ _CASTS = {
 _REDUCTIONS = ("sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")
 
 _SHARED: dict[str, Spelling] = {
-    **{name: _pointwise(name) for name in OPS if name not in ("gelu_tanh", "normal_cdf", "binade", "mix")},
+    **{name: _pointwise(name) for name in OPS if name not in _OWN_OPS},
     **{alias: _pointwise(name) for alias, name in _ALIASES.items()},
     **{name: _cast(dtype) for name, dtype in _CASTS.items()},
     **{name: _reduction(getattr(reducing, name)) for name in _REDUCTIONS},

@@ -41,12 +41,21 @@ class ScatterConfig(PointwiseConfig):
     family = "scatter"
     header = "auxiliary/scatter.cuh"
     struct = "Scatter"
+    warps = 8
 
     index: DType
     element: DType
 
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.warp_rows, self.warps * self.part.columns
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * self.threads
+
     def constants(self) -> dict[str, Constant]:
-        return super().constants() | {"RowIndex": self.index, "Element": self.element}
+        return super().constants() | {"warps": self.warps, "RowIndex": self.index, "Element": self.element}
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,7 @@ class WgmmaConfig(KernelConfig):
     terms: Terms = ONE_TERM
     span: int = 0
     conditional: bool = False
+    held_panels: int = 0  # of fetched inputs, that wait in registers for a slot
 
     @property
     def tile_n(self) -> int:
@@ -172,7 +173,7 @@ class WgmmaConfig(KernelConfig):
             return _EVEN_SHARE
         # The producers of byte planes need more than the least.
         spares_producers = self.method.summing is Summing.BYTES or self.loop_registers <= _FITS_GROWN_SHARE
-        return _GROWN_SHARE if spares_producers else _LARGEST_SHARE
+        return _GROWN_SHARE if spares_producers and not self.held_panels else _LARGEST_SHARE
 
     @property
     def moves_registers(self) -> bool:
@@ -219,6 +220,7 @@ class WgmmaConfig(KernelConfig):
                 "b_arrays": self.products.b_arrays * self.terms.number,
             },
             **{"main_loops": self.products.loops, "tile_n": self.tile_n, "span": self.span},
+            **{"held_panels": self.held_panels},
             **{"result_bytes": self.result_bytes, "panelled_results": self.panelled_results},
             **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
         }

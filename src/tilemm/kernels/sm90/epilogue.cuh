@@ -1,7 +1,7 @@
 // The TileEpilogue. Each warp works alone, with its own panels of shared memory, so no warp ever waits for another.
 #pragma once
 #include "epilogue/fragments.cuh"
-#include "sm90/panels.cuh"
+#include "sm90/panel_fetcher.cuh"
 #include "sm90/parts.cuh"
 
 namespace tilemm {
@@ -10,7 +10,7 @@ template <class Cfg, class Epilogue>
 class WarpEpilogue {
   using Fragments = FragmentEpilogue<Epilogue, Cfg::strips, kGroupRows, Cfg::tile_n>;
   using Writer = PanelWriter<Cfg::store, Cfg::store_slots, Cfg::result_bytes>;
-  using Fetcher = PanelFetcher<Epilogue, Cfg::fetch_slots>;
+  using Fetcher = PanelFetcher<Epilogue, Cfg::fetch_slots, Cfg::held_panels>;
   static constexpr int kPanels = Cfg::strips * Fragments::panels;
 
  public:
@@ -22,15 +22,24 @@ class WarpEpilogue {
       : epilogue_(epilogue), result_maps_(result_maps), writer_(sizes, memory),
         fetcher_(epilogue, sizes, memory + Writer::shared_bytes), sizes_(sizes) {}
 
+  struct Inputs {
+    Fragments fragments;
+    typename Fetcher::Registers held;
+  };
+
   // Starts the loads of a tile's inputs, which then arrive during its main loop.
-  TM_DEVICE Fragments prefetch(Tile origin) {
-    const Fragments fragments(epilogue_, sizes_, origin);
+  TM_DEVICE Inputs prefetch(Tile origin) {
+    Inputs inputs{{epilogue_, sizes_, origin}, {}};
 #pragma unroll
-    for (int i = 0; i < Cfg::fetch_slots; ++i) fetch(fragments, i);
-    return fragments;
+    for (int i = 0; i < Cfg::fetch_slots; ++i) fetch(inputs, i);
+#pragma unroll
+    for (int i = Cfg::fetch_slots; i < Cfg::fetch_slots + Cfg::held_panels; ++i)
+      fetcher_.hold(inputs.held, i, inputs.fragments.corner(strip_of(i), panel_of(i)), columns_of(i));
+    return inputs;
   }
 
-  TM_DEVICE void finish(Fragments& fragments, TileAccumulators<Cfg>& acc) {
+  TM_DEVICE void finish(Inputs& inputs, TileAccumulators<Cfg>& acc) {
+    Fragments& fragments = inputs.fragments;
     for_each_index<kPanels>([&](auto number) {
       constexpr int strip = strip_of(number.value), panel = panel_of(number.value);
       if constexpr (Cfg::products == Products::interleaved && panel == 0) separate_columns(acc[strip]);
@@ -44,7 +53,7 @@ class WarpEpilogue {
           fragments.store_direct(epilogue_.result(which), results, strip, panel);
       });
       // Only now, when the results have left their registers, is there room for its addresses.
-      fetch(fragments, number.value + Cfg::fetch_slots);
+      fetch(inputs, number.value + Cfg::fetch_slots);
       fragments.reduce(values, strip, panel);
     });
   }
@@ -55,10 +64,10 @@ class WarpEpilogue {
   // From left to right, so that neighbouring stores follow each other. A reduction down columns needs the other order.
   static constexpr int strip_of(int i) { return Epilogue::reduces_down ? i % Cfg::strips : i / Fragments::panels; }
   static constexpr int panel_of(int i) { return Epilogue::reduces_down ? i / Cfg::strips : i % Fragments::panels; }
+  static constexpr int columns_of(int i) { return i < kPanels ? 8 * Fragments::blocks_in(panel_of(i)) : 0; }
 
-  TM_DEVICE void fetch(const Fragments& fragments, int i) {
-    const int panel = panel_of(i);
-    fetcher_.start(i, fragments.corner(strip_of(i), panel), i < kPanels ? 8 * Fragments::blocks_in(panel) : 0);
+  TM_DEVICE void fetch(const Inputs& inputs, int i) {
+    fetcher_.start(inputs.held, i, inputs.fragments.corner(strip_of(i), panel_of(i)), columns_of(i));
   }
 
   const Epilogue& epilogue_;

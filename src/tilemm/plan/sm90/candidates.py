@@ -47,6 +47,7 @@ _WORKING_REGISTERS = 12  # addresses and loop state
 _PANEL_REGISTERS = {1: 16, 2: 16, 4: 32, 8: 96}  # a panel of one result on its way out, by its element's bytes
 _WIDE_ACCUMULATOR_PANEL = 32  # the same for 8 bytes, where the accumulators have that width already
 _ELEMENT_INPUT, _FETCHED_INPUT = 24, 14  # for each register of an input's element: its loads are in flight together
+_ALL_FETCHED_INPUTS = 48  # shared memory is near, so the assembler does not start more loads than this
 _CALL_REGISTERS = 96  # that outlined maths may overwrite
 _INSTRUCTIONS_A_REGISTER = 4
 _SEPARATING_REGISTERS = 16  # for the shuffles that separate interleaved products
@@ -139,7 +140,8 @@ def _spare_registers(config: WgmmaConfig, traits: Traits) -> int:
         registers += (
             _WIDE_ACCUMULATOR_PANEL if size == config.method.accumulator_type.size == 8 else _PANEL_REGISTERS[size]
         )
-    registers += _ELEMENT_INPUT * epilogue.registers(Role.ELEMENT) + _FETCHED_INPUT * epilogue.registers(Role.FETCHED)
+    registers += _ELEMENT_INPUT * epilogue.registers(Role.ELEMENT)
+    registers += min(_FETCHED_INPUT * epilogue.registers(Role.FETCHED), _ALL_FETCHED_INPUTS)
     registers += epilogue.cost // _INSTRUCTIONS_A_REGISTER
     if epilogue.outlined:
         registers += _CALL_REGISTERS
@@ -153,11 +155,14 @@ def _spare_registers(config: WgmmaConfig, traits: Traits) -> int:
 
 
 def _is_wasteful(config: WgmmaConfig, problem: Problem, swap: bool, fixed_n: bool) -> bool:
-    """Whether a tile of half the size would do as well. The smallest ones are always kept."""
+    """Whether a tile of half the size, or of a head's width, would do as well. The smallest ones are always kept."""
     m, n = config.tiling.m, config.tile_n
     if swap and not problem.n <= n <= _SWAP_UP_TO:
         return True
-    return (m > GROUP_ROWS and m >= 2 * problem.m) or (n > _NARROW_COLUMNS and n >= 2 * problem.n and not fixed_n)
+    if config.tiling.ping_pong and n % PANEL_COLUMNS and problem.results and problem.mergings:
+        return True  # such an epilogue sets the pace, and takes as long for a narrower last panel as for a whole one
+    too_wide = n >= 2 * problem.n or (problem.n % PANEL_COLUMNS == 0 and n > problem.n and problem.heads > 1)
+    return (m > GROUP_ROWS and m >= 2 * problem.m) or (n > _NARROW_COLUMNS and too_wide and not fixed_n)
 
 
 def _clusters(

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import lru_cache
 
-from tilemm.kernels.common.methods import Method
-from tilemm.kernels.epilogue.generator import Epilogue
-from tilemm.kernels.kernel import VECTOR_BYTES
-from tilemm.kernels.sm90.config import ONE_TERM, PANEL_COLUMNS, Products, Store, Terms, Tiling, WgmmaConfig, slab_length
+from tilemm.kernels.common.methods import Method, Summing
+from tilemm.kernels.epilogue.generator import Epilogue, Role
+from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE
+from tilemm.kernels.sm90.config import (
+    ONE_TERM,
+    PANEL_COLUMNS,
+    PANEL_ROWS,
+    Products,
+    Store,
+    Terms,
+    Tiling,
+    WgmmaConfig,
+    slab_length,
+)
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.operands import majors
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
@@ -18,6 +28,7 @@ from tilemm.plan.tensors import Tensor
 
 _WANTED_STAGES = 4  # with fewer, the main loop waits for memory
 _STORES_IN_FLIGHT = 2  # of each result: one panel is filled while the last one leaves
+_LIGHT_COST, _LIGHT_REGISTERS = 20, 36  # an epilogue of so many instructions needs no more registers than these
 
 
 class Multicast(Enum):
@@ -112,4 +123,18 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
         for stores in store_slots
     ]  # fmt: skip
     wanted = min(stages or _WANTED_STAGES, configs[-1].stages_within(shared_bytes))
-    return next(config for config in configs if config.stages_within(shared_bytes) >= wanted)
+    config = next(config for config in configs if config.stages_within(shared_bytes) >= wanted)
+    return replace(config, held_panels=_held_panels(config, epilogue))
+
+
+def _held_panels(config: WgmmaConfig, epilogue: Epilogue) -> int:
+    """While both consumers wait for an input, so do the tensor cores. A light epilogue has registers to spare."""
+    is_light = epilogue.cost <= _LIGHT_COST and not epilogue.reductions and not epilogue.registers(Role.ELEMENT)
+    is_plain = config.method.summing is Summing.WHOLE and config.products is not Products.INTERLEAVED
+    if config.tiling.ping_pong or not (config.fetch_slots and is_light and is_plain and config.store is Store.TMA):
+        return 0
+    panels = config.tiling.panels(config.products)
+    vectors = 2 * config.tiling.strips * epilogue.registers(Role.ROW) + 2 * panels * epilogue.registers(Role.COLUMN)
+    spare = config.registers - config.accumulator_registers - vectors - _LIGHT_REGISTERS
+    panel_registers = PANEL_ROWS * PANEL_COLUMNS * config.fetched_bytes // (4 * WARP_SIZE)
+    return max(0, min(panels - config.fetch_slots, spare // panel_registers))

@@ -1,0 +1,120 @@
+"""Exponentials, logarithms, roots, and the circular and hyperbolic functions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilemm.ir import special
+from tilemm.ir.ops.op import LOG2_E, Derivative, Op, Rule
+
+
+def _from_c(name: str, numpy: Callable[..., Any], *gradients: Derivative, cost: int) -> Op:
+    """A function of floats that C's library has by the same name."""
+    cuda = f"{name}({', '.join('xy'[: len(gradients)])})"
+    return Op(name, arity=len(gradients), rule=Rule.FLOAT, numpy=numpy, cuda=cuda, gradients=gradients, cost=cost)
+
+
+def _over_squared_length(f: Any, side: Any, x: Any, y: Any) -> Any:
+    length = f.hypot(x, y)  # its square could overflow
+    return f.where(length == 0, 0, side / length / length)
+
+
+TABLE = (
+    Op(
+        "exp",
+        rule=Rule.FLOAT,
+        numpy=np.exp,
+        cuda="exp(x)",
+        # The instruction flushes subnormal results, which bfloat16 can hold. Squaring keeps them.
+        cuda_fast=f"T root = ptx::exp2_approx(x * {LOG2_E / 2}f);\n  return root * root;",
+        gradients=(lambda f, g, out, x: g * out,),
+        cost=8,
+        fast_cost=4,
+    ),
+    Op(
+        "exp2",
+        rule=Rule.FLOAT,
+        numpy=np.exp2,
+        cuda="exp2(x)",
+        gradients=(lambda f, g, out, x: g * out * math.log(2),),
+        cost=5,
+    ),
+    Op("log", rule=Rule.FLOAT, numpy=np.log, cuda="log(x)", gradients=(lambda f, g, out, x: g / x,), cost=25),
+    Op(
+        "log2",
+        rule=Rule.FLOAT,
+        numpy=np.log2,
+        cuda="log2(x)",
+        gradients=(lambda f, g, out, x: g / (x * math.log(2)),),
+        cost=25,
+    ),
+    Op(
+        "log1p",
+        rule=Rule.FLOAT,
+        numpy=np.log1p,
+        cuda="log1p(x)",
+        gradients=(lambda f, g, out, x: g / (1 + x),),
+        cost=30,
+    ),
+    Op(
+        "sqrt",
+        rule=Rule.FLOAT,
+        numpy=np.sqrt,
+        cuda="sqrt(x)",
+        cuda_fast="ptx::sqrt_approx(x)",
+        gradients=(lambda f, g, out, x: g / (out + out),),
+        cost=10,
+        fast_cost=5,
+    ),
+    Op(
+        "rsqrt",
+        rule=Rule.FLOAT,
+        numpy=lambda x: 1 / np.sqrt(x),
+        cuda="rsqrt(x)",
+        gradients=(lambda f, g, out, x: g * -0.5 * out * out * out,),
+        cost=5,
+    ),
+    Op("sin", rule=Rule.FLOAT, numpy=np.sin, cuda="sin(x)", gradients=(lambda f, g, out, x: g * f.cos(x),), cost=100),
+    Op("cos", rule=Rule.FLOAT, numpy=np.cos, cuda="cos(x)", gradients=(lambda f, g, out, x: -g * f.sin(x),), cost=100),
+    Op(
+        "tanh",
+        rule=Rule.FLOAT,
+        numpy=np.tanh,
+        cuda="tanh(x)",
+        gradients=(lambda f, g, out, x: g * (1 - out * out),),
+        cost=18,
+    ),
+    Op(
+        "erf",
+        rule=Rule.FLOAT,
+        numpy=special.erf,
+        cuda="erf(x)",
+        gradients=(lambda f, g, out, x: g * f.exp(-(x * x)) * (2 / math.sqrt(math.pi)),),
+        cost=28,
+    ),
+    _from_c("erfc", special.erfc, lambda f, g, out, x: g * f.exp(-(x * x)) * (-2 / math.sqrt(math.pi)), cost=46),
+    _from_c("expm1", np.expm1, lambda f, g, out, x: g * f.exp(x), cost=22),
+    _from_c("log10", np.log10, lambda f, g, out, x: g / (x * math.log(10)), cost=26),
+    _from_c("cbrt", np.cbrt, lambda f, g, out, x: g / (3 * out * out), cost=18),
+    _from_c("tan", np.tan, lambda f, g, out, x: g * (1 + out * out), cost=100),
+    _from_c("asin", np.arcsin, lambda f, g, out, x: g * f.rsqrt((1 - x) * (1 + x)), cost=26),
+    _from_c("acos", np.arccos, lambda f, g, out, x: -g * f.rsqrt((1 - x) * (1 + x)), cost=28),
+    _from_c("atan", np.arctan, lambda f, g, out, x: g / (1 + x * x), cost=22),
+    _from_c("sinh", np.sinh, lambda f, g, out, x: g * f.cosh(x), cost=26),
+    _from_c("cosh", np.cosh, lambda f, g, out, x: g * f.sinh(x), cost=16),
+    _from_c("asinh", np.arcsinh, lambda f, g, out, x: g / f.hypot(x, 1), cost=48),
+    _from_c("acosh", np.arccosh, lambda f, g, out, x: g * f.rsqrt(x - 1) * f.rsqrt(x + 1), cost=48),
+    _from_c("atanh", np.arctanh, lambda f, g, out, x: g / ((1 - x) * (1 + x)), cost=40),
+    _from_c(
+        "atan2",
+        np.arctan2,
+        lambda f, g, out, x, y: g * _over_squared_length(f, y, x, y),
+        lambda f, g, out, x, y: -g * _over_squared_length(f, x, x, y),
+        cost=50,
+    ),
+    _from_c("hypot", np.hypot, lambda f, g, out, x, y: g * (x / out), lambda f, g, out, x, y: g * (y / out), cost=28),
+)
