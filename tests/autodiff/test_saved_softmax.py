@@ -119,9 +119,13 @@ def two_products_in_one_softmax(h, w, bias, labels):
     return entropy(h @ w.T + (h * h) @ (w * w).T, labels)
 
 
-@pytest.mark.parametrize("loss", [two_heads, two_products_in_one_softmax])
+def with_a_product_that_the_batch_shares(h, w, bias, labels):
+    return entropy(h @ w.T + h[0] @ (w * w).T, labels)
+
+
+@pytest.mark.parametrize("loss", [two_heads, two_products_in_one_softmax, with_a_product_that_the_batch_shares])
 @pytest.mark.parametrize("spread", [0.3, 90])
-def test_two_are_saved_in_one_call(loss, spread):
+def test_logits_from_several_products(loss, spread):
     assert_as_plain(loss, *arguments(spread=spread), tolerance=1e-9)
 
 

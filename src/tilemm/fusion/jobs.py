@@ -172,13 +172,15 @@ class Jobs:
             behind = pointwise_sources(self.nodes, [] if job.node is None else [job.node])
             return {position for position in behind if isinstance(self.nodes[position].op, Product)}
 
-        earlier, own = self._all_before(guess), products(guess)
+        # The guess may read a required node, and then waits for that one's job although its needs do not say so.
+        required = reduce(operator.or_, (home.jobs for home in self.required.values()), 0)
+        earlier, own = self._with_all_before(self.needs(guess) | required), products(guess)
         for job in self.all:
             if not job.bit & earlier and not own.isdisjoint(products(job)):
                 job.after |= self.needs(guess)
 
-    def _all_before(self, job: Job) -> int:
-        found, new = 0, self.needs(job)
+    def _with_all_before(self, jobs: int) -> int:
+        found, new = 0, jobs
         while new:
             found |= new
             new = reduce(operator.or_, (self.needs(self.all[number - 1]) for number in bits_of(new))) & ~found
