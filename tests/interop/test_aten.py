@@ -46,6 +46,11 @@ def check(text):
         "F.conv3d(images[:, None], w[:, None], padding=1), F.conv2d(images, w[:, :, :, :1], padding='same')",
         "F.avg_pool2d(images, 3, 2, 1, count_include_pad=False), F.avg_pool1d(x, 2), F.local_response_norm(images, 3)",
         "F.max_pool2d(images, 3, 2, 1), F.max_pool1d(x, 2, dilation=2), F.max_pool3d(images, 2)",
+        "F.conv_transpose2d(images, w, x[:, 0], (2, 3), (1, 2), (1, 0), dilation=(2, 1))",
+        "F.conv_transpose1d(images[0, :, :4], w[..., 0], stride=2, groups=2)",
+        "x.quantile(0.3, 1), x.quantile(torch.tensor([0, 0.5, 1], dtype=x.dtype), 0, True), x.quantile(0.9)",
+        "x.median(), x.round().median()",
+        "F.pad(x[:0], (1, 2))",
         "x.unfold(1, 3, 2), x.unfold(0, 2, 2)",
     ],
 )
@@ -73,7 +78,7 @@ def test_nan_is_the_largest_and_ties_keep_their_order(descending):
         (lambda x: x[x > 0], "shape depends on values. Use tm.where"),
         (lambda x: x if x.is_contiguous() else -x, r"Call \.contiguous\(\)"),
         (lambda x: x.repeat(1, 1000).topk(2), "4096 elements"),
-        (lambda x: torch.distributions.Normal(x, 1.0).log_prob(x), "validate_args=False"),
+        (lambda x: torch.distributions.Normal(x, 1.0, validate_args=True).log_prob(x), "validate_args=False"),
     ],
 )
 def test_a_refusal_names_its_cause(function, message):
@@ -101,6 +106,24 @@ def test_dropout_and_cross_entropy_are_tilemms_own():
         torch.manual_seed(0)
         outcomes.append(outcome(tm.fuse(lambda x, y: loss(dropout(x, 0.5), y)), (x, labels)))  # noqa: B023
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "operand",
+    [
+        lambda x: x / x.square().sum(-1, keepdim=True).sqrt(),
+        lambda x: x - x.mean(0),
+        lambda x: F.rms_norm(x, x.shape[-1:]),
+        lambda x: x.float() - x.mean(0),
+        lambda x: x - x.mean(0) + torch.ones(x.shape),
+    ],
+)
+def test_operands_have_the_type_that_they_have_in_eager_torch(operand):
+    def similarities(x, y):
+        return operand(x) @ operand(y).T
+
+    x, y = normal(4, 8).bfloat16(), normal(4, 8, seed=1).bfloat16()
+    torch.testing.assert_close(tm.fuse(similarities)(x, y), similarities(x, y), rtol=0.03, atol=0.03)
 
 
 def attend(x, w):

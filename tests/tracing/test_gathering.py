@@ -151,7 +151,7 @@ def test_gradients_against_jax():
     ("body", "error", "message"),
     [
         ("return x[x > 0]", tm.TraceError, "tm.where"),
-        ("x[x > 0] = x[0, 0, 0]", tm.TraceError, "only one value"),
+        ("x[x > 0] = x[0, 0, 0]", tm.TraceError, "the same values"),
         ("x[x[:1] > 0] = 0", tm.ShapeError, "mask of shape.*does not fit"),
         ("return x[:, np.arange(4) > 1]", tm.ShapeError, "mask of shape.*does not fit"),
         ("return x[x[0, 0, 0]]", tm.DTypeError, "must be integers"),

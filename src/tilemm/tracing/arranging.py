@@ -248,6 +248,8 @@ def roll(x: Any, shift: Any, axis: Any) -> Any:
 def pad(x: Any, widths: Sequence[tuple[Any, Any]], value: Any = 0) -> Any:
     """`widths` has a pair for each axis. A negative one cuts."""
     for axis, (before, after) in enumerate(widths):
+        if before == 0 and after == 0:
+            continue
         if before < 0 or after < 0:
             x = x[(slice(None),) * axis + (slice(-before if before < 0 else None, after if after < 0 else None),)]
         edges = [(*x.shape[:axis], width if width > 0 else 0, *x.shape[axis + 1 :]) for width in (before, after)]

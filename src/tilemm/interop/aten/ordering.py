@@ -5,10 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from tilemm.errors import ShapeError
-from tilemm.interop.aten.table import Unsupported, along, entry
+from tilemm.interop.aten.pointwise import lerp
+from tilemm.interop.aten.table import Unsupported, along, axes_of, entry, in_type, with_gradients
 from tilemm.ir.builder import user_place
-from tilemm.tracing import arranging, gathering, reducing
-from tilemm.tracing.functions import detach, where
+from tilemm.ir.dtypes import INT64
+from tilemm.ir.values import ArrayValue
+from tilemm.tracing import arranging, gathering, making, reducing
+from tilemm.tracing.functions import detach, floor, where
 
 _LONGEST_AXIS = 2**12  # the time grows with its square
 
@@ -53,6 +56,31 @@ def kth_smallest(x: Any, k: Any, dim: Any, keepdim: bool) -> Any:
     _size(x, dim, k if k > 0 else -1)
     found = _ranked(x, dim, x.scope.positions(1) + (k - 1), descends=False)
     return found if keepdim else tuple(along(one, dim, 0) for one in found)
+
+
+@entry("quantile.default", "quantile.scalar")
+def quantile(x: Any, shares: Any, dim: Any, keepdim: bool, *, interpolation: str) -> Any:
+    if interpolation != "linear":
+        raise Unsupported("its interpolation must be linear")
+    axes = axes_of(x, dim)
+    rows = x.reshaped([-1]) if dim is None or not x.ndim else arranging.move_axis(x, dim, -1)
+    shares = shares if isinstance(shares, ArrayValue) else making.full(x.scope, (), shares, x.type_.compute)
+    ordered, ranks = sort(rows, -1, False)[0], shares.reshaped([-1]) * (rows.shape[-1] - 1)
+    below, above = (gathering.take(ordered, rank.converted(INT64), -1) for rank in (floor(ranks), -floor(-ranks)))
+    found = in_type(lerp(below, above, ranks - floor(ranks)), x.type_)
+    largest = ordered[..., -1:]
+    found = arranging.move_axis(where(largest != largest, largest, found), -1, 0)
+    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis not in axes]
+    return arranging.copied(found.reshaped((*shares.shape, *kept)))
+
+
+@entry("median.default")
+def median_of_all(x: Any) -> Any:
+    """Equal elements share its gradient."""
+    keys = gathering.stored(detach(x).reshaped([-1]), 0)
+    middle = median(keys, 0, False)[0]
+    is_middle = ((keys == middle) | (keys != keys)).reshaped(x.shape)
+    return with_gradients(middle, (x, lambda g: where(is_middle, g / reducing.sum(is_middle), 0)))
 
 
 @entry("median.dim")

@@ -67,10 +67,18 @@ def unfold(x: Any, dim: Any, size: Any, step: Any) -> Any:
 
 @entry("convolution")
 def convolution(
-    x: Any, weight: Any, bias: Any, steps: Any, padding: Any, dilation: Any, is_transposed: bool, _: Any, groups: Any
+    x: Any,
+    weight: Any,
+    bias: Any,
+    steps: Any,
+    padding: Any,
+    dilation: Any,
+    is_transposed: bool,
+    extra: Any,
+    groups: Any,
 ) -> Any:
     if is_transposed:
-        raise Unsupported("tilemm has no kernel for a transposed convolution")
+        return _transposed_convolution(x, weight, bias, steps, padding, dilation, extra, groups)
     if x.ndim != weight.ndim or x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ShapeError(
             f"{user_place()}: {x.label} is {x.sizes} and {weight.label} is {weight.sizes}. "
@@ -90,6 +98,22 @@ def convolution(
         sums = contracting.einsum(f"ngc{places}{taps},goc{taps}->ngo{places}", patches, filters)
         result = arranging.flatten(sums, 1, 2)
     return result if bias is None else result + bias[(slice(None),) + (None,) * rank]
+
+
+def _transposed_convolution(
+    x: Any, weight: Any, bias: Any, steps: Any, padding: Any, dilation: Any, extra: Any, groups: Any
+) -> Any:
+    """An ordinary one, with the filters reversed and zeros between x's elements."""
+    rank = x.ndim - 2
+    sweeps = _sweeps(rank, weight.shape[2:], steps, padding, dilation)
+    for axis, (sweep, added) in enumerate(zip(sweeps, extra * rank, strict=False), start=2):
+        spread = arranging.pad(along(x, axis, None), [(0, 0)] * axis + [(0, sweep.step - 1)])
+        x = arranging.flatten(arranging.move_axis(spread, axis, axis + 1), axis, axis + 1)
+        edge = sweep.reach - 1 - sweep.padding
+        x = arranging.pad(x, [(0, 0)] * axis + [(edge, edge + added - (sweep.step - 1))])
+    grouped = arranging.unflatten(weight[(..., *[slice(None, None, -1)] * rank)], 0, (groups, -1))
+    filters = arranging.flatten(arranging.move_axis(grouped, 2, 1), 0, 1)
+    return convolution(x, filters, bias, 1, 0, dilation, False, 0, groups)
 
 
 def average_pool(
