@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from harness import assert_exact, integers, normal, wide
+from harness import assert_exact, integers, normal, plan_of, wide
 
 import tilemm as tm
 from tilemm.kernels.sm90.config import Tiling
@@ -120,3 +120,37 @@ def test_two_products_in_turn_swapped_and_split(backend, dtype, splits):
     size = 1 if dtype == tm.float16 else 300
     a, b, d = np.full((5, 512), size, dtype), np.full((512, 64), size, dtype), np.full((512, 64), size, dtype)
     assert_exact(backend.run(lambda a, b, d: a @ b + a @ d, a, b, d), np.full((5, 64), 1024 * size**2))
+
+
+def stored_by_heads(x, w, bias, full, rows):
+    z = (x @ w).reshape(x.shape[0], *bias.shape)
+    return ((z + bias) * rows[:, None, None] + full).transpose(1, 0, 2)
+
+
+def rotated(x, w, bias, full, rows):
+    z = (x @ w).reshape(x.shape[0], *bias.shape)
+    half = z.shape[-1] // 2
+    return z * full[:, :1] + np.concatenate([-z[..., half:], z[..., :half]], -1) * full[:, 1:2] + bias
+
+
+@pytest.mark.on("wgmma")
+@pytest.mark.parametrize(
+    ("function", "width", "order", "tiling", "multicast"),
+    [
+        (stored_by_heads, 32, "F", Tiling(128, 160, 2, ping_pong=True), Multicast.B),
+        (stored_by_heads, 64, "C", Tiling(128, 256, 2), Multicast.A),
+        (stored_by_heads, 96, "F", Tiling(256, 192, 2), Multicast.A),
+        (stored_by_heads, 128, "F", Tiling(128, 192, 2), Multicast.B),
+        (rotated, 64, "F", Tiling(128, 256, 2), Multicast.B),
+        (rotated, 128, "F", Tiling(128, 256, 2), Multicast.A),
+        (rotated, 128, "C", Tiling(256, 128, 2), Multicast.NONE),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
+def test_a_tile_spans_heads(backend, function, width, order, tiling, multicast):
+    backend.force(Schedule(tiling, multicast=multicast))
+    m, heads = ragged(backend, tiling)[0], 27 if backend.place == "gpu" else 7
+    x, w = integers(m, 72), integers(72, heads * width, order=order)
+    args = x, w, integers(heads, width), integers(m, heads, width, seed=1), integers(m, seed=2)
+    assert "across heads" in str(plan_of(function, args, choose=lambda *_: (Schedule(tiling), "")))
+    assert_exact(backend.run(function, *args), function(*map(wide, args)))

@@ -57,7 +57,8 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
     for tensor in problem.inputs:
         role = Role.ROW if tensor.column_stride == 0 else Role.COLUMN if tensor.row_stride == 0 else Role.ELEMENT
         size = tensor.dtype.size
-        if role is Role.ELEMENT and size <= room and comes_in_runs(tensor, VECTOR_BYTES // size):
+        fetchable = role is Role.ELEMENT and size <= room and comes_in_runs(tensor, VECTOR_BYTES // size)
+        if fetchable and tensor.suits_tma(problem.m, problem.n):
             role, room = Role.FETCHED, room - size
         elif role is Role.ELEMENT and width == RUN and comes_in_runs(tensor, RUN):
             role = Role.IN_RUNS

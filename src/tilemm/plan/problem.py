@@ -88,6 +88,7 @@ class Problem(Elementwise):
     scatters: bool = False  # see fusion/chain.py, for this and the next two
     joined: Joined | None = None
     only_if: Tensor | None = None
+    head_columns: int = 0  # if its columns are those of all its heads: see sm90/heads.py
     prepared_for: Method | None = None  # once its operands are as the tensor cores read them
 
     @property
@@ -152,4 +153,6 @@ class Problem(Elementwise):
         sizes = (" plus " if self.joined else " and ").join(shapes) or f"{self.m}x{self.n}"
         if self.batches > 1:
             sizes = f"{self.batches} of {sizes}"
+        if self.head_columns:
+            sizes = f"{sizes}, across heads of {self.head_columns},"
         return f"{sizes} {method}" if method else sizes

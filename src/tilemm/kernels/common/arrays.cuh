@@ -49,9 +49,9 @@ struct Table {
   }
 };
 
-// An aligned row-major input that a kernel may fetch into shared memory ahead of its use. `Before` is the
-// sum of the element sizes of the fetched inputs before it.
-template <class T, int Before>
+// An aligned row-major input that a kernel may fetch into shared memory ahead of its use. `Number` counts the
+// fetched inputs before it, and `Before` adds up their elements' sizes.
+template <class T, int Number, int Before>
 struct Fetched : Matrix<T> {};
 
 // An input whose rows are whole, aligned runs of 4.

@@ -7,9 +7,10 @@ namespace tilemm {
 // `Lines` x `Length` elements, contiguous along a line. The tile is cut across its lines into slabs of at
 // most 128 bytes a line. Within a slab, a vector's place in its line is XORed with bits of the line's number,
 // so that the same vector of 8 neighbouring lines lies in 8 different groups of banks.
-template <class T, int Lines, int Length>
+// No slab crosses a multiple of `Piece`.
+template <class T, int Lines, int Length, int Piece = Length>
 struct SwizzledTile {
-  static constexpr int line_bytes = Length * sizeof(T) % 128 == 0 ? 128 : 64;
+  static constexpr int line_bytes = Piece * sizeof(T) % 128 == 0 ? 128 : 64;
   static constexpr int slab_length = line_bytes / sizeof(T);
   static constexpr int slab_bytes = Lines * line_bytes;
   static constexpr int slabs = Length / slab_length;

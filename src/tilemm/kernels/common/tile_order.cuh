@@ -25,6 +25,14 @@ struct Tile {
   u32 row, column;  // of its first element
 };
 
+// Narrow heads can be tiled as one wide matrix, in which they lie side by side. This turns a place in that matrix
+// into the place in its head, which is an inner batch. With no `HeadColumns` there is no such matrix.
+template <u32 HeadColumns>
+TM_DEVICE Tile in_its_head(Tile place) {
+  if constexpr (HeadColumns == 0) return place;
+  else return {{place.batch.outer, place.column / HeadColumns}, place.row, place.column % HeadColumns};
+}
+
 struct TileOrder {
   TM_FIELDS(TileOrder);
 

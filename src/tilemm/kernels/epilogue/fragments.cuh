@@ -33,8 +33,8 @@ TM_DEVICE void separate_columns(Accumulator (&acc)[Count]) {
   for (int i = 0; i < Count; ++i) acc[i] = separate[i];
 }
 
-// A warp's part of a tile: `Strips` strips, `StripGap` rows apart, of `Columns` columns.
-template <class Epilogue, int Strips, int StripGap, int Columns>
+// A warp's part of a tile: `Strips` strips, `StripGap` rows apart, of `Columns` columns. tile_order.cuh explains heads.
+template <class Epilogue, int Strips, int StripGap, int Columns, u32 HeadColumns = 0>
 class FragmentEpilogue {
  public:
   static constexpr int panels = ceil_div(Columns, kPanelColumns);
@@ -68,8 +68,8 @@ class FragmentEpilogue {
     for (int panel = 0; panel < panels; ++panel)
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const u32 column = corner(0, panel).column + 2 * ptx::lane_index() + i;
-        columns_[panel][i] = epilogue.load_column(origin.batch, smaller(column, sizes.n - 1));
+        const Tile at = nearest(0, corner(0, panel).column + 2 * ptx::lane_index() + i);
+        columns_[panel][i] = epilogue.load_column(at.batch, at.column);
       }
   }
 
@@ -89,8 +89,7 @@ class FragmentEpilogue {
 #pragma unroll
       for (int sum = 0; sum < 4; ++sum) {
         const int half = sum / 2, i = sum % 2, first = (panel * kPanelBlocks + block) * 4 + sum;
-        const Place place{origin_.batch, smaller(row_of(strip, half), sizes_.m - 1),
-                          smaller(column_of(panel, block) + i, sizes_.n - 1), block, half, i};
+        const Place place{nearest(row_of(strip, half), column_of(panel, block) + i), block, half, i};
         const auto element = epilogue_.load_element([&](const auto& input) { return read(input, place, fetched); });
         const typename Epilogue::Accumulators products{
             {acc[first], acc[first + (Epilogue::products - 1) * Columns / 2]}};
@@ -121,9 +120,11 @@ class FragmentEpilogue {
     for (int half = 0; half < 2; ++half) {
       if (row_of(strip, half) >= sizes_.m) continue;
 #pragma unroll
-      for (int block = 0; block < kPanelBlocks; ++block)
-        if (block < blocks_in(panel))
-          store_run(to, sizes_, origin_.batch, row_of(strip, half), column_of(panel, block), results[block][half]);
+      for (int block = 0; block < kPanelBlocks; ++block) {
+        if (block >= blocks_in(panel) || (HeadColumns && column_of(panel, block) >= sizes_.n)) continue;
+        const Tile at = in_its_head<HeadColumns>({origin_.batch, row_of(strip, half), column_of(panel, block)});
+        store_run(to, sizes_, at.batch, at.row, at.column, results[block][half]);
+      }
     }
   }
 
@@ -134,19 +135,22 @@ class FragmentEpilogue {
 
  private:
   struct Place {
-    Batch batch;
-    u32 row, column;
+    Tile at;
     int block, half, neighbour;
   };
 
   template <class Input, class FetchedPanel>
   static TM_DEVICE auto read(const Input& input, Place place, FetchedPanel) {
-    return input.load(place.batch, place.row, place.column);
+    return input.load(place.at.batch, place.at.row, place.at.column);
   }
 
-  template <class T, int Before, class FetchedPanel>
-  static TM_DEVICE T read(const Fetched<T, Before>& input, Place place, FetchedPanel fetched) {
+  template <class T, int Number, int Before, class FetchedPanel>
+  static TM_DEVICE T read(const Fetched<T, Number, Before>& input, Place place, FetchedPanel fetched) {
     return fetched.pair(input, place.block, place.half).at[place.neighbour];
+  }
+
+  TM_DEVICE Tile nearest(u32 row, u32 column) const {
+    return in_its_head<HeadColumns>({origin_.batch, smaller(row, sizes_.m - 1), smaller(column, sizes_.n - 1)});
   }
 
   TM_DEVICE u32 row_of(int strip, int half) const { return origin_.row + Layout::row(2 * strip + half); }

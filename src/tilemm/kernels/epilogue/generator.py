@@ -144,6 +144,7 @@ class Epilogue:
         formula, steps = self.formula, self.formula.steps
         used = dict.fromkeys(self._function(number) for number, step in enumerate(steps) if step.op in OPS)
         counts = {"products": self.products, "results": len(formula.outputs), "reductions": len(self.reductions)}
+        fetched = len(self._numbers(Role.FETCHED))
         traits = {
             "reduces_down": any(reducer.down and not reducer.across for reducer in self.reductions),
             "has_columns": bool(self._numbers(Role.COLUMN)),
@@ -156,7 +157,7 @@ class Epilogue:
             f"  using Accumulator = {(*formula.accumulator_types, FLOAT32)[0].cuda};",
             "  using Accumulators = Vector<Accumulator, 2>;",
             f"  static constexpr int {', '.join(f'{name} = {count}' for name, count in counts.items())};",
-            f"  static constexpr int fetched_bytes = {self.fetched_bytes};",
+            f"  static constexpr int fetched = {fetched}, fetched_bytes = {self.fetched_bytes};",
             *(f"  static constexpr bool {name} = {str(value).lower()};" for name, value in traits.items()),
             "",
             *(f"  {field}" for fields in self._fields.values() for field in fields),
@@ -188,8 +189,8 @@ class Epilogue:
     def _field_type(self, number: int) -> str:
         spec = self.inputs[number]
         if spec.role is Role.FETCHED:
-            before = sum(other.dtype.size for other in self.inputs[:number] if other.role is Role.FETCHED)
-            return f"Fetched<{spec.dtype.cuda}, {before}>"
+            before = [other.dtype.size for other in self.inputs[:number] if other.role is Role.FETCHED]
+            return f"Fetched<{spec.dtype.cuda}, {len(before)}, {sum(before)}>"
         if spec.role is Role.IN_RUNS:
             return f"InRuns<{spec.dtype.cuda}>"
         return f"{'Position' if spec.is_position else 'Table' if spec.is_table else 'Matrix'}<{spec.dtype.cuda}>"

@@ -95,6 +95,12 @@ TM_DEVICE void tma_load(void* to, const TensorMap* map, Coordinates c, Mbarrier*
                   "r"(shared_address(bar)), "l"(policy) : "memory");
 }
 
+// Brings a box as far as L2.
+TM_DEVICE void tma_prefetch(const TensorMap* map, Coordinates c) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               :: "l"(map), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]) : "memory");
+}
+
 // One read from L2 lands at the same place, and signals the same barrier, in each block of `ranks`.
 TM_DEVICE void tma_load_multicast(void* to, const TensorMap* map, Coordinates c, Mbarrier* bar, u16 ranks, u64 policy) {
   asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"

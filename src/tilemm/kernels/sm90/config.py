@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from tilemm.kernels.common.methods import LINE_BYTES, Method, Summing
 from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part, ceil_div
 from tilemm.kernels.structs import Constant
 
-MAX_STAGES = 32  # their barriers must fit _BARRIER_BYTES
+MAX_STAGES, MAX_FETCH_SLOTS = 32, 7  # their barriers must fit _BARRIER_BYTES
 GROUP_ROWS = 64  # of one wgmma
 GROUP_WARPS = 4
 PANEL_ROWS, PANEL_COLUMNS = 16, 64
@@ -67,7 +68,19 @@ class Terms(NamedTuple):
     first_is_scaled: bool = False
 
 
-ONE_TERM = Terms()
+class Heads(NamedTuple):
+    """Of a matrix that is tiled across its heads: see common/tile_order.cuh."""
+
+    columns: int = 0
+    share_fetches: bool = False  # all the panels of a strip have the same fetched inputs
+
+    @property
+    def piece(self) -> int:
+        """Tiles and slabs start on multiples of this."""
+        return math.gcd(self.columns, PANEL_COLUMNS)
+
+
+ONE_TERM, NO_HEADS = Terms(), Heads()
 
 
 class Tiling(NamedTuple):
@@ -91,6 +104,9 @@ class Tiling(NamedTuple):
     def panels(self, products: Products) -> int:
         """A warp's, in one tile."""
         return self.strips * ceil_div(self.n // products.count, PANEL_COLUMNS)
+
+    def fetches(self, products: Products, heads: Heads) -> int:
+        return self.strips if heads.share_fetches else self.panels(products)
 
     @property
     def warps(self) -> int:
@@ -129,9 +145,9 @@ class WgmmaConfig(KernelConfig):
     result_bytes: int  # an element of a panel
     fetched_bytes: int
     terms: Terms = ONE_TERM
+    heads: Heads = NO_HEADS
     span: int = 0
     conditional: bool = False
-    held_panels: int = 0  # of fetched inputs, that wait in registers for a slot
 
     @property
     def tile_n(self) -> int:
@@ -173,7 +189,7 @@ class WgmmaConfig(KernelConfig):
             return _EVEN_SHARE
         # The producers of byte planes need more than the least.
         spares_producers = self.method.summing is Summing.BYTES or self.loop_registers <= _FITS_GROWN_SHARE
-        return _GROWN_SHARE if spares_producers and not self.held_panels else _LARGEST_SHARE
+        return _GROWN_SHARE if spares_producers else _LARGEST_SHARE
 
     @property
     def moves_registers(self) -> bool:
@@ -220,7 +236,7 @@ class WgmmaConfig(KernelConfig):
                 "b_arrays": self.products.b_arrays * self.terms.number,
             },
             **{"main_loops": self.products.loops, "tile_n": self.tile_n, "span": self.span},
-            **{"held_panels": self.held_panels},
+            **{"head_columns": self.heads.columns, "heads_share_fetches": self.heads.share_fetches},
             **{"result_bytes": self.result_bytes, "panelled_results": self.panelled_results},
             **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
         }

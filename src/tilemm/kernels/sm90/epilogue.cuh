@@ -8,43 +8,51 @@ namespace tilemm {
 
 template <class Cfg, class Epilogue>
 class WarpEpilogue {
-  using Fragments = FragmentEpilogue<Epilogue, Cfg::strips, kGroupRows, Cfg::tile_n>;
-  using Writer = PanelWriter<Cfg::store, Cfg::store_slots, Cfg::result_bytes>;
-  using Fetcher = PanelFetcher<Epilogue, Cfg::fetch_slots, Cfg::held_panels>;
+  using Fragments = FragmentEpilogue<Epilogue, Cfg::strips, kGroupRows, Cfg::tile_n, Cfg::head_columns>;
+  using Writer = PanelWriter<Cfg::store, Cfg::store_slots, Cfg::result_bytes, Cfg::head_columns>;
+  using Fetcher = PanelFetcher<Epilogue, Cfg::fetch_slots, Cfg::head_columns>;
   static constexpr int kPanels = Cfg::strips * Fragments::panels;
+  // Where all heads have the same inputs, as in a rotary embedding, one fetch serves a whole strip.
+  static constexpr int kPanelsAFetch = Cfg::heads_share_fetches ? Fragments::panels : 1;
+  static constexpr int kFetches = Cfg::fetch_slots ? kPanels / kPanelsAFetch : 0;
 
  public:
   using Function = Epilogue;
-  static constexpr bool stores_by_tma = Cfg::store == Store::tma;
+  using Barriers = typename Fetcher::Barriers;
+  static constexpr bool uses_tma = Cfg::store == Store::tma || kFetches > 0;
+  static constexpr int maps = Epilogue::results + Epilogue::fetched;  // in this order
   static constexpr int shared_bytes = Writer::shared_bytes + Fetcher::shared_bytes;
 
-  TM_DEVICE WarpEpilogue(const Epilogue& epilogue, const Sizes& sizes, const TensorMap* result_maps, u8* memory)
-      : epilogue_(epilogue), result_maps_(result_maps), writer_(sizes, memory),
-        fetcher_(epilogue, sizes, memory + Writer::shared_bytes), sizes_(sizes) {}
-
-  struct Inputs {
-    Fragments fragments;
-    typename Fetcher::Registers held;
-  };
+  TM_DEVICE WarpEpilogue(const Epilogue& epilogue, const Sizes& sizes, const TensorMap* first_map, Barriers& barriers,
+                         u8* memory)
+      : epilogue_(epilogue), result_maps_(first_map), writer_(sizes, memory),
+        fetcher_(epilogue, sizes, first_map + Epilogue::results, barriers, memory + Writer::shared_bytes),
+        sizes_(sizes) {}
 
   // Starts the loads of a tile's inputs, which then arrive during its main loop.
-  TM_DEVICE Inputs prefetch(Tile origin) {
-    Inputs inputs{{epilogue_, sizes_, origin}, {}};
+  TM_DEVICE Fragments prefetch(Tile origin) {
+    const Fragments fragments(epilogue_, sizes_, origin);
 #pragma unroll
-    for (int i = 0; i < Cfg::fetch_slots; ++i) fetch(inputs, i);
-#pragma unroll
-    for (int i = Cfg::fetch_slots; i < Cfg::fetch_slots + Cfg::held_panels; ++i)
-      fetcher_.hold(inputs.held, i, inputs.fragments.corner(strip_of(i), panel_of(i)), columns_of(i));
-    return inputs;
+    for (int i = 0; i < kFetches; ++i) {
+      if (i < Cfg::fetch_slots) fetcher_.start(i, corner_of_fetch(fragments, i));
+      else fetcher_.bring_to_l2(corner_of_fetch(fragments, i));
+    }
+    return fragments;
   }
 
-  TM_DEVICE void finish(Inputs& inputs, TileAccumulators<Cfg>& acc) {
-    Fragments& fragments = inputs.fragments;
+  // In place of `finish`. Shared memory must outlive the copies that write it.
+  TM_DEVICE void abandon() {
+    for (int i = 0; i < Cfg::fetch_slots; ++i) fetcher_.await(i);
+  }
+
+  TM_DEVICE void finish(Fragments& fragments, TileAccumulators<Cfg>& acc) {
     for_each_index<kPanels>([&](auto number) {
       constexpr int strip = strip_of(number.value), panel = panel_of(number.value);
+      constexpr int fetch = number.value / kPanelsAFetch, next = fetch + Cfg::fetch_slots;
       if constexpr (Cfg::products == Products::interleaved && panel == 0) separate_columns(acc[strip]);
+      if constexpr (kFetches > 0 && number.value % kPanelsAFetch == 0) fetcher_.await(fetch);
       typename Fragments::Panel values;
-      fragments.compute(values, acc[strip], strip, panel, fetcher_.await(number.value));
+      fragments.compute(values, acc[strip], strip, panel, fetcher_.slot(fetch));
       fragments.for_each_result(values, panel, [&](auto which, const auto& results) {
         // A last, narrower panel does not fill the tensor map's box.
         if constexpr (Cfg::panelled_results >> which.value & 1 && Fragments::blocks_in(panel) == kPanelBlocks)
@@ -52,8 +60,8 @@ class WarpEpilogue {
         else
           fragments.store_direct(epilogue_.result(which), results, strip, panel);
       });
-      // Only now, when the results have left their registers, is there room for its addresses.
-      fetch(inputs, number.value + Cfg::fetch_slots);
+      if constexpr (next < kFetches && (number.value + 1) % kPanelsAFetch == 0)
+        fetcher_.start(next, corner_of_fetch(fragments, next));
       fragments.reduce(values, strip, panel);
     });
   }
@@ -64,10 +72,9 @@ class WarpEpilogue {
   // From left to right, so that neighbouring stores follow each other. A reduction down columns needs the other order.
   static constexpr int strip_of(int i) { return Epilogue::reduces_down ? i % Cfg::strips : i / Fragments::panels; }
   static constexpr int panel_of(int i) { return Epilogue::reduces_down ? i / Cfg::strips : i % Fragments::panels; }
-  static constexpr int columns_of(int i) { return i < kPanels ? 8 * Fragments::blocks_in(panel_of(i)) : 0; }
 
-  TM_DEVICE void fetch(const Inputs& inputs, int i) {
-    fetcher_.start(inputs.held, i, inputs.fragments.corner(strip_of(i), panel_of(i)), columns_of(i));
+  static TM_DEVICE Tile corner_of_fetch(const Fragments& fragments, int i) {
+    return fragments.corner(strip_of(i * kPanelsAFetch), panel_of(i * kPanelsAFetch));
   }
 
   const Epilogue& epilogue_;

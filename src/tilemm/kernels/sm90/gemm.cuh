@@ -28,6 +28,7 @@ struct WgmmaGemm {
   struct Barriers {
     PipelineBarriers<Cfg::max_stages> pipeline;
     Turns turns;
+    typename TileEpilogue::Barriers epilogues[kConsumerWarps];
   };
   static constexpr int kPanelsAt = 1024, kStagesAt = kPanelsAt + kConsumerWarps * TileEpilogue::shared_bytes;
   static_assert(sizeof(Barriers) <= kPanelsAt && kStagesAt == Cfg::fixed_bytes &&
@@ -42,12 +43,13 @@ struct WgmmaGemm {
     if (warp < kConsumerWarps && ptx::elect_one()) {
       pipeline.initialise(warp, LoaderA::arrivals + LoaderB::arrivals);
       if (Cfg::ping_pong && warp == kConsumerWarps - 1) barriers.turns.initialise();
+      barriers.epilogues[warp].initialise();
       ptx::fence_mbarrier_init();
     } else if (warp == kConsumerWarps && ptx::elect_one()) {
       for (const TensorMap& map : p.a_maps) ptx::prefetch_map(&map);
       for (const TensorMap& map : p.b_maps) ptx::prefetch_map(&map);
-      if constexpr (TileEpilogue::stores_by_tma)
-        for (const TensorMap& map : p.result_maps) ptx::prefetch_map(&map);
+      if constexpr (TileEpilogue::uses_tma)
+        for (const TensorMap& map : p.epilogue_maps) ptx::prefetch_map(&map);
     }
     // Nobody may signal a barrier that does not exist yet, here or in the cluster's other block.
     if (p.multicast().any()) ptx::sync_cluster<true>();
@@ -64,7 +66,7 @@ struct WgmmaGemm {
       }
     } else {
       if constexpr (Cfg::consumer_registers) ptx::grow_registers<Cfg::consumer_registers>();
-      consume(p, pipeline, barriers.turns, shared + kPanelsAt + warp * TileEpilogue::shared_bytes, warp);
+      consume(p, pipeline, barriers, shared + kPanelsAt + warp * TileEpilogue::shared_bytes, warp);
     }
   }
 
@@ -81,10 +83,11 @@ struct WgmmaGemm {
     }
   }
 
-  static TM_DEVICE void consume(const Params& p, Pipeline<Cfg>& pipeline, Turns& turns, u8* panels, u32 warp) {
+  static TM_DEVICE void consume(const Params& p, Pipeline<Cfg>& pipeline, Barriers& barriers, u8* panels, u32 warp) {
+    Turns& turns = barriers.turns;
     const u32 group = warp / kGroupWarps;
     const u32 group_row = Cfg::ping_pong ? 0 : group * Cfg::strips * kGroupRows;
-    TileEpilogue epilogue(p.epilogue, p.sizes, p.result_maps, panels);
+    TileEpilogue epilogue(p.epilogue, p.sizes, p.epilogue_maps, barriers.epilogues[warp], panels);
     ptx::wait_for_previous_kernel();
 
     Scheduler scheduler(p.scheduler, p.split_k, p.multicast());
@@ -111,8 +114,10 @@ struct WgmmaGemm {
 
       if constexpr (Cfg::splits_in_cluster)
         if (p.split_k.cluster_splits.value > 1 &&
-            !add_splits_in_cluster(acc, pipeline.memory(), p.split_k.cluster_splits, warp))
+            !add_splits_in_cluster(acc, pipeline.memory(), p.split_k.cluster_splits, warp)) {
+          epilogue.abandon();
           break;
+        }
       epilogue.finish(inputs, acc);
     }
     epilogue.drain();

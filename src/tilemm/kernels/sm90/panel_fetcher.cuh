@@ -1,95 +1,89 @@
-// Brings the epilogue's full-matrix inputs into a warp's panels, ahead of their use. Their rows are whole vectors.
-//
-// A tile's first `Slots` panels arrive in shared memory during its main loop. The next `Held` arrive in registers, and
-// move on when a slot is free. Any others are only asked for then.
+// Has TMA bring the epilogue's full-matrix inputs into a warp's panels, `Slots` panels ahead of their use.
 #pragma once
 #include "sm90/panels.cuh"
 
 namespace tilemm {
 
-template <class Epilogue, int Slots, int Held>
+template <class Epilogue, int Slots, u32 HeadColumns>
 class PanelFetcher {
+  template <class T> using Layout = PanelLayout<T, HeadColumns>;
   static constexpr int kPanelElements = kStripRows * kPanelColumns;
   static constexpr int kSlotBytes = Epilogue::fetched_bytes * kPanelElements;
-  static constexpr int kVectorsPerByte = kPanelElements / sizeof(Vector128) / kWarpSize;  // a lane's, of an element
 
  public:
   static constexpr int shared_bytes = Slots * kSlotBytes;
 
+  struct Barriers {
+    Mbarrier full[larger(Slots, 1)];
+
+    TM_DEVICE void initialise() {
+      for (int slot = 0; slot < Slots; ++slot) ptx::mbarrier_init(&full[slot], 1);
+    }
+  };
+
   struct Slot {
     u8* memory;
 
-    template <class T, int Before>
-    TM_DEVICE Pair<T> pair(const Fetched<T, Before>&, int block, int half) const {
-      return ptx::load_shared(lane_pair<T>(memory + Before * kPanelElements, block, half));
+    template <class T, int Number, int Before>
+    TM_DEVICE Pair<T> pair(const Fetched<T, Number, Before>&, int block, int half) const {
+      return ptx::load_shared(Layout<T>::lane_pair(memory + Before * kPanelElements, block, half));
     }
   };
 
-  struct Registers {
-    Vector128 vectors[larger(Held, 1)][larger(Epilogue::fetched_bytes * kVectorsPerByte, 1)];
-  };
+  TM_DEVICE PanelFetcher(const Epilogue& epilogue, const Sizes& sizes, const TensorMap* maps, Barriers& barriers,
+                         u8* memory)
+      : epilogue_(epilogue), sizes_(sizes), maps_(maps), barriers_(barriers), memory_(memory) {}
 
-  TM_DEVICE PanelFetcher(const Epilogue& epilogue, const Sizes& sizes, u8* memory)
-      : epilogue_(epilogue), sizes_(sizes), memory_(memory) {}
-
-  // For the tile's panel number `i`, which is one of the held ones.
-  TM_DEVICE void hold(Registers& held, int i, Tile corner, int columns) const {
-    for_each_vector(corner, columns, [&](int number, const Vector128* from, u32, bool exists) {
-      held.vectors[i - Slots][number] = exists ? ptx::load_global(from) : Vector128{};
+  // Starts to fill the slot of a tile's fetch number `i`.
+  TM_DEVICE void start(int i, Tile corner) const {
+    ptx::sync_warp();  // every lane has read what the slot held
+    if (!ptx::elect_one()) return;
+    Mbarrier* const full = &barriers_.full[slot_of(i)];
+    u32 bytes = 0;
+    for_each_box(corner, [&](const TensorMap*, ptx::Coordinates, u32, u32 size) { bytes += size; });
+    ptx::mbarrier_arrive_expect(full, bytes);
+    for_each_box(corner, [&](const TensorMap* map, ptx::Coordinates at, u32 offset, u32) {
+      ptx::tma_load(slot(i).memory + offset, map, at, full, ptx::kEvictNormally);
     });
   }
 
-  // Starts to fill the slot of panel `i`. With no columns it only keeps the count of groups.
-  TM_DEVICE void start(const Registers& held, int i, Tile corner, int columns) const {
-    if constexpr (Slots > 0) {
-      if (columns > 0) {
-        ptx::sync_warp();  // every lane has read what the slot held
-        for_each_vector(corner, columns, [&](int number, const Vector128* from, u32 offset, bool exists) {
-          auto* const to = reinterpret_cast<Vector128*>(slot(i).memory + offset);
-          if (Slots <= i && i < Slots + Held) ptx::store_shared(to, held.vectors[i - Slots][number]);
-          else if (exists) ptx::copy_async(to, from);
-        });
-      }
-      ptx::commit_copies();
-    }
+  // For a panel that has no slot yet, so that its wait will be short.
+  TM_DEVICE void bring_to_l2(Tile corner) const {
+    if (ptx::elect_one())
+      for_each_box(corner, [](const TensorMap* map, ptx::Coordinates at, u32, u32) { ptx::tma_prefetch(map, at); });
   }
 
-  TM_DEVICE Slot await(int i) const {
-    if constexpr (Slots > 0) {
-      ptx::wait_copies<Slots - 1>();
-      ptx::sync_warp();
-    }
-    return slot(i);
+  TM_DEVICE void await(int i) {
+    ptx::mbarrier_wait(&barriers_.full[slot_of(i)], phases_ >> slot_of(i) & 1);
+    phases_ ^= 1 << slot_of(i);
   }
+
+  TM_DEVICE Slot slot(int i) const { return {memory_ + slot_of(i) * kSlotBytes}; }
 
  private:
-  TM_DEVICE Slot slot(int i) const { return {memory_ + i % (Slots > 0 ? Slots : 1) * kSlotBytes}; }
+  static constexpr int slot_of(int i) { return i % larger(Slots, 1); }
 
-  // Visits this lane's vectors of a panel, each with its number, its address, and its offset in a slot.
+  // Calls `visit(map, coordinates, offset in a slot, bytes)` for each box of a panel, in all the inputs.
   template <class Visit>
-  TM_DEVICE void for_each_vector(Tile corner, int columns, Visit visit) const {
-    epilogue_.for_each_fetched([&](const auto& input) { for_each_vector_of(input, corner, columns, visit); });
+  TM_DEVICE void for_each_box(Tile corner, Visit visit) const {
+    epilogue_.for_each_fetched([&](const auto& input) { for_each_box_of(input, corner, visit); });
   }
 
-  template <class T, int Before, class Visit>
-  TM_DEVICE void for_each_vector_of(const Fetched<T, Before>& input, Tile corner, int columns, Visit visit) const {
-    constexpr u32 kVectorLength = sizeof(Vector128) / sizeof(T), kVectorsPerRow = kPanelColumns / kVectorLength;
-    constexpr u32 kRowsPerRound = kWarpSize / kVectorsPerRow;
-    const u32 position = ptx::lane_index() % kVectorsPerRow * kVectorLength,
-              first_row = ptx::lane_index() / kVectorsPerRow;
-    const u32 column = corner.column + position;
-    const bool column_exists = position < u32(columns) && column < sizes_.n;
-    const T* from = input.at(corner.batch, corner.row + first_row, 0) + column;
-#pragma unroll
-    for (u32 row = 0; row < kStripRows; row += kRowsPerRound, from += kRowsPerRound * input.strides.row)
-      visit(Before * kVectorsPerByte + row / kRowsPerRound, reinterpret_cast<const Vector128*>(from),
-            Before * kPanelElements + PanelLayout<T>::offset(first_row + row, position),
-            column_exists && corner.row + first_row + row < sizes_.m);
+  template <class T, int Number, int Before, class Visit>
+  TM_DEVICE void for_each_box_of(const Fetched<T, Number, Before>& input, Tile corner, Visit visit) const {
+    Layout<T>::for_each_slab(sizes_, corner, [&](Tile at, u32 offset) {
+      const u32 inner = input.strides.inner ? at.batch.inner : 0, outer = input.strides.outer ? at.batch.outer : 0;
+      visit(&maps_[Number], {{at.column, at.row, inner, outer}}, Before * kPanelElements + offset,
+            Layout<T>::slab_bytes);
+    });
   }
 
   const Epilogue& epilogue_;
   const Sizes& sizes_;
+  const TensorMap* const maps_;
+  Barriers& barriers_;
   u8* const memory_;
+  u32 phases_ = 0;  // a bit for each slot
 };
 
 }  // namespace tilemm

@@ -6,14 +6,24 @@
 
 namespace tilemm {
 
-template <class T> using PanelLayout = SwizzledTile<T, kStripRows, kPanelColumns>;
+// A slab is one box of a tensor map, and so lies in one head.
+template <class T, u32 HeadColumns>
+struct PanelLayout : SwizzledTile<T, kStripRows, kPanelColumns, HeadColumns % kPanelColumns ? 32 : kPanelColumns> {
+  // Where this lane's pair of one block of 8 columns lies.
+  static TM_DEVICE Pair<T>* lane_pair(u8* panel, int block, int half) {
+    const u32 lane = ptx::lane_index();
+    return reinterpret_cast<Pair<T>*>(panel + PanelLayout::offset(8 * half + lane / 4, 8 * block + lane % 4 * 2));
+  }
 
-// Where this lane's pair of one block of 8 columns lies in a panel.
-template <class T>
-TM_DEVICE Pair<T>* lane_pair(u8* panel, int block, int half) {
-  const u32 lane = ptx::lane_index();
-  return reinterpret_cast<Pair<T>*>(panel + PanelLayout<T>::offset(8 * half + lane / 4, 8 * block + lane % 4 * 2));
-}
+  // Calls `visit(place, offset in the panel)` for each slab that starts inside the matrix.
+  template <class Visit>
+  static TM_DEVICE void for_each_slab(const Sizes& sizes, Tile corner, Visit visit) {
+#pragma unroll
+    for (u32 slab = 0; slab < PanelLayout::slabs; ++slab)
+      if (const u32 column = corner.column + slab * PanelLayout::slab_length; corner.row < sizes.m && column < sizes.n)
+        visit(in_its_head<HeadColumns>({corner.batch, corner.row, column}), slab * PanelLayout::slab_bytes);
+  }
+};
 
 enum class Store {
   tma,     // aligned rows: the copy engine takes the panel, and the warp moves on
@@ -22,8 +32,9 @@ enum class Store {
 };
 
 // All the results that go through panels share its slots, which are sized for elements of `ElementBytes`.
-template <Store How, int Slots, int ElementBytes>
+template <Store How, int Slots, int ElementBytes, u32 HeadColumns>
 class PanelWriter {
+  template <class T> using Layout = PanelLayout<T, HeadColumns>;
   static constexpr int kSlotBytes = kStripRows * kPanelColumns * ElementBytes;
 
  public:
@@ -41,7 +52,7 @@ class PanelWriter {
       fill<T>(panel, results);
       ptx::fence_for_tma();
       ptx::sync_warp();
-      if (ptx::elect_one()) send<PanelLayout<T>>(map, panel, corner);
+      if (ptx::elect_one()) send<T>(map, panel, corner);
     } else if constexpr (How == Store::rows) {
       ptx::sync_warp();
       fill<T>(panel, results);
@@ -64,28 +75,26 @@ class PanelWriter {
       if constexpr (sizeof(T) == 2) {
         const u32 matrices[4] = {bit_cast<u32>(results[block][0]), bit_cast<u32>(results[block][1]),
                                  bit_cast<u32>(results[block + 1][0]), bit_cast<u32>(results[block + 1][1])};
-        ptx::store_matrices(panel + PanelLayout<T>::offset(lane % 16, 8 * block + lane / 16 * 8), matrices);
+        ptx::store_matrices(panel + Layout<T>::offset(lane % 16, 8 * block + lane / 16 * 8), matrices);
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          ptx::store_shared(lane_pair<T>(panel, block + i / 2, i % 2), results[block + i / 2][i % 2]);
+          ptx::store_shared(Layout<T>::lane_pair(panel, block + i / 2, i % 2), results[block + i / 2][i % 2]);
       }
     }
   }
 
-  template <class Layout>
+  template <class T>
   TM_DEVICE void send(const TensorMap& map, const u8* panel, Tile corner) const {
-#pragma unroll
-    for (u32 slab = 0; slab < Layout::slabs; ++slab)
-      if (const u32 column = corner.column + slab * Layout::slab_length; corner.row < sizes_.m && column < sizes_.n)
-        ptx::tma_store(&map, {{column, corner.row, corner.batch.inner, corner.batch.outer}},
-                       panel + slab * Layout::slab_bytes);
+    Layout<T>::for_each_slab(sizes_, corner, [&](Tile at, u32 offset) {
+      ptx::tma_store(&map, {{at.column, at.row, at.batch.inner, at.batch.outer}}, panel + offset);
+    });
     ptx::commit_tma_stores();
   }
 
   template <class T>
   TM_DEVICE void copy_rows(const Matrix<T>& result, const u8* panel, Tile corner) const {
-    using Layout = PanelLayout<T>;
+    static_assert(How != Store::rows || HeadColumns == 0);
     constexpr int kAtOnce = 4;
     const u32 lane = ptx::lane_index();
     T* to = result.at(corner.batch, corner.row, 0) + corner.column + lane;
@@ -95,7 +104,7 @@ class PanelWriter {
 #pragma unroll
       for (int i = 0; i < 2 * kAtOnce; ++i)
         values[i / 2][i % 2] = ptx::load_shared(
-            reinterpret_cast<const T*>(panel + Layout::offset(first + i / 2, lane + i % 2 * kWarpSize)));
+            reinterpret_cast<const T*>(panel + Layout<T>::offset(first + i / 2, lane + i % 2 * kWarpSize)));
 #pragma unroll
       for (int row = 0; row < kAtOnce; ++row, to += result.strides.row)
 #pragma unroll

@@ -55,7 +55,7 @@ class WgmmaParams(Struct):
     # Tensor maps lie on 128 bytes, so they come first.
     a_maps: Annotated[Sequence[Any], "TensorMap", "Cfg::a_arrays"]
     b_maps: Annotated[Sequence[Any], "TensorMap", "Cfg::b_arrays"]
-    result_maps: Annotated[Sequence[Any], "TensorMap", "larger(TileEpilogue::Function::results, 1)"]
+    epilogue_maps: Annotated[Sequence[Any], "TensorMap", "larger(TileEpilogue::maps, 1)"]
     a: Annotated[Struct, "typename LoaderA::Params"]
     b: Annotated[Struct, "typename LoaderB::Params"]
     stages: Divisor

@@ -11,8 +11,8 @@
 //     multiply<First>(acc, pipeline, k_blocks, first_row, all_issued) sets those from `First` on, and releases each
 //     stage. It calls `all_issued` when the tensor cores have their last work.
 //   TileEpilogue  what becomes of a warp's accumulators
-//     Function, TileEpilogue(function, sizes, maps, memory), prefetch(origin), finish(inputs, acc), drain(),
-//     shared_bytes, stores_by_tma
+//     Function, TileEpilogue(function, sizes, maps, barriers, memory), prefetch(origin), finish(inputs, acc) or
+//     abandon(), drain(), Barriers, shared_bytes, uses_tma
 #pragma once
 #include "common/tile_order.cuh"
 

@@ -8,6 +8,7 @@ template <class Cfg, class Shared>
 class TmaLoader {
   static constexpr u32 kRowBytes = Shared::Layout::bytes / Shared::rows, kArrayRows = Shared::rows / Shared::arrays;
   static constexpr u32 kSpread = !Shared::is_a && Cfg::products == Products::interleaved ? 2 : 1;
+  static constexpr u32 kHeadRows = Shared::is_a ? 0 : kSpread * Cfg::head_columns;  // no box crosses a head's end
 
  public:
   struct Params { TM_FIELDS(TmaLoaderParams); };
@@ -51,8 +52,9 @@ class TmaLoader {
 #pragma unroll 1
         for (u32 row = Multicasts ? (pipeline.rank() ^ i) * box : 0; row < loaded; row += Multicasts ? 2 * box : box) {
           u8* to = pipeline.stage() + Shared::offset + (i * kArrayRows + row) * kRowBytes;
-          const ptx::Coordinates at{{Shared::k_major ? k : first_row + row, Shared::k_major ? first_row + row : k,
-                                     batches[i].inner, batches[i].outer}};
+          const Tile place = in_its_head<kHeadRows>({batches[i], 0, first_row + row});
+          const ptx::Coordinates at{{Shared::k_major ? k : place.column, Shared::k_major ? place.column : k,
+                                     place.batch.inner, place.batch.outer}};
           if constexpr (Multicasts) ptx::tma_load_multicast(to, &maps_[product + i], at, full, 0b11, policy);
           else ptx::tma_load(to, &maps_[product + i], at, full, policy);
         }

@@ -20,6 +20,7 @@ from tilemm.kernels.sm90.config import (
 from tilemm.options import Config
 from tilemm.plan.launch import refusal, shared_memory_limit
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
+from tilemm.plan.sm90.heads import side_by_side, suits
 from tilemm.plan.sm90.launches import inbox_bytes
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
 from tilemm.plan.split_k import most_splits, partials_problem
@@ -75,9 +76,9 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
 
     found: list[Candidate] = []
     limit = None
-    for seen, swap, through_workspace in _forms(problem, may_swap, may_split):
+    for seen, swap, through_workspace, own_tilings in _forms(problem, tilings, may_swap, may_split):
         traits, workspace_splits = Traits.of(seen), most_splits(problem) if through_workspace else 0
-        for tiling in tilings:
+        for tiling in own_tilings:
             config = traits.config(tiling, target, pinned.stages)
             if broken := _broken_limit(config, target, pinned):
                 limit = limit if pinned.tile and limit else broken  # of the pinned tile, or else of the smallest
@@ -93,14 +94,19 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
     return [candidate for candidate, count in zip(found, spare, strict=True) if count == best or pinned.tile]
 
 
-def _forms(problem: Problem, may_swap: bool, may_split: bool) -> Iterator[tuple[Problem, bool, bool]]:
-    """Each problem that the main kernel could run, with whether it is swapped, and whether it writes partial sums."""
-    forms = [(problem, False)]
-    if may_split and most_splits(problem) > 1:
-        forms.append((partials_problem(problem, NO_SPLIT), True))
-    yield from ((seen, False, through_workspace) for seen, through_workspace in forms)
+def _forms(
+    problem: Problem, tilings: Sequence[Tiling], may_swap: bool, may_split: bool
+) -> Iterator[tuple[Problem, bool, bool, Sequence[Tiling]]]:
+    """Each problem that the main kernel could run: whether it is swapped, whether it writes partial sums, its tiles."""
+    wide = side_by_side(problem)
+    across_heads = [tiling for tiling in tilings if wide and suits(tiling, wide)]
+    if wide:
+        yield wide, False, False, across_heads
+    yield problem, False, False, [tiling for tiling in tilings if tiling not in across_heads]
+    partials = [partials_problem(problem, NO_SPLIT)] if may_split and most_splits(problem) > 1 else []
+    yield from ((seen, False, True, tilings) for seen in partials)
     if may_swap:
-        yield from ((seen.transposed(), True, through_workspace) for seen, through_workspace in forms)
+        yield from ((seen.transposed(), True, seen is not problem, tilings) for seen in (problem, *partials))
 
 
 def _tilings_of(pinned: Config, target: Target, line: int) -> Sequence[Tiling]:

@@ -10,8 +10,9 @@ from functools import lru_cache
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import LINE_BYTES
 from tilemm.kernels.common.params import Batch, Divisor, Scalar, ScalarSlot, Sizes
+from tilemm.kernels.epilogue.generator import Epilogue
 from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, ceil_div
-from tilemm.kernels.sm90.config import PANEL_COLUMNS, PANEL_ROWS, Products, Store, WgmmaConfig, slab_length
+from tilemm.kernels.sm90.config import PANEL_ROWS, Products, Store, WgmmaConfig, slab_length
 from tilemm.kernels.sm90.params import (
     ConditionalParams,
     JoinedLoaderParams,
@@ -26,7 +27,8 @@ from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partial
 from tilemm.plan.launch import Launch, PlanBuilder
 from tilemm.plan.parameters import TensorMap, address_of, pack, tile_order
 from tilemm.plan.problem import Problem
-from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
+from tilemm.plan.sm90.heads import head_by_head, side_by_side, suits
+from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits, fetched
 from tilemm.plan.split_k import add_split_k
 from tilemm.plan.tensors import Tensor
 
@@ -51,7 +53,11 @@ def add_wgmma(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     """The operands must be prepared already."""
 
     def add_main(main: Problem) -> None:
-        _add_main(builder, main.transposed() if schedule.swap else main, schedule, why)
+        if schedule.swap:
+            main = main.transposed()
+        elif not schedule.split_k.through_workspace and (wide := side_by_side(main)) and suits(schedule.tiling, wide):
+            main = wide
+        _add_main(builder, main, schedule, why)
 
     add_split_k(builder, problem, schedule.split_k, add_main)
 
@@ -73,7 +79,7 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     assert split_k.splits <= min(k_blocks), "a main loop cannot be empty"
     cluster_splits = Divisor.of(split_k.splits if split_k.in_cluster else 1)
     params = WgmmaParams(
-        *_tensor_maps(problem, schedule, config),
+        *_tensor_maps(problem, schedule, config, traits.epilogue),
         *_loaders(problem, schedule, config, one_wave=order.count == clusters),
         stages=Divisor.of(stages),
         split_k=SplitK(split_k.splits, *divmod(k_blocks[0], split_k.splits), cluster_splits),
@@ -105,15 +111,18 @@ def _notes(problem: Problem, schedule: Schedule, config: WgmmaConfig, stages: in
         yield f"multicast of {schedule.multicast.value}"
 
 
-def _tensor_maps(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> tuple[Maps, Maps, Maps]:
-    """Of A, of B and of the results."""
-    (a_box, b_box), planes, batch = boxes(problem, schedule, config), config.method.planes, problem.batch
-    own_a = problem.products[: config.a_arrays]
+def _tensor_maps(
+    problem: Problem, schedule: Schedule, config: WgmmaConfig, epilogue: Epilogue
+) -> tuple[Maps, Maps, Maps]:
+    """Of A, of B, and of the results and fetched inputs."""
+    (a_box, b_box), problem = boxes(problem, schedule, config), head_by_head(problem)
+    own_a, planes, batch = problem.products[: config.a_arrays], config.method.planes, problem.batch
     by_tma = config.panelled_results if config.store is Store.TMA else 0
+    panelled = [out if by_tma >> i & 1 else None for i, out in enumerate(problem.results)] + fetched(problem, epilogue)
     return (
         [_operand_map(a, batch, problem.m, k * planes, a_box, config.a_k_major) for a, _, k in own_a],
         [_operand_map(b, batch, problem.b_rows, k * planes, b_box, config.b_k_major) for _, b, k in problem.products],
-        [_result_map(problem, out) if by_tma >> i & 1 else None for i, out in enumerate(problem.results)] or [None],
+        [_panel_map(problem, tensor, config.heads.piece) if tensor else None for tensor in panelled] or [None],
     )
 
 
@@ -157,6 +166,8 @@ def tile_blocks(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> in
 
 
 def operand_bytes(problem: Problem) -> tuple[int, int]:
+    problem = head_by_head(problem)
+
     def size(operand: Tensor, rows: int, depth: int) -> int:
         batches = math.prod(operand.own_batch(problem.batch))
         return batches * rows * depth * problem.method.planes * operand.dtype.size
@@ -192,7 +203,9 @@ def boxes(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> tuple[in
     if config.b_k_major:
         # A cluster can multicast two stacked arrays by taking one each.
         sharers = 1 if config.products is Products.STACKED else schedule.sharers(Multicast.B)
-        b = _box_rows(problem.b_rows, b_array_rows(config), sharers)
+        rows = b_array_rows(config)
+        in_a_head = math.gcd(problem.head_columns * problem.spread, rows // sharers)
+        b = in_a_head if problem.head_columns else _box_rows(problem.b_rows, rows, sharers)
     return a, b
 
 
@@ -222,8 +235,6 @@ def _operand_map(operand: Tensor, batch: tuple[int, int], rows: int, depth: int,
     return TensorMap.of(operand.transposed(), batch, depth, rows, (box, line))
 
 
-def _result_map(problem: Problem, result: Tensor) -> TensorMap:
-    columns = problem.n + -problem.n % (VECTOR_BYTES // result.dtype.size)  # more only for one that is padded
-    return TensorMap.of(
-        result, problem.batch, problem.m, columns, (slab_length(PANEL_COLUMNS, result.dtype), PANEL_ROWS)
-    )
+def _panel_map(problem: Problem, tensor: Tensor, piece: int) -> TensorMap:
+    columns = problem.n + -problem.n % (VECTOR_BYTES // tensor.dtype.size)  # more only for a result that is padded
+    return TensorMap.of(tensor, problem.batch, problem.m, columns, (slab_length(piece, tensor.dtype), PANEL_ROWS))

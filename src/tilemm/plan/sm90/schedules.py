@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
 
-from tilemm.kernels.common.methods import Method, Summing
+from tilemm.kernels.common.methods import Method
 from tilemm.kernels.epilogue.generator import Epilogue, Role
-from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE
+from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.kernels.sm90.config import (
+    MAX_FETCH_SLOTS,
     ONE_TERM,
     PANEL_COLUMNS,
-    PANEL_ROWS,
+    Heads,
     Products,
     Store,
     Terms,
@@ -23,12 +24,12 @@ from tilemm.kernels.sm90.config import (
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.operands import majors
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
+from tilemm.plan.sm90.heads import head_by_head
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
 _WANTED_STAGES = 4  # with fewer, the main loop waits for memory
 _STORES_IN_FLIGHT = 2  # of each result: one panel is filled while the last one leaves
-_LIGHT_COST, _LIGHT_REGISTERS = 20, 36  # an epilogue of so many instructions needs no more registers than these
 
 
 class Multicast(Enum):
@@ -76,26 +77,34 @@ class Traits:
     stores: tuple[Store, ...]  # the best way for each result
     epilogue: Epilogue
     terms: Terms
+    heads: Heads
 
     @staticmethod
     def of(problem: Problem) -> Traits:
+        head_columns, problem = problem.head_columns, head_by_head(problem)
         products = Products.INTERLEAVED if problem.interleaved else Products.ONE
         if len(problem.products) > 1 and not problem.joined:
             products = Products.STACKED if problem.shares_a else Products.IN_TURN
-        stores = tuple(_best_store(problem, result) for result in problem.results)
+        stores = tuple(_best_store(problem, result, bool(head_columns)) for result in problem.results)
         terms = Terms(len(problem.products), problem.joined.scale is not None) if problem.joined else ONE_TERM
         epilogue = epilogue_for(problem, width=2, fetch=True)
-        return Traits(problem.method, *majors(problem), products, stores, epilogue, terms)
+        repeats = not any(tensor.strides[1] for tensor in fetched(problem, epilogue))
+        heads = Heads(head_columns, repeats and head_columns > 0 and PANEL_COLUMNS % head_columns == 0)
+        return Traits(problem.method, *majors(problem), products, stores, epilogue, terms, heads)
 
     def config(self, tiling: Tiling, target: Target, stages: int | None = None) -> WgmmaConfig:
         return _config(self, tiling, target.shared_bytes, stages)
 
 
-def _best_store(problem: Problem, result: Tensor) -> Store:
+def fetched(problem: Problem, epilogue: Epilogue) -> list[Tensor]:
+    return [tensor for tensor, spec in zip(problem.inputs, epilogue.inputs, strict=True) if spec.role is Role.FETCHED]
+
+
+def _best_store(problem: Problem, result: Tensor, across_heads: bool) -> Store:
     ends_on_a_vector = result.padded or problem.n * result.dtype.size % VECTOR_BYTES == 0
     if result.suits_tma(problem.m, problem.n) and ends_on_a_vector:  # TMA clips whole vectors only
         return Store.TMA
-    return Store.ROWS if result.column_stride == 1 and result.dtype.size < 4 else Store.DIRECT
+    return Store.ROWS if result.column_stride == 1 and result.dtype.size < 4 and not across_heads else Store.DIRECT
 
 
 @lru_cache(maxsize=1024)
@@ -112,29 +121,16 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
     panels = tiling.panels(products)
     most_stores = min(_STORES_IN_FLIGHT, panels) * len(panelled)
     store_slots = {Store.TMA: range(most_stores, 0, -1), Store.ROWS: [1], Store.DIRECT: [0]}[store]
-    fetch_slots = range(panels, 0, -1) if epilogue.fetched_bytes else [0]
+    most_fetches = min(MAX_FETCH_SLOTS, tiling.fetches(products, traits.heads))
+    fetch_slots = range(most_fetches, 0, -1) if epilogue.fetched_bytes else [0]
     configs = [
         WgmmaConfig(
             tiling, traits.method, traits.a_k_major, traits.b_k_major, products,
             store, sum(1 << number for number in panelled), stores, fetches, result_bytes, epilogue.fetched_bytes,
-            traits.terms,
+            traits.terms, traits.heads,
         )
         for fetches in fetch_slots
         for stores in store_slots
     ]  # fmt: skip
     wanted = min(stages or _WANTED_STAGES, configs[-1].stages_within(shared_bytes))
-    config = next(config for config in configs if config.stages_within(shared_bytes) >= wanted)
-    return replace(config, held_panels=_held_panels(config, epilogue))
-
-
-def _held_panels(config: WgmmaConfig, epilogue: Epilogue) -> int:
-    """While both consumers wait for an input, so do the tensor cores. A light epilogue has registers to spare."""
-    is_light = epilogue.cost <= _LIGHT_COST and not epilogue.reductions and not epilogue.registers(Role.ELEMENT)
-    is_plain = config.method.summing is Summing.WHOLE and config.products is not Products.INTERLEAVED
-    if config.tiling.ping_pong or not (config.fetch_slots and is_light and is_plain and config.store is Store.TMA):
-        return 0
-    panels = config.tiling.panels(config.products)
-    vectors = 2 * config.tiling.strips * epilogue.registers(Role.ROW) + 2 * panels * epilogue.registers(Role.COLUMN)
-    spare = config.registers - config.accumulator_registers - vectors - _LIGHT_REGISTERS
-    panel_registers = PANEL_ROWS * PANEL_COLUMNS * config.fetched_bytes // (4 * WARP_SIZE)
-    return max(0, min(panels - config.fetch_slots, spare // panel_registers))
+    return next(config for config in configs if config.stages_within(shared_bytes) >= wanted)

@@ -81,7 +81,6 @@ def count_work(candidate: Candidate, target: Target) -> Work:
     stored = len(problem.results) * config.tile_n / config.loop_n
     instructions = traits.epilogue.cost * config.tile_n / config.loop_n + _STORE_INSTRUCTIONS * max(0, stored - 1)
     partials = partial_bytes(problem, traits.epilogue, config.part)
-    early_panels = config.fetch_slots + config.held_panels
     return Work(
         tile_m=tiling.m,
         tile_n=config.loop_n,
@@ -112,7 +111,7 @@ def count_work(candidate: Candidate, target: Target) -> Work:
         partial_megabytes=million_elements * result_bytes * split_k.splits if split_k.through_workspace else 0,
         instructions=instructions,
         direct_share=(1 - panelled / config.tile_n) * stored,
-        fetch_waits=config.fetched_bytes * (1 - early_panels / tiling.panels(config.products)),
+        fetch_waits=config.fetched_bytes * (1 - config.fetch_slots / tiling.fetches(config.products, config.heads)),
         one_group=tiling.ping_pong or tiling.consumers == 1,
         ping_pong=tiling.ping_pong,
         multicasts_a=multicasts_a,

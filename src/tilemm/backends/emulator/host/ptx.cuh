@@ -149,6 +149,7 @@ inline void mbarrier_wait(Mbarrier* bar, u32 parity, TM_HERE) { emu::mbarrier_wa
 
 using Coordinates = Vector<u32, 4>;
 inline void prefetch_map(const TensorMap*) {}
+inline void tma_prefetch(const TensorMap*, Coordinates) {}
 constexpr u64 kEvictNormally = 0, kEvictFirst = 1;
 inline void tma_load_multicast(void* to, const TensorMap* map, Coordinates c, Mbarrier* bar, u16 ranks, u64, TM_HERE) {
   emu::tma_load(to, map, c, bar, ranks, site);
