@@ -134,3 +134,7 @@ def test_autocast_switched_inside(outside, inside):
 
     with torch.autocast("cpu", outside, enabled=bool(outside)):
         assert_as_plain(function, torch.full((2, 1), 1000.0), torch.full((1, 2), 100.0))
+
+
+def test_a_call_whose_results_have_no_gradient_can_be_explained():
+    assert "Backward: 0 launches" in tm.fuse(lambda z: z.detach() * 2).explain(Z, arch="sm_90a")

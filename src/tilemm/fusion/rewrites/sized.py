@@ -38,7 +38,7 @@ def with_sized_identity(
 ) -> list[int]:
     """Adds the rewritten nodes to the scope, and returns the new results. It tries `only` these nodes, or all."""
     uses, moved = Uses(scope, results), dict[int, int]()
-    for old, node in enumerate(scope.nodes[: max(results) + 1]):
+    for old, node in enumerate(scope.nodes[: max(results, default=-1) + 1]):
         if node.dtype.is_number:
             continue
         new = old
