@@ -76,7 +76,7 @@ def add_register(builder: PlanBuilder, problem: Problem, pinned: Config, why: st
 def add_mma(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:
     """The operands must be prepared already."""
     target, method, epilogue = builder.target, problem.method, epilogue_for(problem, width=2)
-    span = method.span(problem.split_k.length or max(product.k for product in problem.products))
+    span = problem.span
     sizes = [(128, 128), (64, 128), (64, 64), (32, 64)]
     wide_accumulators = largest_warp_tile(method) != (64, 64)
     if largest_warp_tile(method)[0] < 64:

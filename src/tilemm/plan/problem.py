@@ -126,6 +126,12 @@ class Problem(Elementwise):
         """The inner batches, if they all have the same A. Their tiles are then visited as those of one wide matrix."""
         return self.batch[1] if self.products and not any(a.strides[1] for a, _, _ in self.products) else 1
 
+    @property
+    def span(self) -> int:
+        """See Method.span. It is for the depth of one split."""
+        depth = self.split_k.length or max(product.k for product in self.products) // self.split_k.splits
+        return self.method.span(depth, coarse=self.formula.fast and not self.fixed_order)
+
     def precision_under(self, option: str | None) -> str:
         return (self.precision or option or "ieee") if self.a.dtype is FLOAT32 else "ieee"
 

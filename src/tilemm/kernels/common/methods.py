@@ -11,6 +11,7 @@ from tilemm.kernels.structs import Constant
 
 LINE_BYTES = 128  # of a swizzled tile
 _LONGEST_PLAIN_SUM, _SPAN = 36864, 8192
+_COARSE_SPANS = 4  # in one, where a short result hides the difference. Ending a span costs a tenth of its time.
 _FLOAT8_MMA = (89, 120)  # elsewhere mma.sync lacks it, or only imitates it
 _FLOAT64_MMA = (80, 90, 100)
 
@@ -65,10 +66,10 @@ class Method:
         """The products of planes that make one product."""
         return sum(a + b < self.accumulator_type.size for a in range(self.planes) for b in range(self.planes))
 
-    def span(self, depth: int) -> int:
+    def span(self, depth: int, coarse: bool = False) -> int:
         """The length of the spans in which a sum this long is made, or 0."""
         truncates = self.accumulator_type is FLOAT32 and not self.promotes
-        return _SPAN if truncates and depth > _LONGEST_PLAIN_SUM else 0
+        return _SPAN * (_COARSE_SPANS if coarse else 1) if truncates and depth > _LONGEST_PLAIN_SUM else 0
 
     def swapped(self) -> Method:
         return replace(self, a=self.b, b=self.a, mirrored=self.summing is Summing.HALVES and not self.mirrored)

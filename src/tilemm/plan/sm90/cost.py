@@ -22,6 +22,9 @@ from tilemm.plan.target import Target
 
 MODEL_FILE = Path(__file__).with_name("cost_model.json")
 LARGEST_CORRECTION = 0.25  # of the time's logarithm
+# A launch of so many microseconds is longer than any that was fitted. It meets the card's power limit, so of two
+# schedules that are nearly as fast, the one that moves less data wins.
+_POWER_LIMITED, _ENERGY_OF_A_LINE = 3000, 2.0
 
 
 class Rates(NamedTuple):
@@ -113,4 +116,9 @@ def predict(candidates: Sequence[Candidate], target: Target) -> NDArray[Any]:
     inputs = features(counts, layer["lowest"], layer["highest"])
     units = np.tanh((inputs[:, None] * layer["weights"]).sum(axis=2) + layer["biases"])
     correction = LARGEST_CORRECTION * np.tanh((units * layer["outputs"]).sum(axis=1))
-    return np.asarray(formula(Work(*counts.T), rates) * np.exp(correction))
+    work = Work(*counts.T)
+    times = np.asarray(formula(work, rates) * np.exp(correction))
+    if times.min() < _POWER_LIMITED:
+        return times
+    lines = work.shared_lines + work.lines_in + work.lines_from_l2
+    return np.asarray(times * (1 + _ENERGY_OF_A_LINE * lines / (work.tile_m * work.tile_n)))

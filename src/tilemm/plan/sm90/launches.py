@@ -65,8 +65,8 @@ def add_wgmma(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
 def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: str) -> None:
     target, traits, split_k = builder.target, Traits.of(problem), problem.split_k
     condition = problem.only_if  # the first launch of a split has none, since the second would still run
-    span = problem.method.span(max(product.k for product in problem.products) // split_k.splits)
-    config = replace(traits.config(schedule.tiling, target, schedule.stages), span=span, conditional=bool(condition))
+    config = traits.config(schedule.tiling, target, schedule.stages)
+    config = replace(config, span=problem.span, conditional=bool(condition))
     resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
     order = tile_order(problem.batch, problem.m, problem.n, tile, _band(problem, tile, resident), problem.heads)
     clusters = order.count if split_k.in_cluster else min(order.count, resident)
