@@ -12,6 +12,7 @@ from tilemm.backends.emulator import build
 from tilemm.bench import cublaslt
 from tilemm.bench.machine import package_version
 from tilemm.errors import DeviceError
+from tilemm.native.loading import launcher_class
 
 NO_CUBLASLT = "cuBLASLt was not found. It is only a peer for `tilemm bench`: `pip install nvidia-cublas` brings it."
 
@@ -26,6 +27,11 @@ def _gpus() -> str:
     return f"{'; '.join(cards)}; the driver runs CUDA {major}.{minor}"
 
 
+def _launcher() -> str:
+    launcher_class()
+    return "built"
+
+
 def _cache() -> str:
     entries, size = cache.usage()
     return f"{cache.directory()} ({entries} entries, {size / 1e6:.1f} MB). `tilemm cache clear` empties it."
@@ -36,6 +42,7 @@ def info() -> None:
     parts: dict[str, Callable[[], str]] = {
         "tilemm": lambda: f"{__version__} on Python {platform.python_version()}",
         "GPU": _gpus,
+        "launcher": _launcher,
         "NVRTC": lambda: ".".join(map(str, nvrtc.version())),
         "cuBLASLt": lambda: (
             (cublaslt.version() or NO_CUBLASLT) if driver.device_count() else "not needed without a GPU"

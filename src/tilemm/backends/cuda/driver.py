@@ -58,12 +58,20 @@ def check(returned: tuple[Any, ...], doing: str) -> Any:
     status, *values = returned
     if not status:
         return values[0] if len(values) == 1 else values
+    raise error_from(status, doing)
+
+
+def error_from(status: int, doing: str) -> DeviceError:
     if _started_in != os.getpid():
-        raise DeviceError(_FORKED)
+        return DeviceError(_FORKED)
     if status == _OUT_OF_MEMORY:
-        raise DeviceError(f"The GPU ran out of memory while {doing}. Free some, or split the call.")
-    raise DeviceError(
-        f"CUDA reported {status.name} while {doing}. Errors are asynchronous, so an earlier kernel can be the "
+        return DeviceError(f"The GPU ran out of memory while {doing}. Free some, or split the call.")
+    try:
+        name = api().CUresult(status).name
+    except ValueError:  # the driver is newer than the bindings
+        name = f"error {status}"
+    return DeviceError(
+        f"CUDA reported {name} while {doing}. Errors are asynchronous, so an earlier kernel can be the "
         "cause: CUDA_LAUNCH_BLOCKING=1 shows which."
     )
 
@@ -88,12 +96,19 @@ def current_device_index() -> int:
 
 
 @cache
-def function_of_cuda_12(name: str, *argument_types: Any) -> Callable[..., tuple[Any]]:
-    """A driver function as CUDA 12.0 has it, on plain addresses. It returns its status as the bindings do."""
-    driver = api()
-    address, _ = check(driver.cuGetProcAddress(name.encode(), _OLDEST_CUDA, 0), f"looking up {name}")
-    function = ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(int(address))
-    return lambda *args: (driver.CUresult(function(*args)),)
+def entry_point(name: str) -> int:
+    """The address of a driver function as CUDA 12.0 has it."""
+    address, _ = check(api().cuGetProcAddress(name.encode(), _OLDEST_CUDA, 0), f"looking up {name}")
+    if not address:
+        raise DeviceError(f"This driver has no {name}. Install driver 525 or later.")
+    return int(address)
+
+
+@cache
+def function_of_cuda_12(name: str, *argument_types: Any) -> Callable[..., tuple[int]]:
+    """An entry point, on plain addresses. It returns its status in a tuple, as the bindings do."""
+    function = ctypes.CFUNCTYPE(ctypes.c_int, *argument_types)(entry_point(name))
+    return lambda *args: (function(*args),)
 
 
 def check_context_of(address: int, owner: Device) -> None:

@@ -1,27 +1,29 @@
-"""Loads a plan's kernels and launches them. `run` is the hot path: it only fills in addresses and launches."""
+"""Loads a plan's kernels, and describes its launches to the compiled launcher in `native/`."""
 
 from __future__ import annotations
 
-import ctypes
 import os
-import struct
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from tilemm.backends.cuda import nvrtc
-from tilemm.backends.cuda.driver import Device, api, check, function_of_cuda_12, version
+from tilemm.backends.cuda.driver import Device, api, check, entry_point, error_from, version
+from tilemm.errors import DeviceError
 from tilemm.kernels.kernel import Kernel
+from tilemm.native.loading import launcher_class
 from tilemm.plan.launch import Launch, Plan
-from tilemm.plan.parameters import TENSOR_MAP_BYTES, TensorMap
+from tilemm.plan.parameters import TensorMap
 
-_put_address = struct.Struct("Q").pack_into
-_UNSIGNED, _TFLOAT32 = {1: 0, 2: 1, 4: 2, 8: 4}, 11  # a tensor map's types. It only moves the first.
+ENTRY_POINTS = (
+    *("cuCtxGetCurrent", "cuCtxGetDevice", "cuCtxPushCurrent", "cuCtxPopCurrent"),
+    *("cuTensorMapEncodeTiled", "cuTensorMapReplaceAddress", "cuLaunchKernelEx"),
+)
 _GRAPHS_HOLD_DEPENDENT_LAUNCHES = 12, 3  # the edge that stands for one came with this CUDA
 
 # Never unloaded, since a CUDA graph can hold a kernel for as long as the process lives.
-_functions: dict[tuple[int, Kernel], Any] = {}
+_functions: dict[tuple[int, Kernel], int] = {}
 
 
 def load(device: Device, kernels: Iterable[Kernel]) -> None:
@@ -43,115 +45,70 @@ def load(device: Device, kernels: Iterable[Kernel]) -> None:
             )
             # This loads it now, and not in the middle of a capture. A launch takes the handle, which suits any context.
             check(driver.cuKernelGetFunction(handle), "loading a kernel")
-            _functions[device.index, kernel] = driver.CUfunction(int(handle))
+            _functions[device.index, kernel] = int(handle)
 
 
 class CudaExecutable:
     def __init__(self, device: Device, plan: Plan) -> None:
+        make_launcher = launcher_class()  # first, so that nothing is compiled in vain
         load(device, (launch.kernel for launch in plan.launches))
         self.workspace_bytes = plan.workspace_bytes
-        self._device = device
-        self._context = int(device.context)
-        self._current_context = api().cuCtxGetCurrent
-        self._launches = [_ReadyLaunch(_functions[device.index, launch.kernel], launch) for launch in plan.launches]
-        self._lock = threading.Lock()  # the parameter blocks are reused
-
-    def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
-        status, context = self._current_context()
-        if status or int(context) != self._context:  # a worker thread can have none, or another one
-            with self._device.current():
-                self._launch(addresses, scalars, stream)
-        else:
-            self._launch(addresses, scalars, stream)
-
-    def _launch(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
-        with self._lock:
-            for launch in self._launches:
-                launch.start(addresses, scalars, stream)
-
-
-class _ReadyMap:
-    """A tensor map inside a parameter block. It is encoded once; after that only its address changes."""
-
-    __slots__ = ("address", "buffer", "handle", "offset", "spec")
-
-    def __init__(self, spec: TensorMap, place: int) -> None:
-        self.spec, self.buffer, self.offset = spec, spec.buffer, spec.offset
-        self.handle = api().CUtensorMap(place)
-        self.address = 0
-
-    def encode(self, address: int) -> tuple[Any]:
-        """In place. The bindings would encode it in memory of their own, which is not on 64 bytes."""
-        driver, spec, word, pointer = api(), self.spec, ctypes.c_uint32, ctypes.c_void_p
-        encode = function_of_cuda_12("cuTensorMapEncodeTiled", pointer, word, word, *[pointer] * 5, *[word] * 4)
-        return encode(
-            self.handle.getPtr(),
-            _TFLOAT32 if spec.rounds_to_tf32 else _UNSIGNED[spec.element_bytes],
-            len(spec.sizes),
-            address,
-            (ctypes.c_uint64 * 4)(*spec.sizes),
-            (ctypes.c_uint64 * 3)(*spec.strides),
-            (word * 4)(*spec.box, 1, 1),
-            (word * 4)(1, 1, 1, 1),
-            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{spec.swizzle_bytes}B"),
-            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 gains nothing
-            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        self.launcher = make_launcher(
+            {name: entry_point(name) for name in ENTRY_POINTS},
+            int(device.handle),
+            int(device.context),
+            tuple(_described(launch, _functions[device.index, launch.kernel]) for launch in plan.launches),
+            partial(_error, [launch.parameters.maps for launch in plan.launches]),
         )
+        self.run: Any = self.launcher.run  # with no Python between it and its caller
 
 
-class _ReadyLaunch:
-    def __init__(self, function: Any, launch: Launch) -> None:
-        driver, parameters = api(), launch.parameters
-        memory = bytearray(len(parameters.data) + TENSOR_MAP_BYTES)
-        unaligned = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-        skip = -unaligned % TENSOR_MAP_BYTES
-        self._block = memoryview(memory)[skip : skip + len(parameters.data)]
-        self._block[:] = parameters.data
-        self._parameter_list = ctypes.c_void_p(unaligned + skip)
-        self._parameters = ctypes.addressof(self._parameter_list)
-        self._pointers = parameters.pointers
-        self._maps = [_ReadyMap(spec, unaligned + skip + place) for place, spec in parameters.maps]
-        self._scalars = [(slice(place, place + dtype.size), number) for place, number, dtype in parameters.scalars]
-        self._function, self._config, self._stream = function, _launch_config(launch), 0
-        self._launch_kernel, self._replace_address = driver.cuLaunchKernelEx, driver.cuTensorMapReplaceAddress
-
-    def start(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
-        block = self._block
-        for place, buffer, offset in self._pointers:
-            _put_address(block, place, addresses[buffer] + offset)
-        for place_of_scalar, number in self._scalars:
-            block[place_of_scalar] = scalars[number].tobytes()
-        for ready in self._maps:
-            address = addresses[ready.buffer] + ready.offset
-            if address != ready.address:
-                returned = self._replace_address(ready.handle, address) if ready.address else ready.encode(address)
-                if returned[0]:
-                    check(returned, f"describing an array to TMA as {ready.spec}")
-                ready.address = address
-        if stream != self._stream:
-            self._config.hStream = self._stream = stream
-        returned = self._launch_kernel(self._config, self._function, self._parameters, 0)
-        if returned[0]:
-            check(returned, "launching a kernel")
+def _described(launch: Launch, function: int) -> tuple[Any, ...]:
+    """As native/plan_parser.c reads it."""
+    parameters = launch.parameters
+    return (
+        function,
+        launch.blocks,
+        launch.kernel.config.threads,
+        launch.shared_bytes,
+        _attributes(launch),
+        parameters.data,
+        parameters.pointers,
+        tuple((place, number, dtype.size) for place, number, dtype in parameters.scalars),
+        tuple(_described_map(place, spec) for place, spec in parameters.maps),
+    )
 
 
-def _launch_config(launch: Launch) -> Any:
-    driver = api()
-    attributes = []
+def _attributes(launch: Launch) -> tuple[tuple[int, ...], ...]:
+    """Each is its id, and then the numbers of its value."""
+    ids = api().CUlaunchAttributeID
+    attributes: list[tuple[int, ...]] = []
     # Only those kernels wait for their predecessor themselves.
     if launch.kernel.generation >= 90 and version() >= _GRAPHS_HOLD_DEPENDENT_LAUNCHES:
-        attributes.append(driver.CUlaunchAttribute())
-        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attributes[-1].value.programmaticStreamSerializationAllowed = 1
+        attributes.append((int(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), 1))
     if launch.cluster > 1:
-        attributes.append(driver.CUlaunchAttribute())
-        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        size = attributes[-1].value.clusterDim
-        size.x, size.y, size.z = launch.cluster, 1, 1
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch.kernel.config.threads, 1, 1
-    config.sharedMemBytes = launch.shared_bytes
-    config.attrs, config.numAttrs = attributes, len(attributes)
-    return config
+        attributes.append((int(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), launch.cluster, 1, 1))
+    return tuple(attributes)
+
+
+def _described_map(place: int, spec: TensorMap) -> tuple[Any, ...]:
+    driver = api()
+    element = "TFLOAT32" if spec.rounds_to_tf32 else f"UINT{8 * spec.element_bytes}"  # which TMA only moves
+    choices = (
+        getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{spec.swizzle_bytes}B"),
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 gains nothing
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return (place, spec.buffer, spec.offset), spec.sizes, spec.strides, (*spec.box, 1, 1), *map(int, choices)
+
+
+def _error(
+    maps: list[tuple[tuple[int, TensorMap], ...]], fault: str, status: int, launch: int, number: int
+) -> DeviceError:
+    if fault == "address":
+        return DeviceError("An array that a kernel needs has no memory. Pass one whose memory has not been freed.")
+    if fault == "map":
+        return error_from(status, f"describing an array to TMA as {maps[launch][number][1]}")
+    return error_from(status, "entering its context" if fault == "context" else "launching a kernel")

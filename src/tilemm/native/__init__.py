@@ -1,0 +1,1 @@
+"""The compiled extension: the launcher, and a quick reader of torch tensors."""

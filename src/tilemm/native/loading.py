@@ -1,0 +1,46 @@
+"""Imports the extension, or says why it cannot be used."""
+
+from __future__ import annotations
+
+import importlib
+from functools import cache
+from typing import TYPE_CHECKING
+
+from tilemm.errors import DeviceError
+from tilemm.native.build import source_digest
+
+if TYPE_CHECKING:
+    from tilemm.native._extension import Launcher, TensorReader
+
+_REMEDY = (
+    "With a C compiler and Python's headers installed, run `python -m tilemm.native.build`, or install tilemm again. "
+    "The CPU and the emulator work without it."
+)
+
+
+@cache
+def _fault() -> str | None:
+    try:
+        digest = importlib.import_module("tilemm.native._extension").SOURCE_DIGEST
+    except ModuleNotFoundError:
+        return "it was not built"
+    except ImportError as error:
+        return f"it cannot be loaded ({error})"
+    return None if digest == source_digest() else "it was built from other sources"
+
+
+def launcher_class() -> type[Launcher]:
+    if fault := _fault():
+        raise DeviceError(f"A GPU needs tilemm's compiled launcher, and {fault}. {_REMEDY}")
+    from tilemm.native._extension import Launcher
+
+    return Launcher
+
+
+def tensor_reader_class() -> type[TensorReader] | None:
+    """None without the extension. Only host tensors can run then, and Python reads those."""
+    if _fault():
+        return None
+    from tilemm.native._extension import TensorReader
+
+    return TensorReader
