@@ -36,6 +36,14 @@ class Differentiable(Protocol):
     def backward(self, residuals: Sequence[Any], upstream: Sequence[Any]) -> list[Any]: ...
 
 
+class QuickReader(NamedTuple):
+    """For warm calls. Two calls with the same key and mode here would have the same key from their Adapter."""
+
+    # From any nests of arguments: a key, the arrays, their addresses and the numbers. None leaves them to the Adapter.
+    read: Callable[..., tuple[bytes, list[Any], list[int], list[Any]] | None]
+    mode: Callable[[], Any]  # and so does None here
+
+
 class Adapter(ABC):
     library: str
     truncates_into_out = True  # a float result may go into an integer `out` although nothing names that type
@@ -59,6 +67,10 @@ class Adapter(ABC):
 
     def workspace_allocator(self, size: int, device: int) -> Callable[[], tuple[Any, int]]:
         return self.allocator((size,), UINT8, device)
+
+    def quick_reader(self, heeds_modes: bool) -> QuickReader | None:
+        """`heeds_modes` is false for calls that leave `mode` out of their keys."""
+        return None
 
     def check_type(self, kind: type) -> None:  # noqa: B027
         """Runs for each new subclass of the library's array. It may divert."""

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from tilemm.errors import DeviceError, ShapeError, TraceError
-from tilemm.interop.base import HOST, Adapter, Description, Differentiable, Diverted, Run
+from tilemm.interop.base import HOST, Adapter, Description, Differentiable, Diverted, QuickReader, Run
 from tilemm.interop.torch_dialect import TorchDialect, class_of, current_modes
 from tilemm.interop.torch_internals import count_dispatch_modes, current_raw_stream, is_jit_tracing
 from tilemm.ir.dtypes import DType, resolve
 from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import VECTOR_BYTES
+from tilemm.native.loading import tensor_reader_class
 from tilemm.plan.tensors import Layout
 from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.trace import Write
@@ -34,6 +35,7 @@ _NO_MEMORY = (
     "A tensor has no memory to read, or less than its shape needs. Its storage was freed or resized, or it comes from "
     "torch.func.functionalize or is a subclass that wraps another. Pass an ordinary dense tensor."
 )
+_is_grad_enabled, _in_a_transform = torch.is_grad_enabled, torch._C._are_functorch_transforms_active
 
 
 def wants_gradient(tensor: Any, name: str) -> bool:
@@ -86,6 +88,34 @@ def _with_memory(tensor: Any) -> Any:
     raise TraceError(_NO_MEMORY)
 
 
+@cache
+def _tensor_reader() -> Any:
+    make, exchange = tensor_reader_class(), getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    return make((torch.Tensor, torch.nn.Parameter), exchange) if make else None
+
+
+def _quick_mode() -> Any:
+    return None if forward_ad._current_level >= 0 or count_dispatch_modes() or is_jit_tracing() else current_modes()
+
+
+def _quick_gradient_mode() -> bool | None:
+    return None if forward_ad._current_level >= 0 else _is_grad_enabled()
+
+
+def _maker(shape: Shape, dtype: DType, device: int) -> Callable[[], Any]:
+    """Of contiguous tensors. It prefers Inductor's functions, which pass by torch's parser and dispatcher."""
+    sizes, strides = tuple(map(int, shape)), tuple(map(int, Layout.contiguous(shape, dtype).strides))
+    own_type, place = getattr(torch, dtype.name), torch.device("cpu" if device == HOST else f"cuda:{device}")
+    anywhere = partial(torch.empty_strided, sizes, strides, dtype=own_type, device=place)
+    if not (inductors := getattr(torch._C._dynamo.guards, f"_empty_strided_{place.type}", None)):
+        return anywhere
+    on_current_device = partial(inductors, sizes, strides, own_type)
+    if device == HOST or torch.cuda.device_count() == 1:
+        return on_current_device
+    current_device = torch._C._cuda_getDevice
+    return lambda: on_current_device() if current_device() == device else anywhere()
+
+
 class Recorded(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, passes: Differentiable, *tensors: Any) -> tuple[Any, ...]:
@@ -93,9 +123,10 @@ class Recorded(torch.autograd.Function):  # type: ignore[misc]
         results, residuals = passes.forward(tensors)
         ctx.save_for_backward(*residuals)
         ctx.set_materialize_grads(False)  # a gradient of zeros would cost work, and could meet an infinity
-        ctx.mark_non_differentiable(
-            *(r for r, wanted in zip(results, passes.differentiable, strict=True) if not wanted)
-        )
+        if not all(passes.differentiable):
+            ctx.mark_non_differentiable(
+                *(r for r, wanted in zip(results, passes.differentiable, strict=True) if not wanted)
+            )
         return tuple(results)
 
     @staticmethod
@@ -103,6 +134,10 @@ class Recorded(torch.autograd.Function):  # type: ignore[misc]
         if torch.is_grad_enabled():
             raise TraceError(_NO_SECOND_DERIVATIVE)
         return None, *ctx.passes.backward(ctx.saved_tensors, upstream)
+
+
+# Function.apply's own Python serves only functorch's transforms, and costs as much as a launch.
+_record = super(torch.autograd.Function, Recorded).apply
 
 
 class TorchAdapter(Adapter):
@@ -142,6 +177,10 @@ class TorchAdapter(Adapter):
             raise TraceError(f"{name}: {_NO_MEMORY}")
         return Description(layout, array.device.index if array.is_cuda else HOST)
 
+    def quick_reader(self, heeds_modes: bool) -> QuickReader | None:
+        reader = _tensor_reader()
+        return QuickReader(reader.read, _quick_mode if heeds_modes else _quick_gradient_mode) if reader else None
+
     def check_type(self, kind: Any) -> None:
         if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # such as a fake tensor
             raise Diverted("torch.calls")
@@ -170,16 +209,11 @@ class TorchAdapter(Adapter):
         return wants_gradient(array, name)
 
     def record(self, passes: Differentiable, arrays: list[Any]) -> Sequence[Any]:
-        results: Sequence[Any] = Recorded.apply(passes, *arrays)
+        results: Sequence[Any] = (Recorded.apply if _in_a_transform() else _record)(passes, *arrays)
         return results
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
-        # This parses its arguments faster than torch.empty does.
-        strides, place = (
-            Layout.contiguous(shape, dtype).strides,
-            torch.device("cpu" if device == HOST else f"cuda:{device}"),
-        )
-        make = partial(torch.empty_strided, shape, strides, dtype=getattr(torch, dtype.name), device=place)
+        make = _maker(shape, dtype, device)
 
         def allocate() -> tuple[Any, int]:
             tensor = make()

@@ -1,13 +1,19 @@
-"""The warm path: a dictionary look-up, an allocation, and a launch."""
+"""The warm path: a dictionary look-up, an allocation, and a launch.
+
+There are two ways to the same Ready. The general one reads the arguments in Python. Once it has taken a call, the
+library's quick reader, if it has one, finds the Ready for later calls like it.
+"""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tilemm.autodiff.passes import Gradient
 from tilemm.errors import ShapeError, TraceError
+from tilemm.interop.base import QuickReader
 from tilemm.interop.registry import ADAPTERS
 from tilemm.ir.primitives import Number
 from tilemm.options import Options
@@ -43,6 +49,7 @@ class Ready:
             if has_out:
                 self.hazards = Hazards(binding.chain, binding.layouts)
         self._watches = trace.watches
+        self._latest: tuple[list[Any], list[Any]] | None = None  # numbers, and their scalars
         self._fixed_scalars: list[Any] | None = None
         if not trace.program.inputs(Number):
             self._fixed_scalars = self.scalars([])
@@ -56,9 +63,14 @@ class Ready:
             return self._fixed_scalars
         if (outside := self.binding.trace.outside_numbers()) is None:
             return None
-        if (values := self.binding.lowered.numbers.evaluate(numbers := numbers + outside)) is None:
+        numbers, latest = numbers + outside, self._latest
+        if latest and all(map(operator.is_, numbers, latest[0])):  # not ==, by which -0.0 is 0.0
+            return latest[1]
+        if (values := self.binding.lowered.numbers.evaluate(numbers)) is None:
             return None
-        return numbers if self.passes or self.effects else self.binding.lowered.scalars_from(values)
+        scalars = numbers if self.passes or self.effects else self.binding.lowered.scalars_from(values)
+        self._latest = numbers, scalars
+        return scalars
 
 
 class Dispatcher:
@@ -69,31 +81,37 @@ class Dispatcher:
         self.binder, self.options, self._heeds_modes = binder, options, heeds_modes
         self.variables: list[Variable] = []  # that torch.compile must watch: see frameworks/torch/dynamo.py
         self._ready: dict[tuple[Any, ...], list[Ready]] = {}
+        self._quick_reader: QuickReader | None = None
+        self._quickly_ready: dict[tuple[bytes, Any], Ready] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
-        try:
-            flat = Flattened(args, kwargs)
-        except InsideTrace:
-            if out is not None:
-                raise TraceError("out= cannot be used inside a fused function. Return the value instead.") from None
-            return inline(self.binder.function, args, kwargs, self.options.out_dtype, self.options.precision)
-        if self._heeds_modes and flat.adapter:
-            flat.key.append(flat.adapter.mode())
-        if out is not None:
-            outs = outs_of(out)
-            targets = [adapter.read(one) if (adapter := adapter_of(one)) else (None, 0, None) for one in outs]
-            flat.key.append(("out", *[target[2] for target in targets]))
-
-        ready, scalars = self._look_up(args, kwargs, out, flat)
-        if ready.effects:
-            arrays = [leaf for leaf in leaves((args, kwargs)) if type(leaf) in ADAPTERS]
-            results = ready.effects.call(arrays, flat.addresses, scalars, outs_of(out))
-        elif out is not None:
-            results = self._run_into(ready, flat.addresses, scalars, outs, targets, (args, kwargs))
-        elif ready.passes:
-            results = ready.binding.adapter.record(EagerPasses(ready.passes, flat.addresses, scalars), flat.arrays)
+        if (
+            (quick := self._quick_reader)
+            and (mode := quick.mode()) is not None
+            and (found := quick.read(args, kwargs, out))
+            and (ready := self._quickly_ready.get((found[0], mode)))
+            and (scalars := ready.scalars(found[3])) is not None
+        ):
+            arrays, addresses = found[1], found[2]
         else:
-            results = ready.runner.run(flat.addresses, scalars)
+            try:
+                flat = Flattened(args, kwargs)
+            except InsideTrace:
+                if out is not None:
+                    raise TraceError("out= cannot be used inside a fused function. Return the value instead.") from None
+                return inline(self.binder.function, args, kwargs, self.options.out_dtype, self.options.precision)
+            ready, scalars, arrays, addresses = self._find(args, kwargs, out, flat)
+
+        # The arrays and their addresses are the arguments', and then the outs'.
+        if ready.effects:
+            given = [leaf for leaf in leaves((args, kwargs)) if type(leaf) in ADAPTERS]
+            results = ready.effects.call(given, addresses, scalars, outs_of(out))
+        elif out is not None:
+            results = self._run_into(ready, arrays, addresses, scalars, outs_of(out), (args, kwargs))
+        elif ready.passes:
+            results = ready.binding.adapter.record(EagerPasses(ready.passes, addresses, scalars), arrays)
+        else:
+            results = ready.runner.run(addresses, scalars)
         return results[0] if ready.form == 0 else ready.binding.trace.returned(results)
 
     def explain(
@@ -119,25 +137,45 @@ class Dispatcher:
         passes = EagerPasses(ready.passes, flat.addresses, numbers)
         return passes.backward(passes.forward(flat.arrays)[1], upstream)
 
+    def _find(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any, flat: Flattened
+    ) -> tuple[Ready, list[Any], list[Any], list[int]]:
+        """The general way. It also gives the call's scalars, arrays and addresses."""
+        if self._heeds_modes and flat.adapter:
+            flat.key.append(flat.adapter.mode())
+        arrays, addresses = flat.arrays, flat.addresses
+        if out is not None:
+            targets = [adapter.read(one) if (adapter := adapter_of(one)) else (None, 0, None) for one in outs_of(out)]
+            flat.key.append(("out", *[target[2] for target in targets]))
+            arrays = arrays + [target[0] for target in targets]
+            addresses = addresses + [target[1] for target in targets]
+        quick_key = None
+        if flat.adapter and (quick := flat.adapter.quick_reader(self._heeds_modes)):
+            self._quick_reader = quick
+            if (mode := quick.mode()) is not None and (found := quick.read(args, kwargs, out)):
+                quick_key = found[0], mode  # now, since tracing runs the user's code
+        ready, scalars = self._look_up(args, kwargs, out, flat)
+        if quick_key:
+            self._quickly_ready[quick_key] = ready
+        return ready, scalars, arrays, addresses
+
     def _run_into(
         self,
         ready: Ready,
+        arrays: list[Any],
         addresses: list[int],
         scalars: list[Any],
         outs: Sequence[Any],
-        targets: list[tuple[Any, int, Any]],
         arguments: tuple[tuple[Any, ...], dict[str, Any]],
     ) -> Sequence[Any]:
-        adapter, first = ready.binding.adapter, len(addresses)
-        direct = True
-        for out, (target, address, _) in zip(outs, targets, strict=True):
+        adapter, first = ready.binding.adapter, len(arrays) - len(outs)
+        targets = arrays[first:]  # each is its out, or else a copy
+        for out in outs:
             adapter.check_writable(out)
-            addresses.append(address)
-            direct = direct and target is out
         if len(outs) > 1 and any_overlap(addresses[first:], ready.binding.layouts[first:]):
             raise ShapeError("Two of the arrays in out share memory. Give each result an array of its own.")
 
-        if direct and not ready.hazards(addresses):
+        if all(map(operator.is_, targets, outs)) and not ready.hazards(addresses):
             ready.runner.run(addresses, scalars, has_outs=True)
             for out in outs:
                 adapter.note_write(out)
@@ -145,7 +183,7 @@ class Dispatcher:
         # An out overlaps an input, or cannot be written through its address.
         temporaries = [allocate()[0] for allocate in ready.runner.allocators]
         self.call(*arguments, temporaries)
-        for out, (target, _, _), temporary in zip(outs, targets, temporaries, strict=True):
+        for out, target, temporary in zip(outs, targets, temporaries, strict=True):
             if target is out:
                 _COPY.call((temporary,), {}, out)
             else:
@@ -164,6 +202,7 @@ class Dispatcher:
             raise changed_while_traced()
         if len(self._ready) >= _MAX_SIGNATURES:
             self._ready.clear()
+            self._quickly_ready.clear()
         self._ready[key] = [ready, *self._ready.get(key, [])[: MAX_VARIANTS - 1]]
         return ready, scalars
 

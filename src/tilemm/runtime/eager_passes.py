@@ -20,23 +20,35 @@ class PreparedPasses:
 
     def __init__(self, binding: Binding, options: Options, gradient: Gradient) -> None:
         self.binding, self.gradient, self._options = binding, gradient, options
+        self._quick_reader = binding.adapter.quick_reader(heeds_modes=False)
         self._backward: dict[Any, Runner] = {}
 
     @cached_property
     def forward(self) -> Runner:
         return self._runner(self._lowered_forward)
 
-    def backward(self, program: Program, read: Sequence[tuple[Any, int, Any]]) -> Runner:
-        """`read` has what the adapter found for each array. The keys there also settle the program."""
-        if (runner := self._backward.get(key := tuple(entry[2] for entry in read))) is None:
+    def run_backward(self, program: Program, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+        """The arrays' keys, which tell those that are None, also settle the program."""
+        adapter, found = self.binding.adapter, self._quick_reader and self._quick_reader.read(*arrays)
+        key: Any
+        if found:
+            key, addresses = found[0], found[2]
+            for place, array in enumerate(arrays):
+                if array is None:
+                    addresses.insert(place, 0)
+        else:
+            read = [(None, 0, None) if array is None else adapter.read(array) for array in arrays]
+            arrays, addresses = [entry[0] for entry in read], [entry[1] for entry in read]
+            key = tuple(entry[2] for entry in read)
+        if (runner := self._backward.get(key)) is None:
             layouts = [
-                dense if array is None else self.binding.adapter.describe(array, "a gradient").layout
-                for dense, (array, _, _) in zip(self._dense_layouts(), read, strict=True)
+                dense if array is None else adapter.describe(array, "a gradient").layout
+                for dense, array in zip(self._dense_layouts(), arrays, strict=True)
             ]
             if len(self._backward) >= MAX_VARIANTS:
                 self._backward.clear()
             runner = self._backward[key] = self._runner(Lowered.of(program, layouts))
-        return runner
+        return runner.run(addresses, runner.scalars(numbers))
 
     def lowered(self) -> dict[str, Lowered]:
         """Both passes by their names, for dense gradients of all the results."""
@@ -61,10 +73,7 @@ class EagerPasses(Passes):
 
     def run_forward(self, arrays: Sequence[Any]) -> list[Any]:
         runner = self._prepared.forward
-        return runner.run(self._addresses, runner.lowered.scalars(self._numbers))
+        return runner.run(self._addresses, runner.scalars(self._numbers))
 
     def run_backward(self, program: Program, arrays: Sequence[Any]) -> list[Any]:
-        adapter = self._prepared.binding.adapter
-        read = [(None, 0, None) if array is None else adapter.read(array) for array in arrays]
-        runner = self._prepared.backward(program, read)
-        return runner.run([entry[1] for entry in read], runner.lowered.scalars(self._numbers))
+        return self._prepared.run_backward(program, arrays, self._numbers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from tilemm.backends.cuda import driver
@@ -15,12 +16,20 @@ from tilemm.runtime.placement import backend_for
 class Runner:
     def __init__(self, adapter: Adapter, device: int, lowered: Lowered, options: Options) -> None:
         self.lowered, chain = lowered, lowered.chain
-        self._executable = backend_for(options.device, device).prepare(chain, lowered.layouts, options)
+        executable = backend_for(options.device, device).prepare(chain, lowered.layouts, options)
+        self._run = executable.run
         self.allocators = [adapter.allocator(result.shape, result.dtype, device) for result in chain.results]
-        workspace = self._executable.workspace_bytes
+        workspace = executable.workspace_bytes
         self._allocate_workspace = adapter.workspace_allocator(workspace, device) if workspace else None
         self._stream = adapter.stream_getter(device)
         self._awaited = driver.device(device) if adapter.waits and device != HOST else None
+
+    def scalars(self, numbers: Sequence[Any]) -> list[Any]:
+        return self.lowered.scalars(numbers) if numbers else self._constants
+
+    @cached_property
+    def _constants(self) -> list[Any]:
+        return self.lowered.scalars(())
 
     def run(self, addresses: list[int], scalars: Sequence[Any], has_outs: bool = False) -> list[Any]:
         """Appends to `addresses`. It returns the results that it allocates, which with outs is none."""
@@ -34,7 +43,7 @@ class Runner:
             # The allocator keeps it from other streams' use until this stream's work is done.
             _workspace, address = self._allocate_workspace()
             addresses.append(address)
-        self._executable.run(addresses, scalars, self._stream())
+        self._run(addresses, scalars, self._stream())
         if self._awaited:
             self._awaited.synchronize(self._stream())
         return results
