@@ -7,6 +7,7 @@ from harness import BACKENDS, LATER_BACKENDS, Backend
 from hypothesis import HealthCheck, settings
 
 from tilemm.backends.cuda import driver
+from tilemm.native import build
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), print_blob=False
@@ -16,6 +17,8 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """One cache for the run and its workers, apart from the user's own."""
+    if not build.is_current():  # as after a change to its sources
+        build.build()
     os.environ.update(JAX_NUM_CPU_DEVICES="2", XLA_PYTHON_CLIENT_PREALLOCATE="false", KERAS_BACKEND="tensorflow")
     if "TILEMM_CACHE_DIR" not in os.environ:
         folder = os.environ["TILEMM_CACHE_DIR"] = tempfile.mkdtemp(prefix="tilemm-tests-")

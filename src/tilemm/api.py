@@ -20,7 +20,7 @@ from tilemm.plan.planner import plan
 from tilemm.plan.target import typical_target
 from tilemm.runtime.binding import Binder
 from tilemm.runtime.dispatch import Dispatcher
-from tilemm.runtime.registry import register
+from tilemm.runtime.registry import DISPATCHERS, register
 from tilemm.tracing import functions
 from tilemm.tracing.trace import result_type
 from tilemm.tracing.watches import FUSED_ATTRIBUTE
@@ -158,6 +158,16 @@ class _WithOptions:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._plain = fuse(function)
         self._variants: dict[Any, Fused] = {}
+        self._dispatcher = DISPATCHERS[getattr(self._plain, FUSED_ATTRIBUTE)]
+
+    def call(self, args: tuple[Any, ...], out: Any, options: dict[str, Any]) -> Any:
+        if options:
+            return self(options)(*args, out=out)
+        try:
+            return self._dispatcher.call(args, {}, out)
+        except Diverted as diverted:
+            module = _framework(diverted)
+        return module.call(self._dispatcher, args, {}, out)
 
     def __call__(self, options: dict[str, Any]) -> Fused:
         if not options:
@@ -196,7 +206,7 @@ def call_built_in(name: str, args: tuple[Any, ...], out: Any, options: dict[str,
         from tilemm.frameworks.torch import dynamo
 
         return dynamo.call(_key_of(name, **options), [], args, {}, out)
-    return _BUILT_IN[name](options)(*args, out=out)
+    return _BUILT_IN[name].call(args, out, options)
 
 
 @built_in(_product)

@@ -5,10 +5,9 @@ import ctypes
 import numpy as np
 import pytest
 import torch
-from harness import blank, plan_of
 
 import tilemm as tm
-from tilemm.backends.cuda import driver, launcher, nvrtc
+from tilemm.backends.cuda import driver, nvrtc
 
 
 def test_an_nvrtc_that_cannot_compile_every_kernel_is_refused(monkeypatch):
@@ -17,14 +16,6 @@ def test_an_nvrtc_that_cannot_compile_every_kernel_is_refused(monkeypatch):
     monkeypatch.setattr(bindings, "nvrtcVersion", lambda: (0, 12, 3))
     with pytest.raises(tm.DeviceError, match=r"NVRTC 12\.3 is too old"):
         nvrtc._library.__wrapped__()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("version", "attributes"), [((12, 2), 0), ((12, 3), 1)])
-def test_programmatic_launch_is_used_only_where_a_graph_can_hold_it(version, attributes, monkeypatch):
-    (launch,) = plan_of(lambda a: a @ a, (blank(64, 64),), kernel="mma").launches
-    monkeypatch.setattr(launcher, "version", lambda: version)
-    assert launcher._launch_config(launch).numAttrs == attributes
 
 
 @pytest.mark.gpu

@@ -1,15 +1,18 @@
 """Fused functions under torch's compiler, exporter and modes."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
 from harness import ROOT, python
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tilemm as tm
 import tilemm.torch
@@ -77,6 +80,85 @@ def test_globals_closures_and_numbers_never_go_stale(device, monkeypatch):
     assert compiled(x, 0)[0, 0] == 0
     monkeypatch.setitem(globals(), "MODE", "abs")
     assert compiled(x, 0)[0, 0] == 10
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_changing_float_does_not_recompile(device, compiler, dynamic, trains, monkeypatch):
+    def plain(x, w, alpha):
+        return torch.tanh(x @ w.T * (alpha / 3) + SCALE)
+
+    fused, counter = tm.fuse(plain), CompileCounterWithBackend(compiler)
+    compiled = torch.compile(lambda *args: fused(*args) + 1, fullgraph=True, dynamic=dynamic, backend=counter)
+    x, w = arguments(device)[:2]
+    counts = []
+    for alpha in (0.1, 0.2, 0.3, -1e-300, 1 / 7):
+        monkeypatch.setitem(globals(), "SCALE", alpha / 2)
+        with torch.set_grad_enabled(trains):
+            found, expected = compiled(x, w, alpha), plain(x, w, alpha) + 1
+        torch.testing.assert_close(found, expected, rtol=1e-12, atol=1e-12)
+        if trains:
+            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), (x, w)) for y in (found, expected)))
+        counts.append(counter.frame_count)
+    assert len(set(counts[0 if dynamic else 1 :])) == 1  # by default torch takes a number as fixed until it changes
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_changing_float_that_steers_the_function_is_checked_again(device, compiler):
+    def plain(x, alpha):
+        return (x @ x.mT * alpha).relu() if alpha > 0 else (x @ x.mT - alpha) ** alpha
+
+    fused, x = tm.fuse(plain), arguments(device)[0].detach().abs().requires_grad_()
+    compiled = torch.compile(lambda *args: fused(*args), fullgraph=True, backend=compiler)
+    for alpha in (0.5, 1.5, -2.0, 2.5, -1.5, 0.0):
+        assert_same(partial(lambda alpha, x: compiled(x, alpha), alpha), partial(plain, alpha=alpha), [x])
+    gemm = torch.compile(lambda a, c, beta: tm.gemm(a, a, c, beta=beta), fullgraph=True, backend=compiler)
+    a = torch.ones(2, 2, device=device)
+    assert [gemm(a, a, beta)[0, 0] for beta in (0.5, 1.5, 2.5)] == [2.5, 3.5, 4.5]
+    assert gemm(a, a * torch.nan, 0.0)[0, 0] == 2
+
+
+@pytest.mark.gpu
+def test_a_changing_float_under_cuda_graphs():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda a, alpha: tm.gemm(a + 1, a, alpha=alpha) + 1, mode="reduce-overhead")
+    a = torch.ones(64, 64, device="cuda")
+    assert [compiled(a, n + 0.5)[0, 0].item() for n in range(6)] == [128 * n + 65 for n in range(6)]
+
+
+def test_inductors_code_stays_off_the_dispatcher(device):
+    compiled, args = torch.compile(lambda *args: mlp(*args), fullgraph=True), arguments(device)
+    _, sources = run_and_get_code(lambda: compiled(*args).sum().backward())
+    assert all("tilemm.fused_directly(" in source for source in sources)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(*args).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert "aten::sum" in names
+    assert "tilemm::fused" not in names
+
+
+def test_flops_are_counted_as_for_torchs_own_products(device):
+    counts = []
+    for function in (mlp, plain_mlp):
+        with FlopCounterMode(display=False) as counter:
+            result = function(*arguments(device))
+            forward = counter.get_total_flops()
+            result.sum().backward()
+        counts.append((forward, counter.get_total_flops()))
+    assert counts[0] == counts[1] == (2 * 2 * 12 * 8 * 16, 6 * 2 * 12 * 8 * 16)
+
+
+def test_flops_are_counted_in_the_call_that_defines_the_op():
+    script = """if True:
+        import torch, tilemm as tm
+        from torch.utils.flop_counter import FlopCounterMode
+        with FlopCounterMode(display=False) as counter:
+            tm.matmul(torch.ones(2, 3), torch.ones(3, 5))
+        assert counter.get_total_flops() == 60
+    """
+    done = python("-c", script)
+    assert done.returncode == 0, done.stderr
 
 
 def test_many_functions_do_not_share_a_recompile_limit(device):

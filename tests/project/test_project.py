@@ -72,9 +72,10 @@ def run(*command, cwd, **settings):
     return done.stdout
 
 
-def test_installed_from_a_wheel_and_from_git_it_runs_bench(tmp_path):
+def test_installed_in_every_way_it_runs_bench(tmp_path):
     source, bin_folder = tmp_path / "source", tmp_path / "environment/bin"
-    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    shutil.copytree(ROOT / "scripts", source / "scripts")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     for step in (["init"], ["add", "."], ["commit", "-m", "The package"]):
@@ -85,8 +86,15 @@ def test_installed_from_a_wheel_and_from_git_it_runs_bench(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     files = {path.relative_to(source / "src").as_posix() for path in (source / "src").rglob("*") if path.is_file()}
     assert files <= set(zipfile.ZipFile(wheel).namelist())
-    for requirement in (wheel, f"git+{source.as_uri()}"):
-        run(bin_folder / "pip", "install", requirement, cwd=tmp_path)
+    assert "-cp311-abi3-" in wheel.name
+    for requirement, compiler, launcher in (
+        ([wheel], "false", "built"),
+        ([f"git+{source.as_uri()}"], "cc", "built"),
+        ([source], "false", "missing. A GPU needs tilemm's compiled launcher, and it was not built"),
+        (["--editable", source], "cc", "built"),
+    ):
+        run(bin_folder / "pip", "install", *requirement, cwd=tmp_path, CC=compiler)
+        assert f"launcher    {launcher}" in run(bin_folder / "tilemm", "info", cwd=tmp_path)
         assert "right" in run(
             bin_folder / "tilemm", "bench", "--shape", "64x64x64", cwd=tmp_path, CUDA_VISIBLE_DEVICES=""
         )

@@ -1,7 +1,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-SOURCE_DIGEST: int
+BUILT_FROM: str
 
 class Launcher:
     def __init__(

@@ -21,9 +21,18 @@ class BuildError(Exception):
     """The compiler's own messages have been printed."""
 
 
-def source_digest() -> int:
-    """The extension holds it too, so that one which was built before an update is never used."""
-    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.[ch]")))) >> 1
+def _source_digest() -> int:
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(FOLDER.glob("*.[ch]"))))
+
+
+def built_library() -> Path | None:
+    return next((path for path in FOLDER.glob("_extension.*") if path.suffix in (".so", ".pyd")), None)
+
+
+def is_current() -> bool:
+    """Whether there is a library that was built from these sources. It is not loaded."""
+    library = built_library()
+    return library is not None and f"sources {_source_digest()}\0".encode() in library.read_bytes()
 
 
 def build(folder: Path = FOLDER) -> Path:
@@ -35,7 +44,7 @@ def build(folder: Path = FOLDER) -> Path:
     extension = Extension(
         "_extension",
         sorted(map(str, FOLDER.glob("*.c"))),
-        define_macros=[("Py_LIMITED_API", _STABLE_ABI), ("SOURCE_DIGEST", str(source_digest()))],
+        define_macros=[("Py_LIMITED_API", _STABLE_ABI), ("SOURCE_DIGEST", str(_source_digest()))],
         extra_compile_args=_FLAGS,
         py_limited_api=True,
     )

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 from tilemm.errors import DeviceError
-from tilemm.native.build import source_digest
+from tilemm.native.build import built_library, is_current
 
 if TYPE_CHECKING:
     from tilemm.native._extension import Launcher, TensorReader
@@ -20,13 +20,13 @@ _REMEDY = (
 
 @cache
 def _fault() -> str | None:
+    if not is_current():
+        return "it was built from other sources" if built_library() else "it was not built"
     try:
-        digest = importlib.import_module("tilemm.native._extension").SOURCE_DIGEST
-    except ModuleNotFoundError:
-        return "it was not built"
+        importlib.import_module("tilemm.native._extension")
     except ImportError as error:
         return f"it cannot be loaded ({error})"
-    return None if digest == source_digest() else "it was built from other sources"
+    return None
 
 
 def launcher_class() -> type[Launcher]:

@@ -10,7 +10,7 @@ static int add_type(PyObject* module, PyType_Spec* spec) {
 
 static int fill_module(PyObject* module) {
   if (add_type(module, &launcher_spec) || add_type(module, &tensor_reader_spec)) return -1;
-  return PyModule_AddIntConstant(module, "SOURCE_DIGEST", SOURCE_DIGEST);
+  return PyModule_AddStringConstant(module, "BUILT_FROM", "sources " Py_STRINGIFY(SOURCE_DIGEST));  // for build.py
 }
 
 static PyModuleDef_Slot slots[] = {{Py_mod_exec, fill_module}, {0, NULL}};

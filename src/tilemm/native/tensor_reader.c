@@ -6,6 +6,7 @@
 #include <string.h>
 
 enum { MAX_WORDS = 1024, MAX_DEPTH = 8, ALIGNMENT = 16, HOST = -1 };
+static const int64_t BEYOND_ANY_OFFSET = (int64_t)1 << 44;  // 16 TiB. Most addresses are, which spares asking for it.
 enum { DTYPE, REQUIRES_GRAD, IS_NEG, OFFSET, ITEMSIZE, DATA_PTR, SHAPE, STRIDE, IS_CUDA, IS_CPU, GET_DEVICE, NAMES };
 static const char* const spellings[NAMES] = {"dtype", "requires_grad", "is_neg",  "storage_offset",
                                              "itemsize", "data_ptr", "shape", "stride",
@@ -93,6 +94,7 @@ static int put_layout_by_attributes(Reading* reading, PyObject* tensor, int64_t*
 
 // Once a tensor's memory is freed, its address is only its offset.
 static int has_memory(const Reading* reading, PyObject* tensor, int64_t address) {
+  if (address >= BEYOND_ANY_OFFSET) return 1;
   int64_t offset, itemsize = 0;
   return take_integer(called(reading, tensor, OFFSET), &offset) &&
          (!offset || take_integer(attribute(reading, tensor, ITEMSIZE), &itemsize)) && address &&

@@ -7,7 +7,7 @@ library's quick reader, if it has one, finds the Ready for later calls like it.
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,16 +30,27 @@ from tilemm.runtime.runner import Runner
 from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.outside import Variable, changed_while_traced
 from tilemm.tracing.pytree import leaves
-from tilemm.tracing.trace import inline
+from tilemm.tracing.trace import Trace, inline
 
 _MAX_SIGNATURES = 4096
+_NO_READER = QuickReader(lambda args, kwargs, out: None, lambda: None)
+
+
+def _former(trace: Trace) -> Callable[[Sequence[Any]], Any]:
+    """`trace.returned`, or for the usual forms something quicker."""
+    form = trace.form
+    if form == 0:
+        return operator.itemgetter(0)
+    is_flat = type(form) in (list, tuple) and list(form) == list(range(len(trace.program.results)))
+    return type(form) if is_flat else trace.returned
 
 
 class Ready:
     """Everything that calls with the same key share."""
 
     def __init__(self, binding: Binding, options: Options, passes: PreparedPasses | None, has_out: bool) -> None:
-        self.binding, self.passes, self.form, trace = binding, passes, binding.trace.form, binding.trace
+        self.binding, self.passes, trace = binding, passes, binding.trace
+        self.returned = _former(trace)
         self.effects = None
         if trace.writes or trace.enables_gradients or trace.takes_seed:
             bare = Dispatcher(ProgramBinder(trace.program), replace(options, out_dtype=None), heeds_modes=False)
@@ -53,6 +64,10 @@ class Ready:
         self._fixed_scalars: list[Any] | None = None
         if not trace.program.inputs(Number):
             self._fixed_scalars = self.scalars([])
+        self.at_once: Callable[[list[int]], Any] | None = None  # the whole call, where only its addresses vary
+        is_plain = trace.form == 0 and not (self.effects or passes or has_out or self._watches)
+        if is_plain and self._fixed_scalars is not None:
+            self.at_once = self.runner.bound_to(self._fixed_scalars)
 
     def scalars(self, numbers: list[Any]) -> list[Any] | None:
         """What the runner takes for this call's numbers, or else those. None if the call needs another trace."""
@@ -81,19 +96,18 @@ class Dispatcher:
         self.binder, self.options, self._heeds_modes = binder, options, heeds_modes
         self.variables: list[Variable] = []  # that torch.compile must watch: see frameworks/torch/dynamo.py
         self._ready: dict[tuple[Any, ...], list[Ready]] = {}
-        self._quick_reader: QuickReader | None = None
+        self._quick_reader = _NO_READER
         self._quickly_ready: dict[tuple[bytes, Any], Ready] = {}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
-        if (
-            (quick := self._quick_reader)
-            and (mode := quick.mode()) is not None
-            and (found := quick.read(args, kwargs, out))
-            and (ready := self._quickly_ready.get((found[0], mode)))
-            and (scalars := ready.scalars(found[3])) is not None
-        ):
-            arrays, addresses = found[1], found[2]
-        else:
+        read, mode = self._quick_reader
+        ready = scalars = None
+        if (found := read(args, kwargs, out)) and (ready := self._quickly_ready.get((found[0], mode()))):
+            _, arrays, addresses, numbers = found
+            if at_once := ready.at_once:
+                return at_once(addresses)
+            scalars = ready.scalars(numbers)
+        if ready is None or scalars is None:
             try:
                 flat = Flattened(args, kwargs)
             except InsideTrace:
@@ -112,7 +126,7 @@ class Dispatcher:
             results = ready.binding.adapter.record(EagerPasses(ready.passes, addresses, scalars), arrays)
         else:
             results = ready.runner.run(addresses, scalars)
-        return results[0] if ready.form == 0 else ready.binding.trace.returned(results)
+        return ready.returned(results)
 
     def explain(
         self, args: Any, kwargs: Any, out: Any, dialect: Dialect | None = None, target: Target | None = None

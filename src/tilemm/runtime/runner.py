@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -47,3 +47,17 @@ class Runner:
         if self._awaited:
             self._awaited.synchronize(self._stream())
         return results
+
+    def bound_to(self, scalars: Sequence[Any]) -> Callable[[list[int]], Any] | None:
+        """`run` for one result, with its choices made beforehand. None where it has more to do."""
+        if len(self.allocators) != 1 or self._allocate_workspace or self._awaited:
+            return None
+        (allocate,), launch, stream = self.allocators, self._run, self._stream
+
+        def run(addresses: list[int]) -> Any:
+            result, address = allocate()
+            addresses.append(address)
+            launch(addresses, scalars, stream())
+            return result
+
+        return run

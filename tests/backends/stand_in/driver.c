@@ -1,9 +1,9 @@
 // A stand-in for libcuda.so.1, with two H100s whose memory is the host's. It runs no kernel: each launch goes to a
 // hook. It knows nothing of the launch structs, which the hook reads through cuda-bindings.
+#include <pthread.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { INVALID_VALUE = 1, NOT_INITIALIZED = 3, INVALID_CONTEXT = 201 };
 enum { DEVICES = 2, CONTEXTS_OF_A_DEVICE = 0x100, MAX_DEPTH = 8 };
@@ -12,13 +12,15 @@ enum { DEVICES = 2, CONTEXTS_OF_A_DEVICE = 0x100, MAX_DEPTH = 8 };
 int (*launch_hook)(const void* config, void* function, void** parameters, void** extra);
 int driver_version = 13000, map_status, push_status, encodings, replacements;
 
-static pid_t started_in;
+static int is_forked;
 static _Thread_local uintptr_t contexts[MAX_DEPTH];  // a stack. Device d's primary context is 0x100 * (d + 1).
 static _Thread_local int depth;
 
-#define UNLESS_FORKED if (started_in != getpid()) return NOT_INITIALIZED
+#define UNLESS_FORKED if (is_forked) return NOT_INITIALIZED
 
-int cuInit(unsigned flags) { return started_in = started_in ? started_in : getpid(), 0; }
+static void note_fork(void) { is_forked = 1; }
+
+int cuInit(unsigned flags) { return pthread_atfork(NULL, NULL, note_fork); }
 int cuDriverGetVersion(int* version) { return *version = driver_version, 0; }
 int cuDeviceGetCount(int* count) { return *count = DEVICES, 0; }
 int cuDeviceGet(int* device, int index) { return *device = index, 0; }

@@ -40,9 +40,7 @@ def dense(x, w, bias, alpha):
 
 
 def layer(m, n, k, dtype=tm.bfloat16, **options):
-    return plan_of(
-        dense, (blank(m, k, dtype=dtype), blank(n, k, dtype=dtype), blank(n, dtype=dtype), 0.5), **options
-    )
+    return plan_of(dense, (blank(m, k, dtype=dtype), blank(n, k, dtype=dtype), blank(n, dtype=dtype), 0.5), **options)
 
 
 def product(m, n, k, dtype, **options):
@@ -66,7 +64,8 @@ PLANS = {
     "Ampere": lambda: layer(512, 512, 512, target=TYPICAL[80]),
     "reversed": lambda: plan_of(lambda a, b: a[8:] @ b, (blank(72, 64)[::-1], blank(64, 64))),
     "chain": lambda: plan_of(
-        lambda x, w, v: tm.logsumexp(tm.relu(x @ w.T) @ v, -1), (blank(4, 512, 256), blank(1024, 256), blank(1024, 4000))
+        lambda x, w, v: tm.logsumexp(tm.relu(x @ w.T) @ v, -1),
+        (blank(4, 512, 256), blank(1024, 256), blank(1024, 4000)),
     ),
 }
 

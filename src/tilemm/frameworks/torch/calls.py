@@ -75,7 +75,9 @@ def compute(
         if any(type(tensor).__name__ == "DTensor" for tensor in arrays):
             from tilemm.frameworks.torch import dtensors
 
-            return dtensors.run(program, dispatcher.options, arrays, deferred.numbers, trace.takes_seed)
+            # Converting a symbol makes torch check its value before it reuses its graph.
+            fixed = [type(value)(number) for number, value in zip(numbers, deferred.numbers, strict=True)]
+            return dtensors.run(program, dispatcher.options, arrays, fixed, trace.takes_seed)
         arrays = [*arrays, seed_beside(arrays[0])] if trace.takes_seed else arrays
         return torch_op.run(program, dispatcher.options, arrays, numbers)
 

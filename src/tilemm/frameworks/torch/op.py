@@ -1,11 +1,15 @@
-"""The torch op `tilemm::fused`, which runs a Program. Compiled graphs and exported models hold it, with its text."""
+"""The torch op `tilemm::fused`, which runs a Program. Compiled graphs and exported models hold it, with its text.
+
+torch.compile would fix the value of a float that `fused` takes. So where one varies, `tilemm::fused_varying` takes each
+float as a tensor on the host.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,6 +17,8 @@ import torch
 from tilemm.autodiff.passes import Gradient
 from tilemm.errors import DeviceError, TraceError
 from tilemm.frameworks.deferred import gradient_of
+from tilemm.frameworks.torch.flops import register_flops
+from tilemm.frameworks.torch.inductor_calls import offer_direct_call, use_direct_call
 from tilemm.interop.torch_tensors import NO_TRANSFORMS, Recorded, wants_gradient
 from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import Program
@@ -30,19 +36,27 @@ _STORED_OPTIONS = ("device", "precision", "batch_invariant", "tune")
 
 _plain_keys: dict[int, bool] = {}
 _library = torch.library.Library("tilemm", "DEF")
+_TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
+_library.define("fused(Tensor[] arrays, SymInt[] ints, float[] floats, str text) -> Tensor[]", tags=_TAGS)
 _library.define(
-    "fused(Tensor[] arrays, SymInt[] ints, float[] floats, str text) -> Tensor[]",
-    tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides],
+    "fused_varying(Tensor[] arrays, SymInt[] ints, Tensor[] floats, str text) -> Tensor[]",
+    tags=[*_TAGS, torch.Tag.cudagraph_unsafe],  # a replay would keep the floats that it was captured with
 )
+_dispatch_modes, _is_grad_enabled = torch._C._len_torch_dispatch_stack, torch.is_grad_enabled
 
 
 def run(program: Program, options: Options, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-    floats = [float(number) for number in numbers if isinstance(number, float | torch.SymFloat)]
+    floats = [number for number in numbers if isinstance(number, float | torch.SymFloat)]
     ints = [number for number in numbers if not isinstance(number, float | torch.SymFloat)]
-    results: list[Any] = torch.ops.tilemm.fused(
-        list(arrays), ints, floats, text_of(program, replace(options, out_dtype=None))
-    )
-    return results
+    text = text_of(program, options := replace(options, out_dtype=None))
+    if not any(isinstance(number, torch.SymFloat) for number in floats):
+        return list(torch.ops.tilemm.fused(list(arrays), ints, floats, text))
+    if wanted := _wanted(arrays):  # here, since the derivative needs the floats' examples
+        return _recorded(program, options, arrays, numbers, wanted)
+    # Multiplying is one of the few uses of a float that the compiler can do without its value.
+    tensors = [torch.ones((), dtype=torch.float64, device="cpu") * number for number in floats]
+    with torch.no_grad():
+        return list(torch.ops.tilemm.fused_varying(list(arrays), ints, tensors, text))
 
 
 def example(value: Any) -> Any:
@@ -86,11 +100,29 @@ def _numbers(program: Program, ints: Sequence[Any], floats: Sequence[float]) -> 
 
 def _real(arrays: list[Any], ints: list[int], floats: list[float], text: str) -> Any:
     program, dispatcher = _loaded(text)
+    arguments = (*arrays, *_numbers(program, ints, floats))
     with torch.no_grad():
-        return dispatcher.call((*arrays, *_numbers(program, ints, floats)), {}, None)
+        return dispatcher.call(arguments, {}, None)
 
 
-def _fake(arrays: list[Any], ints: list[Any], floats: list[float], text: str) -> list[Any]:
+def _real_varying(arrays: list[Any], ints: list[int], floats: list[Any], text: str) -> Any:
+    return _real(arrays, ints, [number.item() for number in floats], text)
+
+
+def _direct(arrays: list[Any], ints: list[int], floats: list[float], text: str) -> Any:
+    """What Inductor's code calls. Autograd has had its say by then."""
+    if _is_grad_enabled() or _dispatch_modes():
+        return torch.ops.tilemm.fused.default(arrays, ints, floats, text)
+    program, dispatcher = _loaded(text)
+    return dispatcher.call((*arrays, *_numbers(program, ints, floats)) if ints or floats else tuple(arrays), {}, None)
+
+
+def _direct_varying(arrays: list[Any], ints: list[int], floats: list[Any], text: str) -> Any:
+    return _direct(arrays, ints, [number.item() for number in floats], text)
+
+
+def _fake(name: str, arrays: list[Any], ints: list[Any], floats: list[Any], text: str) -> list[Any]:
+    use_direct_call(name)
     program, _ = _loaded(text)
     if len(devices := {str(array.device) for array in arrays}) > 1:
         raise DeviceError(f"The arrays are on {' and '.join(sorted(devices))}. Move them to one device.")
@@ -108,16 +140,25 @@ def _leads_to_a_device(keys: Any) -> bool:
 
 def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[float], text: str) -> Any:
     """Our own autograd kernel: the one that torch would generate answers forward mode with zeros."""
-    if torch._C._are_functorch_transforms_active():
-        raise TraceError(NO_TRANSFORMS)
     program, dispatcher = _loaded(text)
     numbers = _numbers(program, ints, floats)
-    wanted = tuple(number for number, array in enumerate(arrays) if wants_gradient(array, "An array"))
-    if not wanted:
-        if _leads_to_a_device(keys):  # a second way through the dispatcher would cost more than the call
-            return dispatcher.call((*arrays, *numbers), {}, None)
-        with torch._C._AutoDispatchBelowAutograd():
-            return list(torch.ops.tilemm.fused(arrays, ints, floats, text))
+    if wanted := _wanted(arrays):
+        return _recorded(program, dispatcher.options, arrays, numbers, wanted)
+    if _leads_to_a_device(keys):  # a second way through the dispatcher would cost more than the call
+        return dispatcher.call((*arrays, *numbers), {}, None)
+    with torch._C._AutoDispatchBelowAutograd():
+        return list(torch.ops.tilemm.fused(arrays, ints, floats, text))
+
+
+def _wanted(arrays: Sequence[Any]) -> tuple[int, ...]:
+    if torch._C._are_functorch_transforms_active():
+        raise TraceError(NO_TRANSFORMS)
+    return tuple(number for number, array in enumerate(arrays) if wants_gradient(array, "An array"))
+
+
+def _recorded(
+    program: Program, options: Options, arrays: Sequence[Any], numbers: Sequence[Any], wanted: tuple[int, ...]
+) -> list[Any]:
     shapes = [tuple(array.shape) for array in arrays]
     if is_symbolic := any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
         for shape in infer_shapes(program, shapes):
@@ -125,15 +166,15 @@ def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[
                 bool(size > 1 or size == 1)
     examples = tuple(tuple(map(example, shape)) for shape in shapes), tuple(map(example, numbers))
     gradient = gradient_of(program, *examples, wanted)
-    if is_symbolic:
+    if is_symbolic or any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers):
         guards_hold(gradient.forward, infer_shapes(gradient.forward, shapes), numbers)
-    return list(Recorded.apply(_OpPasses(gradient, dispatcher.options, numbers), *arrays))
+    return list(Recorded.apply(_OpPasses(gradient, options, numbers), *arrays))
 
 
 class _OpPasses(Passes):
     """Each pass is the op again, so that torch can trace it."""
 
-    def __init__(self, gradient: Gradient, options: Options, numbers: list[Any]) -> None:
+    def __init__(self, gradient: Gradient, options: Options, numbers: Sequence[Any]) -> None:
         super().__init__(gradient)
         self._options, self._numbers = options, numbers
 
@@ -154,6 +195,13 @@ def shape_only(model: Any, shape: Shape, dtype: Any) -> Any:
     return model.new_empty((), dtype=dtype).expand(shape)
 
 
-_library.impl("fused", _real, "CompositeExplicitAutograd")
+def _register(name: str, real: Callable[..., Any], direct: Callable[..., Any]) -> None:
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tilemm::{name}", partial(_fake, name), lib=_library)
+    register_flops(getattr(torch.ops.tilemm, name), lambda text: _loaded(text)[0])
+    offer_direct_call(name, direct)
+
+
+_register("fused", _real, _direct)
+_register("fused_varying", _real_varying, _direct_varying)
 _library.impl("fused", _differentiable, "Autograd", with_keyset=True)
-torch.library.register_fake("tilemm::fused", _fake, lib=_library)
