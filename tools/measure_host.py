@@ -1,6 +1,7 @@
 """Measures what a call costs on the host: warm, and at its first use. Needs a GPU and torch.
 
 python tools/measure_host.py docs/results/host.json
+python tools/measure_host.py eager   # prints only those warm calls, in a few seconds. So does `compiled`.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -20,6 +22,8 @@ from tilemm.backends.cuda import driver
 from tilemm.bench.machine import describe_machine
 from tilemm.bench.timing import host_microseconds
 
+Times = dict[str, dict[str, float]]  # for each kind of call, tilemm's microseconds and then its peer's
+CALLS, CHAIN = 2000, 16
 FIRST_CALLS = {
     "relu(a @ b + bias), 4096x4096x4096": (lambda a, b, bias: tm.relu(a @ b.T + bias), 4096, 4096, 4096),
     "gelu(a @ b + bias), 8192x3072x768": (lambda a, b, bias: tm.gelu(a @ b.T + bias), 8192, 3072, 768),
@@ -30,12 +34,47 @@ def arrays(m: int, n: int, k: int) -> list[torch.Tensor]:
     return [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in ((m, k), (n, k), (n,))]
 
 
-def warm_call() -> dict[str, float]:
+def microseconds(call: Callable[[], object], calls: int) -> float:
+    return host_microseconds(call, calls, 9, torch.cuda.synchronize)
+
+
+def eager_calls() -> Times:
     a, b, bias = arrays(64, 64, 64)
-    fused = tm.fuse(lambda a, b, bias: tm.relu(a @ b + bias))
-    calls = (lambda: fused(a, b, bias)), (lambda: torch.relu(torch.addmm(bias, a, b)))
-    ours, eager = (host_microseconds(call, 2000, 9, torch.cuda.synchronize) for call in calls)
-    return {"tilemm": ours, "eager torch": eager}
+    fused, trained = tm.fuse(lambda a, b, bias: tm.relu(a @ b + bias)), b.clone().requires_grad_()
+    pairs = {
+        "a warm `relu(a @ b + bias)`": (lambda: fused(a, b, bias), lambda: torch.relu(torch.addmm(bias, a, b))),
+        "a warm `tm.matmul`": (lambda: tm.matmul(a, b), lambda: torch.mm(a, b)),
+        "a warm `relu(a @ b + bias)` that autograd records": (
+            lambda: fused(a, trained, bias),
+            lambda: torch.relu(torch.addmm(bias, a, trained)),
+        ),
+    }
+    return {
+        name: {"tilemm": microseconds(ours, CALLS), "eager torch": microseconds(theirs, CALLS)}
+        for name, (ours, theirs) in pairs.items()
+    }
+
+
+def inside_a_graph(product: Callable[..., torch.Tensor]) -> float:
+    """What one more product adds to a compiled graph, so that entering the graph is left out."""
+    a, b, _ = arrays(64, 64, 64)
+
+    def chain(length: int) -> float:
+        def products(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+            for _ in range(length):
+                a = product(a, b)
+            return a
+
+        torch.compiler.reset()
+        compiled = torch.compile(products, fullgraph=True)
+        return microseconds(lambda: compiled(a, b), CALLS // CHAIN)
+
+    return (chain(1 + CHAIN) - chain(1)) / CHAIN
+
+
+def compiled_calls() -> Times:
+    times = {"tilemm": inside_a_graph(tm.matmul), "Inductor's call of cuBLAS": inside_a_graph(torch.mm)}
+    return {"`tm.matmul` inside a compiled graph": times}
 
 
 def first_call(name: str) -> None:
@@ -58,11 +97,16 @@ def in_new_processes(name: str) -> dict[str, float]:
 def main(output: Path) -> None:
     found = {
         "machine": describe_machine(driver.device(0)),
-        "warm_microseconds": warm_call(),
+        "warm_microseconds": eager_calls() | compiled_calls(),
         "first_seconds": {name: in_new_processes(name) for name in FIRST_CALLS},
     }
     output.write_text(json.dumps(found, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    first_call(sys.argv[1]) if sys.argv[1] in FIRST_CALLS else main(Path(sys.argv[1]))
+    if (argument := sys.argv[1]) in FIRST_CALLS:
+        first_call(argument)
+    elif part := {"eager": eager_calls, "compiled": compiled_calls}.get(argument):
+        print(json.dumps(part(), indent=1))
+    else:
+        main(Path(argument))

@@ -95,12 +95,12 @@ def ladder() -> str:
 
 def host() -> str:
     found = stored("host")
-    ours, eager = found["warm_microseconds"].values()
-    warm = (
-        "a warm `relu(a @ b + bias)` at 64x64x64",
-        f"{ours:.1f} us",
-        f"eager torch {eager:.1f} us: a ratio of {eager / ours:.2f}",
-    )
+    warm = []
+    for name, times in found["warm_microseconds"].items():
+        (_, ours), (peer, theirs) = times.items()
+        warm.append(
+            (f"{name} at 64x64x64", f"{ours:.1f} us", f"{peer} {theirs:.1f} us: a ratio of {theirs / ours:.2f}")
+        )
     first = (
         (
             "the first `{}` at {}".format(*name.rsplit(", ", 1)),
@@ -109,7 +109,7 @@ def host() -> str:
         )
         for name, seconds in found["first_seconds"].items()
     )
-    return table(["What", "tilemm", "Beside it"], [warm, *first], labels=3)
+    return table(["What", "tilemm", "Beside it"], [*warm, *first], labels=3)
 
 
 def models(prefix: str, wanted: bool) -> str:

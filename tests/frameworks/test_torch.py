@@ -105,7 +105,7 @@ def test_a_changing_float_does_not_recompile(device, compiler, dynamic, trains, 
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_a_changing_float_that_steers_the_function_is_checked_again(device, compiler):
+def test_a_changing_number_that_steers_the_function_is_checked_again(device, compiler):
     def plain(x, alpha):
         return (x @ x.mT * alpha).relu() if alpha > 0 else (x @ x.mT - alpha) ** alpha
 
@@ -113,6 +113,9 @@ def test_a_changing_float_that_steers_the_function_is_checked_again(device, comp
     compiled = torch.compile(lambda *args: fused(*args), fullgraph=True, backend=compiler)
     for alpha in (0.5, 1.5, -2.0, 2.5, -1.5, 0.0):
         assert_same(partial(lambda alpha, x: compiled(x, alpha), alpha), partial(plain, alpha=alpha), [x])
+    by_an_int = torch.compile(lambda *args: fused(*args), fullgraph=True, backend=compiler)
+    for n in (2, 3, -2, 4):
+        torch.testing.assert_close(by_an_int(x, n), plain(x, n))
     gemm = torch.compile(lambda a, c, beta: tm.gemm(a, a, c, beta=beta), fullgraph=True, backend=compiler)
     a = torch.ones(2, 2, device=device)
     assert [gemm(a, a, beta)[0, 0] for beta in (0.5, 1.5, 2.5)] == [2.5, 3.5, 4.5]

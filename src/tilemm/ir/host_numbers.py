@@ -38,6 +38,11 @@ def number_function(op: Op, kinds: Sequence[type]) -> Callable[..., Any]:
     return through_numpy
 
 
+def _giving_a_bool(function: Callable[..., Any]) -> Callable[..., bool]:
+    """A symbol for a bool cannot stand in for one: it differs from 0 whatever its value."""
+    return lambda *values: bool(function(*values))
+
+
 def checked_real(value: Any) -> Any:
     if isinstance(value, complex):
         raise DTypeError(f"A power of numbers gave {value}, and complex numbers are not supported.")
@@ -66,6 +71,8 @@ class Numbers:
                 self.fixed[position] = op.numpy(*(Argument(nodes[arg].name, shapes[arg]) for arg in args))
             else:
                 function = number_function(OPS[op.function], [_PLAIN[nodes[arg].dtype] for arg in args])
+                if _PLAIN[nodes[position].dtype] is bool:
+                    function = _giving_a_bool(function)
                 if all(arg in self.fixed for arg in args):
                     self.fixed[position] = function(*(self.fixed[arg] for arg in args))
                 else:
