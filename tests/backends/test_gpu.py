@@ -116,6 +116,25 @@ def test_tuning_a_chain():
     assert torch.equal(largest.double(), exact(hidden, w).amax(1))
 
 
+def test_warm_calls_follow_their_tensors_numbers_and_streams():
+    """Large enough for clusters. Autograd's thread launches the backward pass, and a graph the last call."""
+    function, kept = tm.fuse(lambda x, w, alpha: x @ w.T * alpha), []
+    for seed, alpha in enumerate((1.0, 2.0, 0.5)):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x, w = whole(4096, 4096, bound=1, seed=seed), whole(4096, 4096, bound=1, seed=seed + 9)
+            kept += [x, w]
+            expected = exact(x, w.T)
+            assert torch.equal(tm.matmul(x, w.T), expected.half())
+            assert torch.equal(function(x, w, alpha), (expected * alpha).half())
+            (gradient,) = torch.autograd.grad(function(x, trained := w.clone().requires_grad_(), alpha), trained, x)
+            assert torch.equal(gradient, (exact(x.T, x) * alpha).half())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = function(x, w, 4.0)
+    x.neg_()
+    graph.replay()
+    assert torch.equal(result, (expected * -4).half())
+
+
 def test_the_callers_stream_orders_the_call():
     a, b = torch.zeros(512, 512, dtype=torch.float16, device="cuda"), whole(512, 512)
     tm.matmul(a, b)

@@ -133,7 +133,7 @@ def test_a_changing_float_under_cuda_graphs():
 def test_inductors_code_stays_off_the_dispatcher(device):
     compiled, args = torch.compile(lambda *args: mlp(*args), fullgraph=True), arguments(device)
     _, sources = run_and_get_code(lambda: compiled(*args).sum().backward())
-    assert all("tilemm.fused_directly(" in source for source in sources)
+    assert ["tilemm.fused_directly(" in source for source in sources] == [True, True]
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         compiled(*args).sum().backward()
     names = {event.name for event in profile.events()}

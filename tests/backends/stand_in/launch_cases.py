@@ -1,6 +1,7 @@
 """What the launcher hands to the driver. test_native.py runs these in a process that has the stand-in."""
 
 import ctypes
+import math
 import os
 import struct
 import time
@@ -9,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from cuda.bindings import driver as cuda
 from harness import blank, plan_of
 from recording import (
@@ -25,10 +27,13 @@ from recording import (
 
 import tilemm as tm
 from tilemm.backends.cuda import driver, launcher, nvrtc
+from tilemm.backends.cuda.backend import CudaBackend
 from tilemm.backends.cuda.launcher import CudaExecutable
+from tilemm.interop.torch_tensors import TorchAdapter
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.native.loading import launcher_class
 from tilemm.plan.target import TYPICAL
+from tilemm.runtime import runner
 
 PRIMARY, GREEN, SECOND_DEVICE = 0x100, 0x101, 0x200  # contexts
 ILLEGAL_ADDRESS = 700
@@ -316,3 +321,23 @@ def test_a_call_on_host_arrays_reaches_the_driver_with_their_copies():
 
     with recording(lambda function: len(launch.parameters.data), multiply_the_first_elements):
         assert tm.matmul(a, b, device="cuda", kernel="naive")[0, 0] == 6
+
+
+@pytest.mark.parametrize("numbers", [[()] * 3, [(0.5,), (2.0,), (2.0,), (0.25,)]], ids=["fixed", "changing"])
+def test_warm_torch_calls_reach_the_driver_with_their_own_tensors_and_numbers(numbers, monkeypatch):
+    """Host tensors stand in for a GPU's, since no kernel runs."""
+    monkeypatch.setattr(runner, "backend_for", lambda asked, home: CudaBackend(driver.device(0)))
+    monkeypatch.setattr(TorchAdapter, "stream_getter", lambda self, device: lambda: 77)
+
+    def function(x, w, *factors):
+        return math.prod(factors, start=x @ w.T)
+
+    fused, kept = tm.fuse(function), []
+    for factors in numbers:
+        x, w = torch.empty(2, 64, 64, dtype=torch.bfloat16).unbind()
+        plan = plan_of(function, (x, w, *factors))
+        launcher.load(driver.device(0), [launch.kernel for launch in plan.launches])
+        with recording_of(plan) as launches:
+            result = fused(x, w, *factors)
+        assert launches == expected(plan, [x.data_ptr(), w.data_ptr(), result.data_ptr()], np.float32(factors), 77)
+        kept += [x, result]  # so that no address comes again
