@@ -1,4 +1,4 @@
-"""The private names of torch that tracing needs. They are the same in 2.11 and 2.13."""
+"""The private names of torch that tracing and warm calls need. They are the same in 2.11 and 2.13."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl  # for a subclass's `__torch_function__`
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
@@ -16,6 +16,19 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
 current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # only in a CUDA build
+current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # likewise
+is_in_a_transform = torch._C._are_functorch_transforms_active
+active_dispatch_modes = _get_current_dispatch_mode_stack
+
+
+def inductors_allocator(device_type: str) -> Callable[..., Any] | None:
+    """It takes sizes, strides and a dtype, and allocates on the current device with no parser and no dispatcher."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{device_type}", None)
+
+
+def bare_apply(function: Any) -> Any:
+    """An autograd.Function's `apply`, without the Python that serves only functorch's transforms."""
+    return super(torch.autograd.Function, function).apply
 
 
 def tensor_without_memory(kind: type, sizes: Sequence[Any], *strides: Sequence[int], **options: Any) -> Any:

@@ -13,7 +13,15 @@ from torch.autograd import forward_ad
 from tilemm.errors import DeviceError, ShapeError, TraceError
 from tilemm.interop.base import HOST, Adapter, Description, Differentiable, Diverted, QuickReader, Run
 from tilemm.interop.torch_dialect import TorchDialect, class_of, current_modes
-from tilemm.interop.torch_internals import count_dispatch_modes, current_raw_stream, is_jit_tracing
+from tilemm.interop.torch_internals import (
+    bare_apply,
+    count_dispatch_modes,
+    current_cuda_device,
+    current_raw_stream,
+    inductors_allocator,
+    is_in_a_transform,
+    is_jit_tracing,
+)
 from tilemm.ir.dtypes import DType, resolve
 from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import VECTOR_BYTES
@@ -35,7 +43,7 @@ _NO_MEMORY = (
     "A tensor has no memory to read, or less than its shape needs. Its storage was freed or resized, or it comes from "
     "torch.func.functionalize or is a subclass that wraps another. Pass an ordinary dense tensor."
 )
-_is_grad_enabled, _in_a_transform = torch.is_grad_enabled, torch._C._are_functorch_transforms_active
+_is_grad_enabled = torch.is_grad_enabled
 
 
 def wants_gradient(tensor: Any, name: str) -> bool:
@@ -103,17 +111,16 @@ def _quick_gradient_mode() -> bool | None:
 
 
 def _maker(shape: Shape, dtype: DType, device: int) -> Callable[[], Any]:
-    """Of contiguous tensors. It prefers Inductor's functions, which pass by torch's parser and dispatcher."""
+    """Of contiguous tensors. Inductor's allocator is quicker than the public one."""
     sizes, strides = tuple(map(int, shape)), tuple(map(int, Layout.contiguous(shape, dtype).strides))
     own_type, place = getattr(torch, dtype.name), torch.device("cpu" if device == HOST else f"cuda:{device}")
     anywhere = partial(torch.empty_strided, sizes, strides, dtype=own_type, device=place)
-    if not (inductors := getattr(torch._C._dynamo.guards, f"_empty_strided_{place.type}", None)):
+    if not (inductors := inductors_allocator(place.type)):
         return anywhere
     on_current_device = partial(inductors, sizes, strides, own_type)
     if device == HOST or torch.cuda.device_count() == 1:
         return on_current_device
-    current_device = torch._C._cuda_getDevice
-    return lambda: on_current_device() if current_device() == device else anywhere()
+    return lambda: on_current_device() if current_cuda_device() == device else anywhere()
 
 
 class Recorded(torch.autograd.Function):  # type: ignore[misc]
@@ -136,8 +143,7 @@ class Recorded(torch.autograd.Function):  # type: ignore[misc]
         return None, *ctx.passes.backward(ctx.saved_tensors, upstream)
 
 
-# Function.apply's own Python serves only functorch's transforms, and costs as much as a launch.
-_record = super(torch.autograd.Function, Recorded).apply
+_record = bare_apply(Recorded)
 
 
 class TorchAdapter(Adapter):
@@ -209,7 +215,7 @@ class TorchAdapter(Adapter):
         return wants_gradient(array, name)
 
     def record(self, passes: Differentiable, arrays: list[Any]) -> Sequence[Any]:
-        results: Sequence[Any] = (Recorded.apply if _in_a_transform() else _record)(passes, *arrays)
+        results: Sequence[Any] = (Recorded.apply if is_in_a_transform() else _record)(passes, *arrays)
         return results
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:

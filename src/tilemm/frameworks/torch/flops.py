@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry, register_flop_formula
 
+from tilemm.interop.torch_internals import active_dispatch_modes
 from tilemm.ir.graph import Program, sources
 from tilemm.ir.primitives import Product
 from tilemm.ir.shapes import Shape, infer_shapes
@@ -30,6 +30,6 @@ def register_flops(op: Any, program_of: Callable[[str], Program]) -> None:
 
     register_flop_formula(op)(formula)
     # A counter copies the formulas when it is made, and the call that defines the op can be inside one.
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in active_dispatch_modes():
         if (formulas := getattr(getattr(mode, "counter", None), "flop_registry", None)) is not None:
             formulas.setdefault(op, flop_registry[op])

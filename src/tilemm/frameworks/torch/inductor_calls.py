@@ -32,6 +32,6 @@ def _direct_name(op_name: str) -> str:
 def _write(node: Any, write_line: Callable[[Any], None]) -> None:
     from torch._inductor.virtualized import V
 
-    own_name = node.python_kernel_name
-    node.python_kernel_name = f"torch.ops.tilemm.{_direct_name(own_name.split('.')[-2])}"
-    V.graph.wrapper_code.generate_fallback_kernel(node)
+    op_name = node.python_kernel_name.split(".")[-2]
+    node.python_kernel_name = f"torch.ops.tilemm.{_direct_name(op_name)}"
+    V.graph.wrapper_code.generate_fallback_kernel(node)  # which has no hook for that name

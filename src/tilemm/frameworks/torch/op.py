@@ -19,6 +19,7 @@ from tilemm.errors import DeviceError, TraceError
 from tilemm.frameworks.deferred import gradient_of
 from tilemm.frameworks.torch.flops import register_flops
 from tilemm.frameworks.torch.inductor_calls import offer_direct_call, use_direct_call
+from tilemm.interop.torch_internals import count_dispatch_modes, is_in_a_transform
 from tilemm.interop.torch_tensors import NO_TRANSFORMS, Recorded, wants_gradient
 from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import Program
@@ -42,7 +43,7 @@ _library.define(
     "fused_varying(Tensor[] arrays, SymInt[] ints, Tensor[] floats, str text) -> Tensor[]",
     tags=[*_TAGS, torch.Tag.cudagraph_unsafe],  # a replay would keep the floats that it was captured with
 )
-_dispatch_modes, _is_grad_enabled = torch._C._len_torch_dispatch_stack, torch.is_grad_enabled
+_is_grad_enabled = torch.is_grad_enabled
 
 
 def run(program: Program, options: Options, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
@@ -111,7 +112,7 @@ def _real_varying(arrays: list[Any], ints: list[int], floats: list[Any], text: s
 
 def _direct(arrays: list[Any], ints: list[int], floats: list[float], text: str) -> Any:
     """What Inductor's code calls. Autograd has had its say by then."""
-    if _is_grad_enabled() or _dispatch_modes():
+    if _is_grad_enabled() or count_dispatch_modes():
         return torch.ops.tilemm.fused.default(arrays, ints, floats, text)
     program, dispatcher = _loaded(text)
     return dispatcher.call((*arrays, *_numbers(program, ints, floats)) if ints or floats else tuple(arrays), {}, None)
@@ -151,7 +152,7 @@ def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[
 
 
 def _wanted(arrays: Sequence[Any]) -> tuple[int, ...]:
-    if torch._C._are_functorch_transforms_active():
+    if is_in_a_transform():
         raise TraceError(NO_TRANSFORMS)
     return tuple(number for number, array in enumerate(arrays) if wants_gradient(array, "An array"))
 
