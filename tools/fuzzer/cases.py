@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Set
 from functools import cache
 from typing import Any, NamedTuple
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +22,9 @@ from fuzzer.libraries import LIBRARIES, Argument, NumPy, Outcome
 from fuzzer.paths import watching_paths
 from fuzzer.shrinking import shrink
 from fuzzer.writing import write_function
+from tilemm.ir.graph import Program
+from tilemm.ir.stored import from_json, to_json
+from tilemm.runtime import lowered
 
 _WEIGHTS = {"torch": 12, "numpy": 4, "jax": 1}  # JAX compiles each plain operation for each shape, which is slow
 _FRAMES_SHOWN = -6  # the innermost
@@ -102,7 +106,7 @@ def _attempt(case: Case, draft: Draft, unused: set[str]) -> tuple[Verdict, Excep
     steering, paths = Steering(rng, case.wanted), set[str]()
     verdict = Verdict(steering.reached, paths)
     try:
-        with steering.applied(), watching_paths(rng, paths, draft.most_elements):
+        with steering.applied(), watching_paths(rng, paths, draft.most_elements), _through_the_stored_form():
             got = _run(draft, _fused(draft, rng, exact, bool(wanted)), lambda dtype: dtype, wanted, used, True)
         return verdict._replace(gradients=_compare(draft, got, exact, wanted, used)), None
     except Exception as error:
@@ -112,6 +116,17 @@ def _attempt(case: Case, draft: Draft, unused: set[str]) -> tuple[Verdict, Excep
         about = [f"In {draft.library.name}, {draft.aim}", draft.text, *arrays]
         about += [f"{draft.numbers}, gradients of results {list(used)}", *map(str, steering.reached), *paths]
         return verdict._replace(finding="\n".join([*about, traceback.format_exc(_FRAMES_SHOWN)])), error
+
+
+def _through_the_stored_form() -> contextlib.AbstractContextManager[Any]:
+    """torch.compile and export store each pass's program, so every one must load again."""
+    rewritten_for = lowered.rewritten_for
+
+    def checked(program: Program, shapes: Any) -> Any:
+        from_json(to_json(program))
+        return rewritten_for(program, shapes)
+
+    return mock.patch.object(lowered, "rewritten_for", checked)
 
 
 def _fused(draft: Draft, rng: random.Random, exact: _Run, has_gradients: bool) -> Callable[..., Any]:
@@ -181,7 +196,8 @@ def _compare(draft: Draft, got: _Run, exact: _Run, wanted: list[str], used: dict
     for name, right in exact.gradients.items():
         assert got.gradients[name].dtype == draft.arguments[name].dtype
         eps = _eps("float16" if short else draft.aim.types.a)
-        sources = sum(rounding.size for rounding in draft.rounded.values())
+        # A kernel's long sum in one order errs more than the library's blocked one.
+        sources = sum(rounding.size for rounding in draft.rounded.values()) + 4 * abs(right).max()
         allowance = 2 * eps * (abs(right) + abs(right).mean()) + 16 * _eps(_inner_type(draft)) * sources
         error = 0.0
         for scale in (1, *_OTHER_SCALES):
