@@ -62,7 +62,30 @@ def test_a_norm_between_products_needs_no_pass():
     assert families(block, *[square] * 3, blank(2048), square, square) == ["wgmma", "finish", "wgmma", "wgmma"]
 
 
-def test_nor_does_its_gradient():
+def test_a_layer_norm_has_its_statistics_from_the_product_before():
+    found = families(lambda y, w, up: tm.layer_norm(y @ w) @ up, *[blank(2048, 2048)] * 3)
+    assert found == ["wgmma", "finish", "pointwise", "wgmma"]
+
+
+@pytest.mark.parametrize("axis", [-1, 1, 0, (1, 2), None], ids=str)
+def test_a_variance_in_one_pass_does_not_cancel(backend, axis):
+    a, b = integers(3, 70, 24), integers(24, 141)
+
+    def function(a, b):
+        return np.var((a @ b).astype(np.float32 if a.dtype == np.float16 else float) + 30000, axis)
+
+    np.testing.assert_allclose(
+        backend.run(function, a, b), function(wide(a), wide(b)), rtol=5e-3 if axis == 0 else 2e-4
+    )
+
+
+def test_a_variance_is_zero_for_equal_values_and_nan_for_an_infinite_one(backend):
+    x = np.full((4, 300), 0.1, np.float32)
+    x[1], x[2, 299], x[3, 7] = 3e38, np.inf, np.nan
+    assert_exact(backend.run(lambda x: tm.var(x, -1), x), np.array([0, 0, np.nan, np.nan]))
+
+
+def test_the_gradient_of_a_norm_between_products_needs_no_pass():
     args = [torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in [(2048, 2048)] * 3]
     args += [torch.empty(2048, dtype=torch.bfloat16, requires_grad=True), args[0], args[0]]
     assert "pointwise" not in tm.fuse(block, device="emulator").explain(*args)

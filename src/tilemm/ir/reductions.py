@@ -93,6 +93,19 @@ def _exponentials(cuda: str, finish: Callable[[State], Any], empty: float) -> Re
     return Reduction(cuda, of, merge, finish, _float_type, empty, state_values=2, cost=7)
 
 
+def _spread() -> Reduction:
+    def of(values: Any, axes: Axes, _: int) -> State:
+        count = _sum(np.ones(values.shape), axes)
+        mean = _sum(values, axes) / count
+        return count, mean, _sum((values - mean) ** 2, axes)
+
+    def merge(a: State, b: State) -> State:
+        count, gap = a[0] + b[0], b[1] - a[1]
+        return count, a[1] + gap * (b[0] / count), a[2] + b[2] + gap * gap * (a[0] * b[0] / count)
+
+    return Reduction("Spread", of, merge, lambda state: state[2], _float_type, 0, state_values=4, cost=7)
+
+
 REDUCTIONS = {
     "sum": Reduction(
         "Sum",
@@ -108,4 +121,6 @@ REDUCTIONS = {
     "logsumexp": _exponentials("LogSumExp", lambda state: _shift(state[0]) + np.log(state[1]), -np.inf),
     # Softmax's divisor, the sum of exp(x - max x), in the same pass as that maximum.
     "exp_sum": _exponentials("SumExp", lambda state: state[1] + (state[0] - state[0]), 0),
+    # The sum of the squared distances from the mean, in one pass.
+    "spread": _spread(),
 }

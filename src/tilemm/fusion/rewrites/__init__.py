@@ -14,6 +14,7 @@ from tilemm.fusion.rewrites.scales import move_scales
 from tilemm.fusion.rewrites.sized import with_sized_identity
 from tilemm.fusion.rewrites.sums import join_products
 from tilemm.fusion.rewrites.transposes import merge_transposes
+from tilemm.fusion.rewrites.variances import spread_in_one_pass
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.shapes import Shape, infer_shapes
@@ -42,6 +43,6 @@ def rewritten_for(program: Program, array_shapes: Sequence[Shape]) -> tuple[Prog
     unknown = {position: 1 for position, node in enumerate(program.nodes) if node.dtype.is_number}
     scope = Scope.continuing(program, shapes, unknown | Numbers.of(program, shapes).fixed)
     results: Sequence[int] = program.results
-    for identity in (push_gathers, mask_products, move_row_scales, sink_joins, join_products):
+    for identity in (push_gathers, mask_products, move_row_scales, spread_in_one_pass, sink_joins, join_products):
         results = with_sized_identity(scope, results, identity)
     return scope.finish(results), scope.shapes

@@ -81,14 +81,15 @@ def _is_statistic(scale: Any, x: Any, axis: int) -> bool:
         return False
     behind = map(x.scope.wrap, pointwise_sources(x.scope.nodes, [scale.node]))
     sums = [args_of(value)[0] for value in behind if node_of(value).op == Reduce("sum", (axis,))]
-    return any(_is_square_of(bare(terms), bare(x)) for terms in sums)
+    return any(root is not None and root.node == bare(x).node for root in (squared(bare(terms)) for terms in sums))
 
 
-def _is_square_of(value: Any, x: Any) -> bool:
+def squared(value: Any) -> Any:
+    """The value whose square this is, or None."""
     op, args = node_of(value).op, args_of(value)
     if op == Pointwise("power") and constant_of(node_of(args[1])) == 2:
         args = args[:1]
-    elif op not in (Pointwise("square"), _MULTIPLY):
-        return False
-    roots = (args_of(arg)[0] if node_of(arg).op == Pointwise("abs") else arg for arg in map(bare, args))
-    return all(bare(root).node == x.node for root in roots)
+    elif op not in (Pointwise("square"), _MULTIPLY) or any(arg.type_.is_number for arg in args):
+        return None
+    roots = [bare(args_of(arg)[0] if node_of(arg).op == Pointwise("abs") else arg) for arg in map(bare, args)]
+    return roots[0] if roots[0].node == roots[-1].node else None

@@ -11,7 +11,7 @@ TM_DEVICE void reduce_in_block(const Plan& plan, Sizes sizes, Tile tile, T value
   auto* const states = reinterpret_cast<typename Kind::State*>(shared) + ptx::thread_index();
   const u32 row = tile.row + ptx::thread_index() / Columns, column = tile.column + ptx::thread_index() % Columns;
   const T own[1] = {value};
-  auto state = Kind::of(own, [&](int) { return plan.position(tile.batch, row, column); });
+  auto state = state_of<Kind>(own, [&](int) { return plan.position(tile.batch, row, column); }, [] { return 1; });
   ptx::store_shared(states, state);
   ptx::sync_block();
   if (row < sizes.m && column < sizes.n && (!Plan::down || row == tile.row) &&

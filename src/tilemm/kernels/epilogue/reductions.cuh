@@ -131,6 +131,42 @@ struct LogSumExp : SumExp<T> {
   }
 };
 
+// The sum of (x - mean x)^2, in one pass. Parts are merged as Chan, Golub and LeVeque do it, so nothing cancels.
+template <class T>
+struct Spread {
+  struct alignas(16) State { T count, mean, squares, unused; };
+
+  static TM_DEVICE T padding() { return 0; }  // no number could stand for a missing value: see `state_of`
+
+  static TM_DEVICE State merge(State a, State b) {
+    const T count = a.count + b.count, gap = b.mean - a.mean, share = 1 / larger(count, T(1));
+    const State larger_one = a.count > b.count || (a.count == b.count && a.mean < b.mean) ? a : b;
+    const T weight = smaller(a.count, b.count) * share, towards = larger_one.mean == a.mean ? gap : -gap;
+    const T between = weight > 0 ? gap * gap * (weight * larger_one.count) : T(0);
+    return {count, weight > 0 ? larger_one.mean + towards * weight : larger_one.mean, a.squares + b.squares + between};
+  }
+  static TM_DEVICE T finish(State state) { return state.squares; }
+
+  // The first `count` values exist.
+  template <int N>
+  static TM_DEVICE State of_first(const T (&values)[N], u32 count) {
+    T terms[N];
+#pragma unroll
+    for (u32 i = 0; i < N; ++i) terms[i] = i < count ? values[i] - values[0] : T(0);
+    const T mean = count ? values[0] + Sum<T>::of(terms, 0).value / T(count) : T(0);
+#pragma unroll
+    for (u32 i = 0; i < N; ++i) terms[i] = i < count ? (values[i] - mean) * (values[i] - mean) : T(0);
+    return {T(count), mean, Sum<T>::of(terms, 0).value};
+  }
+};
+
+// The state of some values, of which `count()` exist. The others are the kind's padding, and come last.
+template <class Kind, class T, int N, class Position, class Count>
+TM_DEVICE typename Kind::State state_of(const T (&values)[N], Position position, Count count) {
+  if constexpr (is_same<Kind, Spread<T>>) return Kind::of_first(values, count());
+  else return Kind::of(values, position);
+}
+
 // One reduction of a main kernel. It runs `Down` the columns, `Across` the rows, both, or along batch axes only.
 // On each reduced axis, `partials` is indexed by the number of the part, and no longer by the element.
 template <class Kind_, bool Down, bool Across>

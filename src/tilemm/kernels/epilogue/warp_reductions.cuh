@@ -108,10 +108,22 @@ class WarpReductions<Epilogue, Layout, Which, true> {
     }
   };
 
+  template <u32 N, class Exists>
+  static TM_DEVICE u32 count_of(Exists exists) {
+    u32 count = 0;
+#pragma unroll
+    for (u32 i = 0; i < N; ++i) count += exists(i);
+    return count;
+  }
+
   TM_DEVICE void add_to_rows(const Part& part, const T (&values)[R][C], int down, int across) {
 #pragma unroll
     for (int i = 0; i < R; ++i) {
-      const State run = Kind::of(values[i], [&](u32 j) { return part.column(across * C + j); });
+      const auto count = [&] {
+        const bool is_left_out = Plan::down && !part.has_row(down * R + i);
+        return is_left_out ? 0 : count_of<C>([&](u32 j) { return part.has_column(across * C + j); });
+      };
+      const State run = state_of<Kind>(values[i], [&](u32 j) { return part.column(across * C + j); }, count);
       states_[down * R + i] = across ? Kind::merge(states_[down * R + i], run) : run;
     }
     if (down < Layout::patches_down - 1 || across < Layout::patches_across - 1) return;
@@ -130,7 +142,8 @@ class WarpReductions<Epilogue, Layout, Which, true> {
       T column[R];
 #pragma unroll
       for (int i = 0; i < R; ++i) column[i] = values[i][j];
-      const State run = Kind::of(column, [&](u32 i) { return part.row(down * R + i); });
+      const auto count = [&] { return count_of<R>([&](u32 i) { return part.has_row(down * R + i); }); };
+      const State run = state_of<Kind>(column, [&](u32 i) { return part.row(down * R + i); }, count);
       states_[j] = down ? Kind::merge(states_[j], run) : run;
     }
     if (down == Layout::patches_down - 1)
@@ -142,8 +155,8 @@ class WarpReductions<Epilogue, Layout, Which, true> {
 #pragma unroll
     for (int i = 0; i < R * C; ++i) {
       const T value[1] = {values[i / C][i % C]};
-      const State state = Kind::of(value, [&](int) { return part.plan.position(part.origin.batch, 0, 0); });
-      part.store(down * R + i / C, across * C + i % C, state);
+      const auto position = [&](int) { return part.plan.position(part.origin.batch, 0, 0); };
+      part.store(down * R + i / C, across * C + i % C, state_of<Kind>(value, position, [] { return 1; }));
     }
   }
 
