@@ -49,6 +49,8 @@ def check(text):
         "F.conv_transpose2d(images, w, x[:, 0], (2, 3), (1, 2), (1, 0), dilation=(2, 1))",
         "F.conv_transpose1d(images[0, :, :4], w[..., 0], stride=2, groups=2)",
         "x.quantile(0.3, 1), x.quantile(torch.tensor([0, 0.5, 1], dtype=x.dtype), 0, True), x.quantile(0.9)",
+        "F.max_unpool1d(*F.max_pool1d(images[0], 3, 1, return_indices=True), 3, 1)",
+        "torch.native_layer_norm(x, (6,), None, None, 1e-5), torch.native_batch_norm(x, *[None] * 4, True, 0.1, 1e-5)",
         "x.median(), x.round().median()",
         "F.pad(x[:0], (1, 2))",
         "x.unfold(1, 3, 2), x.unfold(0, 2, 2)",
@@ -111,8 +113,8 @@ def test_dropout_and_cross_entropy_are_tilemms_own():
 @pytest.mark.parametrize(
     "operand",
     [
-        lambda x: x / x.square().sum(-1, keepdim=True).sqrt(),
-        lambda x: x - x.mean(0),
+        lambda x: x / x.norm(dim=-1, keepdim=True),
+        lambda x: F.normalize(x),
         lambda x: F.rms_norm(x, x.shape[-1:]),
         lambda x: x.float() - x.mean(0),
         lambda x: x - x.mean(0) + torch.ones(x.shape),
@@ -124,6 +126,15 @@ def test_operands_have_the_type_that_they_have_in_eager_torch(operand):
 
     x, y = normal(4, 8).bfloat16(), normal(4, 8, seed=1).bfloat16()
     torch.testing.assert_close(tm.fuse(similarities)(x, y), similarities(x, y), rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("operand", [lambda x: x / x.square().sum(-1, keepdim=True).sqrt(), lambda x: x - x.mean(0)])
+def test_two_operands_that_sums_have_widened_stay_float32(operand):
+    def similarities(x, y):
+        return operand(x) @ operand(y).T
+
+    x, y = normal(4, 8).bfloat16(), normal(4, 8, seed=1).bfloat16()
+    torch.testing.assert_close(tm.fuse(similarities)(x, y), similarities(x.float(), y.float()))
 
 
 def attend(x, w):

@@ -42,6 +42,17 @@ def count_results(context: Any) -> int:
 
 # ---- The dispatcher
 
+without_autograd = torch._C._AutoDispatchBelowAutograd
+_plain_keys: dict[int, bool] = {}
+
+
+def leads_to_a_device(keys: Any) -> bool:
+    """Whether nothing below autograd, such as a mode or a fake tensor, has a say in a call with these dispatch keys."""
+    if (known := _plain_keys.get(bits := keys.raw_repr())) is None:
+        below = (keys & torch._C._after_ADInplaceOrView_keyset).highestPriorityTypeId()
+        known = _plain_keys[bits] = below in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+    return known
+
 
 class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
     @classmethod

@@ -143,8 +143,6 @@ class TracingScope(Scope):
         if autocast := self.dialect.autocast():
             a, b = self.autocast_operand(a, autocast), self.autocast_operand(b, autocast)
         a, b = self.made.product_operands(a, b)
-        if (short := self._type_in_torch(a)) and short is self._type_in_torch(b):
-            a = self.autocast_operand(a, short)
         a, b = self._narrowed(a, self.nodes[b].dtype), self._narrowed(b, self.nodes[a].dtype)
         return super().matmul(a, b, result, self.precision if self.nodes[a].dtype is FLOAT32 else None)
 
@@ -160,20 +158,6 @@ class TracingScope(Scope):
             is_widened |= isinstance(node.op, Reduce) and self.nodes[node.args[0]].dtype is other
             found += [arg for arg in set(node.reads) if self.nodes[arg].dtype is FLOAT32 and arg not in found]
         return self.autocast_operand(operand, other) if is_widened else operand
-
-    def _type_in_torch(self, operand: int) -> DType | None:
-        """The short float that a float32 operand would surely be in eager torch, whose reductions keep their type."""
-        if self.dialect.library is not Library.TORCH or self.nodes[operand].dtype is not FLOAT32:
-            return None
-        found, shorts = [operand], set()
-        for position in found:
-            node = self.nodes[position]
-            floats = [a for a in set(node.reads) if a not in self.values and self.nodes[a].dtype.kind is Kind.FLOAT]
-            if isinstance(node.op, Convert) or (node.ndim and not floats):
-                return None
-            shorts |= {self.nodes[arg].dtype for arg in floats} - {FLOAT32}
-            found += [arg for arg in floats if self.nodes[arg].dtype is FLOAT32 and arg not in found]
-        return shorts.pop() if shorts in ({FLOAT16}, {BFLOAT16}) else None
 
     def _is_vector_argument(self, value: int) -> bool:
         while (node := self.nodes[value]).op.is_view or isinstance(node.op, Detach):

@@ -19,7 +19,7 @@ from tilemm.errors import DeviceError, TraceError
 from tilemm.frameworks.deferred import gradient_of
 from tilemm.frameworks.torch.flops import register_flops
 from tilemm.frameworks.torch.inductor_calls import offer_direct_call, use_direct_call
-from tilemm.interop.torch_internals import count_dispatch_modes, is_in_a_transform
+from tilemm.interop.torch_internals import count_dispatch_modes, is_in_a_transform, leads_to_a_device, without_autograd
 from tilemm.interop.torch_tensors import NO_TRANSFORMS, Recorded, wants_gradient
 from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import Program
@@ -35,7 +35,6 @@ from tilemm.runtime.passes import Passes
 FORMAT_VERSION = 1
 _STORED_OPTIONS = ("device", "precision", "batch_invariant", "tune")
 
-_plain_keys: dict[int, bool] = {}
 _library = torch.library.Library("tilemm", "DEF")
 _TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
 _library.define("fused(Tensor[] arrays, SymInt[] ints, float[] floats, str text) -> Tensor[]", tags=_TAGS)
@@ -131,23 +130,15 @@ def _fake(name: str, arrays: list[Any], ints: list[Any], floats: list[Any], text
     return [arrays[0].new_empty(shapes[r], dtype=getattr(torch, program.nodes[r].dtype.name)) for r in program.results]
 
 
-def _leads_to_a_device(keys: Any) -> bool:
-    """Whether nothing below autograd, such as a mode or a fake tensor, has a say in a call with these dispatch keys."""
-    if (known := _plain_keys.get(bits := keys.raw_repr())) is None:
-        below = (keys & torch._C._after_ADInplaceOrView_keyset).highestPriorityTypeId()
-        known = _plain_keys[bits] = below in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
-    return known
-
-
 def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[float], text: str) -> Any:
     """Our own autograd kernel: the one that torch would generate answers forward mode with zeros."""
     program, dispatcher = _loaded(text)
     numbers = _numbers(program, ints, floats)
     if wanted := _wanted(arrays):
         return _recorded(program, dispatcher.options, arrays, numbers, wanted)
-    if _leads_to_a_device(keys):  # a second way through the dispatcher would cost more than the call
+    if leads_to_a_device(keys):  # a second way through the dispatcher would cost more than the call
         return dispatcher.call((*arrays, *numbers), {}, None)
-    with torch._C._AutoDispatchBelowAutograd():
+    with without_autograd():
         return list(torch.ops.tilemm.fused(arrays, ints, floats, text))
 
 

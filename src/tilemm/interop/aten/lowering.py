@@ -16,12 +16,14 @@ from tilemm.interop.aten.table import NEEDS_SCOPE, TABLE, Unsupported, in_type, 
 from tilemm.interop.torch_internals import DispatchMode, beneath_autograd, decomposition_of, is_composite, schema_of
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import Kind
-from tilemm.tracing import arranging
+from tilemm.tracing import arranging, functions
 from tilemm.tracing.pytree import leaves, substituted
 from tilemm.tracing.stand_ins import ArrayStandIn
 
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad"}
 _CONVERSIONS = {"to", "_to_copy", "type_as", "prims::convert_element_type"}
+# Their results after the first are statistics, which have no gradient.
+_NORMS = {"native_layer_norm", "_fused_rms_norm", "native_batch_norm", "_native_batch_norm_legit"}
 _FOR_EACH = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}  # where names differ
 
 
@@ -82,6 +84,10 @@ class Lowering:
 
     def lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.has_met_an_op = True
+        result = self._lower(op, args, kwargs)
+        return (result[0], *map(functions.detach, result[1:])) if _name(op) in _NORMS else result
+
+    def _lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, overload = _name(op), schema_of(op).overload_name or "default"
         if kwargs.get("layout") not in (None, torch.strided):
             raise Unsupported("its tensors are dense")

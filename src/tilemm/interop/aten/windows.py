@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilemm.errors import ShapeError
-from tilemm.interop.aten.table import TABLE, Unsupported, along, entry, in_type
+from tilemm.interop.aten.table import TABLE, Unsupported, along, entry, in_type, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import Kind
 from tilemm.tracing import arranging, contracting, functions, gathering, reducing
@@ -145,6 +145,16 @@ def _check_last_windows(x: Any, sweeps: Sequence[_Sweep], rounds_up: bool) -> No
     pairs = zip(x.shape[-len(sweeps) :], sweeps, strict=True)
     if rounds_up and any((size + 2 * one.padding - one.reach) % one.step for size, one in pairs):
         raise Unsupported("ceil_mode leaves it a last window that is cut short")
+
+
+@entry("max_unpool2d", "max_unpool3d")
+def unpooled(x: Any, places: Any, sizes: Sequence[Any], *_: Any) -> Any:
+    """Overlapping windows can name one place, and each of them gets its gradient."""
+    values, places = (arranging.flatten(one, -len(sizes), -1) for one in (x, places))
+    blank = x.scope.zeros((*values.shape[:-1], math.prod(sizes)), x.type_)
+    spread = gathering.put_along_axis(blank, places, values, -1)
+    spread = with_gradients(spread, (values, lambda g: gathering.take_along_axis(g, places, -1)))
+    return arranging.copied(arranging.unflatten(spread, -1, sizes))
 
 
 TABLE.update({f"avg_pool{rank}d": partial(average_pool, rank) for rank in (2, 3)})
