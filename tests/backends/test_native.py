@@ -13,6 +13,7 @@ from tilemm.backends.cuda.launcher import ENTRY_POINTS
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in driver is a Linux library")
 STAND_IN = ROOT / "tests/backends/stand_in"
+CASES = STAND_IN / "launch_cases.py", STAND_IN / "xla_cases.py"
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer"
 
 
@@ -42,7 +43,7 @@ def assert_tests_pass(source, *paths, **environment):
 
 
 def test_against_the_stand_in_driver(tmp_path):
-    assert_tests_pass(str(ROOT / "src"), STAND_IN / "launch_cases.py", LD_PRELOAD=stand_in_driver(tmp_path))
+    assert_tests_pass(str(ROOT / "src"), *CASES, LD_PRELOAD=stand_in_driver(tmp_path))
 
 
 def test_under_the_sanitizers(sources, tmp_path):
@@ -52,7 +53,7 @@ def test_under_the_sanitizers(sources, tmp_path):
     preloaded = [library_of_gcc("libasan.so"), library_of_gcc("libstdc++.so"), stand_in_driver(tmp_path, SANITIZERS)]
     assert_tests_pass(
         sources,
-        *(STAND_IN / "launch_cases.py", ROOT / "tests/runtime/test_warm_calls.py"),
+        *(*CASES, ROOT / "tests/runtime/test_warm_calls.py"),
         LD_PRELOAD=" ".join(preloaded),
         ASAN_OPTIONS="detect_leaks=0",  # Python leaves much at its exit
         PYTHONMALLOC="malloc",
@@ -90,6 +91,19 @@ def test_without_it_the_cpu_works_and_a_gpu_call_says_what_is_missing(state, sou
     done = python("-c", script, PYTHONPATH=sources, LD_PRELOAD=stand_in_driver(tmp_path))
     assert done.stdout == "32.0\n", done.stderr
     assert re.search(f"DeviceError: .*compiled launcher, and it was {state}.*tilemm.native.build", done.stderr)
+
+
+def test_without_it_jax_works_on_the_cpu_and_storing_says_what_is_missing(sources):
+    script = """if True:
+        import jax, tilemm as tm
+        jax.config.update("jax_platforms", "cpu")
+        layer, a = tm.fuse(lambda x, bias: tm.relu(x @ x + bias).sum()), jax.numpy.ones((8, 8))
+        print(*jax.jit(jax.value_and_grad(lambda bias: layer(a, bias)))(a[0, 0]))
+        import tilemm.jax
+    """
+    done = python("-c", script, PYTHONPATH=sources)
+    assert done.stdout == "576.0 64.0\n", done.stderr
+    assert "DeviceError: A stored call needs tilemm's compiled launcher, and it was not built" in done.stderr
 
 
 def test_a_build_with_no_compiler_says_so(sources):

@@ -1,1 +1,1 @@
-"""The compiled extension: the launcher, and a quick reader of torch tensors."""
+"""The compiled extension: the launcher, XLA's way to it, and a quick reader of torch tensors."""

@@ -23,3 +23,15 @@ class TensorReader:
 
     def read(self, *values: Any) -> tuple[bytes, list[Any], list[int], list[Any]] | None:
         """A key, and the tensors, their addresses and the numbers in these nests. None if anything is unusual."""
+
+def connect_xla(prepare: Callable[..., tuple[Any, ...]], /) -> dict[tuple[bool, bool], int]:
+    """The addresses of the handler's entry points, by whether they are for a GPU and have a reserved workspace.
+
+    frameworks/xla/handler.py has the `prepare` that they call.
+    """
+
+def disconnect_xla() -> None:
+    """Waits for the handlers that are in Python. Any that needs Python later fails."""
+
+def register_with_xla(api: int, name: str, platform: str, entry_point: int, /) -> str | None:
+    """`api` is the address of an XLA's table of functions. If that refuses, this gives its reason."""

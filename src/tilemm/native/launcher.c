@@ -1,16 +1,11 @@
-// `Launcher`: a Plan as a Python object.
+#include "launcher.h"
+
 #include "plan_parser.h"
 #include "types.h"
 
 #include <string.h>
 
 enum { ON_THE_STACK = 64 };  // addresses, and scalars. Few plans have more.
-
-typedef struct {
-  PyObject_HEAD
-  Plan plan;
-  PyObject* error_for;
-} Launcher;
 
 static PyObject* launcher_new(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   static char* names[] = {"entry_points", "device", "context", "launches", "error_for", NULL};
@@ -33,6 +28,8 @@ static void launcher_dealloc(PyObject* object) {
   Py_XDECREF(self->error_for);
   free_instance(object);
 }
+
+int is_launcher(PyObject* object) { return PyType_GetSlot(Py_TYPE(object), Py_tp_dealloc) == (void*)launcher_dealloc; }
 
 static int has_at_least(PyObject* sequence, size_t count, const char* what) {
   Py_ssize_t given = PySequence_Size(sequence);
@@ -69,7 +66,7 @@ static int read_scalar(const ScalarHole* hole, PyObject* given, Scalar* scalars)
   return fits;
 }
 
-static int read_scalars(const Plan* plan, PyObject* given, Scalar* scalars) {
+int read_scalars(const Plan* plan, PyObject* given, Scalar* scalars) {
   for (const Launch* launch = plan->launches; launch < plan->launches + plan->launch_count; ++launch) {
     for (size_t i = 0; i < launch->scalar_count; ++i) {
       if (!read_scalar(&launch->scalars[i], given, scalars)) return 0;
@@ -78,9 +75,16 @@ static int read_scalars(const Plan* plan, PyObject* given, Scalar* scalars) {
   return 1;
 }
 
-static PyObject* run_with(Launcher* self, PyObject* const* args, uint64_t* addresses, Scalar* scalars) {
+void raise_outcome(Launcher* self, Outcome outcome) {
   static const char* const faults[] = {
       [NO_CONTEXT] = "context", [NO_ADDRESS] = "address", [MAP_REFUSED] = "map", [LAUNCH_REFUSED] = "launch"};
+  PyObject* error = PyObject_CallFunction(self->error_for, "sinn", faults[outcome.fault], outcome.status,
+                                          (Py_ssize_t)outcome.launch, (Py_ssize_t)outcome.map);
+  if (error) PyErr_SetObject((PyObject*)Py_TYPE(error), error);
+  Py_XDECREF(error);
+}
+
+static PyObject* run_with(Launcher* self, PyObject* const* args, uint64_t* addresses, Scalar* scalars) {
   CUstream stream;
   if (!read_addresses(&self->plan, args[0], addresses) || !read_scalars(&self->plan, args[1], scalars) ||
       !to_pointer(args[2], &stream)) {
@@ -91,11 +95,7 @@ static PyObject* run_with(Launcher* self, PyObject* const* args, uint64_t* addre
   Outcome outcome = plan_run(&self->plan, addresses, scalars, stream);
   PyEval_RestoreThread(thread);
   if (outcome.fault == SUCCEEDED) return Py_NewRef(Py_None);
-
-  PyObject* error = PyObject_CallFunction(self->error_for, "sinn", faults[outcome.fault], outcome.status,
-                                          (Py_ssize_t)outcome.launch, (Py_ssize_t)outcome.map);
-  if (error) PyErr_SetObject((PyObject*)Py_TYPE(error), error);
-  Py_XDECREF(error);
+  raise_outcome(self, outcome);
   return NULL;
 }
 

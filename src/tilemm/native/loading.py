@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tilemm.errors import DeviceError
 from tilemm.native.build import built_library, is_current
@@ -29,12 +29,18 @@ def _fault() -> str | None:
     return None
 
 
-def launcher_class() -> type[Launcher]:
-    if fault := _fault():
-        raise DeviceError(f"A GPU needs tilemm's compiled launcher, and {fault}. {_REMEDY}")
-    from tilemm.native._extension import Launcher
+def is_usable() -> bool:
+    return _fault() is None
 
-    return Launcher
+
+def extension_for(purpose: str) -> Any:
+    if fault := _fault():
+        raise DeviceError(f"{purpose} needs tilemm's compiled launcher, and {fault}. {_REMEDY}")
+    return importlib.import_module("tilemm.native._extension")
+
+
+def launcher_class() -> type[Launcher]:
+    return extension_for("A GPU").Launcher  # type: ignore[no-any-return]
 
 
 def tensor_reader_class() -> type[TensorReader] | None:

@@ -1,5 +1,6 @@
 // The module `tilemm.native._extension`.
 #include "types.h"
+#include "xla_handler.h"
 
 static int add_type(PyObject* module, PyType_Spec* spec) {
   PyObject* type = PyType_FromSpec(spec);
@@ -10,6 +11,7 @@ static int add_type(PyObject* module, PyType_Spec* spec) {
 
 static int fill_module(PyObject* module) {
   if (add_type(module, &launcher_spec) || add_type(module, &tensor_reader_spec)) return -1;
+  if (PyModule_AddFunctions(module, xla_functions)) return -1;
   return PyModule_AddStringConstant(module, "BUILT_FROM", "sources " Py_STRINGIFY(SOURCE_DIGEST));  // for build.py
 }
 

@@ -70,6 +70,12 @@ int cuMemcpyHtoD(void* to, const void* from, size_t size) { return memcpy(to, fr
 int cuMemcpyDtoH(void* to, const void* from, size_t size) { return memcpy(to, from, size), 0; }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return 0; }
 
+// The second device's addresses are those with bit 47 set, which no host's have.
+int cuPointerGetAttribute(int* value, int attribute, uint64_t address) {
+  enum { DEVICE_ORDINAL = 9 };
+  return attribute == DEVICE_ORDINAL ? *value = address >> 47, 0 : INVALID_VALUE;
+}
+
 // A map is just the arguments that made it.
 typedef struct {
   void* address;
@@ -119,7 +125,7 @@ int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t
       ENTRY(cuKernelGetFunction), ENTRY(cuKernelSetAttribute), ENTRY(cuStreamSynchronize), ENTRY(cuMemAlloc),
       ENTRY(cuMemFree), ENTRY(cuMemcpyHtoD), ENTRY(cuMemcpyDtoH), ENTRY(cuThreadExchangeStreamCaptureMode),
       ENTRY(cuTensorMapEncodeTiled), ENTRY(cuTensorMapReplaceAddress), ENTRY(cuLaunchKernelEx),
-      {"cuGetProcAddress", cuGetProcAddress_v2},
+      ENTRY(cuPointerGetAttribute), {"cuGetProcAddress", cuGetProcAddress_v2},
   };
   *function = NULL;
   for (size_t i = 0; i < sizeof entries / sizeof *entries; ++i) {

@@ -111,6 +111,11 @@ class TunedExecutable:
         plans = [first, *(trial for trials in self._trials.values() for trial in trials.values())]
         self.workspace_bytes = max(found.workspace_bytes for found in plans)
 
+    @property
+    def launcher(self) -> Any:
+        """None until it has been tuned."""
+        return None if self._trials else self._executable.launcher
+
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
         if (untuned := self._trials) and not is_capturing(self._device, stream):
             winners = {key: self._race(trials, addresses, scalars, stream) for key, trials in untuned.items()}

@@ -4,30 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
-from jax.experimental.buffer_callback import buffer_callback
 
-from tilemm.backends.base import Executable
-from tilemm.errors import DeviceError
+from tilemm.errors import DeviceError, ShapeError
 from tilemm.frameworks.deferred import defer, gradient_of, refuse_out
-from tilemm.fusion.batching import with_batch
-from tilemm.interop import dlpack
+from tilemm.frameworks.jax.primitive import fused_p
+from tilemm.frameworks.xla.custom_call import Batch, CustomCall
+from tilemm.frameworks.xla.executables import Buffer, in_halves
 from tilemm.interop.base import HOST
 from tilemm.ir.dtypes import DType, Kind, resolve
 from tilemm.ir.graph import Program
 from tilemm.ir.shapes import infer_shapes
-from tilemm.kernels.kernel import VECTOR_BYTES
-from tilemm.options import Options
-from tilemm.plan.tensors import Layout
 from tilemm.runtime.dispatch import Dispatcher
-from tilemm.runtime.lowered import Lowered
 from tilemm.runtime.passes import Passes
-from tilemm.runtime.placement import backend_for, device_name
 from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.pytree import substituted
 from tilemm.tracing.trace import ArraySpec
@@ -43,6 +37,8 @@ def describe(value: Any) -> ArraySpec | None:
     """NumPy arrays count too, as everywhere in JAX."""
     if not isinstance(value, jax.Array | np.ndarray):
         return None
+    if any(map(jax.export.is_symbolic_dim, value.shape)):
+        raise ShapeError(f"An array has the symbolic shape {value.shape}. Export the function for each shape in use.")
     return ArraySpec(_held_as(resolve(value.dtype, "An array")), tuple(value.shape))
 
 
@@ -66,11 +62,8 @@ def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
         deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, tuple(held), dialect(args))
     arrays = _varying_alike([jax.numpy.asarray(array) for array in deferred.arrays])
     specs = tuple(ArraySpec(resolve(array.dtype, "An array"), array.shape) for array in arrays)
-    numbers = tuple((repr(number), number) for number in deferred.numbers)
-    options = replace(dispatcher.options, out_dtype=None)
-    return deferred.returned(
-        _differentiable(_CustomCall(deferred.program, specs, numbers, options, _device_of(arrays)))(*arrays)
-    )
+    custom_call = CustomCall(deferred.program, replace(dispatcher.options, out_dtype=None), tuple(deferred.numbers))
+    return deferred.returned(_differentiable(_ShapedCall(custom_call, specs, _device_of(arrays)))(*arrays))
 
 
 def _device_of(arrays: Sequence[Any]) -> int:
@@ -95,28 +88,24 @@ def _varying_alike(arrays: Sequence[Any], like: Sequence[Any] = ()) -> list[Any]
 
 
 @dataclass(frozen=True)
-class _CustomCall:
-    program: Program
-    specs: tuple[ArraySpec, ...]
-    numbers: tuple[tuple[str, Any], ...]  # each with its repr, since 0.0 equals -0.0
-    options: Options
+class _ShapedCall:
+    custom_call: CustomCall
+    specs: tuple[ArraySpec, ...]  # with no axis of a batch
     device: int
-    absent: tuple[int, ...] = ()  # the arrays that lend only their shapes, and are not passed
-    batches: tuple[tuple[int, tuple[bool, ...]], ...] = ()  # for each vmap, innermost first: its size, and what has it
 
     def run(self, program: Program, specs: Sequence[ArraySpec], arrays: Sequence[Any]) -> list[Any]:
         """Runs a program under the same numbers and options. An array that is None is absent."""
         absent = tuple(number for number, array in enumerate(arrays) if array is None)
         present = [array for array in arrays if array is not None]
-        results = _batchable(replace(self, program=program, specs=tuple(specs), absent=absent))(*present)
-        return _varying_alike(results, present)
+        call = _ShapedCall(replace(self.custom_call, program=program, absent=absent), tuple(specs), self.device)
+        return _varying_alike(_batchable(call)(*present), present)
 
 
 class _XlaPasses(Passes):
-    def __init__(self, call: _CustomCall, wanted: Collection[int]) -> None:
+    def __init__(self, call: _ShapedCall, wanted: Collection[int]) -> None:
         self._call, self._shapes = call, tuple(spec.shape for spec in call.specs)
-        numbers = tuple(value for _, value in call.numbers)
-        super().__init__(gradient_of(call.program, self._shapes, numbers, tuple(sorted(wanted))))
+        program, numbers = call.custom_call.program, call.custom_call.numbers
+        super().__init__(gradient_of(program, self._shapes, numbers, tuple(sorted(wanted))))
 
     def run_forward(self, arrays: Sequence[Any]) -> list[Any]:
         return self._call.run(self.gradient.forward, self._call.specs, arrays)
@@ -129,7 +118,7 @@ class _XlaPasses(Passes):
 
 
 @lru_cache(maxsize=1024)
-def _differentiable(call: _CustomCall) -> Callable[..., Any]:
+def _differentiable(call: _ShapedCall) -> Callable[..., Any]:
     floats = {number for number, spec in enumerate(call.specs) if spec.dtype.kind is Kind.FLOAT and spec.dtype.size > 1}
 
     # JAX keeps one structure of residuals for a traced call, whichever arrays are differentiated. So they are always
@@ -145,63 +134,36 @@ def _differentiable(call: _CustomCall) -> Callable[..., Any]:
         given = [None if isinstance(one, SymbolicZero) else one for one in upstream]
         return tuple(_XlaPasses(call, floats).backward(residuals, given, wanted))
 
-    function = jax.custom_vjp(lambda *arrays: call.run(call.program, call.specs, arrays))
+    function = jax.custom_vjp(lambda *arrays: call.run(call.custom_call.program, call.specs, arrays))
     function.defvjp(forward, backward, symbolic_zeros=True)
     return jax.jit(function)  # type: ignore[no-any-return]
 
 
 @lru_cache(maxsize=1024)
-def _batchable(call: _CustomCall) -> Callable[..., Any]:
-    function = jax.custom_batching.custom_vmap(_callback(call))
+def _batchable(call: _ShapedCall) -> Callable[..., Any]:
+    custom_call = call.custom_call
+
+    @jax.custom_batching.custom_vmap  # type: ignore[untyped-decorator]
+    def function(*arrays: Any) -> list[Any]:
+        operands = list(arrays)
+        for number in custom_call.absent:
+            operands.insert(number, jax.numpy.zeros((0, *call.specs[number].shape), np.uint8))
+        return list(fused_p.bind(*operands, call=custom_call, results=_results(call), device=call.device))
 
     @function.def_vmap  # type: ignore[untyped-decorator]
     def over_a_batch(size: int, batched: Sequence[bool], *arrays: Any) -> Any:
         flags = iter(batched)
-        has_axis = tuple(number not in call.absent and next(flags) for number in range(len(call.specs)))
-        results = _batchable(replace(call, batches=(*call.batches, (size, has_axis))))(*arrays)
+        has_axis = tuple(number not in custom_call.absent and next(flags) for number in range(len(call.specs)))
+        batches = *custom_call.batches, Batch(size, has_axis)
+        results = _batchable(replace(call, custom_call=replace(custom_call, batches=batches)))(*arrays)
         return results, [True] * len(results)
 
     return function  # type: ignore[no-any-return]
 
 
-def _callback(call: _CustomCall) -> Callable[..., Any]:
-    lowered = Lowered.of(call.program, [Layout.contiguous(spec.shape, spec.dtype) for spec in call.specs])
-    chain, array_shapes = lowered.chain, [spec.shape for spec in call.specs]
-    for size, batched in call.batches:
-        chain = with_batch(chain, size, batched)
-        array_shapes = [(size, *shape) if has else shape for shape, has in zip(array_shapes, batched, strict=True)]
-    layouts = [Layout.contiguous(shape, spec.dtype) for shape, spec in zip(array_shapes, call.specs, strict=True)]
-    layouts += [Layout.contiguous(result.shape, result.dtype) for result in chain.results]
-    scalars = lowered.scalars([value for _, value in call.numbers])
-
-    @cache
-    def executable(device: int) -> Executable:
-        return backend_for(call.options.device, device).prepare(chain, layouts, call.options)
-
-    workspace_bytes = executable(call.device).workspace_bytes
-    not_empty = [number for number, layout in enumerate(layouts) if 0 not in layout.shape]
-
-    def run(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
-        places = [dlpack.locate(buffer.__dlpack__()) for buffer in (*inputs, *outputs)]
-        addresses, device = [address for address, _ in places], places[-1][1]
-        if (device == HOST) != (call.device == HOST) or executable(device).workspace_bytes > workspace_bytes:
-            raise DeviceError(
-                f"This call was traced for {device_name(call.device)}, and XLA runs it on {device_name(device)}. "
-                "Trace it under jax.default_device."
-            )
-        for number in call.absent:
-            addresses.insert(number, 0)
-        if any(addresses[number] % VECTOR_BYTES for number in not_empty):
-            raise DeviceError("XLA passed a buffer that is not on 16 bytes. Copy the array inside JAX first.")
-        executable(device).run(addresses, scalars, 0 if device == HOST else context.stream)
-
-    # A saved position is an int64 even where JAX has none, so it travels as two halves.
-    outputs = [_struct(result.shape, result.dtype) for result in chain.results]
-    callback = buffer_callback(run, [*outputs, jax.ShapeDtypeStruct((max(1, workspace_bytes),), np.uint8)])
-    return lambda *arrays: list(callback(*arrays)[:-1])
-
-
-def _struct(shape: tuple[int, ...], dtype: DType) -> Any:
-    if _held_as(dtype) is dtype:
-        return jax.ShapeDtypeStruct(shape, dtype.numpy)
-    return jax.ShapeDtypeStruct((*shape, 2), np.uint32)
+def _results(call: _ShapedCall) -> tuple[Buffer, ...]:
+    program = call.custom_call.program
+    shapes = infer_shapes(program, [spec.shape for spec in call.specs])
+    batch_sizes = [batch.size for batch in reversed(call.custom_call.batches)]
+    results = (Buffer(program.nodes[result].dtype, (*batch_sizes, *shapes[result])) for result in program.results)
+    return tuple(result if _held_as(result.dtype) is result.dtype else in_halves(result) for result in results)
