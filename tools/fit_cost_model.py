@@ -39,7 +39,7 @@ class Table(NamedTuple):
     def of(measurements: Measurements) -> Table:
         rows = [
             (
-                count_work(candidate, H100),
+                count_work([candidate], H100)[0],
                 np.log(times[candidate.schedule]),
                 number,
                 np.log(times[candidate.schedule] / min(times.values())),

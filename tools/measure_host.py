@@ -1,13 +1,15 @@
-"""Measures what a call costs on the host: warm, and at its first use. Needs a GPU and torch.
+"""Measures what a call costs on the host: warm, at a new shape, and at first. Needs a GPU and torch.
 
 python tools/measure_host.py docs/results/host.json
-python tools/measure_host.py eager   # prints only those warm calls, in a few seconds. So does `compiled`.
+python tools/measure_host.py eager   # prints only those warm calls, in a few seconds. So do `compiled`, `shapes`.
 """
 
 from __future__ import annotations
 
 import json
 import os
+import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -23,7 +25,7 @@ from tilemm.bench.machine import describe_machine
 from tilemm.bench.timing import host_microseconds
 
 Times = dict[str, dict[str, float]]  # for each kind of call, tilemm's microseconds and then its peer's
-CALLS, CHAIN = 2000, 16
+CALLS, CHAIN, NEW_SHAPES = 2000, 16, 300
 FIRST_CALLS = {
     "relu(a @ b + bias), 4096x4096x4096": (lambda a, b, bias: tm.relu(a @ b.T + bias), 4096, 4096, 4096),
     "gelu(a @ b + bias), 8192x3072x768": (lambda a, b, bias: tm.gelu(a @ b.T + bias), 8192, 3072, 768),
@@ -77,6 +79,20 @@ def compiled_calls() -> Times:
     return {"`tm.matmul` inside a compiled graph": times}
 
 
+def new_shapes() -> dict[str, float]:
+    """The median milliseconds of a call with an M that is new. Few of them need a kernel that is new too."""
+    found = {}
+    for name, (function, rows, *others) in FIRST_CALLS.items():
+        fused, (a, b, bias), times = tm.fuse(function), arrays(rows, *others), []
+        for m in random.Random(0).sample(range(1, rows + 1), NEW_SHAPES):
+            part = a[:m]
+            start = time.perf_counter()
+            fused(part, b, bias)
+            times.append(time.perf_counter() - start)
+        found[name] = 1e3 * statistics.median(times)
+    return found
+
+
 def first_call(name: str) -> None:
     function, *shape = FIRST_CALLS[name]
     args = arrays(*shape)
@@ -98,6 +114,7 @@ def main(output: Path) -> None:
     found = {
         "machine": describe_machine(driver.device(0)),
         "warm_microseconds": eager_calls() | compiled_calls(),
+        "new_shape_milliseconds": new_shapes(),
         "first_seconds": {name: in_new_processes(name) for name in FIRST_CALLS},
     }
     output.write_text(json.dumps(found, indent=1) + "\n")
@@ -106,7 +123,7 @@ def main(output: Path) -> None:
 if __name__ == "__main__":
     if (argument := sys.argv[1]) in FIRST_CALLS:
         first_call(argument)
-    elif part := {"eager": eager_calls, "compiled": compiled_calls}.get(argument):
+    elif part := {"eager": eager_calls, "compiled": compiled_calls, "shapes": new_shapes}.get(argument):
         print(json.dumps(part(), indent=1))
     else:
         main(Path(argument))

@@ -109,7 +109,11 @@ def host() -> str:
         )
         for name, seconds in found["first_seconds"].items()
     )
-    return table(["What", "tilemm", "Beside it"], [*warm, *first], labels=3)
+    new = (
+        ("`{}` with a new M, up to {}".format(*name.rsplit(", ", 1)), f"{milliseconds:.1f} ms", "")
+        for name, milliseconds in found.get("new_shape_milliseconds", {}).items()
+    )
+    return table(["What", "tilemm", "Beside it"], [*warm, *new, *first], labels=3)
 
 
 def models(prefix: str, wanted: bool) -> str:

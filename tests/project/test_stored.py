@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -44,7 +43,7 @@ def test_a_tuned_choice_of_version_1_is_used(recall):
 
 def test_a_size_that_its_buckets_choice_cannot_run_is_tuned_again(recall):
     ((key, schedules),) = recall()[1].items()
-    tuning._remember(key, replace(schedules[0], swap=True))
+    tuning._remember(key, schedules[0]._replace(swap=True))
     assert recall()[1] == {key: schedules}
     tuning._remember(key, schedules[-1])
     assert (recall()[1], len(tuning._winners(key))) == ({}, 2)

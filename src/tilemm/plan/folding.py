@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilemm.fusion.chain import Chain, Fusion, Maths
@@ -105,7 +104,7 @@ def _fold_fusion(fusion: Fusion, places: dict[int, Place]) -> Iterator[Problem]:
             if i < operands:
                 strides[2:] = strides[2 + i % 2], depth_strides[i]
             offset = tensor.offset + sum(at * axis.strides[i] for at, axis in zip(position, looped, strict=True))
-            folded.append(replace(tensor, offset=offset, strides=tuple(strides)))
+            folded.append(tensor._replace(offset=offset, strides=tuple(strides)))
         yield _problem(fusion, axes, iter(folded))
 
 

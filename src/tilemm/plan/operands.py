@@ -81,8 +81,8 @@ def _with_interleaved_columns(problem: Problem) -> Problem:
     if len(problem.products) < 2 or not problem.shares_a:
         return problem
     even, odd = sorted((product.b for product in problem.products), key=lambda b: b.offset)
-    if even.row_stride != 2 or odd != replace(even, offset=even.offset + 1):
+    if even.row_stride != 2 or odd != even._replace(offset=even.offset + 1):
         return problem
-    both = replace(even, strides=(*even.strides[:2], 1, even.column_stride))
+    both = even._replace(strides=(*even.strides[:2], 1, even.column_stride))
     formula = problem.formula if problem.b == even else problem.formula.with_products_exchanged()
     return replace(problem, products=(Operands(problem.a, both, problem.k),), formula=formula, interleaved=True)

@@ -6,7 +6,9 @@ It is packed from the declarations in each kernel folder's params.py, with C++'s
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from tilemm.errors import ShapeError
@@ -34,14 +36,22 @@ class TensorMap:
     rounds_to_tf32: bool = False  # as it loads
 
     @staticmethod
-    def of(tensor: Tensor, batch: tuple[int, int], rows: int, columns: int, box: tuple[int, int]) -> TensorMap:
+    def of(
+        tensor: Tensor,
+        batch: tuple[int, int],
+        rows: int,
+        columns: int,
+        box: tuple[int, int],
+        rounds_to_tf32: bool = False,
+    ) -> TensorMap:
         assert tensor.buffer is not None and tensor.suits_tma(rows, columns)
         size = tensor.dtype.size
         outer, inner = tensor.own_batch(batch)
         # An axis of size 1 is never stepped along, but its stride must be legal too.
         pitch = tensor.row_stride * size or ceil_div(columns * size, VECTOR_BYTES) * VECTOR_BYTES
         strides = (pitch, tensor.strides[1] * size or pitch, tensor.strides[0] * size or pitch)
-        return TensorMap(tensor.buffer, tensor.offset * size, size, (columns, rows, inner, outer), strides, box)
+        sizes = columns, rows, inner, outer
+        return TensorMap(tensor.buffer, tensor.offset * size, size, sizes, strides, box, rounds_to_tf32)
 
     @property
     def swizzle_bytes(self) -> int:
@@ -57,7 +67,7 @@ class Parameters:
 
 
 def pack(params: Struct) -> Parameters:
-    data, _, holes = _laid_out(params, "")
+    data, _, holes = _laid_out(params)
     return Parameters(
         data,
         tuple((place, *hole) for place, hole in holes if isinstance(hole, Address)),
@@ -66,21 +76,44 @@ def pack(params: Struct) -> Parameters:
     )
 
 
-def _laid_out(value: Any, kind: str) -> tuple[bytes, int, list[tuple[int, Any]]]:
+def _laid_out(params: Struct) -> tuple[bytes, int, list[tuple[int, Any]]]:
     """Its bytes, its alignment, and its holes with their places."""
-    if kind in _INTEGERS:
-        return _INTEGERS[kind].pack(value), _INTEGERS[kind].size, []
-    if not isinstance(value, Struct):
-        size = TENSOR_MAP_BYTES if kind == "TensorMap" else _ADDRESS_BYTES if kind.endswith("*") else value.dtype.size
-        return bytes(size), size, [(0, value)]
-    data, alignment, holes = b"", value.alignment, []
-    for field, member in value.members():
-        for element in member if field.length else (member,):
-            own, own_alignment, own_holes = _laid_out(element, field.kind)
-            data += bytes(-len(data) % own_alignment)
-            holes += [(len(data) + place, hole) for place, hole in own_holes]
-            data, alignment = data + own, max(alignment, own_alignment)
+    if integers := _integers_alone(type(params)):  # type: ignore[arg-type]
+        packer, alignment = integers
+        return packer.pack(*vars(params).values()), alignment, []
+    data, alignment, holes = b"", params.alignment, []
+    for (_, kind, length), member in params.members():
+        for value in member if length else (member,):
+            own_holes: Sequence[tuple[int, Any]] = ()
+            if integer := _INTEGERS.get(kind):
+                own, own_alignment = integer.pack(value), integer.size
+            elif isinstance(value, Struct):
+                own, own_alignment, own_holes = _laid_out(value)
+            else:
+                own_alignment = _hole_bytes(value, kind)
+                own, own_holes = bytes(own_alignment), [(0, value)]
+            if gap := -len(data) % own_alignment:
+                data += bytes(gap)
+            for place, hole in own_holes:
+                holes.append((len(data) + place, hole))
+            data += own
+            if own_alignment > alignment:
+                alignment = own_alignment
     return data + bytes(-len(data) % alignment), alignment, holes
+
+
+def _hole_bytes(hole: Any, kind: str) -> int:
+    return TENSOR_MAP_BYTES if kind == "TensorMap" else _ADDRESS_BYTES if kind.endswith("*") else int(hole.dtype.size)
+
+
+@cache
+def _integers_alone(kind: type[Struct]) -> tuple[struct.Struct, int] | None:
+    """Most structs have no other fields, and are packed at once. It also gives their alignment."""
+    if kind.members is not Struct.members or any(f.length or f.kind not in _INTEGERS for f in kind.fields()):
+        return None
+    integers = [_INTEGERS[field.kind] for field in kind.fields()]
+    codes, alignment = "".join(one.format for one in integers), max(kind.alignment, *(one.size for one in integers))
+    return struct.Struct(f"{codes}{-struct.calcsize(codes) % alignment}x"), alignment
 
 
 def address_of(tensor: Tensor) -> Address:

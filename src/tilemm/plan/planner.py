@@ -25,7 +25,7 @@ from tilemm.plan.target import Target
 from tilemm.plan.tensors import Layout
 
 # Given the problem and the Hopper schedules that suit it, the most promising first: the one to use, and why.
-Chooser = Callable[[Problem, list[Schedule]], tuple[Schedule, str]]
+Chooser = Callable[[Problem, Sequence[Schedule]], tuple[Schedule, str]]
 
 _LOWER_RUNGS = {
     "naive": ladder.add_naive,
@@ -35,7 +35,7 @@ _LOWER_RUNGS = {
 }
 
 
-def trust_the_model(problem: Problem, ranked: list[Schedule]) -> tuple[Schedule, str]:
+def trust_the_model(problem: Problem, ranked: Sequence[Schedule]) -> tuple[Schedule, str]:
     return ranked[0], f"the cost model's choice among {len(ranked)} schedules"
 
 

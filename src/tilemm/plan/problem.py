@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 from tilemm.fusion.chain import Joined
 from tilemm.fusion.formula import Formula
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import Method, Summing
+from tilemm.kernels.kernel import ceil_div
 from tilemm.plan.tensors import Tensor
 
 Problemlike = TypeVar("Problemlike", bound="Elementwise")
@@ -61,8 +63,8 @@ class Elementwise:
     def sizes(self) -> tuple[int, int, int, int]:
         return (*self.batch, self.m, self.n)
 
-    def with_tensors(self: Problemlike, change: Callable[[Tensor], Tensor]) -> Problemlike:
-        return replace(self, inputs=tuple(map(change, self.inputs)), results=tuple(map(change, self.results)))
+    def with_tensors(self: Problemlike, change: Callable[[Tensor], Tensor], **fields: Any) -> Problemlike:
+        return replace(self, inputs=tuple(map(change, self.inputs)), results=tuple(map(change, self.results)), **fields)
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Merging(Elementwise):
 
     def transposed(self) -> Merging:
         outer, inner, rows, columns = self.reduced
-        return replace(self.with_tensors(Tensor.transposed), m=self.n, n=self.m, reduced=(outer, inner, columns, rows))
+        return self.with_tensors(Tensor.transposed, m=self.n, n=self.m, reduced=(outer, inner, columns, rows))
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,11 @@ class Problem(Elementwise):
     def k(self) -> int:
         return self.products[0].k
 
+    @cached_property
+    def k_blocks(self) -> list[int]:
+        """Of each product."""
+        return [ceil_div(product.k, self.method.line) for product in self.products]
+
     @property
     def spread(self) -> int:
         """The rows of B for each column of the result."""
@@ -140,8 +147,10 @@ class Problem(Elementwise):
         assert not self.interleaved
         products = tuple(Operands(b, a, k) for a, b, k in self.products)
         mergings = tuple(merging.transposed() for merging in self.mergings)
-        turned = replace(self.with_tensors(Tensor.transposed), m=self.n, n=self.m, products=products, mergings=mergings)
-        return replace(turned, prepared_for=self.prepared_for and self.prepared_for.swapped())
+        method = self.prepared_for and self.prepared_for.swapped()
+        return self.with_tensors(
+            Tensor.transposed, m=self.n, n=self.m, products=products, mergings=mergings, prepared_for=method
+        )
 
     def row_major(self) -> Problem:
         """Kernels store, load and reduce best along rows, so a problem that runs down columns is transposed."""

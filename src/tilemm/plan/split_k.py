@@ -28,14 +28,14 @@ def partials_problem(problem: Problem, split_k: SplitK, partials: Tensor | None 
     formula, sizes = Formula.product_alone(partials.dtype), ((split_k.splits, problem.batch[1]), problem.m, problem.n)
     products = problem.products
     if split_k.length:
-        a, b = (replace(x, strides=(split_k.length * x.column_stride, *x.strides[1:])) for x in (problem.a, problem.b))
+        a, b = (x._replace(strides=(split_k.length * x.column_stride, *x.strides[1:])) for x in (problem.a, problem.b))
         products = (Operands(a, b, problem.k),)
     return Problem(*sizes, (), (partials,), formula, (), products, split_k=split_k, prepared_for=problem.prepared_for)
 
 
 def add_split_k(builder: PlanBuilder, problem: Problem, split_k: SplitK, add_main: Callable[[Problem], None]) -> None:
     if not split_k.through_workspace:
-        add_main(replace(problem, split_k=split_k))
+        add_main(problem if split_k == problem.split_k else replace(problem, split_k=split_k))
         return
     strides, splits = _strides(problem), split_k.splits
     partials = builder.reserve(problem.formula.accumulator_types[0], splits * strides[0], strides)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tilemm.ir.dtypes import DType
@@ -36,8 +35,7 @@ class Layout(NamedTuple):
         return sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches) + self.dtype.size
 
 
-@dataclass(frozen=True)
-class Tensor:
+class Tensor(NamedTuple):
     """A strided view of a buffer. A call's buffers are its arrays, then its results, then its workspace.
 
     With no buffer it is a position: an element's value is its own offset.
@@ -69,13 +67,13 @@ class Tensor:
         return batch[0] if self.strides[0] else 1, batch[1] if self.strides[1] else 1
 
     def transposed(self) -> Tensor:
-        return replace(self, strides=(*self.strides[:2], self.column_stride, self.row_stride))
+        return self._replace(strides=(*self.strides[:2], self.column_stride, self.row_stride))
 
     def has_aligned_rows(self, columns: int, alignment: int = VECTOR_BYTES) -> bool:
         """Whether each row, of this length, is contiguous and starts on a multiple of `alignment` bytes."""
-        size = self.dtype.size
-        starts = (self.misalignment + self.offset * size, *(stride * size for stride in self.strides[:3]))
-        return (self.column_stride == 1 or columns == 1) and all(start % alignment == 0 for start in starts)
+        size, (outer, inner, row, column) = self.dtype.size, self.strides
+        starts = math.gcd(self.misalignment + self.offset * size, outer * size, inner * size, row * size)
+        return (column == 1 or columns == 1) and starts % alignment == 0
 
     def suits_tma(self, rows: int, columns: int) -> bool:
         """Whether a tensor map can describe it, with its rows as the contiguous axis."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from tilemm.errors import DTypeError, ShapeError, TraceError
@@ -66,6 +67,7 @@ class Binder:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self._traces: dict[Any, list[Trace]] = {}
+        self._argument_names = cache(partial(argument_names, function))
 
     def bind(
         self,
@@ -78,7 +80,7 @@ class Binder:
     ) -> Binding:
         """`flat` is the call's own reading of the arguments, whose addresses the plan must suit."""
         flat, asked = flat or Flattened(args, kwargs), dtype
-        named = [*zip(argument_names(self.function, len(args)), args, strict=True), *kwargs.items()]
+        named = [*zip(self._argument_names(len(args)), args, strict=True), *kwargs.items()]
         names = [name for pair in named for name, leaf in named_leaves(*pair) if type(leaf) in ADAPTERS]
         if not names:
             raise TraceError(f"None of the arguments is an array. Pass {SUPPORTED} arrays, not lists or numbers.")

@@ -78,9 +78,9 @@ class _Recall:
 
     def __init__(self, device: Device, options: Options, forced: Mapping[str, Schedule] = {}) -> None:
         self._device, self._options, self._forced = device, options, forced
-        self.untuned: dict[str, list[Schedule]] = {}
+        self.untuned: dict[str, Sequence[Schedule]] = {}
 
-    def __call__(self, problem: Problem, ranked: list[Schedule]) -> tuple[Schedule, str]:
+    def __call__(self, problem: Problem, ranked: Sequence[Schedule]) -> tuple[Schedule, str]:
         key = _key(self._device, problem, self._options)
         for winner in [stored_form(self._forced[key])] if key in self._forced else _winners(key):
             for schedule in ranked:

@@ -11,14 +11,25 @@ from tilemm.fusion.rewrites.norms import move_row_scales
 from tilemm.fusion.rewrites.powers import multiply_out_powers
 from tilemm.fusion.rewrites.rewriting import with_identity
 from tilemm.fusion.rewrites.scales import move_scales
-from tilemm.fusion.rewrites.sized import with_sized_identity
+from tilemm.fusion.rewrites.sized import SizedIdentity, with_sized_identity
 from tilemm.fusion.rewrites.sums import join_products
 from tilemm.fusion.rewrites.transposes import merge_transposes
 from tilemm.fusion.rewrites.variances import spread_in_one_pass
-from tilemm.ir.graph import Program
+from tilemm.ir.graph import Node, Program
 from tilemm.ir.host_numbers import Numbers
+from tilemm.ir.primitives import Assemble, Product, Reduce, Take
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.values import Scope
+
+# In their order, each with what a program must have for it. They run for each new shape, and most programs need none.
+_SIZED: dict[SizedIdentity, tuple[type, int]] = {
+    push_gathers: (Take, 1),
+    mask_products: (Take, 1),
+    move_row_scales: (Reduce, 1),
+    spread_in_one_pass: (Reduce, 1),
+    sink_joins: (Assemble, 1),
+    join_products: (Product, 2),
+}
 
 
 @lru_cache(maxsize=256)
@@ -39,10 +50,18 @@ def rewritten_for(program: Program, array_shapes: Sequence[Shape]) -> tuple[Prog
     """For these sizes alone. It comes with the shape of each node."""
     program = rewritten(program)
     shapes = infer_shapes(program, array_shapes)
+    if not any(_can_apply(identity, program.nodes) for identity in _SIZED):
+        return program, shapes
     # No rewrite looks at a number that a call supplies.
     unknown = {position: 1 for position, node in enumerate(program.nodes) if node.dtype.is_number}
     scope = Scope.continuing(program, shapes, unknown | Numbers.of(program, shapes).fixed)
     results: Sequence[int] = program.results
-    for identity in (push_gathers, mask_products, move_row_scales, spread_in_one_pass, sink_joins, join_products):
-        results = with_sized_identity(scope, results, identity)
+    for identity in _SIZED:
+        if _can_apply(identity, scope.nodes):
+            results = with_sized_identity(scope, results, identity)
     return scope.finish(results), scope.shapes
+
+
+def _can_apply(identity: SizedIdentity, nodes: Sequence[Node]) -> bool:
+    primitive, fewest = _SIZED[identity]
+    return sum(isinstance(node.op, primitive) for node in nodes) >= fewest

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from tilemm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, DType, Kind
@@ -46,7 +47,7 @@ class Method:
     def size(self) -> int:
         return self.a.size
 
-    @property
+    @cached_property
     def line(self) -> int:
         """The elements along k of one line."""
         return LINE_BYTES // self.size
@@ -61,7 +62,7 @@ class Method:
         """Tensor cores transpose 16-bit operands only, and float64 is read one element at a time."""
         return self.promotes or self.size not in (2, 8)
 
-    @property
+    @cached_property
     def terms(self) -> int:
         """The products of planes that make one product."""
         return sum(a + b < self.accumulator_type.size for a in range(self.planes) for b in range(self.planes))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 from typing import NamedTuple
 
 from tilemm.ir.dtypes import DType, Kind
@@ -149,12 +150,12 @@ class WgmmaConfig(KernelConfig):
     span: int = 0
     conditional: bool = False
 
-    @property
+    @cached_property
     def tile_n(self) -> int:
         """The columns of the result that a tile covers."""
         return self.tiling.n // self.products.count
 
-    @property
+    @cached_property
     def loop_n(self) -> int:
         """The columns of one wgmma."""
         return self.tiling.n // self.products.loops
@@ -163,11 +164,11 @@ class WgmmaConfig(KernelConfig):
     def a_arrays(self) -> int:
         return self.products.loops * self.terms.number
 
-    @property
+    @cached_property
     def part(self) -> Part:
         return Part(self.tiling.strips * GROUP_ROWS, self.tile_n, GROUP_WARPS)
 
-    @property
+    @cached_property
     def accumulator_registers(self) -> int:
         """That a thread's accumulators take."""
         return self.tiling.accumulators * self.method.accumulator_type.size // 4
@@ -200,11 +201,11 @@ class WgmmaConfig(KernelConfig):
         # Only a whole warpgroup can give its registers away.
         return (self.tiling.warps + (GROUP_WARPS if self.moves_registers else _PRODUCER_WARPS)) * WARP_SIZE
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         return (self.tiling.m + self.loop_n) * LINE_BYTES
 
-    @property
+    @cached_property
     def fixed_bytes(self) -> int:
         """The shared memory before the stages, whose number is chosen at launch."""
         slot_bytes = self.store_slots * self.result_bytes + self.fetch_slots * self.fetched_bytes

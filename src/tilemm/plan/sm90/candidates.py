@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from tilemm.ir.dtypes import Kind
@@ -26,7 +27,9 @@ from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
 from tilemm.plan.split_k import most_splits, partials_problem
 from tilemm.plan.target import Target
 
-TILINGS = (
+Tilings = tuple[Tiling, ...]
+
+TILINGS: Tilings = (
     *(Tiling(128, n, 2) for n in (256, 224, 192, 160, 128, 96, 64)),
     *(Tiling(256, n, 2) for n in (192, 128)),
     *(Tiling(128, n, 2, ping_pong=True) for n in (208, 192, 160, 128)),
@@ -62,60 +65,80 @@ class Candidate(NamedTuple):
     config: WgmmaConfig
 
 
+class _Tile(NamedTuple):
+    """What is known of a tiling whatever the problem's sizes."""
+
+    config: WgmmaConfig
+    broken_limit: str | None
+    missing_registers: int
+    cluster_splits: tuple[SplitK, ...]  # whose partial sums fit its stages
+
+
 def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> list[Candidate]:
     """Never empty: a pinned tile that cannot run is refused."""
     # A batch-invariant reduction must cut a row into the same parts whatever M is.
     fixed_parts = batch_invariant and bool(problem.mergings)
     tilings = _tilings_of(pinned, target, problem.method.line) if pinned.tile else TILINGS
     if fixed_parts and not pinned.tile:
-        tilings = [tiling for tiling in tilings if tiling.n == _INVARIANT_COLUMNS]
+        tilings = tuple(tiling for tiling in tilings if tiling.n == _INVARIANT_COLUMNS)
     may_split = not batch_invariant and not problem.fixed_order and not problem.joined
     may_swap = (
         problem.m <= _SWAP_UP_TO and problem.m < problem.n and not (pinned.tile or fixed_parts or problem.interleaved)
     )
 
-    found: list[Candidate] = []
+    found: dict[int, list[Candidate]] = {}  # by the registers that they lack
     limit = None
     for seen, swap, through_workspace, own_tilings in _forms(problem, tilings, may_swap, may_split):
         traits, workspace_splits = Traits.of(seen), most_splits(problem) if through_workspace else 0
-        for tiling in own_tilings:
-            config = traits.config(tiling, target, pinned.stages)
-            if broken := _broken_limit(config, target, pinned):
-                limit = limit if pinned.tile and limit else broken  # of the pinned tile, or else of the smallest
+        for tile in _tiles(traits, own_tilings, target, pinned):
+            config = tile.config
+            if tile.broken_limit:  # that of the pinned tile is told, or else that of the smallest
+                limit = limit if pinned.tile and limit else tile.broken_limit
             elif pinned.tile or not _is_wasteful(config, seen, swap, fixed_parts):
-                for multicast, split_k in _clusters(seen, config, target, workspace_splits, may_split):
-                    schedule = Schedule(tiling, swap, multicast, split_k, pinned.stages)
-                    if config.fixed_bytes + inbox_bytes(schedule, config) <= target.shared_bytes:
-                        found.append(Candidate(schedule, seen, traits, config))
+                for multicast, split_k in _clusters(seen, tile, target, workspace_splits, may_split):
+                    schedule = Schedule(config.tiling, swap, multicast, split_k, pinned.stages)
+                    found.setdefault(tile.missing_registers, []).append(Candidate(schedule, seen, traits, config))
     if not found:
         raise refusal(pinned, "wgmma", target, limit or "no tile suits it")
-    spare = [min(0, _spare_registers(candidate.config, candidate.traits)) for candidate in found]
-    best = max(spare)
-    return [candidate for candidate, count in zip(found, spare, strict=True) if count == best or pinned.tile]
+    return found[min(found)]
+
+
+@lru_cache(maxsize=256)
+def _tiles(traits: Traits, tilings: Tilings, target: Target, pinned: Config) -> list[_Tile]:
+    tiles = []
+    for tiling in tilings:
+        config = traits.config(tiling, target, pinned.stages)
+        missing = 0 if pinned.tile else max(0, -_spare_registers(config, traits))
+        splits = [SplitK(count, in_cluster=True) for count in _CLUSTER_SPLITS if tiling.splits_in_cluster]
+        room = target.shared_bytes - config.fixed_bytes
+        fitting = tuple(split_k for split_k in splits if inbox_bytes(split_k, config) <= room)
+        tiles.append(_Tile(config, _broken_limit(config, target, pinned), missing, fitting))
+    return tiles
 
 
 def _forms(
-    problem: Problem, tilings: Sequence[Tiling], may_swap: bool, may_split: bool
-) -> Iterator[tuple[Problem, bool, bool, Sequence[Tiling]]]:
+    problem: Problem, tilings: Tilings, may_swap: bool, may_split: bool
+) -> Iterator[tuple[Problem, bool, bool, Tilings]]:
     """Each problem that the main kernel could run: whether it is swapped, whether it writes partial sums, its tiles."""
-    wide = side_by_side(problem)
-    across_heads = [tiling for tiling in tilings if wide and suits(tiling, wide)]
-    if wide:
+    if wide := side_by_side(problem):
+        across_heads = tuple(tiling for tiling in tilings if suits(tiling, wide))
         yield wide, False, False, across_heads
-    yield problem, False, False, [tiling for tiling in tilings if tiling not in across_heads]
+        yield problem, False, False, tuple(tiling for tiling in tilings if tiling not in across_heads)
+    else:
+        yield problem, False, False, tilings
     partials = [partials_problem(problem, NO_SPLIT)] if may_split and most_splits(problem) > 1 else []
     yield from ((seen, False, True, tilings) for seen in partials)
     if may_swap:
         yield from ((seen.transposed(), True, seen is not problem, tilings) for seen in (problem, *partials))
 
 
-def _tilings_of(pinned: Config, target: Target, line: int) -> Sequence[Tiling]:
+def _tilings_of(pinned: Config, target: Target, line: int) -> Tilings:
     assert pinned.tile
     m, n, k = pinned.tile
     if m not in _PINNED_ROWS or n % 8 or n > _WIDEST_WGMMA or k != line:
         limit = f"its tile's M must be 64, 128, 192 or 256, its N a multiple of 8 up to 256, and its K {line} here"
         raise refusal(pinned, "wgmma", target, limit)
-    return [Tiling(m, n, 1 if m % (2 * GROUP_ROWS) else 2), Tiling(m, n, 2, ping_pong=True)]
+    return Tiling(m, n, 1 if m % (2 * GROUP_ROWS) else 2), Tiling(m, n, 2, ping_pong=True)
 
 
 def _broken_limit(config: WgmmaConfig, target: Target, pinned: Config) -> str | None:
@@ -172,17 +195,17 @@ def _is_wasteful(config: WgmmaConfig, problem: Problem, swap: bool, fixed_n: boo
 
 
 def _clusters(
-    problem: Problem, config: WgmmaConfig, target: Target, workspace_splits: int, may_split: bool
-) -> Iterator[tuple[Multicast, SplitK]]:
+    problem: Problem, tile: _Tile, target: Target, workspace_splits: int, may_split: bool
+) -> list[tuple[Multicast, SplitK]]:
     """`workspace_splits` is the most that fit, or 0 if the problem does not go through the workspace."""
-    tiling = config.tiling
+    config, tiling = tile.config, tile.config.tiling
     down, across = ceil_div(problem.m, tiling.m), ceil_div(problem.n, config.tile_n)
     multicasts = [Multicast.NONE]
     if down > 1:
         multicasts.append(Multicast.B)
     if across > 1:
         multicasts.append(Multicast.A)
-    k_blocks = ceil_div(min(product.k for product in problem.products), config.method.line)
+    k_blocks = min(problem.k_blocks)
     room = target.sms / (problem.batches * down * across)  # how many splits would run at once
 
     if config.method.planes > 1 and room < 2 and len(multicasts) > 1:
@@ -191,13 +214,10 @@ def _clusters(
 
     if workspace_splits:
         splits = min(int(room), k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
-        if splits > 1 and not tiling.ping_pong:
-            yield from ((multicast, SplitK(splits)) for multicast in multicasts)
-        return
-    yield from ((multicast, NO_SPLIT) for multicast in multicasts)
-    if tiling.splits_in_cluster and may_split:
-        for splits in _CLUSTER_SPLITS:
-            if splits <= min(
-                room * (_LARGE_CLUSTER_SHARE if splits > 2 else 1), k_blocks // _LEAST_K_BLOCKS_IN_CLUSTER
-            ):
-                yield Multicast.NONE, SplitK(splits, in_cluster=True)
+        return [(multicast, SplitK(splits)) for multicast in multicasts] if splits > 1 and not tiling.ping_pong else []
+    found = [(multicast, NO_SPLIT) for multicast in multicasts]
+    for split_k in tile.cluster_splits if may_split else ():
+        splits = split_k.splits
+        if splits <= min(room * (_LARGE_CLUSTER_SHARE if splits > 2 else 1), k_blocks // _LEAST_K_BLOCKS_IN_CLUSTER):
+            found.append((Multicast.NONE, split_k))
+    return found

@@ -7,6 +7,7 @@ sharing. tools/fit_cost_model.py fits both to random problems on an H100, and wr
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Sequence
 from functools import cache
@@ -65,7 +66,7 @@ class Rates(NamedTuple):
 
 def _slowest(sharpness: float, *times: Any) -> Any:
     """A rounded maximum: things that overlap still hinder each other when their times are close."""
-    return sum(time**sharpness for time in times) ** (1 / sharpness)
+    return (np.array(times) ** sharpness).sum(axis=0) ** (1 / sharpness)
 
 
 def formula(w: Work, r: Rates) -> Any:
@@ -110,15 +111,27 @@ def fitted() -> tuple[Rates, dict[str, NDArray[Any]]]:
 
 
 def predict(candidates: Sequence[Candidate], target: Target) -> NDArray[Any]:
-    counts = np.array([count_work(candidate, target) for candidate in candidates], float)
-    rates, layer = fitted()
-    # Plain sums, not BLAS: its threads must not be able to change a choice, and with it a result's bits.
-    inputs = features(counts, layer["lowest"], layer["highest"])
-    units = np.tanh((inputs[:, None] * layer["weights"]).sum(axis=2) + layer["biases"])
-    correction = LARGEST_CORRECTION * np.tanh((units * layer["outputs"]).sum(axis=1))
-    work = Work(*counts.T)
-    times = np.asarray(formula(work, rates) * np.exp(correction))
+    """For all of a problem's candidates."""
+    times, work = _times(candidates, target)
     if times.min() < _POWER_LIMITED:
         return times
     lines = work.shared_lines + work.lines_in + work.lines_from_l2
     return np.asarray(times * (1 + _ENERGY_OF_A_LINE * lines / (work.tile_m * work.tile_n)))
+
+
+def predict_some(candidates: Sequence[Candidate], target: Target) -> NDArray[Any] | None:
+    """The same for only some of them. None if the others are needed, to tell whether the power limit applies."""
+    times, _ = _times(candidates, target)
+    return times if times.min() < _POWER_LIMITED else None
+
+
+def _times(candidates: Sequence[Candidate], target: Target) -> tuple[NDArray[Any], Work]:
+    numbers = itertools.chain.from_iterable(count_work(candidates, target))
+    counts = np.fromiter(numbers, float).reshape(len(candidates), -1)
+    rates, layer = fitted()
+    # Plain sums, not BLAS: its threads must not be able to change a choice, and with it a result's bits.
+    inputs = features(counts, layer["lowest"], layer["highest"])
+    units = np.tanh(np.einsum("ci,ui->cu", inputs, layer["weights"], optimize=False) + layer["biases"])
+    correction = LARGEST_CORRECTION * np.tanh((units * layer["outputs"]).sum(axis=1))
+    work = Work(*counts.T)
+    return np.asarray(formula(work, rates) * np.exp(correction)), work

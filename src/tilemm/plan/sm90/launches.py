@@ -12,7 +12,7 @@ from tilemm.kernels.common.methods import LINE_BYTES
 from tilemm.kernels.common.params import Batch, Divisor, Scalar, ScalarSlot, Sizes
 from tilemm.kernels.epilogue.generator import Epilogue
 from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, ceil_div
-from tilemm.kernels.sm90.config import PANEL_ROWS, Products, Store, WgmmaConfig, slab_length
+from tilemm.kernels.sm90.config import PANEL_ROWS, Products, Store, Tiling, WgmmaConfig, slab_length
 from tilemm.kernels.sm90.params import (
     ConditionalParams,
     JoinedLoaderParams,
@@ -23,6 +23,7 @@ from tilemm.kernels.sm90.params import (
     WgmmaParams,
 )
 from tilemm.kernels.structs import Struct
+from tilemm.plan import problem as problems
 from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partials
 from tilemm.plan.launch import Launch, PlanBuilder
 from tilemm.plan.parameters import TensorMap, address_of, pack, tile_order
@@ -30,6 +31,7 @@ from tilemm.plan.problem import Problem
 from tilemm.plan.sm90.heads import head_by_head, side_by_side, suits
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits, fetched
 from tilemm.plan.split_k import add_split_k
+from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
 Maps = Sequence[TensorMap | None]
@@ -41,11 +43,11 @@ _FEWEST_COLUMNS = 4  # of tiles that run together, so that a row of A serves sev
 ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest tiles
 
 
-def inbox_bytes(schedule: Schedule, config: WgmmaConfig) -> int:
+def inbox_bytes(split_k: problems.SplitK, config: WgmmaConfig) -> int:
     """The stages must hold the partial sums that a block receives: see kernels/sm90/cluster_split_k.cuh."""
-    if not schedule.split_k.in_cluster:
+    if not split_k.in_cluster:
         return 0
-    warps = ceil_div(schedule.tiling.warps, schedule.split_k.splits) * schedule.split_k.splits
+    warps = ceil_div(config.tiling.warps, split_k.splits) * split_k.splits
     return warps * WARP_SIZE * config.accumulator_registers * 4
 
 
@@ -65,22 +67,22 @@ def add_wgmma(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
 def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: str) -> None:
     target, traits, split_k = builder.target, Traits.of(problem), problem.split_k
     condition = problem.only_if  # the first launch of a split has none, since the second would still run
-    config = traits.config(schedule.tiling, target, schedule.stages)
-    config = replace(config, span=problem.span, conditional=bool(condition))
+    kernel, config = _kernel(traits, schedule.tiling, schedule.stages, target, problem.span, bool(condition))
     resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
     order = tile_order(problem.batch, problem.m, problem.n, tile, _band(problem, tile, resident), problem.heads)
     clusters = order.count if split_k.in_cluster else min(order.count, resident)
 
     useful_stages = max(2, tile_blocks(problem, schedule, config) * ceil_div(order.count, clusters))
     stages = schedule.stages or min(config.stages_within(target.shared_bytes), useful_stages, ENOUGH_STAGES)
-    shared_bytes = config.fixed_bytes + max(stages * config.stage_bytes, inbox_bytes(schedule, config))
+    shared_bytes = config.fixed_bytes + max(stages * config.stage_bytes, inbox_bytes(schedule.split_k, config))
 
     partials, k_blocks = reserve_partials(builder, problem, config.part), _loop_blocks(problem, config)
     assert split_k.splits <= min(k_blocks), "a main loop cannot be empty"
     cluster_splits = Divisor.of(split_k.splits if split_k.in_cluster else 1)
+    box_rows = boxes(problem, schedule, config)
     params = WgmmaParams(
-        *_tensor_maps(problem, schedule, config, traits.epilogue),
-        *_loaders(problem, schedule, config, one_wave=order.count == clusters),
+        *_tensor_maps(problem, config, box_rows, traits.epilogue),
+        *_loaders(problem, schedule, box_rows, one_wave=order.count == clusters),
         stages=Divisor.of(stages),
         split_k=SplitK(split_k.splits, *divmod(k_blocks[0], split_k.splits), cluster_splits),
         second_k_blocks=k_blocks[-1],
@@ -89,10 +91,18 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
         scheduler=ConditionalParams(order, address_of(condition)) if condition else order,
         epilogue=epilogue_params(traits.epilogue, problem, partials),
     )
-    kernel, size = Kernel(config, traits.epilogue, target.generation), schedule.cluster_size
+    size = schedule.cluster_size
     description = f"{', '.join(_notes(problem, schedule, config, stages))}\n   why: {why}"
     builder.launches.append(Launch(kernel, clusters * size, pack(params), description, shared_bytes, size))
     add_finishes(builder, problem, config.part, partials)
+
+
+@lru_cache(maxsize=1024)
+def _kernel(
+    traits: Traits, tiling: Tiling, stages: int | None, target: Target, span: int, conditional: bool
+) -> tuple[Kernel, WgmmaConfig]:
+    config = replace(traits.config(tiling, target, stages), span=span, conditional=conditional)
+    return Kernel(config, traits.epilogue, target.generation), config
 
 
 def _notes(problem: Problem, schedule: Schedule, config: WgmmaConfig, stages: int) -> Iterator[str]:
@@ -112,22 +122,22 @@ def _notes(problem: Problem, schedule: Schedule, config: WgmmaConfig, stages: in
 
 
 def _tensor_maps(
-    problem: Problem, schedule: Schedule, config: WgmmaConfig, epilogue: Epilogue
+    problem: Problem, config: WgmmaConfig, box_rows: tuple[int, int], epilogue: Epilogue
 ) -> tuple[Maps, Maps, Maps]:
     """Of A, of B, and of the results and fetched inputs."""
-    (a_box, b_box), problem = boxes(problem, schedule, config), head_by_head(problem)
+    (a_rows, b_rows), problem = box_rows, head_by_head(problem)
     own_a, planes, batch = problem.products[: config.a_arrays], config.method.planes, problem.batch
     by_tma = config.panelled_results if config.store is Store.TMA else 0
     panelled = [out if by_tma >> i & 1 else None for i, out in enumerate(problem.results)] + fetched(problem, epilogue)
     return (
-        [_operand_map(a, batch, problem.m, k * planes, a_box, config.a_k_major) for a, _, k in own_a],
-        [_operand_map(b, batch, problem.b_rows, k * planes, b_box, config.b_k_major) for _, b, k in problem.products],
+        [_operand_map(a, batch, problem.m, k * planes, a_rows, config.a_k_major) for a, _, k in own_a],
+        [_operand_map(b, batch, problem.b_rows, k * planes, b_rows, config.b_k_major) for _, b, k in problem.products],
         [_panel_map(problem, tensor, config.heads.piece) if tensor else None for tensor in panelled] or [None],
     )
 
 
-def _loaders(problem: Problem, schedule: Schedule, config: WgmmaConfig, one_wave: bool) -> tuple[Struct, Struct]:
-    sizes, box_rows = operand_bytes(problem), boxes(problem, schedule, config)
+def _loaders(problem: Problem, schedule: Schedule, box_rows: tuple[int, int], one_wave: bool) -> tuple[Struct, Struct]:
+    sizes = operand_bytes(problem)
 
     def loader(side: int, operand: Multicast) -> Struct:
         products = problem.products * (2 if len(problem.products) == 1 else 1)
@@ -139,7 +149,7 @@ def _loaders(problem: Problem, schedule: Schedule, config: WgmmaConfig, one_wave
             moves=[Batch(tensor.strides[0] != 0, tensor.strides[1] != 0) for tensor in tensors],
             box_rows=Divisor.of(box_rows[side]),
         )
-        return JoinedLoaderParams(params, _product_blocks(problem)) if problem.joined else params
+        return JoinedLoaderParams(params, problem.k_blocks) if problem.joined else params
 
     return loader(0, Multicast.A), loader(1, Multicast.B)
 
@@ -147,16 +157,12 @@ def _loaders(problem: Problem, schedule: Schedule, config: WgmmaConfig, one_wave
 def _main_loop(problem: Problem) -> Struct:
     if not problem.joined or problem.joined.scale is None:
         return PlainLoop()
-    return ScalingLoop(Scalar(ScalarSlot(problem.joined.scale, FLOAT32)), _product_blocks(problem)[0])
-
-
-def _product_blocks(problem: Problem) -> list[int]:
-    return [ceil_div(product.k, problem.method.line) for product in problem.products]
+    return ScalingLoop(Scalar(ScalarSlot(problem.joined.scale, FLOAT32)), problem.k_blocks[0])
 
 
 def _loop_blocks(problem: Problem, config: WgmmaConfig) -> list[int]:
     """The k-blocks of each of a tile's main loops."""
-    blocks = _product_blocks(problem)
+    blocks = problem.k_blocks
     return [sum(blocks)] if problem.joined else blocks[: config.products.loops]
 
 
@@ -197,23 +203,36 @@ def b_array_rows(config: WgmmaConfig) -> int:
 
 def boxes(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> tuple[int, int]:
     """The rows of a TMA box of A, and of B."""
-    a, b = slab_length(schedule.tiling.m, config.method.a), slab_length(config.loop_n, config.method.b)
-    if config.a_k_major:
-        a = _box_rows(problem.m, schedule.tiling.m, schedule.sharers(Multicast.A))
-    if config.b_k_major:
-        # A cluster can multicast two stacked arrays by taking one each.
-        sharers = 1 if config.products is Products.STACKED else schedule.sharers(Multicast.B)
-        rows = b_array_rows(config)
-        in_a_head = math.gcd(problem.head_columns * problem.spread, rows // sharers)
-        b = in_a_head if problem.head_columns else _box_rows(problem.b_rows, rows, sharers)
-    return a, b
+    return a_box(problem, config, schedule.sharers(Multicast.A)), b_box(problem, config, schedule.sharers(Multicast.B))
 
 
-@lru_cache(maxsize=4096)
+def a_box(problem: Problem, config: WgmmaConfig, sharers: int) -> int:
+    if not config.a_k_major:
+        return slab_length(config.tiling.m, config.method.a)
+    return _box_rows(problem.m, config.tiling.m, sharers)
+
+
+def b_box(problem: Problem, config: WgmmaConfig, sharers: int) -> int:
+    if not config.b_k_major:
+        return slab_length(config.loop_n, config.method.b)
+    if config.products is Products.STACKED:  # a cluster can multicast the two arrays by taking one each
+        sharers = 1
+    rows = b_array_rows(config)
+    if problem.head_columns:
+        return math.gcd(problem.head_columns * problem.spread, rows // sharers)
+    return _box_rows(problem.b_rows, rows, sharers)
+
+
 def _box_rows(rows: int, tile_rows: int, sharers: int) -> int:
     """Large boxes are quicker to issue, and small ones overhang the matrix less."""
     if rows <= tile_rows and sharers == 1:
         return rows
+    return _quickest_box(min(rows, tile_rows), rows % tile_rows, tile_rows, sharers)
+
+
+@lru_cache(maxsize=4096)
+def _quickest_box(first_rows: int, last_rows: int, tile_rows: int, sharers: int) -> int:
+    """For the rows that exist in the first tile, and in a last one that overhangs."""
 
     def slowest_tile(box: int) -> float:
         def clocks(covered: int) -> float:
@@ -223,7 +242,7 @@ def _box_rows(rows: int, tile_rows: int, sharers: int) -> int:
                 count * box - covered
             )
 
-        return max(clocks(min(rows, tile_rows)), clocks(rows % tile_rows))
+        return max(clocks(first_rows), clocks(last_rows))
 
     return min((box for box in range(tile_rows, 0, -8) if tile_rows % box == 0), key=slowest_tile)
 
@@ -231,7 +250,7 @@ def _box_rows(rows: int, tile_rows: int, sharers: int) -> int:
 def _operand_map(operand: Tensor, batch: tuple[int, int], rows: int, depth: int, box: int, k_major: bool) -> TensorMap:
     line = LINE_BYTES // operand.dtype.size
     if k_major:
-        return replace(TensorMap.of(operand, batch, rows, depth, (line, box)), rounds_to_tf32=operand.dtype is FLOAT32)
+        return TensorMap.of(operand, batch, rows, depth, (line, box), rounds_to_tf32=operand.dtype is FLOAT32)
     return TensorMap.of(operand.transposed(), batch, depth, rows, (box, line))
 
 

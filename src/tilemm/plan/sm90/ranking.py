@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Container, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +17,7 @@ from tilemm.kernels.sm90.config import Tiling
 from tilemm.options import Config
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.sm90 import cost
-from tilemm.plan.sm90.candidates import candidates
+from tilemm.plan.sm90.candidates import Candidate, candidates
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
@@ -26,21 +29,41 @@ _TIE_SHARPNESS = 8  # so that only the sizes at which a kernel is nearly the bes
 Binary = tuple[Tiling, bool, bool]
 
 
-def ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> list[Schedule]:
-    """The fastest first, by the cost model. The first is from the menu, if one applies."""
-    return list(_ranked(_placeless(problem), target, pinned, batch_invariant))
+class Ranking(Sequence[Schedule]):
+    """The fastest first, by the cost model. The first is from the menu, if one applies.
+
+    Only tuning looks beyond the first, so the schedules that are not on the menu are costed only then.
+    """
+
+    def __init__(self, listed: list[Candidate], menu: Container[Binary], target: Target) -> None:
+        self._listed, self._menu, self._target = listed, menu, target
+        on_menu = [candidate for candidate in listed if _binary(candidate.schedule) in menu]
+        times = cost.predict_some(on_menu, target) if on_menu else None
+        self._first = self._all[0] if times is None else on_menu[times.argmin()].schedule
+
+    def __len__(self) -> int:
+        return len(self._listed)
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._first if place == 0 else self._all[place]
+
+    @cached_property
+    def _all(self) -> list[Schedule]:
+        order = np.argsort(cost.predict(self._listed, self._target), kind="stable")
+        schedules = [self._listed[number].schedule for number in order.tolist()]
+        first = next((i for i, schedule in enumerate(schedules) if _binary(schedule) in self._menu), 0)
+        return [schedules.pop(first), *schedules]
+
+
+def ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> Sequence[Schedule]:
+    return _ranked(_placeless(problem), target, pinned, batch_invariant)
 
 
 @lru_cache(maxsize=256)
-def _ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> list[Schedule]:
+def _ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> Ranking:
     listed = candidates(problem, target, pinned, batch_invariant)
-    schedules = [listed[number].schedule for number in np.argsort(cost.predict(listed, target), kind="stable")]
-    if 1 < problem.m <= _MENU_ROWS[-1] and not pinned.tile:
-        menu = _menu(_with_any_m(problem), target, pinned, batch_invariant)
-        schedules.insert(
-            0, schedules.pop(next((i for i, schedule in enumerate(schedules) if _binary(schedule) in menu), 0))
-        )
-    return schedules
+    has_menu = 1 < problem.m <= _MENU_ROWS[-1] and not pinned.tile
+    return Ranking(listed, _menu(_with_any_m(problem), target, pinned, batch_invariant) if has_menu else (), target)
 
 
 def _binary(schedule: Schedule) -> Binary:
@@ -51,29 +74,24 @@ def _binary(schedule: Schedule) -> Binary:
 @lru_cache(maxsize=256)
 def _menu(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> set[Binary]:
     """The few kernels that together serve every M best. A model's weights stay, while its M changes at each call."""
-    times: dict[Binary, np.ndarray] = {}
+    slowdowns: dict[Binary, list[float]] = defaultdict(lambda: [_CANNOT_RUN] * len(_MENU_ROWS))
     for column, m in enumerate(_MENU_ROWS):
         try:
             listed = candidates(_with_m(problem, m), target, pinned, batch_invariant)
         except OptionError:  # the pinned stages fit only the tiles of another M
             continue
         predicted = cost.predict(listed, target)
-        for candidate, slowdown in zip(listed, predicted / predicted.min(), strict=True):
-            row = times.setdefault(_binary(candidate.schedule), np.full(len(_MENU_ROWS), _CANNOT_RUN))
+        for candidate, slowdown in zip(listed, (predicted / predicted.min()).tolist(), strict=True):
+            row = slowdowns[_binary(candidate.schedule)]
             row[column] = min(row[column], slowdown)
-    binaries, table = list(times), np.array(list(times.values()))
-    kept = list(range(len(binaries)))
-    while len(kept) > _MENU_KERNELS:  # drop the one that is missed least; of equals, the one that is worst overall
-        kept.remove(
-            min(
-                kept,
-                key=lambda i: (
-                    table[[j for j in kept if j != i]].min(axis=0).sum(),
-                    np.sum(table[i] ** -_TIE_SHARPNESS),
-                ),
-            )
-        )
-    return {binaries[i] for i in kept}
+    binaries, table = list(slowdowns), np.array(list(slowdowns.values()))
+    while len(binaries) > _MENU_KERNELS:  # drop the one that is missed least; of equals, the one that is worst overall
+        best, second = np.sort(table, axis=0)[:2]
+        without_each = np.sum(np.where(table == best, second, best), axis=1)
+        dropped = np.lexsort(((table**-_TIE_SHARPNESS).sum(axis=1), without_each))[0]
+        del binaries[dropped]
+        table = np.delete(table, dropped, axis=0)
+    return set(binaries)
 
 
 def _placeless(problem: Problem) -> Problem:
@@ -83,12 +101,12 @@ def _placeless(problem: Problem) -> Problem:
     products = tuple(Operands(_anywhere(a, numbers[a]), _anywhere(b, numbers[b]), k) for a, b, k in problem.products)
     mergings = tuple(replace(merging, inputs=(), results=(), scalars=()) for merging in problem.mergings)
     joined = problem.joined and Joined(problem.joined.scale and 0)
-    return replace(problem.with_tensors(_anywhere), products=products, mergings=mergings, scalars=(), joined=joined)
+    return problem.with_tensors(_anywhere, products=products, mergings=mergings, scalars=(), joined=joined)
 
 
 def _anywhere(tensor: Tensor, buffer: int = 0) -> Tensor:
     """Only the alignment of its place matters, so the chunks and the layers of a chain share one ranking."""
-    return replace(tensor, buffer=None if tensor.buffer is None else buffer, offset=tensor.offset % VECTOR_BYTES)
+    return tensor._replace(buffer=None if tensor.buffer is None else buffer, offset=tensor.offset % VECTOR_BYTES)
 
 
 def _with_m(problem: Problem, m: int) -> Problem:
@@ -104,7 +122,7 @@ def _with_any_m(problem: Problem) -> Problem:
         long = _MENU_ROWS[-1] ** 2
         column = long + column % VECTOR_BYTES if row == 1 and column > 1 else column
         outer, inner = (stride and long + stride % VECTOR_BYTES for stride in (outer, inner))
-        return replace(tensor, strides=(outer, inner, row, column))
+        return tensor._replace(strides=(outer, inner, row, column))
 
     products = tuple(Operands(plain(a), b, k) for a, b, k in problem.products)
-    return _with_m(replace(problem.with_tensors(plain), products=products), 0)
+    return _with_m(problem.with_tensors(plain, products=products), 0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache
+from typing import NamedTuple
 
 from tilemm.kernels.common.methods import Method
 from tilemm.kernels.epilogue.generator import Epilogue, Role
@@ -40,8 +41,7 @@ class Multicast(Enum):
     B = "B"  # one above the other
 
 
-@dataclass(frozen=True)
-class Schedule:
+class Schedule(NamedTuple):
     tiling: Tiling
     swap: bool = False  # computes the transpose, so that a small M becomes wgmma's N, which can be as low as 8
     multicast: Multicast = Multicast.NONE

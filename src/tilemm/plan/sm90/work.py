@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tilemm.kernels.common.methods import LINE_BYTES
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.sm90.config import GROUP_ROWS, PANEL_COLUMNS, Store
 from tilemm.plan.epilogues import partial_bytes
+from tilemm.plan.problem import Problem
 from tilemm.plan.sm90.candidates import Candidate
-from tilemm.plan.sm90.launches import ENOUGH_STAGES, b_array_rows, boxes, operand_bytes, tile_blocks
-from tilemm.plan.sm90.schedules import Multicast
+from tilemm.plan.sm90.launches import ENOUGH_STAGES, a_box, b_array_rows, b_box, operand_bytes, tile_blocks
+from tilemm.plan.sm90.schedules import Multicast, Traits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
@@ -58,83 +62,86 @@ class Work(NamedTuple):
     cluster_splits: Any  # 0 unless a cluster adds the splits of K
 
 
-def count_work(candidate: Candidate, target: Target) -> Work:
-    schedule, problem, traits, config = candidate
-    tiling, (rows, columns) = schedule.tiling, schedule.cluster_tile(config)
-    multicasts_a, multicasts_b = schedule.multicast is Multicast.A, schedule.multicast is Multicast.B
-    split_k = schedule.split_k
-    down, across = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
-    units = problem.batches * down * across * (split_k.splits if split_k.through_workspace else 1)
-    size = schedule.cluster_size
-    resident = schedule.resident_clusters(target)
-    waves = ceil_div(units, resident)
-    a_box, b_box = boxes(problem, schedule, config)
-    a = _loads(problem.a, problem.m, tiling.m, a_box, schedule.sharers(Multicast.A))
-    arrays = config.loop_n // b_array_rows(config)
-    b = _loads(problem.b, arrays * problem.b_rows, config.loop_n, b_box, schedule.sharers(Multicast.B))
+def count_work(candidates: Iterable[Candidate], target: Target) -> list[Work]:
+    """Neighbours in the list mostly have one problem, whose part is counted once."""
+    counted: list[Work] = []
+    for _, group in itertools.groupby(candidates, key=lambda candidate: id(candidate.problem)):
+        alike = list(group)
+        counted += _count(alike, alike[0].problem, alike[0].traits, target)
+    return counted
+
+
+def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, target: Target) -> Iterator[Work]:
+    m, n, batches, heads, results = problem.m, problem.n, problem.batches, problem.heads, problem.results
     a_bytes, b_bytes = operand_bytes(problem)
-    lines = a.from_l2 + b.from_l2
-    million_elements = problem.batches * problem.m * problem.n / 1e6
-    result_bytes = sum(result.dtype.size for result in problem.results)
-    panelled = config.tile_n // PANEL_COLUMNS * PANEL_COLUMNS if config.store is Store.TMA else 0
-    # The model's epilogue stores one result, and its tile has an accumulator for each element.
-    stored = len(problem.results) * config.tile_n / config.loop_n
-    instructions = traits.epilogue.cost * config.tile_n / config.loop_n + _STORE_INSTRUCTIONS * max(0, stored - 1)
-    partials = partial_bytes(problem, traits.epilogue, config.part)
-    return Work(
-        tile_m=tiling.m,
-        tile_n=config.loop_n,
-        down=down,
-        across=across * problem.heads,
-        filled_m=problem.m / (down * rows),
-        filled_n=problem.n / (across * columns),
-        waves=waves,
-        last_wave=(units - (waves - 1) * resident) * size / target.sms,
-        busy=units * size / waves / target.sms,
-        k_blocks=tile_blocks(problem, schedule, config),
-        a_k_major=traits.a_k_major,
-        b_k_major=traits.b_k_major,
-        shared_lines=tiling.m // GROUP_ROWS * (GROUP_ROWS + config.loop_n),
-        lines_in=a.arriving + b.arriving,
-        lines_from_l2=lines,
-        lines_multicast=a.arriving if multicasts_a else b.arriving if multicasts_b else 0,
-        straddling_lines=(a.from_l2 * a.straddling_lines + b.from_l2 * b.straddling_lines) / lines,
-        straddling_sectors=(a.from_l2 * a.straddling_sectors + b.from_l2 * b.straddling_sectors) / lines,
-        straddling_results=max((_straddling_share(result, _SECTOR_BYTES) for result in problem.results), default=0),
-        boxes=max(a.boxes, b.boxes),
-        stages=schedule.stages or min(ENOUGH_STAGES, config.stages_within(target.shared_bytes)),
-        a_megabytes=a_bytes / 1e6,
-        b_megabytes=b_bytes / 1e6,
-        reread_megabytes=(a_bytes * (1 - 2.0 ** (1 - across * problem.heads)) + b_bytes * (1 - 2.0 ** (1 - down)))
-        / 1e6,
-        result_megabytes=million_elements * (result_bytes + config.fetched_bytes) + 2 * partials / 1e6,
-        partial_megabytes=million_elements * result_bytes * split_k.splits if split_k.through_workspace else 0,
-        instructions=instructions,
-        direct_share=(1 - panelled / config.tile_n) * stored,
-        fetch_waits=config.fetched_bytes * (1 - config.fetch_slots / tiling.fetches(config.products, config.heads)),
-        one_group=tiling.ping_pong or tiling.consumers == 1,
-        ping_pong=tiling.ping_pong,
-        multicasts_a=multicasts_a,
-        multicasts_b=multicasts_b,
-        cluster_splits=split_k.splits if split_k.in_cluster else 0,
+    (a_lines, b_lines), (a_sectors, b_sectors) = (
+        (_straddling_share(problem.a, unit), _straddling_share(problem.b, unit)) for unit in (LINE_BYTES, _SECTOR_BYTES)
     )
+    straddling_results = max((_straddling_share(result, _SECTOR_BYTES) for result in results), default=0)
+    million_elements = batches * m * n / 1e6
+    result_bytes = sum(result.dtype.size for result in results)
+
+    for schedule, _, _, config in candidates:
+        tiling, split_k, tile_n, loop_n = schedule.tiling, schedule.split_k, config.tile_n, config.loop_n
+        a_sharers, b_sharers = schedule.sharers(Multicast.A), schedule.sharers(Multicast.B)
+        rows, columns = schedule.cluster_tile(config)
+        down, across = ceil_div(m, rows), ceil_div(n, columns)
+        workspace_splits = split_k.splits if split_k.through_workspace else 0
+        units = batches * down * across * (workspace_splits or 1)
+        size, resident = schedule.cluster_size, schedule.resident_clusters(target)
+        waves = ceil_div(units, resident)
+        a_in, a_from_l2, a_boxes = _loads(m, tiling.m, a_box(problem, config, a_sharers), a_sharers)
+        b_rows = loop_n // b_array_rows(config) * problem.b_rows
+        b_in, b_from_l2, b_boxes = _loads(b_rows, loop_n, b_box(problem, config, b_sharers), b_sharers)
+        lines = a_from_l2 + b_from_l2
+        panelled = tile_n // PANEL_COLUMNS * PANEL_COLUMNS if config.store is Store.TMA else 0
+        # The model's epilogue stores one result, and its tile has an accumulator for each element.
+        stored = len(results) * tile_n / loop_n
+        partials = partial_bytes(problem, traits.epilogue, config.part) if problem.mergings else 0
+        fetched = config.fetched_bytes
+        yield Work(
+            tile_m=tiling.m,
+            tile_n=loop_n,
+            down=down,
+            across=across * heads,
+            filled_m=m / (down * rows),
+            filled_n=n / (across * columns),
+            waves=waves,
+            last_wave=(units - (waves - 1) * resident) * size / target.sms,
+            busy=units * size / waves / target.sms,
+            k_blocks=tile_blocks(problem, schedule, config),
+            a_k_major=traits.a_k_major,
+            b_k_major=traits.b_k_major,
+            shared_lines=tiling.m // GROUP_ROWS * (GROUP_ROWS + loop_n),
+            lines_in=a_in + b_in,
+            lines_from_l2=lines,
+            lines_multicast=a_in if a_sharers > 1 else b_in if b_sharers > 1 else 0,
+            straddling_lines=(a_from_l2 * a_lines + b_from_l2 * b_lines) / lines,
+            straddling_sectors=(a_from_l2 * a_sectors + b_from_l2 * b_sectors) / lines,
+            straddling_results=straddling_results,
+            boxes=max(a_boxes, b_boxes),
+            stages=schedule.stages or min(ENOUGH_STAGES, config.stages_within(target.shared_bytes)),
+            a_megabytes=a_bytes / 1e6,
+            b_megabytes=b_bytes / 1e6,
+            reread_megabytes=(a_bytes * (1 - 2.0 ** (1 - across * heads)) + b_bytes * (1 - 2.0 ** (1 - down))) / 1e6,
+            result_megabytes=million_elements * (result_bytes + fetched) + 2 * partials / 1e6,
+            partial_megabytes=million_elements * result_bytes * workspace_splits,
+            instructions=traits.epilogue.cost * tile_n / loop_n + _STORE_INSTRUCTIONS * max(0, stored - 1),
+            direct_share=(1 - panelled / tile_n) * stored,
+            fetch_waits=fetched and fetched * (1 - config.fetch_slots / tiling.fetches(config.products, config.heads)),
+            one_group=tiling.ping_pong or tiling.consumers == 1,
+            ping_pong=tiling.ping_pong,
+            multicasts_a=a_sharers > 1,
+            multicasts_b=b_sharers > 1,
+            cluster_splits=split_k.splits if split_k.in_cluster else 0,
+        )
 
 
-class _Loads(NamedTuple):
-    """One operand's part of a k-block."""
-
-    arriving: int
-    from_l2: float
-    boxes: int
-    straddling_lines: float
-    straddling_sectors: float
-
-
-def _loads(operand: Tensor, rows: int, tile_rows: int, box_rows: int, sharers: int) -> _Loads:
+@lru_cache(maxsize=1024)
+def _loads(rows: int, tile_rows: int, box_rows: int, sharers: int) -> tuple[int, float, int]:
+    """One operand's part of a k-block: the lines that arrive, those that the block asks L2 for, and its boxes."""
     count = ceil_div(min(rows, tile_rows), box_rows)
-    average = rows / ceil_div(rows, tile_rows) / sharers
-    straddling = _straddling_share(operand, LINE_BYTES), _straddling_share(operand, _SECTOR_BYTES)
-    return _Loads(count * box_rows, average, ceil_div(count, sharers), *straddling)
+    return count * box_rows, rows / ceil_div(rows, tile_rows) / sharers, ceil_div(count, sharers)
 
 
 def _straddling_share(tensor: Tensor, unit: int) -> float:
