@@ -54,11 +54,13 @@ def test_an_exported_function_runs_in_another_process_with_its_gradient(platform
         call = jax.export.deserialize(bytearray(open("model", "rb").read())).call
         args = jax.device_put(list(np.load("args.npz").values()), jax.devices({platform!r})[0])
         np.savez("results", call(*args), jax.grad(lambda *args: call(*args).sum(), 2)(*args))
-        for _ in range(8):  # still under way when Python exits
-            args[0] = jax.numpy.tile(call(*args), 2) + jax.numpy.sort(jax.numpy.arange(3e5))[0]
+        slow = jax.jit(lambda x, *rest: call(x + jax.numpy.sort(x[0, 0, 0] * jax.numpy.arange(3e5))[0], *rest))
+        printing = jax.jit(lambda *args: jax.debug.print("rows: {{}}", 0 * slow(*args).argmax() + 5))
+        for function in (printing, slow, slow, slow):  # still under way when Python exits
+            function(*args)
     """
     done = python("-c", script, cwd=tmp_path, timeout=100)
-    assert done.returncode == 0, done.stderr
+    assert (done.returncode, done.stdout) == (0, "rows: 5\n"), done.stderr
     y, of_bias = np.load(tmp_path / "results.npz").values()
     exact = np.maximum(wide(args[0]) @ wide(args[1]).T + args[2], 0)
     assert_close(y, exact, 1e-5)

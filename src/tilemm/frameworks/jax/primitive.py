@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, NoReturn
@@ -30,6 +31,7 @@ def register_targets() -> None:
     """JAX keeps those for CUDA until its plugin is loaded, if ever."""
     for (target, on_gpu), address in entry_points().items():
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(address), platform="CUDA" if on_gpu else "cpu")
+    atexit.register(jax.effects_barrier)  # JAX's own wait for pending effects comes after the handler has left Python
 
 
 @fused_p.def_abstract_eval  # type: ignore[untyped-decorator]

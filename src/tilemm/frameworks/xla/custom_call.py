@@ -33,14 +33,14 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class CustomCall:
-    program: Program
+    program: Program = field(repr=False)  # which would fill a printed jaxpr
     options: Options
     numbers: tuple[Any, ...] = field(compare=False)
     absent: tuple[
         int, ...
     ] = ()  # arrays that lend only their shapes. Each is passed empty, with the shape (0, *shape).
     batches: tuple[Batch, ...] = ()  # the innermost first
-    _exact_numbers: str = field(init=False)  # since 0.0 equals -0.0, and 1 equals 1.0
+    _exact_numbers: str = field(init=False, repr=False)  # since 0.0 equals -0.0, and 1 equals 1.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_exact_numbers", repr(self.numbers))
