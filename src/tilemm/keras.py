@@ -14,6 +14,14 @@ from tilemm.errors import ShapeError
 __all__ = ["Dense"]
 
 
+def _compiles_with_xla() -> bool:
+    if keras.backend.backend() != "tensorflow":
+        return True
+    from tilemm.frameworks.tensorflow.internals import internals
+
+    return internals() is not None  # without them a call is a py_function
+
+
 @keras.saving.register_keras_serializable(package="tilemm")
 class Dense(keras.layers.Layer):  # type: ignore[misc]
     """`epilogue(inputs @ kernel + bias)`. The epilogue is written with `tm.*`, and keeps its argument's shape.
@@ -34,7 +42,7 @@ class Dense(keras.layers.Layer):  # type: ignore[misc]
         if not isinstance(units, int) or units < 1:
             raise ShapeError(f"units is {units!r}. Give a positive int.")
         self.units, self.epilogue, self.use_bias, self.options = units, epilogue, use_bias, dict(options or {})
-        self.supports_jit = keras.backend.backend() != "tensorflow"  # its XLA cannot call back into Python
+        self.supports_jit = _compiles_with_xla()
 
         def dense(inputs: Any, kernel: Any, bias: Any) -> Any:
             product = inputs @ kernel if bias is None else inputs @ kernel + bias

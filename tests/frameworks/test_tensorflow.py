@@ -11,7 +11,8 @@ keras = pytest.importorskip("keras")
 Dense = pytest.importorskip("tilemm.keras").Dense
 
 dense = tm.fuse(lambda x, w, bias: tm.tanh(x @ w + bias))
-MODES = pytest.mark.parametrize("mode", [lambda function: function, tf.function], ids=["eager", "graph"])
+WRAPPERS = {"eager": lambda function: function, "graph": tf.function, "xla": tf.function(jit_compile=True)}
+MODES = pytest.mark.parametrize("mode", WRAPPERS.values(), ids=WRAPPERS)
 
 
 @MODES
@@ -47,7 +48,7 @@ def test_results_are_aligned_and_their_own():
 
 @pytest.mark.parametrize(
     ("x_shape", "expected"),
-    [((None, 4), [None, 5]), ((None, 7, 4), [None, 7, 5]), ((None, None), [None, None])],
+    [((None, 4), [None, 5]), ((None, 7, 4), [None, 7, 5]), ((None, None), [None, 5])],
     ids=str,
 )
 def test_shape_inference(x_shape, expected):
@@ -103,11 +104,6 @@ def test_a_second_derivative_is_never_a_silent_zero(mode):
         mode(second)()
 
 
-def test_xla_refuses_it():
-    with pytest.raises(tf.errors.InvalidArgumentError, match="PyFunc"):
-        tf.function(lambda x: tm.matmul(x, x), jit_compile=True)(tf.ones((2, 2)))
-
-
 def test_the_keras_layer_trains_as_its_twin_and_is_saved(tmp_path):
     x = normal(128, 6, dtype=np.float32)
     y = np.abs(x[:, :2])
@@ -116,11 +112,11 @@ def test_the_keras_layer_trains_as_its_twin_and_is_saved(tmp_path):
         [keras.Input((6,)), keras.layers.Dense(16, "gelu"), keras.layers.Dense(2, use_bias=False)]
     )
     ours.set_weights(theirs.get_weights())
-    assert not ours.layers[0].supports_jit
     curves = []
     for model in (ours, theirs):
-        model.compile(keras.optimizers.SGD(0.1), "mse")
+        model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=model is ours)
         curves.append(model.fit(x, y, batch_size=48, epochs=8, shuffle=False, verbose=0).history["loss"])
+    assert ours.jit_compile
     np.testing.assert_allclose(*curves, rtol=1e-3)
     assert curves[0][-1] < 0.7 * curves[0][0]
     ours.save(tmp_path / "model.keras")
@@ -143,8 +139,8 @@ def test_a_model_that_0_1_0_saved_opens_whole():
     )
 
 
-@pytest.mark.parametrize("wrap", [lambda function: function, tf.function], ids=["eager", "graph"])
-def test_gradients_at_the_edges(wrap):
+@MODES
+def test_gradients_at_the_edges(mode):
     pair, total = tm.fuse(lambda z: (2 * z, z**0.5)), tm.fuse(tm.logsumexp)
 
     def gradients(zero, far):
@@ -153,5 +149,5 @@ def test_gradients_at_the_edges(wrap):
             loss = pair(zero)[0] + total(far)
         return tape.gradient(loss, [zero, far])
 
-    of_zero, of_far = wrap(gradients)(tf.zeros(1), tf.fill([4], -1e9))
+    of_zero, of_far = mode(gradients)(tf.zeros(1), tf.fill([4], -1e9))
     assert (of_zero.numpy().tolist(), of_far.numpy().tolist()) == ([2], [0.25] * 4)

@@ -48,9 +48,14 @@ class Gradient:
     """
 
     def __init__(
-        self, program: Program, array_shapes: Sequence[Shape], numbers: Sequence[Any], wanted: Collection[int]
+        self,
+        program: Program,
+        array_shapes: Sequence[Shape],
+        numbers: Sequence[Any],
+        wanted: Collection[int],
+        any_size: bool = False,
     ) -> None:
-        """The shapes and the numbers are those of any one call."""
+        """The shapes and the numbers are those of any one call. `any_size` forgoes what pays only at some sizes."""
         for identity in (multiply_out_powers, merge_transposes):  # a square's derivative is cheaper than a power's
             program = with_identity(program, identity)
         shapes = infer_shapes(program, array_shapes)
@@ -68,7 +73,8 @@ class Gradient:
         operands = {operand for operand in operands if not is_scaled_array(nodes, operand)}  # saving the array will do
         self._unsaved = products - pointwise_sources(nodes, [*results, *operands])
         self._softmaxes: list[SavedSoftmax] = []
-        self._save_softmaxes(scope, candidates(scope, self._unsaved & self._active, used))
+        if not any_size:
+            self._save_softmaxes(scope, candidates(scope, self._unsaved & self._active, used))
         self._start = _snapshot(scope, results)
         joint, gradients = self._joint(self.differentiable)
         forced = [position for softmax in self._softmaxes for position in softmax.saved]
