@@ -55,9 +55,10 @@ def test_an_exported_function_runs_in_another_process_with_its_gradient(platform
         args = jax.device_put(list(np.load("args.npz").values()), jax.devices({platform!r})[0])
         np.savez("results", call(*args), jax.grad(lambda *args: call(*args).sum(), 2)(*args))
         slow = jax.jit(lambda x, *rest: call(x + jax.numpy.sort(x[0, 0, 0] * jax.numpy.arange(3e5))[0], *rest))
-        printing = jax.jit(lambda *args: jax.debug.print("rows: {{}}", 0 * slow(*args).argmax() + 5))
-        for function in (printing, slow, slow, slow):  # still under way when Python exits
-            function(*args)
+        show = jax.jit(lambda y: jax.debug.print("rows: {{}}", 5 + 0 * y.argmax()))
+        show.lower(slow(*args).block_until_ready()).compile()
+        show(slow(*args))  # these are still under way when Python exits
+        [slow(*args) for _ in range(3)]
     """
     done = python("-c", script, cwd=tmp_path, timeout=100)
     assert (done.returncode, done.stdout) == (0, "rows: 5\n"), done.stderr

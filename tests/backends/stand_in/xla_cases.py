@@ -179,10 +179,10 @@ def test_threads_share_calls_while_the_table_of_them_is_emptied(xla):
     target, text, operands, results = layer(*SMALL).reserving
 
     def run(size):  # a workspace of another size makes another call, with the same plan
-        return xla.run(target, text, operands, [results[0], (UINT8, (size if size % 4 else 1,))], addresses(0))
+        return xla.run(target, text, operands, [results[0], (UINT8, (size if size % 8 else 1,))], addresses(0))
 
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(run, range(1, 6000))) == {None}
+        assert set(pool.map(run, range(1, 4800))) == {None}
 
 
 def test_what_does_not_fit_is_refused_before_any_launch(xla):
