@@ -40,6 +40,13 @@ def count_results(context: Any) -> int:
     return len(context._input_metadata)
 
 
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    from torch._dynamo.backends import registry
+
+    if name not in registry._COMPILER_FNS:  # as it is once the entry point has been used
+        registry.register_backend(backend, name)
+
+
 # ---- The dispatcher
 
 without_autograd = torch._C._AutoDispatchBelowAutograd

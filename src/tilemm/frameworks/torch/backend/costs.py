@@ -1,0 +1,117 @@
+"""The microseconds of a region: as tilemm's op, and as cuBLAS's products with a kernel of Inductor's after them."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from tilemm.frameworks.torch.backend.boundary import is_stored, shares_a_kernel
+from tilemm.frameworks.torch.backend.lowering import arrays_of, layout_of
+from tilemm.frameworks.torch.backend.nodes import Role, bytes_of, operands_of, value_of
+from tilemm.frameworks.torch.backend.outline import Outline
+from tilemm.frameworks.torch.backend.regions import Region
+from tilemm.ir.values import Scope
+from tilemm.kernels.kernel import VECTOR_BYTES
+from tilemm.options import Options
+from tilemm.plan.estimates import BYTES_A_MICROSECOND, SHORTEST_KERNEL, microseconds
+from tilemm.plan.target import Target
+from tilemm.plan.tensors import Layout
+from tilemm.runtime.lowered import Lowered
+
+# cuBLAS is level with our bare product, but it splits K evenly where our last wave leaves SMs idle.
+_CUBLAS_OVER_OURS = 0.99
+_FLOPS_AN_SM_MICROSECOND = 7.0e6  # of 16-bit operands, at the clock for which the cost model was fitted
+_CUBLAS_START = 4.0
+_UNALIGNED_SLOWDOWN = 3.0  # it is 4 to 7 in suite `unaligned`, since cuBLAS then does without wgmma
+
+
+class Times(NamedTuple):
+    ours: float
+    inductors: float
+
+    @property
+    def gain(self) -> float:
+        return self.inductors - self.ours
+
+
+def times_of(region: Region, ours: float, outline: Outline, target: Target, options: Options) -> Times | None:
+    """`ours` is the op's time. What the region leaves to Inductor's kernels, or forces on them, is added to it."""
+    products = [
+        _cublas(*(layout_of(value_of(operand)) for operand in operands_of(product)), target, options)
+        for product in region.products
+    ]
+    if None in products:
+        return None
+    return Times(ours + _left(region, outline), sum(filter(None, products)) + _replaced(region, outline))
+
+
+@lru_cache(maxsize=1024)
+def _cublas(a: Layout, b: Layout, target: Target, options: Options) -> float | None:
+    scope = Scope()
+    product = scope.matmul(scope.array("a", a.dtype, a.shape), scope.array("b", b.dtype, b.shape))
+    lowered = Lowered.of(scope.finish([product]), [a, b])
+    if (bare := microseconds(lowered.chain, lowered.layouts, target, options)) is None:
+        return None
+    flops = 2 * math.prod(a.shape) * b.shape[-1]
+    computing = flops * a.dtype.size / 2 / (_FLOPS_AN_SM_MICROSECOND * target.sms)
+    moving = sum(math.prod(one.shape) * one.dtype.size for one in lowered.layouts) / BYTES_A_MICROSECOND
+    aligned = min(_CUBLAS_OVER_OURS * bare, max(computing, moving) + _CUBLAS_START)
+    is_aligned = all(max(one.byte_strides[-2:]) % VECTOR_BYTES == 0 for one in lowered.layouts)
+    return aligned if is_aligned else max(aligned, _UNALIGNED_SLOWDOWN * computing)
+
+
+def _replaced(region: Region, outline: Outline) -> float:
+    """Inductor's own kernels for the region's maths."""
+    maths = [node for node in region.own if node not in region.products]
+    if not maths:
+        return 0.0
+    read = [*(one for one in region.products if _goes_on(one, region, outline, own_too=True)), *_sides(region, outline)]
+    written = [node for node in maths if node in region.outputs and is_stored(node, region.products, outline)]
+    # A reduction that is not along the rows has a kernel of its own, and reads its argument again.
+    apart = [node.args[0] for node in maths if outline.role[node] is Role.REDUCTION and not _is_along_rows(node)]
+    moved = sum(map(bytes_of, (*read, *written, *map(outline.source, apart))))
+    return (1 + len(apart)) * SHORTEST_KERNEL + moved / BYTES_A_MICROSECOND
+
+
+def _left(region: Region, outline: Outline) -> float:
+    """What Inductor then does beyond its share of those."""
+    if len(region.own) == len(region.products):
+        return 0.0
+    read = [node for node in region.outputs if _goes_on(node, region, outline)]
+    unstored = [
+        node for node in _sides(region, outline) if outline.role[node] is Role.POINTWISE and _is_unstored(node, outline)
+    ]
+    # Those are written only for the op. Inductor's kernel would have read something of their size instead.
+    moved = sum(map(bytes_of, (*read, *unstored, *unstored)))
+    return (bool(read) + bool(unstored)) * SHORTEST_KERNEL + moved / BYTES_A_MICROSECOND
+
+
+def _goes_on(node: Node, region: Region, outline: Outline, own_too: bool = False) -> bool:
+    """Whether the kernel after the products reads it."""
+    readers = [reader for reader in outline.readers(node) if own_too or reader not in region.own]
+    return any(shares_a_kernel(reader, region.products, outline) for reader in readers)
+
+
+def _sides(region: Region, outline: Outline) -> list[Node]:
+    """The inputs that are no operands."""
+    operands = {outline.source(operand) for product in region.products for operand in operands_of(product)}
+    return [node for node in arrays_of(region) if node not in operands]
+
+
+def _is_unstored(node: Node, outline: Outline) -> bool:
+    """Whether all its readers wait for one anchor, so that one kernel would compute and use it."""
+    anchors = {outline.anchor[reader] for reader in outline.readers(node)}
+    return (
+        len(anchors) == 1
+        and not outline.is_read_from_memory(node)
+        and outline.role[outline.anchor[node]] is not Role.PRODUCT
+    )
+
+
+def _is_along_rows(reduction: Node) -> bool:
+    axes = reduction.args[1] if len(reduction.args) > 1 else None
+    last = value_of(reduction.args[0]).ndim - 1
+    return not isinstance(axes, tuple | list) or not axes or not {-1, last}.isdisjoint(axes)

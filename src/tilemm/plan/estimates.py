@@ -1,0 +1,48 @@
+"""The microseconds that a chain will take on Hopper, for whoever must choose between it and something else."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tilemm.fusion.chain import Chain
+from tilemm.options import Options
+from tilemm.plan.folding import fold
+from tilemm.plan.planner import plan
+from tilemm.plan.problem import Problem
+from tilemm.plan.sm90 import cost
+from tilemm.plan.sm90.candidates import candidates
+from tilemm.plan.sm90.schedules import Schedule
+from tilemm.plan.target import Target
+from tilemm.plan.tensors import Layout
+
+BYTES_A_MICROSECOND = 2.8e6  # that a pass over memory moves on an H100
+SHORTEST_KERNEL = 2.0  # microseconds
+_COPIES = ("realign", "repack")
+
+
+def microseconds(chain: Chain, layouts: Sequence[Layout], target: Target, options: Options) -> float | None:
+    """None if a product would run on a kernel that has no cost model."""
+    times = []
+
+    def timing_the_choice(problem: Problem, ranked: list[Schedule]) -> tuple[Schedule, str]:
+        listed = candidates(problem, target, options.kernel, options.batch_invariant)
+        times.append(float(cost.predict([one for one in listed if one.schedule == ranked[0]], target)[0]))
+        return ranked[0], ""
+
+    planned = plan(chain, layouts, target, options, timing_the_choice)
+    problems = [problem for problem, _ in fold(chain, layouts)]
+    if len(times) < sum(1 for problem in problems if problem.products):
+        return None
+    moved = sum(_bytes_moved(problem) for problem in problems if not problem.products)
+    if any(launch.kernel.config.family in _COPIES for launch in planned.launches):
+        moved += 2 * planned.workspace_bytes
+    return sum(times) + moved / BYTES_A_MICROSECOND + (len(planned.launches) - len(times)) * SHORTEST_KERNEL
+
+
+def _bytes_moved(problem: Problem) -> int:
+    return sum(
+        tensor.dtype.size * math.prod(size for size, step in zip(problem.sizes, tensor.strides, strict=True) if step)
+        for tensor in (*problem.inputs, *problem.results)
+        if tensor.buffer is not None
+    )
