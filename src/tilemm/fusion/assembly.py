@@ -30,13 +30,14 @@ class OpenFusion:
         self._main = Emitter(self._nodes, scalars)
         self._products: list[Accumulated] = []
         self._full_size: set[Term] = set()
+        self._terms: set[Term] = set()
         self._finishes: dict[tuple[int, ...], tuple[Emitter, list[int]]] = {}  # by the axes that they reduce
         self.computations = Counter[tuple[int, ...]]()  # of each product, by its operands, in both passes together
         self.jobs: list[Job] = []
         self.take(first)
 
     def gains_from(self, offer: Offer) -> bool:
-        """Whether the job fits, and shares a product, an operand or a full-size input with those that are here."""
+        """Whether the job fits, and shares a product, an operand or a full-size value with those that are here."""
         main, products = self._main, list(self._products)
         if offer.job.only_if or self.jobs[0].only_if:
             return False
@@ -52,7 +53,8 @@ class OpenFusion:
             return False
         operands = {one.product.a for one in self._products}
         shares_operand = any(operands & {one.product.a, one.product.b} for one in offer.products.values())
-        return shares_operand or (not offer.products and bool(offer.full_size & self._full_size))
+        is_in_registers = (offer.job.node, offer.view) in self._terms  # as a dropout's mask is, which reads nothing
+        return shares_operand or (not offer.products and (is_in_registers or bool(offer.full_size & self._full_size)))
 
     def take(self, offer: Offer) -> None:
         job, given = offer.job, self._reads(offer)
@@ -63,6 +65,7 @@ class OpenFusion:
             operands = tuple(without_views(self._nodes, arg) for arg in node.reads)
             self.computations[operands] = 2 if isinstance(node.op, Product) and node.op.recomputed else 1
         self._full_size |= offer.full_size
+        self._terms.update(offer.terms)
         emit_terms(self._main, self._shapes, offer.terms, given)
         self.jobs.append(job)
         if job.target:

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tilemm.fusion.rewrites.sized import Uses, args_of, keeps_values, node_of
+from tilemm.fusion.rewrites.sized import Uses, args_of, keeps_values, node_of, remade
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.ir.graph import without_views
-from tilemm.ir.primitives import Convert, Pointwise, Product, ProductSum
+from tilemm.ir.primitives import Convert, Matmul, Pointwise, Product, ProductSum, Reshape
 from tilemm.ir.values import NumberValue
 
 MAX_TERMS = 4  # each has two tensor maps among the kernel's parameters
@@ -53,13 +53,36 @@ def _terms(value: Any, uses: Uses, depth: int = _DEEPEST) -> Iterator[_Term]:
     elif op == _ADD:
         for arg in args:
             yield from _terms(arg, uses, depth - 1)
+    elif isinstance(op, Reshape):
+        yield from _terms(unfolded, uses, depth) if (unfolded := _unfolded(value, uses)) is not None else [_Term(value)]
     elif isinstance(op, ProductSum):
         scale = args.pop() if isinstance(args[-1], NumberValue) else None
         yield from (_Term(product, None if number else scale) for number, product in enumerate(args))
     elif op == _MULTIPLY and any(isinstance(arg, NumberValue) for arg in args):
-        yield _Term(*sorted(args, key=lambda arg: isinstance(arg, NumberValue)))
+        term, scale = sorted(args, key=lambda arg: isinstance(arg, NumberValue))
+        parts = list(_terms(term, uses, 1)) if isinstance(node_of(term).op, Reshape) else []
+        yield _Term(parts[0].value if len(parts) == 1 else term, scale)
     else:
         yield _Term(value)
+
+
+def _unfolded(reshaped: Any, uses: Uses) -> Any:
+    """`(a @ b + bias).reshape(..., n)`, with a's rows split instead. torch writes each linear layer so."""
+    value = args_of(reshaped)[0]
+    if value.ndim != 2 or reshaped.sizes[-1:] != value.sizes[-1:] or not uses.only_one(value):
+        return None
+    product, *bias = args_of(value) if node_of(value).op == _ADD else [value]
+    if (
+        not isinstance(node_of(product).op, Matmul)
+        or not uses.only_one(product)
+        or any(node_of(x).ndim > 1 for x in bias)
+    ):
+        return None
+    a, b = args_of(product)
+    if a.ndim != 2 or b.ndim != 2 or product.sizes != value.sizes:
+        return None
+    product = remade(product, a.reshaped((*reshaped.sizes[:-1], a.sizes[-1])), b)
+    return (product + bias[0]).retyped(reshaped.type_) if bias else product
 
 
 def _can_join(term: Any, total: Any, uses: Uses) -> bool:

@@ -24,6 +24,7 @@ from tilemm.runtime.lowered import Lowered
 # cuBLAS is level with our bare product, but it splits K evenly where our last wave leaves SMs idle.
 _CUBLAS_OVER_OURS = 0.99
 _FLOPS_AN_SM_MICROSECOND = 7.0e6  # of 16-bit operands, at the clock for which the cost model was fitted
+_LEAST_GAIN = 0.01  # of Inductor's time. The cost model cannot tell a smaller one from a loss.
 _CUBLAS_START = 4.0
 _UNALIGNED_SLOWDOWN = 3.0  # it is 4 to 7 in suite `unaligned`, since cuBLAS then does without wgmma
 
@@ -35,6 +36,13 @@ class Times(NamedTuple):
     @property
     def gain(self) -> float:
         return self.inductors - self.ours
+
+    @property
+    def pays(self) -> bool:
+        return self.gain > _LEAST_GAIN * self.inductors
+
+    def __str__(self) -> str:
+        return f"{self.ours:.1f} us, against Inductor's {self.inductors:.1f}"
 
 
 def times_of(region: Region, ours: float, outline: Outline, target: Target, options: Options) -> Times | None:
@@ -104,11 +112,7 @@ def _sides(region: Region, outline: Outline) -> list[Node]:
 def _is_unstored(node: Node, outline: Outline) -> bool:
     """Whether all its readers wait for one anchor, so that one kernel would compute and use it."""
     anchors = {outline.anchor[reader] for reader in outline.readers(node)}
-    return (
-        len(anchors) == 1
-        and not outline.is_read_from_memory(node)
-        and outline.role[outline.anchor[node]] is not Role.PRODUCT
-    )
+    return len(anchors) == 1 and not outline.is_read_from_memory(node)
 
 
 def _is_along_rows(reduction: Node) -> bool:

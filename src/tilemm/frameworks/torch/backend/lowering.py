@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Hashable
 from typing import Any
@@ -12,17 +13,20 @@ from torch.fx.node import map_arg
 
 from tilemm.errors import TraceError
 from tilemm.frameworks.torch.backend import torch_compiler
+from tilemm.frameworks.torch.backend.activations import activations_in
 from tilemm.frameworks.torch.backend.nodes import CONVERT, prims, shape_of, strides_of, tensors_of, value_of
 from tilemm.frameworks.torch.backend.regions import Region
 from tilemm.frameworks.torch.op import example
 from tilemm.interop import aten
-from tilemm.interop.aten.table import in_type, type_of
+from tilemm.interop.aten.table import in_type, scaled, type_of
 from tilemm.interop.torch_dialect import TorchDialect
 from tilemm.interop.torch_internals import beneath_autograd
+from tilemm.ir.dtypes import FLOAT32
 from tilemm.ir.graph import MAX_ARRAYS, Program
 from tilemm.ir.host_numbers import guards_hold
 from tilemm.ir.primitives import Transpose
 from tilemm.ir.shapes import infer_shapes
+from tilemm.ir.values import apply
 from tilemm.plan.tensors import Layout
 from tilemm.tracing import making, training
 from tilemm.tracing.scope import TracingScope
@@ -69,8 +73,13 @@ def program_of(region: Region) -> Program:
             values[node] = scope.argument(f"input {number}", dtype, shape, None)
         for number, node in enumerate(numbers_of(region)):
             values[node] = scope.wrap(scope.number(f"size {number}", int(example(value_of(node)))))
+        activations = {} if torch_compiler.rounds_every_value() else activations_in(region.nodes)
         for node in region.nodes:
-            found = _lowered(scope, node, *map_arg((node.args, node.kwargs), values.get))
+            if node in activations:
+                function, argument, factor = activations[node]
+                found = scaled(apply(function, values[argument]), values[factor] if factor else 1)
+            else:
+                found = _lowered(scope, node, *map_arg((node.args, node.kwargs), values.get))
             # What follows a stored value must agree with it: a maximum must be one of the stored elements.
             is_rounded = node in region.outputs and not set(node.users).isdisjoint(region.nodes)
             values[node] = _as_declared(found, value_of(node), is_rounded or torch_compiler.rounds_every_value())
@@ -86,7 +95,9 @@ def _lowered(scope: TracingScope, node: Node, args: Any, kwargs: Any) -> Any:
     if node.target is operator.getitem or node.target is torch_compiler.SEED:
         return args[0][args[1]]
     if node.target is torch_compiler.RANDOM:
-        return training.uniform(scope.zeros(args[0], type_of(torch.float32)), key=args[1])
+        sizes, seed, _ = args
+        matrix = scope.zeros((math.prod(sizes[:-1]), *sizes[-1:]), FLOAT32)  # so that the rows' axes can fold into one
+        return training.uniform(matrix, seed).reshaped(sizes)
     if node.target is prims.iota.default:
         start, step = kwargs["start"], kwargs["step"]
         return making.arange(scope, start, start + args[0] * step, step, type_of(kwargs["dtype"]))

@@ -5,12 +5,12 @@ from __future__ import annotations
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from tilemm.frameworks.torch.backend.choosing import LEFT_BECAUSE, Chooser
 from tilemm.frameworks.torch.backend.nodes import EXTREMES, Role, aten, bytes_of, has_example
 from tilemm.frameworks.torch.backend.outline import Outline
+from tilemm.frameworks.torch.backend.policy import LEFT_BECAUSE, Policy
 
 
-def prepare(graph: Graph, chooser: Chooser) -> None:
+def prepare(graph: Graph, policy: Policy) -> None:
     outline = Outline(graph)
     if not any(node.op == "placeholder" and "tangents" in node.name for node in graph.nodes):
         return
@@ -18,7 +18,7 @@ def prepare(graph: Graph, chooser: Chooser) -> None:
         if any(_is_compared(node, outline) for node in outline.anchored[product] if node.target in EXTREMES):
             # A backward pass that computes the product again must find the very same bits.
             product.meta[LEFT_BECAUSE] = "the backward pass looks for its maximum or minimum by value"
-        elif not chooser.refusal(product):
+        elif not policy.refusal(product):
             _save_the_sum_instead(product, outline)
 
 

@@ -12,7 +12,8 @@ from torch.fx import Graph
 
 from tilemm import errors
 from tilemm.frameworks.torch.backend import partition, torch_compiler
-from tilemm.frameworks.torch.backend.choosing import Chooser, Taken
+from tilemm.frameworks.torch.backend.choosing import Taken, choices
+from tilemm.frameworks.torch.backend.policy import Policy
 from tilemm.frameworks.torch.backend.replacing import replace
 from tilemm.options import Options
 
@@ -22,16 +23,16 @@ def compile_graph(
 ) -> Any:
     if unknown := torch_compiler.unknown_settings(inductors):
         raise errors.OptionError(f"Inductor has no option {unknown[0]!r}. Give tilemm's own to tilemm.torch.backend().")
-    return torch_compiler.compile_with_inductor(module, examples, settings_for(Chooser(options), mode, inductors))
+    return torch_compiler.compile_with_inductor(module, examples, settings_for(Policy(options), mode, inductors))
 
 
-def settings_for(chooser: Chooser, mode: str | None, inductors: dict[str, Any]) -> dict[str, Any]:
-    passes = partial(partition.prepare, chooser=chooser), partial(_take_regions, chooser=chooser)
-    return torch_compiler.settings_for(mode, inductors, repr((_version(), chooser)), *passes)
+def settings_for(policy: Policy, mode: str | None, inductors: dict[str, Any]) -> dict[str, Any]:
+    passes = partial(partition.prepare, policy=policy), partial(_take_regions, policy=policy)
+    return torch_compiler.settings_for(mode, inductors, repr((_version(), policy)), *passes)
 
 
-def _take_regions(graph: Graph, chooser: Chooser) -> None:
-    for choice in chooser.choices(graph):
+def _take_regions(graph: Graph, policy: Policy) -> None:
+    for choice in choices(graph, policy):
         if isinstance(choice, Taken):
             replace(graph, choice.region, choice.text)
     graph.lint()

@@ -55,9 +55,14 @@ def _with_siblings(product: Node, outline: Outline, free: Container[Node]) -> tu
         for node in outline.anchored[known]:
             for anchor in (outline.anchor[arg] for arg in node.all_input_nodes if outline.role[node].is_fusible):
                 is_new = anchor in free and anchor not in found and len(found) < _MOST_PRODUCTS
-                if is_new and _can_wait(anchor, found, outline) and elements_of(anchor) == elements_of(product):
+                if is_new and _are_alike(anchor, product) and _can_wait(anchor, found, outline):
                     found.append(anchor)
     return tuple(outline.in_order(set(found)))
+
+
+def _are_alike(one: Node, other: Node) -> bool:
+    kinds = {(value_of(node).dtype, value_of(node).device, elements_of(node)) for node in (one, other)}
+    return len(kinds) == 1
 
 
 def _can_wait(product: Node, others: list[Node], outline: Outline) -> bool:

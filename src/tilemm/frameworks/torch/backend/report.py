@@ -11,9 +11,10 @@ from torch.fx import Graph, Node
 
 from tilemm.errors import counted
 from tilemm.frameworks.torch.backend import torch_compiler
-from tilemm.frameworks.torch.backend.choosing import Chooser, Left, Taken
+from tilemm.frameworks.torch.backend.choosing import Left, Taken, choices
 from tilemm.frameworks.torch.backend.nodes import CONVERT, Role, operands_of, role_of, tensors_of, value_of
 from tilemm.frameworks.torch.backend.passes import settings_for
+from tilemm.frameworks.torch.backend.policy import Policy
 from tilemm.options import Options
 from tilemm.plan.target import typical_target
 
@@ -21,17 +22,17 @@ _CARD = typical_target("sm_90a")
 
 
 def explain(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-    chooser = Chooser(Options(), instead_of_the_host=_CARD)
+    policy = Policy(Options(), instead_of_the_host=_CARD)
     sections: list[str] = []
     devices: set[str] = set()
 
     def look(graph: Graph, is_backward: bool) -> None:
-        if choices := chooser.choices(graph)[::-1]:
-            sections.append(_section("Backward" if is_backward else "Forward", choices))
-            devices.update(value_of(_products(choice)[0]).device.type for choice in choices)
+        if found := choices(graph, policy)[::-1]:
+            sections.append(_section("Backward" if is_backward else "Forward", found))
+            devices.update(value_of(_products(choice)[0]).device.type for choice in found)
 
     def backend(module: Any, examples: Sequence[Any]) -> Any:
-        return torch_compiler.rehearse_with_inductor(module, examples, settings_for(chooser, None, {}), look)
+        return torch_compiler.rehearse_with_inductor(module, examples, settings_for(policy, None, {}), look)
 
     torch.compiler.reset()  # each backend that a function has met counts towards Dynamo's limit of compiles
     try:
@@ -43,11 +44,11 @@ def explain(model: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     return "\n\n".join(sections) or "torch.compile found no product."
 
 
-def _section(name: str, choices: list[Taken | Left]) -> str:
-    counts = Counter(isinstance(choice, Taken) for choice in choices for _ in _products(choice))
-    gain = sum(choice.times.gain for choice in choices if isinstance(choice, Taken) and choice.times)
+def _section(name: str, found: list[Taken | Left]) -> str:
+    counts = Counter(isinstance(choice, Taken) for choice in found for _ in _products(choice))
+    gain = sum(choice.times.gain for choice in found if isinstance(choice, Taken) and choice.times)
     lines = [f"{name} graph: {counted(counts[True], 'product')} taken and {counts[False]} left, to gain {gain:.0f} us"]
-    for line, count in Counter(map(_line, choices)).items():
+    for line, count in Counter(map(_line, found)).items():
         lines.append(f"{count:4} x {line}")
     return "\n".join(lines)
 
@@ -62,9 +63,7 @@ def _line(choice: Taken | Left) -> str:
         return f"left   {products}: {choice.reason}"
     maths = [node for node in choice.region.nodes if role_of(node) in (Role.POINTWISE, Role.REDUCTION)]
     names = dict.fromkeys(_origin(node) for node in maths if node.target is not CONVERT)
-    assert choice.times
-    times = f"{choice.times.ours:.1f} us, against Inductor's {choice.times.inductors:.1f}"
-    return f"taken  {products}{' with ' if names else ''}{', '.join(names)}: {times}"
+    return f"taken  {products}{' with ' if names else ''}{', '.join(names)}: {choice.times}"
 
 
 def _described(product: Node) -> str:
