@@ -71,10 +71,12 @@ class Gradient:
 
         products, operands = _products_and_operands(nodes, results)
         operands = {operand for operand in operands if not is_scaled_array(nodes, operand)}  # saving the array will do
-        self._unsaved = products - pointwise_sources(nodes, [*results, *operands])
+        # A product that is returned only detached can have a saved softmax too, and is otherwise saved itself.
+        self._unsaved = products - pointwise_sources(nodes, [*self._active.intersection(results), *operands])
         self._softmaxes: list[SavedSoftmax] = []
         if not any_size:
             self._save_softmaxes(scope, candidates(scope, self._unsaved & self._active, used))
+        self._unsaved -= pointwise_sources(nodes, results) - {softmax.product for softmax in self._softmaxes}
         self._start = _snapshot(scope, results)
         joint, gradients = self._joint(self.differentiable)
         forced = [position for softmax in self._softmaxes for position in softmax.saved]

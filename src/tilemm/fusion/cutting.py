@@ -30,7 +30,8 @@ def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> 
     chunked = chunks.find_chunked_operands(jobs)
     too_large = {*chunked, *(job for job in jobs.all if job.is_guess or job.only_if)}  # to be stored unrounded too
     writes = (job.node for job in jobs.all if job.target and job.node is not None and job not in too_large)
-    on_their_way_to_memory = pointwise_sources(jobs.nodes, writes)
+    guesses = (job.node for job in jobs.all if job.is_guess and job.node is not None)
+    on_their_way_to_memory = pointwise_sources(jobs.nodes, writes) - pointwise_sources(jobs.nodes, guesses)
     progress = Progress(jobs, {operand.buffer for operand in chunked.values()})
     scalars: Scalars = {}
     opened: list[OpenFusion] = []

@@ -18,6 +18,7 @@ is_jit_tracing = torch._C._is_tracing
 current_raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)  # only in a CUDA build
 current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # likewise
 is_in_a_transform = torch._C._are_functorch_transforms_active
+without_modes = _disable_current_modes
 active_dispatch_modes = _get_current_dispatch_mode_stack
 
 

@@ -27,14 +27,16 @@ def microseconds(chain: Chain, layouts: Sequence[Layout], target: Target, option
 
     def timing_the_choice(problem: Problem, ranked: list[Schedule]) -> tuple[Schedule, str]:
         listed = candidates(problem, target, options.kernel, options.batch_invariant)
-        times.append(float(cost.predict([one for one in listed if one.schedule == ranked[0]], target)[0]))
+        predicted = float(cost.predict([one for one in listed if one.schedule == ranked[0]], target)[0])
+        times.append(SHORTEST_KERNEL if problem.only_if else predicted)  # which is rarely needed
         return ranked[0], ""
 
     planned = plan(chain, layouts, target, options, timing_the_choice)
     problems = [problem for problem, _ in fold(chain, layouts)]
-    if len(times) < sum(1 for problem in problems if problem.products):
+    passes = [problem for problem in problems if problem.scatters or not problem.products]
+    if len(times) + len(passes) < len(problems):
         return None
-    moved = sum(_bytes_moved(problem) for problem in problems if not problem.products)
+    moved = sum(map(_bytes_moved, passes))
     if any(launch.kernel.config.family in _COPIES for launch in planned.launches):
         moved += 2 * planned.workspace_bytes
     return sum(times) + moved / BYTES_A_MICROSECOND + (len(planned.launches) - len(times)) * SHORTEST_KERNEL

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Set
+from contextlib import suppress
 from typing import NamedTuple
 
 from torch.fx import Graph, Node
 
 from tilemm.errors import Error
+from tilemm.frameworks.deferred import gradient_of
 from tilemm.frameworks.torch.backend import lowering
-from tilemm.frameworks.torch.backend.costs import Times, times_of
+from tilemm.frameworks.torch.backend.arguments import Arguments
+from tilemm.frameworks.torch.backend.costs import Times, times_of, times_of_head
+from tilemm.frameworks.torch.backend.head_calls import programs_of
+from tilemm.frameworks.torch.backend.heads import Head, heads_in
 from tilemm.frameworks.torch.backend.nodes import value_of
 from tilemm.frameworks.torch.backend.outline import Outline
 from tilemm.frameworks.torch.backend.policy import Policy
@@ -76,11 +81,44 @@ class _Chooser:
     def _lowered(self, region: Region) -> tuple[Program, float | None]:
         """With the op's microseconds. Identical layers share both."""
         options, target = self._policy.options_for(region.products[0]), self._policy.target(region.products[0])
+        arguments = Arguments(region.inputs)
         if (key := (lowering.signature_of(region), target)) not in self._known:
-            program = lowering.program_of(region)
-            layouts = [lowering.layout_of(value_of(node)) for node in lowering.arrays_of(region)]
-            lowered = Lowered.of(program, layouts)
+            arguments.check(program := lowering.program_of(region, arguments))
+            lowered = Lowered.of(program, arguments.layouts)
             ours = microseconds(lowered.chain, lowered.layouts, target, options) if target else None
             self._known[key] = program, ours
-        lowering.check_symbols(self._known[key][0], region)
         return self._known[key]
+
+
+class TakenHead(NamedTuple):
+    head: Head
+    text: str
+    text_of_logits: str
+    times: Times | None
+
+
+def chosen_heads(graph: Graph, policy: Policy) -> list[TakenHead]:
+    """Of Dynamo's graph. The product of a head that is left can still have a region."""
+    found = []
+    for head in heads_in(graph):
+        with suppress(Error):
+            if not policy.refusal(head.product) and (taken := _weighed_head(head, policy)):
+                found.append(taken)
+    return found
+
+
+def _weighed_head(head: Head, policy: Policy) -> TakenHead | None:
+    options, target = policy.options_for(head.product), policy.target(head.product)
+    arguments = Arguments(head.inputs)
+    program, of_logits = programs_of(head, arguments)
+    gradient = None
+    if any(value_of(loss).requires_grad for loss in head.losses):
+        wanted = tuple(number for number, node in enumerate(arguments.tensors) if value_of(node).requires_grad)
+        gradient = gradient_of(program, tuple(layout.shape for layout in arguments.layouts), (), wanted)
+    arguments.check(program)
+    if gradient:
+        arguments.check(gradient.forward, may_be_bounded=True)  # by the memory budget
+    times = times_of_head(head, program, gradient, target, options) if target else None
+    if target and not (times and times.pays):
+        return None
+    return TakenHead(head, text_of(program, options), text_of(of_logits, options), times)

@@ -8,11 +8,15 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from tilemm.autodiff.passes import Gradient
+from tilemm.frameworks.torch.backend.arguments import Arguments, layout_of
 from tilemm.frameworks.torch.backend.boundary import is_stored, shares_a_kernel
-from tilemm.frameworks.torch.backend.lowering import arrays_of, layout_of
-from tilemm.frameworks.torch.backend.nodes import Role, bytes_of, operands_of, value_of
+from tilemm.frameworks.torch.backend.heads import Head
+from tilemm.frameworks.torch.backend.nodes import Role, bytes_of, operands_of, shape_of, tensors_of, value_of
 from tilemm.frameworks.torch.backend.outline import Outline
 from tilemm.frameworks.torch.backend.regions import Region
+from tilemm.interop.aten.table import type_of
+from tilemm.ir.graph import Program
 from tilemm.ir.values import Scope
 from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.options import Options
@@ -54,6 +58,35 @@ def times_of(region: Region, ours: float, outline: Outline, target: Target, opti
     if None in products:
         return None
     return Times(ours + _left(region, outline), sum(filter(None, products)) + _replaced(region, outline))
+
+
+def times_of_head(
+    head: Head, program: Program, gradient: Gradient | None, target: Target, options: Options
+) -> Times | None:
+    """Of both passes. Inductor reads the logits in each, and writes their gradient."""
+    passes = [Lowered.of(gradient.forward if gradient else program, Arguments(head.inputs).layouts)]
+    passes_over_the_logits = 1
+    if gradient:
+        backward = gradient.backward(gradient.differentiable).program
+        passes.append(Lowered.of(backward, gradient.backward_inputs(passes[0].layouts)))
+        passes_over_the_logits += 4 if head.logits else 2  # for returned ones, it writes and reads zeros too
+    ours = [microseconds(one.chain, one.layouts, target, options) for one in passes]
+
+    logits, x, weight = map(value_of, (head.product, *operands_of(head.product)))
+    m, n, k = math.prod(shape_of(logits)[:-1]), shape_of(logits)[-1], shape_of(x)[-1]
+    n += -n % VECTOR_BYTES  # as Inductor pads it
+
+    def cublas(rows: int, columns: int, depth: int) -> float | None:
+        a, b = (Layout.contiguous(shape, type_of(logits.dtype)) for shape in ((rows, depth), (depth, columns)))
+        return _cublas(a, b, target, options)
+
+    products = [cublas(m, n, k)]
+    products += [cublas(m, k, n)] if gradient and x.requires_grad else []
+    products += [cublas(n, k, m)] if gradient and weight.requires_grad else []
+    if None in (*ours, *products):
+        return None
+    reading = passes_over_the_logits * (SHORTEST_KERNEL + bytes_of(head.product) / BYTES_A_MICROSECOND)
+    return Times(sum(filter(None, ours)), sum(filter(None, products)) + reading)
 
 
 @lru_cache(maxsize=1024)
@@ -106,7 +139,7 @@ def _goes_on(node: Node, region: Region, outline: Outline, own_too: bool = False
 def _sides(region: Region, outline: Outline) -> list[Node]:
     """The inputs that are no operands."""
     operands = {outline.source(operand) for product in region.products for operand in operands_of(product)}
-    return [node for node in arrays_of(region) if node not in operands]
+    return [node for node in region.inputs if tensors_of(node) and node not in operands]
 
 
 def _is_unstored(node: Node, outline: Outline) -> bool:

@@ -14,34 +14,19 @@ from torch.fx.node import map_arg
 from tilemm.errors import TraceError
 from tilemm.frameworks.torch.backend import torch_compiler
 from tilemm.frameworks.torch.backend.activations import activations_in
+from tilemm.frameworks.torch.backend.arguments import Arguments, layout_of
 from tilemm.frameworks.torch.backend.nodes import CONVERT, prims, shape_of, strides_of, tensors_of, value_of
 from tilemm.frameworks.torch.backend.regions import Region
-from tilemm.frameworks.torch.op import example
 from tilemm.interop import aten
 from tilemm.interop.aten.table import in_type, scaled, type_of
 from tilemm.interop.torch_dialect import TorchDialect
 from tilemm.interop.torch_internals import beneath_autograd
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.ir.graph import MAX_ARRAYS, Program
-from tilemm.ir.host_numbers import guards_hold
 from tilemm.ir.primitives import Transpose
-from tilemm.ir.shapes import infer_shapes
 from tilemm.ir.values import apply
-from tilemm.plan.tensors import Layout
 from tilemm.tracing import making, training
 from tilemm.tracing.scope import TracingScope
-
-
-def arrays_of(region: Region) -> list[Node]:
-    return [node for node in region.inputs if tensors_of(node)]
-
-
-def numbers_of(region: Region) -> list[Node]:
-    return [node for node in region.inputs if not tensors_of(node)]
-
-
-def layout_of(tensor: Any) -> Layout:
-    return Layout(shape_of(tensor), strides_of(tensor), type_of(tensor.dtype))
 
 
 def axes_in_memory(tensor: Any) -> tuple[int, ...]:
@@ -56,23 +41,18 @@ def signature_of(region: Region) -> Hashable:
     numbers = {node: f"%{number}" for number, node in enumerate((*region.inputs, *region.nodes))}
 
     def form(node: Node) -> Any:
-        return tuple(map(layout_of, tensors_of(node))) or example(value_of(node))
+        return tuple((layout_of(tensor), str(tensor.shape)) for tensor in tensors_of(node)) or str(value_of(node))
 
     steps = [(node.target, repr(map_arg((node.args, node.kwargs), numbers.get)), form(node)) for node in region.nodes]
     return tuple(map(form, region.inputs)), tuple(steps), tuple(map(numbers.get, region.outputs))
 
 
-def program_of(region: Region) -> Program:
-    if max(len(arrays_of(region)), len(region.outputs)) > MAX_ARRAYS:
-        raise TraceError(f"it reads or writes more than {MAX_ARRAYS} tensors")
+def program_of(region: Region, arguments: Arguments) -> Program:
+    if len(region.outputs) > MAX_ARRAYS:
+        raise TraceError(f"it writes more than {MAX_ARRAYS} tensors")
     with beneath_autograd(), torch.no_grad(), torch.autocast("cpu", enabled=False):
         scope = TracingScope(TorchDialect(device=torch.device("cpu")))
-        values: dict[Node, Any] = {}
-        for number, node in enumerate(arrays_of(region)):
-            shape, _, dtype, _ = layout_of(value_of(node))
-            values[node] = scope.argument(f"input {number}", dtype, shape, None)
-        for number, node in enumerate(numbers_of(region)):
-            values[node] = scope.wrap(scope.number(f"size {number}", int(example(value_of(node)))))
+        values = arguments.values([scope.argument("an input", x.dtype, x.shape, None) for x in arguments.layouts])
         activations = {} if torch_compiler.rounds_every_value() else activations_in(region.nodes)
         for node in region.nodes:
             if node in activations:
@@ -122,15 +102,3 @@ def _listed(value: Any) -> list[Any]:
 def _in_memory_order(value: Any, tensor: Any) -> Any:
     axes = axes_in_memory(tensor)
     return value if axes == tuple(range(len(axes))) else value.derived(Transpose(axes))
-
-
-def check_symbols(program: Program, region: Region) -> None:
-    """Raises unless the program holds for all sizes that the graph does. A new guard would cost the user a compile."""
-    tensors = [value_of(node) for node in arrays_of(region)]
-    numbers = [value_of(node) for node in numbers_of(region)]
-    if not numbers and all(type(size) is int for tensor in tensors for size in tensor.shape):
-        return
-    with torch_compiler.watching_guards(tensors) as asked:
-        guards_hold(program, infer_shapes(program, [tuple(tensor.shape) for tensor in tensors]), numbers)
-    if asked:
-        raise TraceError(f"it would hold only while {asked[0]} stays as it is")

@@ -22,6 +22,7 @@ class Role(Enum):
     POINTWISE = auto()
     REDUCTION = auto()
     NUMBER = auto()
+    SEEDS = auto()  # for random numbers. They can be drawn at any time.
     OPAQUE = auto()  # it reads and writes memory, and is not ours: attention, a collective, an input, the output
 
     @property
@@ -52,6 +53,7 @@ _ROLES = {
     **dict.fromkeys(_VIEWS, Role.VIEW),
     **dict.fromkeys(_UNTAGGED_POINTWISE, Role.POINTWISE),
     **dict.fromkeys(_REDUCTIONS, Role.REDUCTION),
+    torch_compiler.SEEDS: Role.SEEDS,
 }
 
 
@@ -70,13 +72,14 @@ def role_of(node: Node) -> Role:
 
 
 def operands_of(product: Node) -> tuple[Node, Node]:
-    a, b = product.args[-2:]
+    """Of `linear`, the second is transposed."""
+    a, b = product.args[:2] if product.target is torch.nn.functional.linear else product.args[-2:]
     return a, b
 
 
 def value_of(node: Node) -> Any:
     """A fake tensor, a list of them, or a number."""
-    return node.meta.get("val")
+    return node.meta.get("val", node.meta.get("example_value"))  # as Inductor names it, or Dynamo
 
 
 def tensors_of(node: Node) -> list[Any]:

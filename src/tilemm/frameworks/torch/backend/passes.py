@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from torch.fx import Graph
 
 from tilemm import errors
 from tilemm.frameworks.torch.backend import partition, torch_compiler
-from tilemm.frameworks.torch.backend.choosing import Taken, choices
+from tilemm.frameworks.torch.backend.choosing import Left, Taken, TakenHead, choices, chosen_heads
+from tilemm.frameworks.torch.backend.head_calls import Returned, replace_head, with_logits_attached
 from tilemm.frameworks.torch.backend.policy import Policy
 from tilemm.frameworks.torch.backend.replacing import replace
 from tilemm.options import Options
@@ -23,16 +24,42 @@ def compile_graph(
 ) -> Any:
     if unknown := torch_compiler.unknown_settings(inductors):
         raise errors.OptionError(f"Inductor has no option {unknown[0]!r}. Give tilemm's own to tilemm.torch.backend().")
-    return torch_compiler.compile_with_inductor(module, examples, settings_for(Policy(options), mode, inductors))
+    policy = Policy(options)
+    returned = _take_heads(module, chosen_heads(module.graph, policy))
+    compiled = torch_compiler.compile_with_inductor(module, examples, _settings_for(policy, mode, inductors))
+    return with_logits_attached(compiled, returned)
 
 
-def settings_for(policy: Policy, mode: str | None, inductors: dict[str, Any]) -> dict[str, Any]:
-    passes = partial(partition.prepare, policy=policy), partial(_take_regions, policy=policy)
-    return torch_compiler.settings_for(mode, inductors, repr((_version(), policy)), *passes)
+def rehearse(module: Any, examples: Sequence[Any], policy: Policy, show: Callable[[str, Sequence[Any]], None]) -> Any:
+    """Makes the same choices, and shows those of each graph. What it returns runs uncompiled."""
+
+    def look(graph: Graph, is_backward: bool) -> None:
+        show("Backward" if is_backward else "Forward", (found := choices(graph, policy))[::-1])
+        _replace_all(graph, found)
+
+    show("Both passes", heads := chosen_heads(module.graph, policy))
+    returned = _take_heads(module, heads)
+    compiled = torch_compiler.rehearse_with_inductor(module, examples, _settings_for(policy, None, {}), look)
+    return with_logits_attached(compiled, returned)
 
 
-def _take_regions(graph: Graph, policy: Policy) -> None:
-    for choice in choices(graph, policy):
+def _take_heads(module: Any, heads: Sequence[TakenHead]) -> list[Returned]:
+    returned = [replace_head(module.graph, *taken[:3]) for taken in reversed(heads)]  # one may read another's loss
+    if heads:
+        module.recompile()
+    return list(filter(None, returned))
+
+
+def _settings_for(policy: Policy, mode: str | None, inductors: dict[str, Any]) -> dict[str, Any]:
+    def take_regions(graph: Graph) -> None:
+        _replace_all(graph, choices(graph, policy))
+
+    key = repr((_version(), policy))
+    return torch_compiler.settings_for(mode, inductors, key, partial(partition.prepare, policy=policy), take_regions)
+
+
+def _replace_all(graph: Graph, found: Sequence[Taken | Left]) -> None:
+    for choice in found:
         if isinstance(choice, Taken):
             replace(graph, choice.region, choice.text)
     graph.lint()

@@ -136,7 +136,7 @@ class _Growth:
         return [*chain, seed] if is_fresh and is_used_later and all(map(self._suits, chain)) else []
 
     def region(self, own: set[Node]) -> Region:
-        outline, nodes, inputs = self._outline, set(own), set()
+        outline, nodes = self._outline, set(own)
         waiting = [(arg, node) for node in own for arg in node.all_input_nodes]
         while waiting:
             arg, reader = waiting.pop()
@@ -146,11 +146,10 @@ class _Growth:
             if self._is_a_view(arg) or (not is_operand and self._is_worth_repeating(arg)):
                 nodes.add(arg)
                 waiting += [(one, reader if is_operand else arg) for one in arg.all_input_nodes]
-            else:
-                inputs.add(arg)
         outputs = {node for node in own if not own.issuperset(outline.readers(node))}
-        groups = own, nodes, inputs - nodes, outputs
-        return Region(self._products, *(tuple(outline.in_order(group)) for group in groups))
+        ordered = outline.in_order(nodes)
+        inputs = dict.fromkeys(arg for node in ordered for arg in node.all_input_nodes if arg not in nodes)
+        return Region(self._products, *map(tuple, (outline.in_order(own), ordered, inputs, outline.in_order(outputs))))
 
     def _is_a_view(self, node: Node) -> bool:
         """An item of a reduction's results is none, since repeating it would repeat the reduction."""

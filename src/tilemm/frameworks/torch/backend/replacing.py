@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,19 +12,21 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from tilemm.frameworks.torch.backend import torch_compiler
-from tilemm.frameworks.torch.backend.lowering import arrays_of, axes_in_memory, numbers_of
+from tilemm.frameworks.torch.backend.arguments import Arguments
+from tilemm.frameworks.torch.backend.lowering import axes_in_memory
 from tilemm.frameworks.torch.backend.nodes import aten, tensors_of, value_of
 from tilemm.frameworks.torch.backend.regions import Region
 
 
 def replace(graph: Graph, region: Region, text: str) -> None:
     """Later regions must be replaced first, since their inputs can be this one's outputs."""
-    place = region.products[-1]
+    place, before = region.products[-1], region.products[-1].prev
+    add = partial(_added, graph, place)
     with graph.inserting_before(place):
-        call = _added(graph, place, torch.ops.tilemm.fused.default, arrays_of(region), numbers_of(region), [], text)
-        results = iter([_added(graph, place, operator.getitem, call, i) for i in range(len(value_of(call)))])
+        call = add(torch.ops.tilemm.fused.default, Arguments(region.inputs).nodes(add), [], [], text)
+        results = iter([add(operator.getitem, call, i) for i in range(len(value_of(call)))])
         for output in region.outputs:
-            parts = [_in_torchs_order(graph, place, next(results), tensor) for tensor in tensors_of(output)]
+            parts = [_in_torchs_order(add, next(results), tensor) for tensor in tensors_of(output)]
             if isinstance(value_of(output), torch.Tensor):
                 output.replace_all_uses_with(parts[0])
             else:
@@ -31,9 +34,9 @@ def replace(graph: Graph, region: Region, text: str) -> None:
                     item.replace_all_uses_with(parts[item.args[1]])
 
     made = _reached([call], lambda node: node.users, lambda node: call < node < place)
-    late_inputs = _reached([call], lambda node: node.all_input_nodes, lambda node: node > call)
+    late_inputs = _reached([call], lambda node: node.all_input_nodes, lambda node: node > before)
     early_readers = _reached(made, lambda node: node.users, lambda node: node < call)
-    for node in sorted(late_inputs):
+    for node in sorted(late_inputs, key=lambda node: (node < place, node)):  # the carriers come last
         call.prepend(node)
     for node in sorted(early_readers):
         place.prepend(node)
@@ -43,19 +46,19 @@ def replace(graph: Graph, region: Region, text: str) -> None:
             graph.erase_node(node)
 
 
-def _added(graph: Graph, model: Node, function: Callable[..., Any], *args: Any) -> Node:
-    node = graph.call_function(function, args)
+def _added(graph: Graph, model: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    node = graph.call_function(function, args, kwargs)
     with torch_compiler.fake_mode_of(value_of(model)), torch.no_grad():
-        node.meta["val"] = function(*map_arg(args, value_of))
+        node.meta["val"] = function(*map_arg(args, value_of), **kwargs)
     if trace := model.meta.get("stack_trace"):
         node.meta["stack_trace"] = trace
     return node
 
 
-def _in_torchs_order(graph: Graph, model: Node, result: Node, declared: Any) -> Node:
+def _in_torchs_order(add: Callable[..., Node], result: Node, declared: Any) -> Node:
     axes = axes_in_memory(declared)
     back = [axes.index(axis) for axis in range(len(axes))]
-    return result if back == sorted(back) else _added(graph, model, aten.permute.default, result, back)
+    return result if back == sorted(back) else add(aten.permute.default, result, back)
 
 
 def _reached(starts: Iterable[Node], step: Callable[[Node], Iterable[Node]], test: Callable[[Node], bool]) -> set[Node]:

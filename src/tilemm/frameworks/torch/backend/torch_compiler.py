@@ -37,13 +37,10 @@ def fake_mode_of(example: Any) -> Any:
 
 
 @contextmanager
-def watching_guards(examples: Sequence[Any]) -> Iterator[list[Any]]:
+def watching_guards(example: Any) -> Iterator[list[Any]]:
     """Afterwards the list has the conditions on sizes that were asked about inside. torch keeps none of them."""
     asked: list[Any] = []
-    shapes = fake_mode_of(examples[0]).shape_env
-    if shapes is None:
-        yield asked
-        return
+    shapes = fake_mode_of(example).shape_env
 
     def answer(symbol: Any, *_: Any, **__: Any) -> Any:
         known = shapes._maybe_evaluate_static(symbol.expr)
@@ -109,6 +106,7 @@ def rehearse_with_inductor(
 
     def instead_of_compiling(graph_module: Any, _: Any, is_backward: bool = False, **__: Any) -> Any:
         look(graph_module.graph, is_backward)
+        graph_module.recompile()
         return make_boxed_func(graph_module.forward)
 
     with autograd_config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False):
