@@ -1,13 +1,12 @@
 """What torch.compile's users have, through the whole of Inductor."""
 
 import copy
-import os
-import subprocess
-import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from harness import ROOT, python
 from torch import nn
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.utils import run_and_get_code
@@ -18,17 +17,11 @@ import tilemm as tm
 import tilemm.torch
 from tilemm.frameworks.torch.backend.policy import Policy
 
-DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.compiler.reset()
     torch.manual_seed(0)
-
-
-def backend_for(device):
-    return tilemm.torch.backend(device="cpu") if device == "cpu" else "tilemm"
 
 
 class Block(nn.Module):
@@ -135,6 +128,16 @@ def test_explain_has_both_passes_and_counts_identical_layers():
     assert tilemm.torch.explain(torch.relu, torch.ones(3)) == "torch.compile found no product."
 
 
+def test_ddp_and_fsdp2_on_two_gloo_ranks(tmp_path):
+    def rank(number):
+        worker = ROOT / "tests/compile_backend/distributed_worker.py"
+        return python(worker, tmp_path / "store", number, GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(rank, range(2)):
+            assert done.returncode == 0, done.stderr
+
+
 IN_A_NEW_PROCESS = """
     import sys, torch
     from torch._dynamo.utils import counters
@@ -159,9 +162,9 @@ IN_A_NEW_PROCESS = """
 
 def test_the_entry_point_and_caches_that_are_keyed_on_the_version(tmp_path):
     def hits(name):
-        command = [sys.executable, "-c", textwrap.dedent(IN_A_NEW_PROCESS), name]
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-        return subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+        done = python("-c", textwrap.dedent(IN_A_NEW_PROCESS), name, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
     assert (hits("first"), hits("second")) == ("00", "10")
 

@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 import pytest
+from fuzzer import compile_backend
 from fuzzer.aims import FORMS, TYPES, Aim, Types, census
 from fuzzer.cases import Case, Verdict, run_case
 from fuzzer.paths import PATHS
@@ -87,3 +88,9 @@ def test_a_run_outlasts_cases_that_hang_or_end_their_process():
     assert "status 3" in found["ends"].finding
     assert "ValueError" in found["raises"].finding
     assert found["7"] == Verdict(gradients=7)
+
+
+def test_the_compile_backend():
+    found = [compile_backend.run_case(Case(str(number), "cpu", MODEL_AIMS)) for number in range(8)]
+    assert not [verdict.finding for verdict in found if verdict.finding]
+    assert sum(compile_backend.TAKEN in verdict.paths for verdict in found) > 4

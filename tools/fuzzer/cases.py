@@ -98,7 +98,7 @@ def _attempt(case: Case, draft: Draft, unused: set[str]) -> tuple[Verdict, Excep
     wanted = [name for name, argument in draft.arguments.items() if argument.wants_gradient]
     used = {number: 1.0 for number, name in enumerate(draft.results) if name not in unused}
     try:
-        exact = _run(draft, draft.function(), draft.wide_type, wanted, used)
+        exact = run_draft(draft, draft.function(), draft.wide_type, wanted, used)
     except RuntimeError as error:
         if any(word in str(error) for word in ("inplace", "in-place")):  # autograd refuses many such functions
             raise Rejected from error
@@ -107,7 +107,7 @@ def _attempt(case: Case, draft: Draft, unused: set[str]) -> tuple[Verdict, Excep
     verdict = Verdict(steering.reached, paths)
     try:
         with steering.applied(), watching_paths(rng, paths, draft.most_elements), _through_the_stored_form():
-            got = _run(draft, _fused(draft, rng, exact, bool(wanted)), lambda dtype: dtype, wanted, used, True)
+            got = run_draft(draft, _fused(draft, rng, exact, bool(wanted)), lambda dtype: dtype, wanted, used, True)
         return verdict._replace(gradients=_compare(draft, got, exact, wanted, used)), None
     except Exception as error:
         if any(words in str(error) for words in _FAIR_REFUSALS):
@@ -150,7 +150,7 @@ def _fused(draft: Draft, rng: random.Random, exact: _Run, has_gradients: bool) -
     return into_outs
 
 
-def _run(
+def run_draft(
     draft: Draft,
     function: Callable[..., Any],
     type_for: Callable[[str], str],
@@ -188,7 +188,7 @@ def _compare(draft: Draft, got: _Run, exact: _Run, wanted: list[str], used: dict
     @cache
     def own(scale: float) -> _Run:
         scaled = dict.fromkeys(used, scale)
-        return _run(draft, draft.function(), lambda dtype: "float16" if short else dtype, wanted, scaled)
+        return run_draft(draft, draft.function(), lambda dtype: "float16" if short else dtype, wanted, scaled)
 
     if draft.keeps_types and not short:
         assert [r.dtype for r in got.results] == [r.dtype for r in own(1).results], "the results' types differ"

@@ -40,13 +40,13 @@ _ROUNDS = 8  # of which the first aims at every combination, and the others at t
 
 class Series:
     def __init__(self, common: Case, aims: dict[Combination, list[Aim]]) -> None:
-        """`common` has what all its cases share."""
+        """`common` has what all its cases share. With no aims, all are a model's."""
         self._common, self.aims = common, aims
         self._order = random.Random(common.seed).sample(list(aims), len(aims))
 
     def __getitem__(self, number: int) -> Case:
         case = self._common._replace(seed=f"{self._common.seed} {number}")
-        if number % _PERIOD == _PERIOD - 1:
+        if number % _PERIOD == _PERIOD - 1 or not self.aims:
             focus = case.focus or _MODEL_FOCUSES[number // _PERIOD % len(_MODEL_FOCUSES)]
             return case._replace(aims=MODEL_AIMS, focus=focus)
         wanted = self._order[self._turn(number) % len(self._order)]
@@ -55,7 +55,7 @@ class Series:
     def for_seconds(self, first: int, seconds: float, reached: Container[Combination]) -> Iterator[Case]:
         end = time.monotonic() + seconds
         for number in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count(first)):
-            case, is_first_round = self[number], self._turn(number) // len(self._order) % _ROUNDS == 0
+            case, is_first_round = self[number], self._turn(number) // max(1, len(self._order)) % _ROUNDS == 0
             if is_first_round or case.wanted is None or case.wanted not in reached:
                 yield case
 

@@ -54,6 +54,7 @@ def contenders(row: Row) -> str:
             duration(time) if time else None,
             None if run.peak_bytes is None else f"{run.peak_bytes / 2**20:,.0f} MiB above the inputs",
             None if run.relative_error is None else f"error {run.relative_error:.1e}",
+            None if run.first_call_seconds is None else f"first call {run.first_call_seconds:.1f} s",
         ]
         lines.append(f"  {name}: {', '.join(filter(None, facts))}")
         lines += [f"  {microseconds:10.1f} us  {kernel[:_LONGEST_KERNEL]}" for kernel, microseconds in run.kernels]

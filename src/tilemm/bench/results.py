@@ -22,6 +22,7 @@ class Run:
     relative_error: float | None = None  # in the Frobenius norm: the largest among the result and the gradients
     failure: str | None = None  # why it was not timed
     kernels: list[tuple[str, float]] = field(default_factory=list)  # names and microseconds, if profiled
+    first_call_seconds: float | None = None  # of a model, with its compiling
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def microseconds(chain: Chain, layouts: Sequence[Layout], target: Target, option
     """None if a product would run on a kernel that has no cost model."""
     times = []
 
-    def timing_the_choice(problem: Problem, ranked: list[Schedule]) -> tuple[Schedule, str]:
+    def timing_the_choice(problem: Problem, ranked: Sequence[Schedule]) -> tuple[Schedule, str]:
         listed = candidates(problem, target, options.kernel, options.batch_invariant)
         predicted = float(cost.predict([one for one in listed if one.schedule == ranked[0]], target)[0])
         times.append(SHORTEST_KERNEL if problem.only_if else predicted)  # which is rarely needed

@@ -15,6 +15,7 @@ from tilemm.api import fuse
 from tilemm.bench.results import OURS, OUT_OF_MEMORY, Row, Run
 from tilemm.bench.workloads import checks
 from tilemm.bench.workloads.meters import HostMeter
+from tilemm.bench.workloads.models import Model
 from tilemm.bench.workloads.workload import Function, Inputs, Tensor, Workload
 from tilemm.errors import Error
 
@@ -34,7 +35,7 @@ def run_workload(workload: Workload, meter: HostMeter, peers: Sequence[str], pro
     return row_of(workload, runs, times)
 
 
-def row_of(workload: Workload, runs: dict[str, Run], times: dict[str, float]) -> Row:
+def row_of(workload: Workload | Model, runs: dict[str, Run], times: dict[str, float]) -> Row:
     problem = workload.name, workload.shape, workload.dtype, "ieee", "NT"
     peer_times = {name: time for name, time in times.items() if name != OURS}
     right = runs[OURS].failure is None
@@ -74,7 +75,7 @@ def _contest(
     times = meter.race(functions, [inputs, *others])
     if profile:
         for name, function in functions.items():
-            runs[name] = replace(runs[name], kernels=_kernels(meter, partial(inputs.run, function)))
+            runs[name] = replace(runs[name], kernels=kernels_of(meter, partial(inputs.run, function)))
     return times
 
 
@@ -98,7 +99,7 @@ def _poison(results: list[Tensor]) -> None:
         result.fill_(math.nan)
 
 
-def _kernels(meter: HostMeter, call: Callable[[], object]) -> list[tuple[str, float]]:
+def kernels_of(meter: HostMeter, call: Callable[[], object]) -> list[tuple[str, float]]:
     """The times of the race are worth keeping where the profiler cannot run."""
     try:
         return meter.kernels(call)

@@ -13,6 +13,8 @@ from tilemm.backends.cuda.graphs import Stream
 from tilemm.bench.results import OURS, Row, Run
 from tilemm.bench.workloads.contest import cause_of, row_of, run_workload
 from tilemm.bench.workloads.meters import GpuMeter, HostMeter
+from tilemm.bench.workloads.model_contest import run_model
+from tilemm.bench.workloads.models import Model
 from tilemm.bench.workloads.workload import EAGER, Workload
 from tilemm.errors import OptionError
 from tilemm.runtime.placement import cuda_device
@@ -31,8 +33,8 @@ class Suite:
     peers: tuple[str, ...] = ()  # parts of names. By default all on a GPU, and eager torch on the CPU.
     profile: bool = False
 
-    def workloads(self) -> list[Workload]:
-        found: list[Workload] = importlib.import_module(f"{__package__}.{self.name}").WORKLOADS
+    def workloads(self) -> list[Workload | Model]:
+        found: list[Workload | Model] = importlib.import_module(f"{__package__}.{self.name}").WORKLOADS
         names = _chosen("row", [workload.name for workload in found], self.rows)
         return [w.cut_down(self.size_limit) if self.size_limit else w for w in found if w.name in names]
 
@@ -54,9 +56,11 @@ class Suite:
     def run_row(self, number: int) -> Row:
         workload = self.workloads()[number]
         peers = [name for name in self.peer_names() if name in workload.peers]
+        if isinstance(workload, Model):
+            return run_model(workload, _meter(self.device), peers, self.profile)
         return run_workload(workload, _meter(self.device), peers, self.profile)
 
-    def _run_in_new_process(self, number: int, workload: Workload) -> Row:
+    def _run_in_new_process(self, number: int, workload: Workload | Model) -> Row:
         try:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 return pool.submit(self.run_row, number).result()

@@ -1,0 +1,106 @@
+"""Runs one model eagerly, under Inductor and under tilemm's backend. Those that agree with eager torch are raced."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+import tilemm.torch
+from tilemm.backends.cuda.graphs import take_turns
+from tilemm.bench.results import OURS, Row, Run
+from tilemm.bench.workloads.contest import cause_of, kernels_of, row_of
+from tilemm.bench.workloads.meters import HostMeter
+from tilemm.bench.workloads.models import Built, Model
+from tilemm.bench.workloads.workload import EAGER, Tensor
+
+# In the Frobenius norm. Two bfloat16 runs of a deep model differ by the first. Dropout adds what two eager runs show.
+_ROUNDING, _TIMES_THE_CHANCE = 0.05, 1.5
+_BURST_MICROSECONDS, _ROUNDS, _REST_SECONDS = 100_000, 7, 0.02
+Step = Callable[[], list[Tensor]]
+
+
+def run_model(row: Model, meter: HostMeter, peers: Sequence[str], profile: bool) -> Row:
+    """Whatever fails is recorded in the row."""
+    try:
+        torch.compiler.reset()
+        steps = steps_of(row, meter)
+        runs = checked(steps, [OURS, *peers], meter)
+        right = {name: steps[name] for name, run in runs.items() if not run.failure}
+        times = race(right, meter) if OURS in right and meter.device != "emulator" else {}
+        for name, step in right.items() if profile else ():
+            runs[name] = replace(runs[name], kernels=kernels_of(meter, step))
+    except Exception as error:
+        runs, times = {OURS: Run(failure=cause_of(error))}, {}
+    return row_of(row, runs, times)
+
+
+def steps_of(row: Model, meter: HostMeter) -> dict[str, Step]:
+    torch.manual_seed(0)
+    with torch.device(meter.torch_device):
+        built = row.build(row)
+    model = built.model.to(getattr(torch, row.dtype)).train(row.trains)
+    compiled = partial(torch.compile, model, dynamic=False, mode=row.mode)
+    forms = {OURS: compiled(backend=tilemm.torch.backend(device=meter.device)), EAGER: model, row.peers[1]: compiled()}
+    return {name: partial(_step, built, form, row.trains) for name, form in forms.items()}
+
+
+def _step(built: Built, form: Any, trains: bool) -> list[Tensor]:
+    torch.compiler.cudagraph_mark_step_begin()
+    with torch.set_grad_enabled(trains):
+        result = built.call(form)
+    weights = list(built.model.parameters())
+    return [result.detach(), *(torch.autograd.grad(result, weights, materialize_grads=True) if trains else ())]
+
+
+def checked(steps: dict[str, Step], names: Sequence[str], meter: HostMeter) -> dict[str, Run]:
+    expected = steps[EAGER]()
+    allowed = [_ROUNDING + _TIMES_THE_CHANCE * chance for chance in _errors(steps[EAGER](), expected)]
+    runs = {}
+    for name in names:
+        meter.release()
+        try:
+            start = time.perf_counter()
+            steps[name]()
+            meter.wait()
+            seconds = time.perf_counter() - start
+            results, peak_bytes = meter.with_peak_bytes(steps[name])
+            errors = _errors(results, expected)
+            del results
+        except Exception as error:
+            runs[name] = Run(failure=cause_of(error))
+            continue
+        is_right = all(error <= bound for error, bound in zip(errors, allowed, strict=True))
+        failure = None if is_right else f"wrong: it differs from eager torch by {max(errors):.3g}"
+        runs[name] = Run(peak_bytes, max(errors) if is_right else None, failure, first_call_seconds=seconds)
+    return runs
+
+
+def _errors(found: list[Tensor], expected: list[Tensor]) -> list[float]:
+    """Of the result, and of all the gradients as one vector. Some are only rounding noise, as that of a key's bias."""
+
+    def norm(tensors: Any) -> float:
+        return float(torch.stack([torch.linalg.vector_norm(one, dtype=torch.float32) for one in tensors]).norm())
+
+    parts = [slice(1), slice(1, None)] if len(expected) > 1 else [slice(1)]
+    return [norm(map(torch.sub, found[part], expected[part])) / norm(expected[part]) for part in parts]
+
+
+def race(steps: dict[str, Step], meter: HostMeter) -> dict[str, float]:
+    """Microseconds of wall time, so the host's share counts where it is the limit."""
+
+    def burst(step: Step, calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        meter.wait()
+        return (time.perf_counter() - start) / calls * 1e6
+
+    def timer(step: Step) -> Callable[[], float]:
+        return partial(burst, step, max(1, round(_BURST_MICROSECONDS / min(burst(step, 1), burst(step, 1)))))
+
+    return take_turns({name: timer(step) for name, step in steps.items()}, _ROUNDS, _REST_SECONDS)
