@@ -50,6 +50,11 @@ from tilemm.tracing.functions import (
     where,
 )
 from tilemm.tracing.reducing import argmax, argmin, log_softmax, logsumexp, max, mean, min, softmax, sum
+from tilemm.tracing.trace import exported as _exported
+
+for _name, _function in list(globals().items()):
+    if getattr(_function, "__module__", None) in ("tilemm.tracing.functions", "tilemm.tracing.reducing"):
+        globals()[_name] = _exported(_function)
 
 __version__ = "0.1.0"
 

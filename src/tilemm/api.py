@@ -22,7 +22,7 @@ from tilemm.runtime.binding import Binder
 from tilemm.runtime.dispatch import Dispatcher
 from tilemm.runtime.registry import DISPATCHERS, register
 from tilemm.tracing import functions
-from tilemm.tracing.trace import result_type
+from tilemm.tracing.trace import call_own, result_type
 from tilemm.tracing.watches import FUSED_ATTRIBUTE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -91,6 +91,12 @@ def _framework(diverted: Diverted) -> Any:
     return importlib.import_module(f"tilemm.frameworks.{diverted.args[0]}")
 
 
+def _through(framework: Any, dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
+    """If the framework is tracing another fused function for us, this call becomes a part of that."""
+    result = call_own(lambda *args, **kwargs: dispatcher.call(args, kwargs, out), args, kwargs)
+    return framework.call(dispatcher, args, kwargs, out) if result is NotImplemented else result
+
+
 def _on_plain_arrays(work: Callable[..., Any], args: Any, kwargs: Any, out: Any) -> Any:
     """A framework's arrays that have no memory yet are described as dense host arrays."""
     try:
@@ -115,7 +121,7 @@ def _fused(binder: Binder, options: Options) -> Fused:
             return dispatch(args, kwargs, out)
         except Diverted as diverted:
             module = _framework(diverted)
-        return module.call(dispatcher, args, kwargs, out)
+        return _through(module, dispatcher, args, kwargs, out)
 
     def explain(*args: Any, out: Any = None, **kwargs: Any) -> str:
         arch = None if "arch" in _parameters(binder.function) else kwargs.pop("arch", None)
@@ -167,7 +173,7 @@ class _WithOptions:
             return self._dispatcher.call(args, {}, out)
         except Diverted as diverted:
             module = _framework(diverted)
-        return module.call(self._dispatcher, args, {}, out)
+        return _through(module, self._dispatcher, args, {}, out)
 
     def __call__(self, options: dict[str, Any]) -> Fused:
         if not options:

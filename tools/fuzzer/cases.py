@@ -26,7 +26,8 @@ from tilemm.ir.graph import Program
 from tilemm.ir.stored import from_json, to_json
 from tilemm.runtime import lowered
 
-_WEIGHTS = {"torch": 12, "numpy": 4, "jax": 1}  # JAX compiles each plain operation for each shape, which is slow
+# JAX compiles each plain operation for each shape, which is slow.
+_WEIGHTS = {"torch": 24, "numpy": 8, "jax": 1, "jax.numpy": 1}
 _FRAMES_SHOWN = -6  # the innermost
 _SHRINKING_SECONDS = 30
 # Whether two arrays share memory can depend on strides, which a trace does not know. tilemm then refuses a write.
@@ -67,7 +68,10 @@ def _library(name: str, device: str) -> NumPy:
 def run_case(case: Case) -> Verdict:
     rng = random.Random(case.seed)
     (name,) = rng.choices(case.libraries, [_WEIGHTS[name] for name in case.libraries])
-    library, aim = _library(name, case.device), rng.choice(case.aims)
+    aim = rng.choice(case.aims)
+    if name == "jax.numpy" and aim.types.product != aim.types.a and not aim.types.sums_in_int64:
+        name = "jax"  # in a jaxpr, `@` gives 8 bits for 8 bits
+    library = _library(name, case.device)
     may_be_large = case.may_be_large and not (aim.skinny or (case.wanted and case.wanted.split))
     with library.modes():
         while True:
@@ -136,7 +140,7 @@ def _fused(draft: Draft, rng: random.Random, exact: _Run, has_gradients: bool) -
     fused = tm.fuse(
         draft.function(product_in_int64=product_in_int64, dropout=tm.dropout), **aim.options(short) | library.options
     )
-    if (way := rng.random()) < (0.5 if library.name == "jax" else 0.06):
+    if (way := rng.random()) < (0.5 if library.name.startswith("jax") else 0.06):
         return library.compiled(fused)
     if way > 0.25 or has_gradients or not library.has_out or not set(draft.results).isdisjoint(draft.arguments):
         return fused

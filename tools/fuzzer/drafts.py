@@ -137,6 +137,8 @@ class Draft:
         return (ways if isinstance(ways, str) else self.rng.choice(ways)).format(*args)
 
     def evaluate(self, expression: str, exact: bool = True) -> Any:
+        if self.library.rounds(expression, self.aim.types.product):
+            raise Rejected
         try:
             value = eval(expression, self.values)
         except (RuntimeError, TypeError, ValueError, IndexError) as error:

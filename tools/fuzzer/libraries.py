@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -35,6 +36,7 @@ class Argument(NamedTuple):
 
 
 Spellings = Mapping[str, str | tuple[str, ...]]  # for each thing, the ways to write it
+_WITH_SUMS_OR_CONSTANTS = re.compile(r"\b(sum|mean|var|einsum|softmax|logsumexp|gelu)\(")
 
 
 class Outcome(NamedTuple):
@@ -107,6 +109,10 @@ class NumPy:
         """No library draws tilemm's mask. But it follows from the key and the shape, so that of bare ones must do."""
         factors = _dropped(np.ones(tuple(x.shape), np.float32), p, key)
         return x * self.array(Argument(factors, ""), str(x.dtype).removeprefix("torch."))
+
+    def rounds(self, expression: str, dtype: str) -> bool:
+        """Whether, on values of this type, tilemm must round along the way, so that the exact result is not known."""
+        return False
 
     def modes(self) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")
@@ -232,7 +238,7 @@ class Torch(NumPy):
 
 
 class Jax(NumPy):
-    """Its functions take no stand-ins, so this is operators and methods alone."""
+    """Operators and methods alone, which run on stand-ins."""
 
     name, has_gradients, has_out = "jax", True, False
     spellings: ClassVar[Spellings] = {
@@ -275,4 +281,37 @@ class Jax(NumPy):
         return Outcome(list(results), gradients)
 
 
-LIBRARIES = {kind.name: kind for kind in (Torch, NumPy, Jax)}
+def _in_jax(ways: str | tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(way.replace("np.", "jnp.") for way in ((ways,) if isinstance(ways, str) else ways))
+
+
+class JaxNumPy(Jax):
+    """With JAX's functions, so that the jaxpr is lowered."""
+
+    name = "jax.numpy"
+    spellings: ClassVar[Spellings] = {
+        **{name: _in_jax(ways) for name, ways in NumPy.spellings.items() if name != "assignment"},
+        "is an array": "isinstance({}, jax.Array)",
+        "detach": "jax.lax.stop_gradient({})",
+        "relu": "jax.nn.relu({})",
+        "custom function": ("steep({})", "jax.jit(doubled_slope)({})"),
+        "embedding": "jnp.take({0}, {1}, axis=0)",
+        "smooth 4": "jax.nn.gelu({} / 16)",
+        "smooth 5": "jax.nn.softmax({} / 8)",
+        "smooth 6": "jax.nn.logsumexp({} / 4, -1)",
+    }
+
+    def __init__(self, device: str) -> None:
+        super().__init__(device)
+        jax, jnp = sys.modules["jax"], sys.modules["jax.numpy"]
+        steep, doubled_slope = jax.custom_vjp(lambda x: jnp.floor(x / 2)), jax.custom_jvp(lambda x: jnp.ceil(x / 2))
+        steep.defvjp(lambda x: (steep(x), x > 0), lambda positive, g: (jnp.where(positive, g * 2, -g),))
+        doubled_slope.defjvps(lambda tangent, result, x: 2 * tangent)
+        self.names |= {"jnp": jnp, "steep": steep, "doubled_slope": doubled_slope}
+
+    def rounds(self, expression: str, dtype: str) -> bool:
+        """A jaxpr converts sums and constants to a short type, and tilemm does as it says."""
+        return dtype in ("float16", "bfloat16") and bool(_WITH_SUMS_OR_CONSTANTS.search(expression))
+
+
+LIBRARIES = {kind.name: kind for kind in (Torch, NumPy, Jax, JaxNumPy)}

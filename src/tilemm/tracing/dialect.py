@@ -53,6 +53,14 @@ class Dialect:
         """The result of one of the library's functions that spellings.py lacks, or else NotImplemented."""
         return NotImplemented
 
+    def trace_again(self, scope: Any, error: Exception, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """For a function that failed on stand-ins: its result if the library's own tracer can take it."""
+        raise error
+
+    def call_own(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The result of one of tilemm's functions on the values of that tracer, or else NotImplemented."""
+        return NotImplemented
+
     def making_arrays(self, scope: Any) -> AbstractContextManager[Any]:
         """Within it, the library's functions that make an array from nothing give traced ones."""
         return nullcontext()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -110,9 +111,12 @@ class _Tracing:
             self.chances.append(Chance(reach))
             self.scope.numbers_can_change |= any(watch.is_numeric for watch in reach.watches)
         enclosing, self.result_type = self.result_type, dtype if isinstance(dtype, DType) else None
-        result = outside.call_with(function, stand_ins, args, kwargs)
-        self.result_type = enclosing
-        return result
+        try:
+            return outside.call_with(function, stand_ins, args, kwargs)
+        except Exception as error:
+            return self.scope.dialect.trace_again(self.scope, error, function, args, kwargs)
+        finally:
+            self.result_type = enclosing
 
     def finish(self, function: Callable[..., Any], result: Any, dtype: ResultTypes) -> Trace:
         scope, returns_nothing = self.scope, result is None and dtype is None and self.scope.written
@@ -199,6 +203,24 @@ def current_scope() -> TracingScope | None:
     """For an array that is made from no other."""
     tracing = _current.get()
     return tracing.scope if tracing else None
+
+
+def call_own(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """For one of tilemm's functions, while a library's own tracer runs a fused function. Otherwise NotImplemented."""
+    tracing = _current.get()
+    return tracing.scope.dialect.call_own(function, args, kwargs) if tracing else NotImplemented
+
+
+def exported(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of stand-ins as the package exports it: it takes that tracer's values too."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = call_own(function, args, kwargs)
+        return function(*args, **kwargs) if result is NotImplemented else result
+
+    call.__module__ = "tilemm"  # where pickle finds it
+    return call
 
 
 def result_type() -> DType | None:

@@ -1,4 +1,4 @@
-"""Functions that reach tilemm through its tables of ATen's ops and of NumPy's names."""
+"""Functions that reach tilemm through its tables of ATen's ops, of NumPy's names and of JAX's primitives."""
 
 from __future__ import annotations
 
@@ -18,6 +18,12 @@ _ARRANGING = {
         *("np.diagonal({x}, {small} - 2, -2, -1)", "np.moveaxis({x}, {axis}, 0)", "np.rot90({x}, {small})"),
         *("np.array_split({x}, 3, {axis})[1]", "np.hstack(({x}, {y}))", "np.pad({x}, 1)", "np.ravel({x})"),
     ),
+    "jax.numpy": (
+        *("jnp.diagonal({x}, {small} - 2, -2, -1)", "jnp.moveaxis({x}, {axis}, 0)", "jnp.rot90({x}, {small})"),
+        *("jnp.hstack(({x}, {y}))", "jnp.pad({x}, 1)", "jnp.unstack({x}[..., :3], axis=-1)[-1]"),
+        *("{x}.at[..., ::{small}].set({y}[..., ::{small}])", "{x}.at[1 : 1 + {small}].add({y}[0])"),
+        "jax.lax.dynamic_slice_in_dim({x}, ({y} > 0).sum() % 7, {small}, {x}.ndim + {axis})",
+    ),
 }
 _MATHS = {
     "torch": (
@@ -27,6 +33,10 @@ _MATHS = {
         *("F.softshrink({x}, 1.5)", "F.huber_loss({x}, {y}, reduction='none')"),
     ),
     "numpy": ("np.cumsum({x}, {axis}, dtype={x}.dtype)", "np.diff({x}, axis={axis})", "np.fmax({x}, {y})"),
+    "jax.numpy": (
+        *("jnp.cumsum({x}, {axis}, dtype={x}.dtype)", "jnp.diff({x}, axis={axis})", "jax.nn.relu6({x})"),
+        *("jax.nn.leaky_relu({x}, 0.5)", "jax.nn.hard_tanh({x})", "jax.checkpoint(jnp.multiply)({x}, {y})"),
+    ),
 }
 _PRODUCTS = {
     "torch": (
@@ -34,6 +44,7 @@ _PRODUCTS = {
         *("torch.baddbmm({b}, {x}, {w}.expand({x}.shape[0], -1, -1), alpha=2)", "torch.mv({x}, {w}[:, 0])"),
     ),
     "numpy": ("np.dot({x}, {w}) + {b}", "np.inner({x}, {w}.T)"),
+    "jax.numpy": ("jnp.dot({x}, {w}) + {b}", "jnp.inner({x}, {w}.T)", "jax.vmap(jnp.dot, (None, 1), -1)({x}, {w})"),
 }
 
 

@@ -17,12 +17,13 @@ from tilemm.frameworks.jax.primitive import fused_p
 from tilemm.frameworks.xla.custom_call import Batch, CustomCall
 from tilemm.frameworks.xla.executables import Buffer, in_halves
 from tilemm.interop.base import HOST
+from tilemm.interop.jax_dialect import JaxDialect
 from tilemm.ir.dtypes import DType, Kind, resolve
 from tilemm.ir.graph import Program
 from tilemm.ir.shapes import infer_shapes
 from tilemm.runtime.dispatch import Dispatcher
 from tilemm.runtime.passes import Passes
-from tilemm.tracing.dialect import Dialect, Library
+from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.pytree import substituted
 from tilemm.tracing.trace import ArraySpec
 
@@ -30,7 +31,7 @@ LIBRARY = "JAX"
 
 
 def dialect(arguments: Any) -> Dialect:
-    return Dialect(Library.JAX, jax.Array)
+    return JaxDialect.of(arguments)
 
 
 def describe(value: Any) -> ArraySpec | None:
@@ -56,10 +57,11 @@ def _without_key_type(value: Any) -> Any:
 def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     refuse_out(out, LIBRARY)
     args, kwargs = substituted((args, kwargs), _without_key_type)
-    deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, dispatcher.options.out_dtype, dialect(args))
+    own = dialect((args, kwargs))
+    deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, dispatcher.options.out_dtype, own)
     types = [deferred.program.nodes[result].dtype for result in deferred.program.results]
     if types != (held := list(map(_held_as, types))):
-        deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, tuple(held), dialect(args))
+        deferred = defer(dispatcher.binder, (args, kwargs), describe, LIBRARY, tuple(held), own)
     arrays = _varying_alike([jax.numpy.asarray(array) for array in deferred.arrays])
     specs = tuple(ArraySpec(resolve(array.dtype, "An array"), array.shape) for array in arrays)
     custom_call = CustomCall(deferred.program, replace(dispatcher.options, out_dtype=None), tuple(deferred.numbers))
