@@ -9,9 +9,17 @@ import keras
 
 import tilemm
 from tilemm.api import fuse
-from tilemm.errors import ShapeError
+from tilemm.errors import OptionError, ShapeError
 
 __all__ = ["Dense"]
+
+# Keras's activations, with our names for them. Its losses look for the logits on the results of its own sigmoid and
+# softmax, so those are left to it.
+_FUSED_ACTIVATIONS = {
+    **{getattr(keras.activations, name): name for name in ("relu", "gelu", "silu", "tanh", "softplus")},
+    keras.activations.exponential: "exp",
+}
+_NOT_QUANTISED = "tilemm.keras.Dense cannot be quantised by Keras. Use keras.layers.Dense for that layer."
 
 
 def _compiles_with_xla() -> bool:
@@ -23,10 +31,11 @@ def _compiles_with_xla() -> bool:
 
 
 @keras.saving.register_keras_serializable(package="tilemm")
-class Dense(keras.layers.Layer):  # type: ignore[misc]
+class Dense(keras.layers.Dense):  # type: ignore[misc]
     """`epilogue(inputs @ kernel + bias)`. The epilogue is written with `tm.*`, and keeps its argument's shape.
 
-    The weights are those of `keras.layers.Dense`. `options` are those of `tm.fuse`.
+    `options` are those of `tm.fuse`. The other keywords are those of `keras.layers.Dense`, whose `activation` comes
+    after the epilogue.
     """
 
     def __init__(
@@ -34,38 +43,46 @@ class Dense(keras.layers.Layer):  # type: ignore[misc]
         units: int,
         epilogue: Callable[[Any], Any] | None = None,
         *,
-        use_bias: bool = True,
         options: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
         if not isinstance(units, int) or units < 1:
             raise ShapeError(f"units is {units!r}. Give a positive int.")
-        self.units, self.epilogue, self.use_bias, self.options = units, epilogue, use_bias, dict(options or {})
+        if epilogue is not None and not callable(epilogue):
+            raise OptionError(f"epilogue is {epilogue!r}. Give a function such as tm.relu, or use activation=.")
+        super().__init__(units, **kwargs)
+        if self.quantization_mode or kwargs.get("quantization_config") is not None:
+            raise OptionError(_NOT_QUANTISED)
+        self.epilogue, self.options = epilogue, dict(options or {})
+        self.input_spec = None  # a single vector is an input too
         self.supports_jit = _compiles_with_xla()
 
-        def dense(inputs: Any, kernel: Any, bias: Any) -> Any:
+        def dense(inputs: Any, kernel: Any, bias: Any, activation: str | None) -> Any:
             product = inputs @ kernel if bias is None else inputs @ kernel + bias
-            return product if epilogue is None else epilogue(product)
+            result = product if epilogue is None else epilogue(product)
+            return result if activation is None else getattr(tilemm, activation)(result)
 
         self._fused = fuse(dense, **self.options)
 
     def build(self, input_shape: tuple[Any, ...]) -> None:
-        self.kernel = self.add_weight(name="kernel", shape=(input_shape[-1], self.units), initializer="glorot_uniform")
-        self.bias = self.add_weight(name="bias", shape=(self.units,), initializer="zeros") if self.use_bias else None
+        super().build(input_shape)
+        self.input_spec = None
 
-    def call(self, inputs: Any) -> Any:
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
         weights = (None if w is None else keras.ops.cast(w, inputs.dtype) for w in (self.kernel, self.bias))
-        return self._fused(inputs, *weights)
+        fused = next((name for known, name in _FUSED_ACTIVATIONS.items() if known is self.activation), None)
+        result = self._fused(inputs, *weights, fused)
+        return result if fused or self.activation is None else self.activation(result)
 
-    def compute_output_shape(self, input_shape: tuple[Any, ...]) -> tuple[Any, ...]:
-        return *input_shape[:-1], self.units
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        """Keras's quantised call would leave out the epilogue. `Model.quantize` skips a layer that raises this."""
+        raise NotImplementedError(_NOT_QUANTISED)
 
     def get_config(self) -> dict[str, Any]:
         """An epilogue of ours is stored by name. Any other must be known to Keras, as an activation must."""
         name = getattr(self.epilogue, "__name__", "")
         epilogue = name if self.epilogue and getattr(tilemm, name, None) is self.epilogue else self.epilogue
-        stored = {"units": self.units, "epilogue": epilogue, "use_bias": self.use_bias, "options": dict(self.options)}
+        stored = {"epilogue": epilogue, "options": dict(self.options)}
         return {**super().get_config(), **keras.saving.serialize_keras_object(stored)}
 
     @classmethod

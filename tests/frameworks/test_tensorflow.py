@@ -1,5 +1,7 @@
 """TensorFlow tensors, eager and in graphs, and the Keras layer."""
 
+import json
+
 import numpy as np
 import pytest
 from harness import ROOT, assert_close, assert_exact, integers, normal, wide
@@ -121,6 +123,56 @@ def test_the_keras_layer_trains_as_its_twin_and_is_saved(tmp_path):
     assert curves[0][-1] < 0.7 * curves[0][0]
     ours.save(tmp_path / "model.keras")
     np.testing.assert_array_equal(keras.saving.load_model(tmp_path / "model.keras")(x), ours(x))
+
+
+KERAS_ARGUMENTS = {
+    "initialisers": {"activation": "relu", "kernel_initializer": "ones", "bias_initializer": "ones"},
+    "regularisers": {"kernel_regularizer": "l2", "bias_regularizer": "l1", "activity_regularizer": "l2"},
+    "constraints": {"activation": "softmax", "kernel_constraint": "unit_norm", "bias_constraint": "non_neg"},
+    "lora": {"activation": "gelu", "lora_rank": 2, "lora_alpha": 4},
+}
+
+
+@pytest.mark.parametrize("name", KERAS_ARGUMENTS)
+def test_the_keras_layer_takes_the_arguments_of_kerass_own(name, tmp_path):
+    x, y, models = normal(16, 6, dtype=np.float32), normal(16, 4, dtype=np.float32), []
+    for kind in (Dense, keras.layers.Dense):
+        keras.utils.set_random_seed(0)
+        models.append(model := keras.Sequential([keras.Input((6,)), kind(4, **KERAS_ARGUMENTS[name])]))
+        model.compile(keras.optimizers.SGD(0.1), "mse", run_eagerly=True)
+        for _ in range(2):
+            model.train_on_batch(x, y)
+    ours, theirs = models
+    for one, other in zip(ours.get_weights(), theirs.get_weights(), strict=True):
+        np.testing.assert_allclose(one, other, atol=1e-5)
+    ours.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    np.testing.assert_allclose(loaded(x), theirs(x), atol=1e-5)
+    np.testing.assert_allclose(sum(loaded.losses), sum(theirs.losses), rtol=1e-5)
+
+
+def test_the_keras_layers_activation_follows_its_epilogue():
+    x, weights = tf.constant([-3.0, 1.0]), {"kernel_initializer": "ones"}
+    for name in ("relu", "gelu", "swish", "tanh", "softplus", "exponential", "sigmoid"):
+        layer = Dense(1, lambda z: z + 1, activation=name, **weights)
+        np.testing.assert_allclose(layer(x), keras.activations.get(name)(tf.constant([-1.0])), rtol=1e-5)
+
+
+def test_the_keras_layers_refusals():
+    with pytest.raises(tm.OptionError, match="activation="):
+        Dense(4, "relu")
+    with pytest.raises(tm.OptionError, match="quantised"):
+        Dense(4, dtype="int8_from_float32")
+    model = keras.Sequential([keras.Input((6,)), Dense(4, tm.relu)])
+    with pytest.warns(UserWarning):
+        model.quantize("int8")
+    assert model.layers[0].quantization_mode is None
+
+
+def test_a_config_of_version_2_opens():
+    layer = Dense.from_config(json.loads((ROOT / "tests/stored/dense_v2.json").read_text()))
+    assert (layer.epilogue, layer.activation, layer.lora_rank) == (tm.gelu, keras.activations.tanh, 2)
+    assert layer.kernel_regularizer.l2 == pytest.approx(0.01)
 
 
 def test_a_model_that_0_1_0_saved_opens_whole():
