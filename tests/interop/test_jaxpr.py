@@ -84,7 +84,7 @@ FUNCTIONS = {
     "loss along an axis": lambda z, i: -jnp.take_along_axis(nn.log_softmax(z), i[:, None], -1).mean(),
     "loss by subscripts": lambda z, i: (nn.logsumexp(z, 1) - z[jnp.arange(M), i]).mean(),
     "loss by one-hot": lambda z, i: -jnp.sum(nn.one_hot(i, N, dtype=z.dtype) * nn.log_softmax(z)),
-    "attention": lambda z, i: attention(z),
+    "attention": lambda z, i: attention(z) + nn.dot_product_attention(*[z[:, None]] * 3, is_causal=True)[:, 0],
     "rotary": lambda z, i: rotary(z),
     "products": lambda z, i: (jnp.outer(z[0], z[1]), jnp.dot(z[0], z[1]), jnp.tensordot(z, z, 2), z[0] @ z.T),
     "wide product": lambda z, i: jnp.dot(z, z.T, preferred_element_type=jnp.float32) + z @ z.T.astype(jnp.float32),
@@ -179,6 +179,15 @@ def test_short_floats():
 
     args = arguments(jnp.bfloat16, rows=40)
     assert_close(with_gradients(tm.fuse(layer))(*args), with_gradients(layer)(*args), 2**-7)
+
+
+def test_under_vmap():
+    x, w, _, _ = arguments(jnp.float32)
+
+    def per_example(wrap):
+        return jax.vmap(jax.grad(wrap(lambda w, x: nn.softplus(x @ w).sum())), (None, 0))(w, x)
+
+    assert_close(per_example(tm.fuse), per_example(jax.jit))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -44,9 +45,9 @@ class JaxDialect(Dialect):
         return staged.lowered()
 
     def call_own(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        from tilemm.interop import jaxpr
-
-        return jaxpr.staged_call(replace(self, weak_types=()), function, args, kwargs)
+        # Until a function needs it, it is not imported, and nothing is being staged.
+        staged_call = getattr(sys.modules.get("tilemm.interop.jaxpr"), "staged_call", None)
+        return staged_call(replace(self, weak_types=()), function, args, kwargs) if staged_call else NotImplemented
 
 
 def _tells_more(ours: Exception, theirs: Exception) -> bool:

@@ -11,11 +11,19 @@ from tilemm.ir.dtypes import BOOL, INT32, Kind, promote
 from tilemm.tracing import contracting, reducing, scanning
 
 _REDUCTIONS = {"sum": reducing.sum, "max": reducing.max, "min": reducing.min, "prod": scanning.product}
+# Those of JAX's that say what a product does here anyway.
+_ALGORITHMS = {
+    "float16": "F16_F16_F32",
+    "bfloat16": "BF16_BF16_F32",
+    "float32": "F32_F32_F32",
+    "float64": "F64_F64_F64",
+}
 
 
 @entry("dot_general")
 def _product(equation: Equation, a: Any, b: Any, dimension_numbers: Any, precision: Any) -> Any:
-    if precision is not None and not isinstance(precision, tuple):
+    is_usual = a.type_ is b.type_ and getattr(precision, "name", None) == _ALGORITHMS.get(a.type_.name, "")
+    if not (precision is None or isinstance(precision, tuple) or is_usual):
         raise equation.refusal(f"the algorithm {precision}", "Convert the operands, or give tm.fuse its `precision`.")
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     left, right = [*range(a.ndim)], [*range(a.ndim, a.ndim + b.ndim)]
