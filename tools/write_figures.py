@@ -116,10 +116,8 @@ def host() -> str:
     return table(["What", "tilemm", "Beside it"], [*warm, *new, *first], labels=3)
 
 
-def models(prefix: str, wanted: bool) -> str:
-    found = {
-        name: times for name, times in stored("models")["microseconds"].items() if name.startswith(prefix) is wanted
-    }
+def compilers() -> str:
+    found = stored("compilers")["microseconds"]
     return table(["", *next(iter(found.values()))], ([name, *map(time, t.values())] for name, t in found.items()))
 
 
@@ -168,9 +166,7 @@ FIGURES: dict[str, Callable[[], str]] = {
     **{suite: partial(suite_table, suite, with_mean=True) for suite in ("plain", "unaligned", "fused")},
     **{suite: partial(suite_table, suite) for suite in ("programs", "types", "float32", "types_cpu")},
     **{suite: partial(workloads, suite) for suite in WORKLOAD_SUITES},
-    **{figure.__name__: figure for figure in (ladder, host, planner, errors, soak)},
-    "layer": partial(models, "a layer", True),
-    "models": partial(models, "a layer", False),
+    **{figure.__name__: figure for figure in (ladder, host, compilers, planner, errors, soak)},
     "headlines": lambda: (
         "On an H100, plain 16-bit products run at **{:.2f}x** cuBLAS's speed, and fused epilogues at **{:.2f}x** "
         "that of the fastest of\ncuBLASLt, torch and torch.compile, as geometric means. float32 with "

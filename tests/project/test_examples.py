@@ -1,12 +1,10 @@
 """Each example checks itself against its usual implementation, and fails if they differ."""
 
-import copy
 import importlib.util
 import runpy
 import socket
 
 import pytest
-import torch
 from harness import ROOT, python
 
 from tilemm.backends.cuda import driver
@@ -47,7 +45,7 @@ def test_tensor_parallel_mlp(device):
     assert "matches" in done.stdout
 
 
-@pytest.mark.parametrize("name", ["gpt2_mlp", "gpt2_fused"])
+@pytest.mark.parametrize("name", ["gpt2_mlp", "gpt2_compiled"])
 def test_gpt2_with_its_published_weights(name):
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs transformers")
@@ -56,19 +54,3 @@ def test_gpt2_with_its_published_weights(name):
         pytest.skip("the weights cannot be downloaded")
     assert done.returncode == 0, done.stderr
     assert "It matches transformers." in done.stdout
-
-
-def test_a_patched_model_can_be_copied_and_given_adapters(monkeypatch):
-    transformers = pytest.importorskip("transformers")
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    config = transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=32, bos_token_id=0, eos_token_id=0)
-    plain = transformers.GPT2LMHeadModel(config).double().eval()
-    importlib.import_module("gpt2_fused").fuse_model(original := copy.deepcopy(plain))
-    twin, tokens = copy.deepcopy(original), torch.arange(8)[None]
-    for model in (plain, twin):
-        first, second = (block.mlp for block in model.transformer.h)
-        first.c_fc = torch.nn.Sequential(first.c_fc, torch.nn.Tanh())
-        second.c_proj.register_forward_hook(lambda layer, args, result: 3 * result)
-        model(tokens).logits.square().sum().backward()
-    assert all(parameter.grad is None for parameter in original.parameters())
-    torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in (twin, plain)))

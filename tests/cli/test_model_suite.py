@@ -1,0 +1,38 @@
+"""The suite `models`, with one small layer of each model."""
+
+import pytest
+
+from tilemm.backends import cpu
+from tilemm.bench.results import OURS
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("transformers")
+
+from tilemm.bench.workloads import model_contest, models  # noqa: E402
+from tilemm.bench.workloads.meters import HostMeter  # noqa: E402
+from tilemm.bench.workloads.workload import EAGER  # noqa: E402
+
+SMALL = {model.name: model.cut_down(128) for model in models.WORKLOADS}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_each_row_runs_eagerly_and_gives_the_same_again(name):
+    if name.startswith("ViT"):
+        pytest.importorskip("timm")
+    step = model_contest.steps_of(SMALL[name], HostMeter("cpu"))[EAGER]
+    first, second = (torch.manual_seed(0) and step() for _ in range(2))
+    assert (len(first) > 1) == SMALL[name].trains
+    assert all(tensor.isfinite().all() for tensor in first)
+    assert all(map(torch.equal, first, second))
+
+
+def test_a_model_is_raced_only_if_it_is_right(monkeypatch):
+    def row():
+        return model_contest.run_model(SMALL["GPT-2, inference"], HostMeter("cpu"), [EAGER], profile=False)
+
+    right = row()
+    assert (right.right, right.fastest_peer, right.runs[OURS].first_call_seconds > 0) == (True, EAGER, True)
+    multiply = cpu.multiply
+    monkeypatch.setattr(cpu, "multiply", lambda *args: multiply(*args) * 1.2)
+    wrong = row()
+    assert (wrong.microseconds, wrong.runs[OURS].failure[:5]) == (None, "wrong")
