@@ -134,16 +134,21 @@ struct LogSumExp : SumExp<T> {
 // The sum of (x - mean x)^2, in one pass. Parts are merged as Chan, Golub and LeVeque do it, so nothing cancels.
 template <class T>
 struct Spread {
-  struct alignas(16) State { T count, mean, squares, unused; };
+  // The mean is origin + offset, where origin is one of the values. As one number it would be rounded at its own
+  // size, which can be far above that of the gaps between the parts' means.
+  struct alignas(16) State { T count, origin, offset, squares; };
 
   static TM_DEVICE T padding() { return 0; }  // no number could stand for a missing value: see `state_of`
 
+  static TM_DEVICE bool leads(State a, State b) {
+    return a.count != b.count ? a.count > b.count : a.origin != b.origin ? a.origin < b.origin : a.offset < b.offset;
+  }
   static TM_DEVICE State merge(State a, State b) {
-    const T count = a.count + b.count, gap = b.mean - a.mean, share = 1 / larger(count, T(1));
-    const State larger_one = a.count > b.count || (a.count == b.count && a.mean < b.mean) ? a : b;
-    const T weight = smaller(a.count, b.count) * share, towards = larger_one.mean == a.mean ? gap : -gap;
-    const T between = weight > 0 ? gap * gap * (weight * larger_one.count) : T(0);
-    return {count, weight > 0 ? larger_one.mean + towards * weight : larger_one.mean, a.squares + b.squares + between};
+    const State kept = leads(a, b) ? a : b, added = leads(a, b) ? b : a;
+    const T count = a.count + b.count;
+    const T gap = added.count > 0 ? (added.origin - kept.origin) + (added.offset - kept.offset) : T(0);
+    const T step = gap * (added.count / larger(count, T(1)));
+    return {count, kept.origin, kept.offset + step, a.squares + b.squares + gap * step * kept.count};
   }
   static TM_DEVICE T finish(State state) { return state.squares; }
 
@@ -153,10 +158,10 @@ struct Spread {
     T terms[N];
 #pragma unroll
     for (u32 i = 0; i < N; ++i) terms[i] = i < count ? values[i] - values[0] : T(0);
-    const T mean = count ? values[0] + Sum<T>::of(terms, 0).value / T(count) : T(0);
+    const T offset = count ? Sum<T>::of(terms, 0).value / T(count) : T(0);
 #pragma unroll
-    for (u32 i = 0; i < N; ++i) terms[i] = i < count ? (values[i] - mean) * (values[i] - mean) : T(0);
-    return {T(count), mean, Sum<T>::of(terms, 0).value};
+    for (u32 i = 0; i < N; ++i) terms[i] = i < count ? (terms[i] - offset) * (terms[i] - offset) : T(0);
+    return {T(count), values[0], offset, Sum<T>::of(terms, 0).value};
   }
 };
 
