@@ -88,6 +88,16 @@ def test_log2_of_every_power_of_two_is_whole(backend, dtype):
         assert_exact(got, exponents)
 
 
+@pytest.mark.parametrize("dtype", [tm.float32, tm.float64])
+@pytest.mark.on("cpu", "naive")
+def test_other_whole_answers_are_whole(backend, dtype):
+    whole = np.arange(23.0)
+    arguments = (x.astype(dtype) for x in (10**whole, whole, whole**2))
+    got = backend.run(lambda x, y, z: (np.log10(x), np.exp2(y), np.sqrt(z)), *arguments)
+    for found, exact in zip(got, (whole, 2**whole, whole), strict=True):
+        assert_exact(found, exact)
+
+
 @pytest.mark.parametrize(
     "function",
     [

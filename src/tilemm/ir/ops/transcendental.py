@@ -48,9 +48,23 @@ TABLE = (
         "log2",
         rule=Rule.FLOAT,
         numpy=np.log2,
-        cuda="log2(x)",
+        # CUDA's own is below 3 for a float64 8. With the exponent apart, every power of two is exact.
+        cuda="int exponent = 0;\n  T fraction = frexp(x, &exponent);\n"
+        "  return T(exponent - (fraction < T(0.75))) + log2(fraction < T(0.75) ? fraction + fraction : fraction);",
         gradients=(lambda f, g, out, x: g / (x * math.log(2)),),
         cost=25,
+    ),
+    Op(
+        "log10",
+        rule=Rule.FLOAT,
+        numpy=lambda x: np.log10(x, dtype=np.float64).astype(
+            np.result_type(x)
+        ),  # NumPy's float32 one misses whole answers
+        # Near a power of ten only the distance from it is computed, so that the power itself gives a whole number.
+        cuda="T rough = log10(x), whole = rint(rough);\n"
+        "  return fabs(rough - whole) < T(1e-4) ? whole + log10(x / exp10(whole)) : rough;",
+        gradients=(lambda f, g, out, x: g / (x * math.log(10)),),
+        cost=30,
     ),
     Op(
         "log1p",
@@ -98,7 +112,6 @@ TABLE = (
     ),
     _from_c("erfc", special.erfc, lambda f, g, out, x: g * f.exp(-(x * x)) * (-2 / math.sqrt(math.pi)), cost=46),
     _from_c("expm1", np.expm1, lambda f, g, out, x: g * f.exp(x), cost=22),
-    _from_c("log10", np.log10, lambda f, g, out, x: g / (x * math.log(10)), cost=26),
     _from_c("cbrt", np.cbrt, lambda f, g, out, x: g / (3 * out * out), cost=18),
     _from_c("tan", np.tan, lambda f, g, out, x: g * (1 + out * out), cost=100),
     _from_c("asin", np.arcsin, lambda f, g, out, x: g * f.rsqrt((1 - x) * (1 + x)), cost=26),

@@ -26,10 +26,12 @@ namespace tilemm {
 TM_MATH1(exp) TM_MATH1(exp2) TM_MATH1(log) TM_MATH1(log2) TM_MATH1(log1p) TM_MATH1(sqrt) TM_MATH1(sin) TM_MATH1(cos)
 TM_MATH1(tanh) TM_MATH1(erf) TM_MATH1(erfc) TM_MATH1(fabs) TM_MATH1(floor) TM_MATH1(rint) TM_MATH1(trunc)
 TM_MATH1(expm1) TM_MATH1(log10) TM_MATH1(cbrt) TM_MATH1(tan) TM_MATH1(asin) TM_MATH1(acos) TM_MATH1(atan)
-TM_MATH1(sinh) TM_MATH1(cosh) TM_MATH1(asinh) TM_MATH1(acosh) TM_MATH1(atanh)
+TM_MATH1(sinh) TM_MATH1(cosh) TM_MATH1(asinh) TM_MATH1(acosh) TM_MATH1(atanh) TM_MATH1(exp10)
 TM_MATH2(pow) TM_MATH2(fmod) TM_MATH2(copysign) TM_MATH2(atan2) TM_MATH2(hypot)
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+inline float frexp(float x, int* exponent) { return __builtin_frexpf(x, exponent); }
+inline double frexp(double x, int* exponent) { return __builtin_frexp(x, exponent); }
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 
 }  // namespace tilemm
