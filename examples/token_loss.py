@@ -32,7 +32,9 @@ def main(device="cpu"):
     torch.testing.assert_close(ours.double(), theirs, rtol=1e-5, atol=1e-5)
     gradients = torch.autograd.grad(ours.mean(), (hidden, embedding)), torch.autograd.grad(theirs.mean(), wide)
     for got, expected in zip(*gradients, strict=True):
-        torch.testing.assert_close(got.double(), expected, rtol=0.02, atol=0.03 * expected.std().item())
+        assert (
+            (got - expected).norm(dim=-1) <= 0.01 * expected.norm(dim=-1)
+        ).all()  # each row, to bfloat16's precision
     print("It matches cross_entropy.")
 
 

@@ -98,7 +98,8 @@ def test_a_call_allocates_only_its_result():
         assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before == (args[3].nbytes if out is None else 0)
 
 
-def test_a_loss_never_holds_its_logits():
+def test_beyond_the_budget_a_loss_never_holds_its_logits(monkeypatch):
+    monkeypatch.setenv("TILEMM_SAVE_MIB", "512")
     function = tm.fuse(lambda x, w: tm.logsumexp(x @ w.T, -1).mean())
     x, w = (torch.randn(rows, 256, device="cuda").div(4).bfloat16().requires_grad_() for rows in (16384, 32000))
     torch.cuda.reset_peak_memory_stats()

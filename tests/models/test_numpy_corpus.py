@@ -20,10 +20,10 @@ def check(fuse, case):
         assert_close(found, np.asarray(wanted), 1e-12 if found.dtype == np.float64 else 1e-7)
 
 
-@pytest.mark.on("cpu", "gpu-naive")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", NUMPY_CASES)
-def test_it_gives_what_numpy_gives(backend, name):
-    check(backend.fuse, NUMPY_CASES[name])
+def test_it_gives_what_numpy_gives(name, device):
+    check(tm.fuse(device=device), NUMPY_CASES[name])
 
 
 @pytest.mark.parametrize("name", ["softmax_regression_step", "k_means_step", "cartesian_to_spherical"])
