@@ -100,6 +100,7 @@ class Untraceable(Round):
     [
         lambda x, y: Round.apply(x * 1.3) * y,
         lambda x, y: Round.apply(Round.apply(x) @ x.T / 3),
+        lambda x, y: Round.apply(x) * torch.arange(2) * y,  # the next call is one that torch decomposes
         lambda x, y: Pair.apply(x, 3, y),
         lambda x, y: Pair.apply(x.exp(), 0.5, y)[0] @ y,
         lambda x, y: checkpoint(lambda x: x.sin() * y, x, use_reentrant=False),
@@ -115,6 +116,18 @@ def test_a_custom_function_brings_its_own_backward(function, wrap):
         gradients.append((x.grad, y.grad))
         x.grad = y.grad = None
     torch.testing.assert_close(*gradients)
+
+
+def test_a_gather_of_a_product_that_is_saved_unrounded_can_be_compiled():
+    def function(x, w, labels):
+        z = x @ w
+        return torch.nn.functional.cross_entropy(z, labels, reduction="none"), z.tanh() @ w.T
+
+    torch.manual_seed(0)
+    x, w = (torch.randn(shape).bfloat16().requires_grad_() for shape in ((6, 4), (4, 5)))
+    labels, fused = torch.randint(5, (6,)), tm.fuse(function)
+    found = (torch.autograd.grad(call(x, w, labels)[0].sum(), (x, w)) for call in (compiled(fused), fused))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 def test_a_backward_that_cannot_be_traced_is_refused_only_when_it_is_needed():

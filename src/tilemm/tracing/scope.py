@@ -177,12 +177,17 @@ class TracingScope(Scope):
 
     def note_read(self, storage: Storage, for_gradients: bool) -> None:
         storage.check()
-        if for_gradients and self.made_untracked:
-            made, self.made_untracked = self.made_untracked, []
-            self.dialect.attach_gradients(made)
+        if for_gradients:
+            self.attach_pending_gradients()
         if storage.argument is not None:
             for read_later in self.written.values():
                 read_later.add(storage.argument)
+
+    def attach_pending_gradients(self) -> None:
+        """This runs the user's own backward functions, so it needs the library's modes as the user has them."""
+        if self.made_untracked:
+            made, self.made_untracked = self.made_untracked, []
+            self.dialect.attach_gradients(made)
 
     def write(self, target: ArrayStandIn, value: ArrayStandIn) -> None:
         node, tracked = value.node, self.dialect.tracks_gradients()

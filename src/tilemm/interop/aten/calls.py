@@ -31,6 +31,8 @@ def call(scope: Any, shown: str, function: Callable[..., Any], args: Sequence[An
     args, kwargs = substituted((args, kwargs), lambda value: _for_torch(scope, shown, value))
     if name == "einsum" and isinstance(args[0], str):  # torch would read all sizes, to choose an order
         function, args = torch.ops.aten.einsum, (args[0], leaves(args[1:]))
+    if scope.dialect.tracks_gradients():
+        scope.attach_pending_gradients()
     try:
         if kwargs.get("requires_grad"):
             raise Unsupported("only its arguments can require a gradient", "Pass the tensor as an argument.")
