@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -20,9 +21,15 @@ def pytest_configure(config):
     if not build.is_current():  # as after a change to its sources
         build.build()
     os.environ.update(JAX_NUM_CPU_DEVICES="2", XLA_PYTHON_CLIENT_PREALLOCATE="false", KERAS_BACKEND="tensorflow")
+    if config.getoption("numprocesses", None):  # the workers have a core each
+        os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     if "TILEMM_CACHE_DIR" not in os.environ:
         folder = os.environ["TILEMM_CACHE_DIR"] = tempfile.mkdtemp(prefix="tilemm-tests-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch, JAX and TensorFlow
 
 
 def pytest_runtest_setup(item):

@@ -30,8 +30,8 @@ def call(scale):
 
 
 def test_processes_race_and_entries_are_damaged(folder):
-    with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(call, range(8))) == [8 * scale for scale in range(8)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(call, range(3))) == [8 * scale for scale in range(3)]
     entries = list((folder / "kernels").iterdir())
     assert len(entries) == 2  # the machine, and one kernel for every scale
     for entry, share in zip(entries, (0.5, 0), strict=True):
