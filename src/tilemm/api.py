@@ -76,8 +76,18 @@ def _parameters(fn: Callable[..., Any]) -> list[str]:
         return []
 
 
+class _Imported:
+    """`sys.modules` as attributes. To read one item of that dict, Dynamo walks them all, which can take a second."""
+
+    def __init__(self) -> None:
+        self.__dict__ = sys.modules
+
+
+_IMPORTED = _Imported()
+
+
 def _under_dynamo() -> bool:
-    torch = sys.modules.get("torch")
+    torch = getattr(_IMPORTED, "torch", None)
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 

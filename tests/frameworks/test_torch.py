@@ -1,6 +1,9 @@
 """Fused functions under torch's compiler, exporter and modes."""
 
+import cProfile
 import json
+import pstats
+import sys
 from functools import partial
 
 import pytest
@@ -162,6 +165,19 @@ def test_flops_are_counted_in_the_call_that_defines_the_op():
     """
     done = python("-c", script)
     assert done.returncode == 0, done.stderr
+
+
+def test_compiling_does_not_walk_every_imported_module(monkeypatch):
+    def work():
+        torch.compiler.reset()
+        with cProfile.Profile() as profile:
+            torch.compile(tm.fuse(lambda x: x @ x), fullgraph=True, backend="eager")(torch.ones(2, 2))
+        return pstats.Stats(profile).total_calls
+
+    before, added = min(work(), work()), 20_000
+    for number in range(added):
+        monkeypatch.setitem(sys.modules, f"module_{number}", sys)
+    assert work() - before < added
 
 
 def test_many_functions_do_not_share_a_recompile_limit(device):
