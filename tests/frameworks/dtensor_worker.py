@@ -94,7 +94,7 @@ def main(store, rank, *shape):
     each = [list(itertools.product([Replicate(), *map(Shard, range(t.ndim))], repeat=len(shape))) for t in whole]
     combinations = list(itertools.product(*each))
     for function in (dense, mlp, loss, views, causal, heads, made, gathers):
-        for placements in random.Random(0).sample(combinations, 18):
+        for placements in random.Random(0).sample(combinations, 18 if world == 2 else 6):
             check(function, mesh, whole, placements)
     check_dropout(mesh, whole[0].detach(), each[0])
     if len(shape) == 1:

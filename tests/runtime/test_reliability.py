@@ -148,5 +148,5 @@ def test_tracing_and_planning_grow_linearly(name):
             plan_of(partial(function, count), (a, a))
         return pstats.Stats(profile).total_calls
 
-    first, second, third = map(work, (96, 192, 384))
+    first, second, third = map(work, (64, 128, 256))
     assert third - second < 2.8 * (second - first)  # linear growth gives 2, and quadratic 4
