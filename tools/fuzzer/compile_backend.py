@@ -7,6 +7,7 @@ import random
 import traceback
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,12 +16,13 @@ from fuzzer.cases import Case, Verdict, run_draft
 from fuzzer.drafts import Draft, Rejected
 from fuzzer.libraries import Torch
 from fuzzer.writing import write_function
+from tilemm.frameworks.torch.backend import folding
 from tilemm.frameworks.torch.backend.choosing import Left
 from tilemm.frameworks.torch.backend.passes import rehearse
 from tilemm.frameworks.torch.backend.policy import Policy
 from tilemm.options import Options
 
-TAKEN = "regions of the compile backend"
+TAKEN, FOLDED = "regions of the compile backend", "norms that it folds"
 _TOLERANCE = 1e-9
 
 
@@ -56,7 +58,8 @@ def _attempt(draft: Draft, device: str, dynamic: bool) -> Verdict:
     except RuntimeError as error:  # autograd refuses many functions that write in place
         raise Rejected from error
     try:
-        check(device)
+        with mock.patch.object(folding, "move_scale", wraps=folding.move_scale) as moves:
+            check(device)
     except Exception:
         finding = traceback.format_exc(-6)
         try:
@@ -65,4 +68,6 @@ def _attempt(draft: Draft, device: str, dynamic: bool) -> Verdict:
             return Verdict(refused=True)
         arrays = [f"{name}: {a.dtype}{a.values.shape} {a[2:5]}" for name, a in draft.arguments.items()]
         return Verdict(finding="\n".join([f"dynamic={dynamic}", draft.text, *arrays, str(draft.numbers), finding]))
-    return Verdict(paths={TAKEN} if taken else set(), gradients=len(wanted))
+    return Verdict(
+        paths={path for path, count in ((TAKEN, taken), (FOLDED, moves.call_count)) if count}, gradients=len(wanted)
+    )

@@ -75,7 +75,7 @@ def text_of(program: Program, options: Options) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _loaded(text: str) -> tuple[Program, Dispatcher]:
+def loaded(text: str) -> tuple[Program, Dispatcher]:
     try:
         data = json.loads(text)
         version, options, program = data["version"], data["options"], json.dumps(data["program"])
@@ -87,8 +87,8 @@ def _loaded(text: str) -> tuple[Program, Dispatcher]:
         raise TraceError(
             f"This model has format version {version}, and this tilemm reads {FORMAT_VERSION}. Upgrade it."
         )
-    loaded = from_json(program)
-    return loaded, Dispatcher(ProgramBinder(loaded), options, heeds_modes=False)
+    read = from_json(program)
+    return read, Dispatcher(ProgramBinder(read), options, heeds_modes=False)
 
 
 def _numbers(program: Program, ints: Sequence[Any], floats: Sequence[float]) -> list[Any]:
@@ -99,7 +99,7 @@ def _numbers(program: Program, ints: Sequence[Any], floats: Sequence[float]) -> 
 
 
 def _real(arrays: list[Any], ints: list[int], floats: list[float], text: str) -> Any:
-    program, dispatcher = _loaded(text)
+    program, dispatcher = loaded(text)
     arguments = (*arrays, *_numbers(program, ints, floats))
     with torch.no_grad():
         return dispatcher.call(arguments, {}, None)
@@ -113,7 +113,7 @@ def _direct(arrays: list[Any], ints: list[int], floats: list[float], text: str) 
     """What Inductor's code calls. Autograd has had its say by then."""
     if _is_grad_enabled() or count_dispatch_modes():
         return torch.ops.tilemm.fused.default(arrays, ints, floats, text)
-    program, dispatcher = _loaded(text)
+    program, dispatcher = loaded(text)
     return dispatcher.call((*arrays, *_numbers(program, ints, floats)) if ints or floats else tuple(arrays), {}, None)
 
 
@@ -123,7 +123,7 @@ def _direct_varying(arrays: list[Any], ints: list[int], floats: list[Any], text:
 
 def _fake(name: str, arrays: list[Any], ints: list[Any], floats: list[Any], text: str) -> list[Any]:
     use_direct_call(name)
-    program, _ = _loaded(text)
+    program, _ = loaded(text)
     if len(devices := {str(array.device) for array in arrays}) > 1:
         raise DeviceError(f"The arrays are on {' and '.join(sorted(devices))}. Move them to one device.")
     shapes = infer_shapes(program, [tuple(array.shape) for array in arrays])
@@ -132,7 +132,7 @@ def _fake(name: str, arrays: list[Any], ints: list[Any], floats: list[Any], text
 
 def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[float], text: str) -> Any:
     """Our own autograd kernel: the one that torch would generate answers forward mode with zeros."""
-    program, dispatcher = _loaded(text)
+    program, dispatcher = loaded(text)
     numbers = _numbers(program, ints, floats)
     if wanted := _wanted(arrays):
         return _recorded(program, dispatcher.options, arrays, numbers, wanted)
@@ -190,7 +190,7 @@ def shape_only(model: Any, shape: Shape, dtype: Any) -> Any:
 def _register(name: str, real: Callable[..., Any], direct: Callable[..., Any]) -> None:
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tilemm::{name}", partial(_fake, name), lib=_library)
-    register_flops(getattr(torch.ops.tilemm, name), lambda text: _loaded(text)[0])
+    register_flops(getattr(torch.ops.tilemm, name), lambda text: loaded(text)[0])
     offer_direct_call(name, direct)
 
 

@@ -36,38 +36,38 @@ class Left(NamedTuple):
     reason: str
 
 
-def choices(graph: Graph, policy: Policy) -> list[Taken | Left]:
-    """The last product's first. It has the first claim on the maths that it shares with earlier ones."""
-    chooser = _Chooser(outline := Outline(graph), policy)
-    reasons = {product: policy.refusal(product) for product in outline.products}
-    free = {product for product, reason in reasons.items() if not reason}
-    found: list[Taken | Left] = []
-    for product, reason in reversed(reasons.items()):
-        if reason:
-            found.append(Left(product, reason))
-        elif product in free:
-            free.remove(product)
-            found.append(choice := chooser.choose(product, free))
-            free.difference_update(choice.region.products if isinstance(choice, Taken) else ())
-    return found
+class Chooser:
+    """Identical layers share a program and its estimate, for as long as one of these lives."""
 
-
-class _Chooser:
-    def __init__(self, outline: Outline, policy: Policy) -> None:
-        self._outline, self._policy = outline, policy
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
         self._known: dict[Hashable, tuple[Program, float | None]] = {}
 
-    def choose(self, product: Node, free: Set[Node]) -> Taken | Left:
+    def choices(self, outline: Outline) -> list[Taken | Left]:
+        """The last product's first. It has the first claim on the maths that it shares with earlier ones."""
+        reasons = {product: self.policy.refusal(product) for product in outline.products}
+        free = {product for product, reason in reasons.items() if not reason}
+        found: list[Taken | Left] = []
+        for product, reason in reversed(reasons.items()):
+            if reason:
+                found.append(Left(product, reason))
+            elif product in free:
+                free.remove(product)
+                found.append(choice := self._choose(product, outline, free))
+                free.difference_update(choice.region.products if isinstance(choice, Taken) else ())
+        return found
+
+    def _choose(self, product: Node, outline: Outline, free: Set[Node]) -> Taken | Left:
         """The largest region that pays, or else why the largest does not."""
-        options, target = self._policy.options_for(product), self._policy.target(product)
+        options, target = self.policy.options_for(product), self.policy.target(product)
         reasons = []
-        for region in regions_of(product, self._outline, free):
+        for region in regions_of(product, outline, free):
             try:
                 program, ours = self._lowered(region)
             except Error as error:
                 reasons.append(f"its region cannot be lowered, since {getattr(error, 'cause', error)}")
                 continue
-            times = times_of(region, ours, self._outline, target, options) if target and ours else None
+            times = times_of(region, ours, outline, target, options) if target and ours else None
             if not target or (times and times.pays):
                 return Taken(region, text_of(program, options), times)
             if not times:
@@ -79,8 +79,8 @@ class _Chooser:
         return Left(product, reasons[0])
 
     def _lowered(self, region: Region) -> tuple[Program, float | None]:
-        """With the op's microseconds. Identical layers share both."""
-        options, target = self._policy.options_for(region.products[0]), self._policy.target(region.products[0])
+        """With the op's microseconds."""
+        options, target = self.policy.options_for(region.products[0]), self.policy.target(region.products[0])
         arguments = Arguments(region.inputs)
         if (key := (lowering.signature_of(region), target)) not in self._known:
             arguments.check(program := lowering.program_of(region, arguments))

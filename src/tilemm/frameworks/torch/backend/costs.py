@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -12,7 +13,15 @@ from tilemm.autodiff.passes import Gradient
 from tilemm.frameworks.torch.backend.arguments import Arguments, layout_of
 from tilemm.frameworks.torch.backend.boundary import is_stored, shares_a_kernel
 from tilemm.frameworks.torch.backend.heads import Head
-from tilemm.frameworks.torch.backend.nodes import Role, bytes_of, operands_of, shape_of, tensors_of, value_of
+from tilemm.frameworks.torch.backend.nodes import (
+    Role,
+    bytes_of,
+    has_example,
+    operands_of,
+    shape_of,
+    tensors_of,
+    value_of,
+)
 from tilemm.frameworks.torch.backend.outline import Outline
 from tilemm.frameworks.torch.backend.regions import Region
 from tilemm.interop.aten.table import type_of
@@ -27,6 +36,7 @@ from tilemm.runtime.lowered import Lowered
 
 # cuBLAS is level with our bare product, but it splits K evenly where our last wave leaves SMs idle.
 _CUBLAS_OVER_OURS = 0.99
+_CUBLAS_LAUNCH = 0.6  # ours overlaps the kernel before it. In suite `plain`, short products gain so much or more.
 _FLOPS_AN_SM_MICROSECOND = 7.0e6  # of 16-bit operands, at the clock for which the cost model was fitted
 _LEAST_GAIN = 0.01  # of Inductor's time. The cost model cannot tell a smaller one from a loss.
 _CUBLAS_START = 4.0
@@ -86,7 +96,21 @@ def times_of_head(
     if None in (*ours, *products):
         return None
     reading = passes_over_the_logits * (SHORTEST_KERNEL + bytes_of(head.product) / BYTES_A_MICROSECOND)
-    return Times(sum(filter(None, ours)), sum(filter(None, products)) + reading)
+    # Under autocast it converts each operand, and each one's gradient back.
+    casts = [one for one in (x, weight) if one.dtype is not logits.dtype]
+    casts += [one for one in casts if gradient and one.requires_grad]
+    cast_bytes = sum(math.prod(shape_of(one)) * (one.itemsize + logits.itemsize) for one in casts)
+    return Times(sum(filter(None, ours)), sum(filter(None, products)) + reading + cast_bytes / BYTES_A_MICROSECOND)
+
+
+def time_after(products: Collection[Node], outline: Outline) -> float:
+    """Of Inductor's kernel for all the maths that waits for these products."""
+    after = {node for product in products for node in outline.anchored[product] if node not in products}
+    maths = {node for node in after if tensors_of(node) and not outline.is_transparent(node)}
+    read = {outline.source(arg) for node in maths for arg in node.all_input_nodes} - maths
+    written = [node for node in maths if not maths.issuperset(outline.readers(node))]
+    moved = sum(map(bytes_of, filter(has_example, (*read, *written))))
+    return bool(maths) * SHORTEST_KERNEL + moved / BYTES_A_MICROSECOND
 
 
 @lru_cache(maxsize=1024)
@@ -99,7 +123,7 @@ def _cublas(a: Layout, b: Layout, target: Target, options: Options) -> float | N
     flops = 2 * math.prod(a.shape) * b.shape[-1]
     computing = flops * a.dtype.size / 2 / (_FLOPS_AN_SM_MICROSECOND * target.sms)
     moving = sum(math.prod(one.shape) * one.dtype.size for one in lowered.layouts) / BYTES_A_MICROSECOND
-    aligned = min(_CUBLAS_OVER_OURS * bare, max(computing, moving) + _CUBLAS_START)
+    aligned = min(_CUBLAS_OVER_OURS * bare + _CUBLAS_LAUNCH, max(computing, moving) + _CUBLAS_START)
     is_aligned = all(max(one.byte_strides[-2:]) % VECTOR_BYTES == 0 for one in lowered.layouts)
     return aligned if is_aligned else max(aligned, _UNALIGNED_SLOWDOWN * computing)
 

@@ -12,8 +12,11 @@ from torch.fx import Graph
 
 from tilemm import errors
 from tilemm.frameworks.torch.backend import partition, torch_compiler
-from tilemm.frameworks.torch.backend.choosing import Left, Taken, TakenHead, choices, chosen_heads
+from tilemm.frameworks.torch.backend.choosing import Chooser, Left, Taken, TakenHead, chosen_heads
+from tilemm.frameworks.torch.backend.compiling_ahead import compile_ahead
+from tilemm.frameworks.torch.backend.folding import fold_norms
 from tilemm.frameworks.torch.backend.head_calls import Returned, replace_head, with_logits_attached
+from tilemm.frameworks.torch.backend.outline import Outline
 from tilemm.frameworks.torch.backend.policy import Policy
 from tilemm.frameworks.torch.backend.replacing import replace
 from tilemm.options import Options
@@ -34,7 +37,7 @@ def rehearse(module: Any, examples: Sequence[Any], policy: Policy, show: Callabl
     """Makes the same choices, and shows those of each graph. What it returns runs uncompiled."""
 
     def look(graph: Graph, is_backward: bool) -> None:
-        show("Backward" if is_backward else "Forward", (found := choices(graph, policy))[::-1])
+        show("Backward" if is_backward else "Forward", (found := _choices(graph, policy))[::-1])
         _replace_all(graph, found)
 
     show("Both passes", heads := chosen_heads(module.graph, policy))
@@ -52,10 +55,16 @@ def _take_heads(module: Any, heads: Sequence[TakenHead]) -> list[Returned]:
 
 def _settings_for(policy: Policy, mode: str | None, inductors: dict[str, Any]) -> dict[str, Any]:
     def take_regions(graph: Graph) -> None:
-        _replace_all(graph, choices(graph, policy))
+        _replace_all(graph, _choices(graph, policy))
+        compile_ahead(graph, policy)
 
     key = repr((_version(), policy))
     return torch_compiler.settings_for(mode, inductors, key, partial(partition.prepare, policy=policy), take_regions)
+
+
+def _choices(graph: Graph, policy: Policy) -> list[Taken | Left]:
+    fold_norms(graph, chooser := Chooser(policy))
+    return chooser.choices(Outline(graph))
 
 
 def _replace_all(graph: Graph, found: Sequence[Taken | Left]) -> None:

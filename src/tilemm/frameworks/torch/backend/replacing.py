@@ -21,7 +21,7 @@ from tilemm.frameworks.torch.backend.regions import Region
 def replace(graph: Graph, region: Region, text: str) -> None:
     """Later regions must be replaced first, since their inputs can be this one's outputs."""
     place, before = region.products[-1], region.products[-1].prev
-    add = partial(_added, graph, place)
+    add = partial(added, graph, place)
     with graph.inserting_before(place):
         call = add(torch.ops.tilemm.fused.default, Arguments(region.inputs).nodes(add), [], [], text)
         results = iter([add(operator.getitem, call, i) for i in range(len(value_of(call)))])
@@ -46,7 +46,8 @@ def replace(graph: Graph, region: Region, text: str) -> None:
             graph.erase_node(node)
 
 
-def _added(graph: Graph, model: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+def added(graph: Graph, model: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    """A new call, with its fake value."""
     node = graph.call_function(function, args, kwargs)
     with torch_compiler.fake_mode_of(value_of(model)), torch.no_grad():
         node.meta["val"] = function(*map_arg(args, value_of), **kwargs)
