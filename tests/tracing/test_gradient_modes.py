@@ -118,9 +118,10 @@ def test_a_custom_function_brings_its_own_backward(function, wrap):
     torch.testing.assert_close(*gradients)
 
 
-def test_a_gather_of_a_product_that_is_saved_unrounded_can_be_compiled():
+def test_a_product_that_is_saved_unrounded_can_have_readers_that_need_its_own_type():
     def function(x, w, labels):
         z = x @ w
+        _ = z @ w.T
         return torch.nn.functional.cross_entropy(z, labels, reduction="none"), z.tanh() @ w.T
 
     torch.manual_seed(0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,7 +21,7 @@ from tilemm.ir.dtypes import DType, Kind
 from tilemm.ir.graph import Node, Program, pointwise_sources, sources, without_views
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.ops import OPS, Rule
-from tilemm.ir.primitives import Array, Detach, Pointwise, Product, Reduce, Take
+from tilemm.ir.primitives import Array, Convert, Detach, Pointwise, Product, Reduce, Take
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.values import ArrayValue, Scope
 
@@ -104,9 +104,10 @@ class Gradient:
             product = nodes[position].op
             assert isinstance(product, Product)
             nodes[position] = replace(nodes[position], op=replace(product, recomputed=True))
+        unrounded = {p: nodes[p].dtype for p, dtype in self._saved.items() if dtype is not nodes[p].dtype}
         for number, (position, dtype) in enumerate(self._saved.items(), self.arrays + len(given)):
             nodes[position] = Node(Array(number), (), dtype, nodes[position].ndim, nodes[position].name)
-        return Backward(Program(tuple(nodes), tuple(gradients.values())), tuple(gradients))
+        return Backward(_rounded_for_operands(nodes, gradients.values(), unrounded), tuple(gradients))
 
     def backward_inputs(self, forward: Sequence[Known]) -> list[Known]:
         """From what is known of the forward program's arrays and results, the same of the backward's arrays."""
@@ -138,6 +139,21 @@ class Gradient:
             if has_gradient and result in self._active:
                 seeds.setdefault(result, []).append(scope.wrap(array))
         return scope, adjoints, adjoints.propagate(seeds)
+
+
+def _rounded_for_operands(nodes: Sequence[Node], results: Iterable[int], unrounded: dict[int, DType]) -> Program:
+    """A product or a gather needs its arguments in their own types, even where it only lends its shape."""
+    built: list[Node] = []
+    places: list[int] = []
+    for node in nodes:
+        args = [places[arg] for arg in node.args]
+        for number, arg in enumerate(node.args):
+            if arg in unrounded and node.op.sums and not isinstance(node.op, Reduce):
+                built.append(replace(nodes[arg], op=Convert(), args=(args[number],), dtype=unrounded[arg]))
+                args[number] = len(built) - 1
+        places.append(len(built))
+        built.append(replace(node, args=tuple(args)))
+    return Program(tuple(built), tuple(places[result] for result in results))
 
 
 def _snapshot(scope: Scope, results: Sequence[int]) -> tuple[Program, list[Shape], dict[int, Any]]:

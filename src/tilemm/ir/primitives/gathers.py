@@ -38,8 +38,7 @@ class Take(Primitive):
 
     def accepts(self, node: Typed, args: Sequence[Typed]) -> bool:
         table, indices = args
-        # A backward pass can have the table unrounded.
-        typed = table.dtype in (node.dtype, node.dtype.compute) and indices.dtype.kind is Kind.INTEGER
+        typed = node.dtype is table.dtype and indices.dtype.kind is Kind.INTEGER
         return (
             are_arrays(*args)
             and typed
