@@ -7,6 +7,7 @@ import math
 from fuzzer.drafts import Draft, Rejected
 from fuzzer.steps.table import as_operand, axis_of, step
 
+_LARGEST_TRIAL = 1 << 24  # in elements. A line is run before its size is checked, and memory could run out.
 _WIDTHS = 1, 8, 16, 40, 64
 
 
@@ -37,7 +38,11 @@ def own_product(draft: Draft, x: str) -> None:
     model = draft.array(1)
     other = draft.rng.choice([name for name in draft.live if draft.shape(name) == draft.shape(x)])
     left, right = as_operand(draft, x, model), as_operand(draft, other, model)
-    draft.let(draft.rng.choice((f"{left} @ {right}.mT", f"{left}.mT @ {right}")))
+    product, kept = draft.rng.choice(((f"{left} @ {right}.mT", -2), (f"{left}.mT @ {right}", -1)))
+    shape = draft.shape(left)
+    if len(shape) < 2 or math.prod(shape[:-2]) * shape[kept] ** 2 > _LARGEST_TRIAL:
+        raise Rejected
+    draft.let(product)
 
 
 @step
