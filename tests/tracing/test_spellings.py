@@ -88,6 +88,18 @@ def test_log2_of_every_power_of_two_is_whole(backend, dtype):
         assert_exact(got, exponents)
 
 
+@pytest.mark.parametrize("dim", [0, -1])
+def test_torch_lets_a_scalar_have_an_axis(dim):
+    def function(a):
+        z = a @ a
+        reduced = z.sum(dim), z.sum((dim,), keepdim=True), z.mean(dim), z.amax(dim), z.argmin(dim), *z.max(dim)
+        return *reduced, z.logsumexp(dim), z.softmax(dim), z.log_softmax(dim), z.squeeze(dim), z.transpose(dim, 0)
+
+    assert_as_plain(function, tensor([1.0, 2.0], grad=True))
+    with pytest.raises(tm.ShapeError, match="the axis is 1"):
+        tm.fuse(lambda a: (a @ a).sum(1))(tensor([1.0, 2.0]))
+
+
 @pytest.mark.parametrize("dtype", [tm.float32, tm.float64])
 @pytest.mark.on("cpu", "naive")
 def test_other_whole_answers_are_whole(backend, dtype):

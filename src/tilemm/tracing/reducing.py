@@ -27,7 +27,7 @@ def sum(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
 def mean(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
     """The sum over the number of its terms."""
     x = array_argument("mean", x)
-    return sum(x, axis, keepdims) / math.prod(x.shape[number] for number in checked_axes(x, axis))
+    return sum(x, axis, keepdims) / math.prod(x.shape[number] for number in reduced_axes(x, axis))
 
 
 def max(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
@@ -56,7 +56,7 @@ def logsumexp(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
     if library_of(x) not in (Library.JAX, Library.TENSORFLOW) or not all(x.shape):
         return _reduce("logsumexp", x, axis, keepdims)
     # Their gradient is a softmax that adds up to 1 however large the values are. torch's is exp(x - result).
-    axes = left = checked_axes(x, axis)
+    axes = left = reduced_axes(x, axis)
     while left:
         now = left[-axes_at_once(left, x.ndim) :]
         largest = x.reduced("max", now)
@@ -86,9 +86,17 @@ class Extreme(NamedTuple):
 def extreme(kind: str, x: Any, axis: int, keepdims: bool) -> Extreme:
     """As in torch, the gradient goes to the one element that `indices` names."""
     x = array_argument(kind, x)
-    axes = checked_axes(x, operator.index(axis))
+    axes = reduced_axes(x, operator.index(axis))
     indices = x.reduced(f"arg{kind}", axes)
     return Extreme(_dropped(x.reduced(kind, axes, indices), axes, keepdims), _dropped(indices, axes, keepdims))
+
+
+def reduced_axes(x: ArrayValue, axis: Any) -> tuple[int, ...]:
+    """torch lets a scalar have the axis that a vector of one element has."""
+    if x.ndim or axis is None or library_of(x) is not Library.TORCH:
+        return checked_axes(x, axis)
+    checked_axes(x[None], axis)
+    return ()
 
 
 def checked_axes(x: ArrayValue, axis: Any) -> tuple[int, ...]:
@@ -99,16 +107,16 @@ def checked_axes(x: ArrayValue, axis: Any) -> tuple[int, ...]:
     except TypeError:
         raise ShapeError(f"{user_place()}: the axis is {axis!r}. Give an int, a tuple of ints, or None.") from None
     if any(not -x.ndim <= entry < x.ndim for entry in given) or len({entry % x.ndim for entry in given}) < len(given):
-        raise ShapeError(
-            f"{user_place()}: the axis is {axis!r}, but {x.label} has {x.ndim} axes. "
-            f"Name each at most once, by a number from {-x.ndim} to {x.ndim - 1}."
+        remedy = (
+            f"Name each at most once, by a number from {-x.ndim} to {x.ndim - 1}." if x.ndim else "Add one with [None]."
         )
+        raise ShapeError(f"{user_place()}: the axis is {axis!r}, but {x.label} has {x.ndim} axes. {remedy}")
     return tuple(sorted(entry % x.ndim for entry in given))
 
 
 def _reduce(kind: str, x: Any, axis: Axis, keepdims: bool) -> Any:
     x = array_argument(kind, x)
-    axes = checked_axes(x, axis)
+    axes = reduced_axes(x, axis)
     return _dropped(x.reduced(kind, axes), axes, keepdims)
 
 
@@ -123,7 +131,7 @@ def _position(kind: str, x: Any, axis: int | None, keepdims: bool) -> Any:
     x = array_argument(f"arg{kind}", x)
     if isinstance(axis, tuple | list):
         raise ShapeError(f"{user_place()}: arg{kind}'s axis is {axis!r}. Give one int, or None for all of them.")
-    axes = checked_axes(x, axis)
+    axes = reduced_axes(x, axis)
     if len(axes) < 2:
         return _dropped(x.reduced(f"arg{kind}", axes), axes, keepdims)
     # Each row's best, and then the first of the best rows: the large array is read once.
@@ -138,7 +146,7 @@ def _position(kind: str, x: Any, axis: int | None, keepdims: bool) -> Any:
 def _shifted(what: str, x: Any, axis: Axis) -> tuple[Any, Any]:
     """x less its maximum, and the sum of that's exponentials. The maximum cancels, so it needs no gradient."""
     x = array_argument(what, x)
-    axes = checked_axes(x, axis)
+    axes = reduced_axes(x, axis)
     if x.type_.kind is not Kind.FLOAT:
         x = x * 1.0
     if not all(x.shape[number] for number in axes):  # empty, and so is the result

@@ -208,6 +208,8 @@ def permuted(x: ArrayValue, *axes: Any) -> Any:
 
 
 def swapped(x: ArrayValue, dim0: Any, dim1: Any) -> Any:
+    if not x.ndim and not reducing.reduced_axes(x, dim0) + reducing.reduced_axes(x, dim1):
+        return x[...]
     order, first, second = list(range(x.ndim)), _axis(x, dim0), _axis(x, dim1)
     order[first], order[second] = second, first
     return permuted(x, order)
@@ -224,7 +226,7 @@ def _unsqueeze(x: ArrayValue, axis: Any) -> Any:
 
 
 def _squeeze(x: ArrayValue, axis: Any = None) -> Any:
-    axes = reducing.checked_axes(x, axis)
+    axes = reducing.reduced_axes(x, axis)
     return x[tuple(0 if number in axes and x.shape[number] == 1 else slice(None) for number in range(x.ndim))]
 
 

@@ -16,7 +16,7 @@ from tilemm.tracing.reducing import Axis
 def var(x: Any, axis: Axis = None, keepdims: bool = False, ddof: Any = 0) -> Any:
     """The sum of the squared distances from the mean, over their number less `ddof`."""
     x = array_argument("var", x)
-    count = math.prod(x.shape[number] for number in reducing.checked_axes(x, axis))
+    count = math.prod(x.shape[number] for number in reducing.reduced_axes(x, axis))
     deviations = x - reducing.mean(x, axis, True)  # the mean square less the squared mean would cancel
     return reducing.sum(deviations * deviations, axis, keepdims) / functions.maximum(count - ddof, 0)
 

@@ -69,9 +69,7 @@ def as_float(x: Any) -> Any:
 def axes_of(x: ArrayValue, dim: Any) -> tuple[int, ...]:
     """None and an empty list are all of them. To torch, a tensor with no dimensions has an axis 0."""
     given = dim if isinstance(dim, tuple | list) or dim is None else [dim]
-    if not x.ndim and given:
-        reducing.checked_axes(x[None], given)
-    return reducing.checked_axes(x, given if given and x.ndim else None)
+    return reducing.reduced_axes(x, given or None)
 
 
 def along(x: Any, dim: Any, key: Any) -> Any:
