@@ -238,6 +238,8 @@ class ArrayStandIn(StandIn, ArrayValue):
         return self.converted(wanted) if copy else spellings.call("", "to", (self, wanted), {})
 
     def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError(f"{user_place()}: {self.label} is a scalar, and has no len().")
         return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:

@@ -181,7 +181,7 @@ class Reduce(Primitive):
             return g * f.exp(x - (other[0] if other else out))
         if self.kind == "spread":
             return 2 * g * (x - x.reduced("sum", self.axes) / math.prod(x.shape[axis] for axis in self.axes))
-        if other:
+        if other and self.axes:
             return f.where(x.position(self.axes[0]) == other[0], g, 0)
         # The extreme is found again, among the very values that it is compared with. Equal ones share the gradient.
         is_best = (x == x.reduced(self.kind, self.axes)) | (x != x)
