@@ -74,3 +74,7 @@ def test_a_backward_program_of_version_1_is_migrated():
 def test_a_pickled_function_of_version_1_opens_with_its_options():
     result = pickle.loads((STORED / "fused_v1.pickle").read_bytes())(np.ones((2, 2)), np.ones((2, 2)))
     assert (result.dtype, result.tolist()) == (tm.float16, [[2, 2], [2, 2]])
+
+
+def test_a_config_that_0_1_0_pickled_loads():
+    assert pickle.loads((STORED / "config_v1.pickle").read_bytes()) == tm.Config("mma", (128, 128, 32), 3)
