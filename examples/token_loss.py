@@ -32,9 +32,8 @@ def main(device="cpu"):
     torch.testing.assert_close(ours.double(), theirs, rtol=1e-5, atol=1e-5)
     gradients = torch.autograd.grad(ours.mean(), (hidden, embedding)), torch.autograd.grad(theirs.mean(), wide)
     for got, expected in zip(*gradients, strict=True):
-        assert (
-            (got - expected).norm(dim=-1) <= 0.01 * expected.norm(dim=-1)
-        ).all()  # each row, to bfloat16's precision
+        # Each row, to bfloat16's precision.
+        assert ((got - expected).norm(dim=-1) <= 0.01 * expected.norm(dim=-1)).all()
     print("It matches cross_entropy.")
 
 

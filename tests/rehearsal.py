@@ -14,12 +14,10 @@ from tilemm.options import Options
 class Rehearsed:
     """A compiled function, which keeps what the backend chose for each kind of graph."""
 
-    def __init__(self, function, device="cpu", dynamic=None, fullgraph=True, card=None, **options):
-        """With a `card`, its costs decide."""
+    def __init__(self, function, device="cpu", dynamic=None, fullgraph=True, **options):
         torch.compiler.reset()
         self.regions, self.reasons, self.graphs = {"Forward": [], "Backward": []}, [], Counter()
-        policy = Policy(Options(device=None if card else device).updated(options), card)
-        backend = partial(rehearse, policy=policy, show=self._note)
+        backend = partial(rehearse, policy=Policy(Options(device=device).updated(options)), show=self._note)
         self._compiled = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
 
     def __call__(self, *args, **kwargs):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -195,22 +194,20 @@ class TorchPair(NamedTuple):
         )
 
 
-def _axis(x: ArrayValue, axis: Any) -> int:
-    return reducing.checked_axes(x, operator.index(axis))[0]
-
-
 def permuted(x: ArrayValue, *axes: Any) -> Any:
     given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes
-    order = tuple(_axis(x, axis) for axis in given) if given else tuple(reversed(range(x.ndim)))
+    order = tuple(arranging.axis_of(x, axis) for axis in given) if given else tuple(reversed(range(x.ndim)))
     if sorted(order) != list(range(x.ndim)):
         raise ShapeError(f"{user_place()}: {given} must name each of the {x.ndim} axes of {x.label} once.")
     return x.derived(Transpose(order), ".transpose(...)")
 
 
 def swapped(x: ArrayValue, dim0: Any, dim1: Any) -> Any:
-    if not x.ndim and not reducing.reduced_axes(x, dim0) + reducing.reduced_axes(x, dim1):
+    if not x.ndim:
+        for dim in (dim0, dim1):
+            reducing.reduced_axes(x, dim)  # which refuses one that a scalar cannot have
         return x[...]
-    order, first, second = list(range(x.ndim)), _axis(x, dim0), _axis(x, dim1)
+    order, first, second = list(range(x.ndim)), arranging.axis_of(x, dim0), arranging.axis_of(x, dim1)
     order[first], order[second] = second, first
     return permuted(x, order)
 
@@ -222,7 +219,7 @@ def _transpose_method(x: ArrayValue, *axes: Any) -> Any:
 
 
 def _unsqueeze(x: ArrayValue, axis: Any) -> Any:
-    return x[(slice(None),) * _axis(x[None], axis) + (None,)]
+    return x[(slice(None),) * arranging.axis_of(x[None], axis) + (None,)]
 
 
 def _squeeze(x: ArrayValue, axis: Any = None) -> Any:
@@ -236,7 +233,7 @@ def _pieces(x: ArrayValue, axis: int, cuts: Sequence[Any]) -> tuple[ArrayValue, 
 
 
 def split(x: ArrayValue, split_size_or_sections: Any, axis: Any = 0) -> tuple[ArrayValue, ...]:
-    axis, sizes = _axis(x, axis), split_size_or_sections
+    axis, sizes = arranging.axis_of(x, axis), split_size_or_sections
     if not isinstance(sizes, tuple | list):
         return _pieces(x, axis, range(sizes, x.shape[axis], max(1, sizes)))
     if sum(sizes) != x.shape[axis]:
@@ -245,11 +242,11 @@ def split(x: ArrayValue, split_size_or_sections: Any, axis: Any = 0) -> tuple[Ar
 
 
 def _chunk(x: ArrayValue, chunks: Any, axis: Any = 0) -> tuple[ArrayValue, ...]:
-    return split(x, -(-x.shape[_axis(x, axis)] // chunks), axis)
+    return split(x, -(-x.shape[arranging.axis_of(x, axis)] // chunks), axis)
 
 
 def _numpy_split(x: ArrayValue, indices_or_sections: Any, axis: Any = 0) -> list[ArrayValue]:
-    axis, cuts = _axis(x, axis), indices_or_sections
+    axis, cuts = arranging.axis_of(x, axis), indices_or_sections
     if isinstance(cuts, tuple | list):
         return list(_pieces(x, axis, cuts))
     if x.shape[axis] % cuts:
@@ -368,6 +365,6 @@ _BY_LIBRARY: dict[str, Spelling] = {
     "np.split": _numpy_split,
     ".transpose": _transpose_method,
     ".where": lambda x, condition, other: functions.where(condition, x, other),
-    ".size": lambda x, axis=None: x.shape if axis is None else x.shape[_axis(x, axis)],
+    ".size": lambda x, axis=None: x.shape if axis is None else x.shape[arranging.axis_of(x, axis)],
     ".dim": lambda x: x.ndim,
 }

@@ -31,14 +31,12 @@ def call(scope: Any, shown: str, function: Callable[..., Any], args: Sequence[An
     args, kwargs = substituted((args, kwargs), lambda value: _for_torch(scope, shown, value))
     if name == "einsum" and isinstance(args[0], str):  # torch would read all sizes, to choose an order
         function, args = torch.ops.aten.einsum, (args[0], leaves(args[1:]))
-    if scope.dialect.tracks_gradients():
-        scope.attach_pending_gradients()
     try:
         if kwargs.get("requires_grad"):
             raise Unsupported("only its arguments can require a gradient", "Pass the tensor as an argument.")
         if name in ("tensor", "as_tensor", "asarray", "new_tensor"):
             return from_data(scope, name, *args, **kwargs)
-        with apart_from_torchs_modes(args, kwargs):
+        with apart_from_torchs_modes(scope):
             lowering = Lowering(scope)
             result = lowering.run(function, args, kwargs)
         if not lowering.has_met_an_op and name not in _NEED_NO_OP:

@@ -29,15 +29,14 @@ _FOR_EACH = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "c
 
 def lower(scope: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """An op's results. Its arguments are as torch's dispatcher gives them, with traced values for the tensors."""
-    with apart_from_torchs_modes(args, kwargs):
+    with apart_from_torchs_modes(scope):
         return Lowering(scope).lower(op, args, kwargs)
 
 
 @contextmanager
-def apart_from_torchs_modes(*given: Any) -> Iterator[None]:
-    for value in leaves(given):
-        if isinstance(value, ArrayStandIn):
-            value.node  # noqa: B018 - a read can trace the backward of an autograd.Function, which needs those modes
+def apart_from_torchs_modes(scope: Any) -> Iterator[None]:
+    if scope.dialect.tracks_gradients():
+        scope.attach_pending_gradients()  # or the first read inside would, without the modes that this needs
     with beneath_autograd():
         yield
 

@@ -57,9 +57,8 @@ TABLE = (
     Op(
         "log10",
         rule=Rule.FLOAT,
-        numpy=lambda x: np.log10(x, dtype=np.float64).astype(
-            np.result_type(x)
-        ),  # NumPy's float32 one misses whole answers
+        # NumPy's float32 one misses whole answers.
+        numpy=lambda x: np.log10(x, dtype=np.float64).astype(np.result_type(x)),
         # Near a power of ten only the distance from it is computed, so that the power itself gives a whole number.
         cuda="T rough = log10(x), whole = rint(rough);\n"
         "  return fabs(rough - whole) < T(1e-4) ? whole + log10(x / exp10(whole)) : rough;",

@@ -33,9 +33,10 @@ class Role(Enum):
 CONVERT = prims.convert_element_type.default
 MAKERS = {aten.full.default, aten.scalar_tensor.default, prims.iota.default}
 EXTREMES = {aten.amax.default, aten.amin.default, aten.max.default, aten.min.default}
+RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 
 _VIEWS = (
-    *(aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.expand.default, aten.alias.default),
+    *(*RESHAPES, aten.expand.default, aten.alias.default),
     *(aten.permute.default, aten.t.default, aten.transpose.int, aten.unsqueeze.default),
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.slice.Tensor, aten.select.int),
     *(aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int),

@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 from tilemm.frameworks.torch.backend import torch_compiler
 from tilemm.frameworks.torch.backend.nodes import (
     CONVERT,
+    RESHAPES,
     Role,
     aten,
     has_example,
@@ -28,7 +29,6 @@ from tilemm.frameworks.torch.backend.outline import Outline
 from tilemm.frameworks.torch.backend.replacing import added
 
 _WIDE_RANGES = (torch.bfloat16, torch.float32, torch.float64)  # in float16, an h that is not scaled could overflow
-_RESHAPES = (aten.view.default, aten.reshape.default, aten._unsafe_view.default)
 
 
 class Norm(NamedTuple):
@@ -115,7 +115,7 @@ def _products_after(scaling: Node) -> set[Node]:
 
 def _keeps_the_scale(user: Node, node: Node) -> bool:
     """Whether a row of its result is one of the node's, and grows in step with that."""
-    if user.target not in (*_RESHAPES, CONVERT, aten.mul.Tensor) or value_of(user).dtype not in _WIDE_RANGES:
+    if user.target not in (*RESHAPES, CONVERT, aten.mul.Tensor) or value_of(user).dtype not in _WIDE_RANGES:
         return False
     if user.target is aten.mul.Tensor:  # by a vector, which so cannot hold the scale again
         others = [value_of(arg) for arg in user.all_input_nodes if arg is not node]
