@@ -33,7 +33,7 @@ class Backend(Protocol):
 
 def blank_view(layout: Layout) -> NDArray[Any]:
     """For planning only: a NumPy array with this layout, and no memory behind it."""
-    bits = np.empty(16, f"u{layout.dtype.size}")  # as_strided goes by a type's code, and cannot read e5m2's
+    bits = np.empty(16, f"V{layout.dtype.size}")  # as_strided goes by a type's code, and cannot read e5m2's
     return np.lib.stride_tricks.as_strided(bits, layout.shape, layout.byte_strides).view(layout.dtype.numpy)
 
 

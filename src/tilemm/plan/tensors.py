@@ -17,6 +17,7 @@ class Layout(NamedTuple):
     strides: tuple[int, ...]  # in elements
     dtype: DType
     misalignment: int = 0  # its address modulo VECTOR_BYTES
+    conjugated: bool = False  # its memory holds the conjugates of its values. No plan sees a complex array.
 
     @staticmethod
     def contiguous(shape: Shape, dtype: DType) -> Layout:
