@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from tilemm.errors import COMPILE_BACKEND, DTypeError, TraceError
+from tilemm.errors import COMPILE_BACKEND, TraceError
 from tilemm.interop.base import Adapter
 from tilemm.interop.registry import ADAPTERS, SUPPORTED, find_adapter
 from tilemm.ir.values import Value, as_number
@@ -58,11 +58,9 @@ class Flattened:
             self.add(value.values() if isinstance(value, dict) else value)
         elif (number := as_number(value)) is not None:
             self.key.append(type(value))
-            self.add([number])
+            self.numbers.append(number)
         elif find_adapter(type(value)):
             self.add([value])
-        elif isinstance(value, complex):
-            raise DTypeError(f"An argument is {value}, but complex numbers are not supported.")
         else:
             remedy = f" For a module, use {COMPILE_BACKEND}." if hasattr(value, "named_parameters") else ""
             raise TraceError(

@@ -202,7 +202,7 @@ def _requantises(program: Program) -> bool:
 def _check_no_truncation(own: Sequence[DType], outs: Sequence[Layout], asked: ResultTypes) -> None:
     named = asked if isinstance(asked, tuple) else (asked,) * len(outs)
     for dtype, out, name in zip(own, outs, named, strict=False):
-        if dtype.kind is Kind.FLOAT and out.dtype.kind is not Kind.FLOAT and name is None:
+        if dtype.kind is Kind.FLOAT and out.dtype.kind < Kind.FLOAT and name is None:
             raise DTypeError(
                 f"The result is {dtype}, and an out of {out.dtype} would truncate it. "
                 f"If that is meant, say so with out_dtype or .astype('{out.dtype}')."
