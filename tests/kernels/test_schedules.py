@@ -154,3 +154,15 @@ def test_a_tile_spans_heads(backend, function, width, order, tiling, multicast):
     args = x, w, integers(heads, width), integers(m, heads, width, seed=1), integers(m, seed=2)
     assert "across heads" in str(plan_of(function, args, choose=lambda *_: (Schedule(tiling), "")))
     assert_exact(backend.run(function, *args), function(*map(wide, args)))
+
+
+def _masked_pair(a, b, c, d, mask):
+    both = tm.where(mask, a @ b, c @ d)
+    return both, both > 0
+
+
+@pytest.mark.parametrize("tile", [(64, 16, 64), (128, 208, 64)])
+def test_no_box_of_single_bytes_starts_off_a_vector(tile):
+    a, b, mask = integers(128, 64), integers(64, 416, order="F"), np.ones((128, 416), bool)
+    with pytest.raises(tm.OptionError, match="multiple of 32 where TMA moves single bytes"):
+        plan_of(_masked_pair, (a, b, a + 1, b + 1, mask), kernel=tm.Config("wgmma", tile=tile))

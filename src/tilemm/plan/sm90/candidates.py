@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilemm.ir.dtypes import Kind
 from tilemm.kernels.epilogue.generator import Role
-from tilemm.kernels.kernel import ceil_div
+from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
 from tilemm.kernels.sm90.config import (
     GROUP_ROWS,
     MAX_ACCUMULATOR_REGISTERS,
@@ -112,7 +112,7 @@ def _tiles(traits: Traits, tilings: Tilings, target: Target, pinned: Config) -> 
         splits = [SplitK(count, in_cluster=True) for count in _CLUSTER_SPLITS if tiling.splits_in_cluster]
         room = target.shared_bytes - config.fixed_bytes
         fitting = tuple(split_k for split_k in splits if inbox_bytes(split_k, config) <= room)
-        tiles.append(_Tile(config, _broken_limit(config, target, pinned), missing, fitting))
+        tiles.append(_Tile(config, _broken_limit(config, traits, target, pinned), missing, fitting))
     return tiles
 
 
@@ -141,7 +141,7 @@ def _tilings_of(pinned: Config, target: Target, line: int) -> Tilings:
     return Tiling(m, n, 1 if m % (2 * GROUP_ROWS) else 2), Tiling(m, n, 2, ping_pong=True)
 
 
-def _broken_limit(config: WgmmaConfig, target: Target, pinned: Config) -> str | None:
+def _broken_limit(config: WgmmaConfig, traits: Traits, target: Target, pinned: Config) -> str | None:
     tiling = config.tiling
     if config.loop_registers > MAX_ACCUMULATOR_REGISTERS:
         return f"its accumulators take {config.loop_registers} registers, and the limit is {MAX_ACCUMULATOR_REGISTERS}"
@@ -151,6 +151,8 @@ def _broken_limit(config: WgmmaConfig, target: Target, pinned: Config) -> str | 
         return f"its tile's N must be a multiple of {16 * config.products.loops} for integers"
     if config.tile_n % 8:
         return "its tile's N must be a multiple of 16 where two products share it"
+    if any(config.tile_n * dtype.size % VECTOR_BYTES for dtype in traits.moved_by_tma(config)):
+        return f"its tile's N must be a multiple of {16 * config.products.count} where TMA moves single bytes"
     if not config.b_k_major and config.loop_n % 32:
         return f"its tile's N must be a multiple of {32 * config.products.loops} where B is not contiguous along K"
     if pinned.stages and not 2 <= pinned.stages <= MAX_STAGES:

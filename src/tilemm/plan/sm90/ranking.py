@@ -12,8 +12,8 @@ import numpy as np
 
 from tilemm.errors import OptionError
 from tilemm.fusion.chain import Joined
-from tilemm.kernels.kernel import VECTOR_BYTES
-from tilemm.kernels.sm90.config import Tiling
+from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
+from tilemm.kernels.sm90.config import GROUP_ROWS, Tiling
 from tilemm.options import Config
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.sm90 import cost
@@ -56,10 +56,10 @@ class Ranking(Sequence[Schedule]):
 
 
 def ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> Sequence[Schedule]:
-    return _ranked(_placeless(problem), target, pinned, batch_invariant)
+    return _ranked(_with_rounded_m(_placeless(problem)), target, pinned, batch_invariant)
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def _ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> Ranking:
     listed = candidates(problem, target, pinned, batch_invariant)
     has_menu = 1 < problem.m <= _MENU_ROWS[-1] and not pinned.tile
@@ -112,6 +112,13 @@ def _anywhere(tensor: Tensor, buffer: int = 0) -> Tensor:
 def _with_m(problem: Problem, m: int) -> Problem:
     mergings = tuple(merging if merging.reduced[2] else replace(merging, m=m) for merging in problem.mergings)
     return replace(problem, m=m, mergings=mergings)
+
+
+def _with_rounded_m(problem: Problem) -> Problem:
+    """Heights that need the same tiles share a ranking, which is most of the time that a new M takes."""
+    if problem.m <= 2 * GROUP_ROWS:  # it may be swapped, and the kernel then depends on M's alignment
+        return problem
+    return _with_m(problem, ceil_div(problem.m, GROUP_ROWS) * GROUP_ROWS)
 
 
 def _with_any_m(problem: Problem) -> Problem:

@@ -7,6 +7,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
+from tilemm.ir.dtypes import DType
 from tilemm.kernels.common.methods import Method
 from tilemm.kernels.epilogue.generator import Epilogue, Role
 from tilemm.kernels.kernel import VECTOR_BYTES
@@ -94,6 +95,12 @@ class Traits:
 
     def config(self, tiling: Tiling, target: Target, stages: int | None = None) -> WgmmaConfig:
         return _config(self, tiling, target.shared_bytes, stages)
+
+    def moved_by_tma(self, config: WgmmaConfig) -> list[DType]:
+        """The types of the epilogue's arrays whose boxes start at a tile's first column."""
+        outputs = self.epilogue.formula.outputs if config.store is Store.TMA else ()
+        stored = [output.dtype for number, output in enumerate(outputs) if config.panelled_results >> number & 1]
+        return stored + [spec.dtype for spec in self.epilogue.inputs if spec.role is Role.FETCHED]
 
 
 def fetched(problem: Problem, epilogue: Epilogue) -> list[Tensor]:
