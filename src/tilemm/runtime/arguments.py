@@ -55,7 +55,7 @@ class Flattened:
             self.key.append(value)
         elif isinstance(value, pytree.NESTS):
             self.key.append(pytree.outline(value))
-            self.add(value.values() if isinstance(value, dict) else value)
+            self.add([item for _, item in pytree.items(value)])
         elif (number := as_number(value)) is not None:
             self.key.append(type(value))
             self.numbers.append(number)
@@ -65,7 +65,7 @@ class Flattened:
             remedy = f" For a module, use {COMPILE_BACKEND}." if hasattr(value, "named_parameters") else ""
             raise TraceError(
                 f"An argument is a {type(value).__module__}.{type(value).__qualname__}. Arguments can be {SUPPORTED} "
-                f"arrays, numbers, bools, strings, None, and tuples, lists or dicts of those.{remedy}"
+                f"arrays, quantised ones, numbers, bools, strings, None, and tuples, lists or dicts of those.{remedy}"
             )
 
 
