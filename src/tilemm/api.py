@@ -140,7 +140,7 @@ def _fused(binder: Binder, options: Options) -> Fused:
 
     def source(*args: Any, arch: str = "sm_90a", out: Any = None, **kwargs: Any) -> str:
         target = typical_target(arch)
-        bound = _on_plain_arrays(functools.partial(binder.bind, dtype=options.out_dtype), args, kwargs, out)
+        bound = _on_plain_arrays(dispatcher.bind, args, kwargs, out)
         return plan(bound.chain, bound.layouts, target, options).source()
 
     def with_options(**changes: Any) -> Fused:

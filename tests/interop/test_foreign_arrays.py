@@ -64,8 +64,8 @@ def test_refusals():
         tm.matmul(Packed(a), Packed(a), out=Packed(read_only))
     with pytest.raises(tm.DTypeError, match="Packed array and b is a NumPy array"):
         tm.matmul(Packed(a), a)
-    with pytest.raises(tm.DTypeError, match="complex128"):
-        tm.matmul(Packed(a + 0j), Packed(a + 0j))
+    with pytest.raises(tm.DTypeError, match="imaginary part"):
+        tm.matmul(Packed(a + 0j), Packed(a + 0j), out=Packed(a))
     with pytest.raises(tm.DTypeError, match="mask"):
         tm.matmul(Described(SimpleNamespace(__cuda_array_interface__={"mask": a})), a)
 

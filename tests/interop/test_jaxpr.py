@@ -256,7 +256,7 @@ def test_new_sizes_numbers_and_weak_types_are_heeded(monkeypatch):
         (lambda x: lax.scan(lambda c, row: (c + row, c), x[0], x)[1], tm.TraceError, "Python loop"),
         (lambda x: jax.debug.print("{}", x) or jnp.exp(x), tm.TraceError, "debug"),
         (lambda x: jnp.exp(x) * np.arange(81.0).reshape(9, 9), tm.TraceError, r"\(9, 9\).*as an argument"),
-        (lambda x: jnp.exp(x * 1j), tm.DTypeError, "complex64"),
+        (lambda x: x.astype(jnp.int4), tm.DTypeError, "int4"),
         (lambda x: jnp.dot(x, x, precision="BF16_BF16_F32"), tm.TraceError, "algorithm"),
         (lambda x: jnp.exp(x).shape[0], tm.TraceError, "Return arrays"),
         (lambda x: jnp.exp(x) * np.random.rand(), tm.TraceError, "random number"),

@@ -11,7 +11,7 @@ from harness import assert_exact, wide
 
 import tilemm as tm
 from tilemm.ir.dtypes import FLOAT32, INT32
-from tilemm.ir.ops import OPS
+from tilemm.ir.ops import OPS, complexes
 from tilemm.ir.primitives import PRIMITIVES
 from tilemm.ir.values import apply
 from tilemm.testing.accuracy import ulp
@@ -119,7 +119,11 @@ def test_these_tests_reach_every_op(backend):
         }
 
     reached = ops_of(all_of([*SMOOTH.values(), *UNARY], 1), FLOAT32, 2) | ops_of(all_of(BINARY + BITWISE, 2), INT32, 3)
-    assert reached - set(PRIMITIVES) == set(OPS) - {"mix", "copysign", *(f"{name}_slope" for name in SLOPED)}
+    assert reached - set(PRIMITIVES) == set(OPS) - {op.name for op in complexes.TABLE} - {
+        "mix",
+        "copysign",
+        *(f"{name}_slope" for name in SLOPED),
+    }
 
 
 @pytest.mark.parametrize("dtype", [tm.float16, tm.bfloat16], ids=str)

@@ -50,7 +50,7 @@ def test_in_the_function(function, error, message):
         (lambda: tm.matmul(X, W.T, out=np.empty((4, 6)), out_dtype="float16"), tm.DTypeError, "out is float64"),
         (lambda: tm.matmul(X, W.T, out=3), tm.DTypeError, "out is a int"),
         (lambda: tm.matmul(X, torch.ones(8, 2).half()), tm.DTypeError, "a is a NumPy array and b is a torch array"),
-        (lambda: tm.matmul(X.astype(complex), W.T), tm.DTypeError, "complex128.*not supported"),
+        (lambda: tm.matmul(X.astype("m8[s]"), W.T), tm.DTypeError, "timedelta64.*not supported"),
         (lambda: tm.matmul(X > 0, W.T > 0), tm.DTypeError, "bool, which cannot be multiplied"),
         (lambda: tm.matmul(np.ma.masked_array(X), W.T), tm.DTypeError, "mask would be lost"),
         (lambda: tm.matmul([[1]], [[1]]), tm.TraceError, "None of the arguments is an array"),

@@ -21,6 +21,7 @@ np.conj(m), m.conj(), m.conjugate(), np.round(m, 2), np.around(m * 99, -1), m.ro
 np.nan_to_num(q), np.nan_to_num(q, nan=1, posinf=2, neginf=3), np.isclose(q, q + 1e-9), np.isclose(q, q, equal_nan=True)
 np.select([m < -1, m > 0], [m, 2], 7), np.polyval(v, m), np.polyval([1, 2, 3], m), m * [1, 2, 3, 4], m @ (1., 2, 3, 4)
 np.multiply.outer(v, m), np.subtract.outer(i, i), np.add(m, v, dtype=np.float32), np.maximum(m, [0.0, 1, 0, 1])
+np.angle(m + 1j * v), np.angle(m, deg=True), np.iscomplex(m + 1j * (v > 0)), np.isreal(m), np.conjugate(m * 1j)
 m * np.iscomplexobj(m) + np.isrealobj(m), m.astype(np.float64, copy=False), m * m.itemsize + m.nbytes
 """
 SHAPES = """

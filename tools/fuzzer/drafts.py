@@ -60,7 +60,7 @@ class Draft:
 
     def wide_type(self, dtype: str) -> str:
         """In which the library computes what tilemm promises."""
-        return "float64" if "float" in dtype else self.aim.types.product
+        return "complex128" if "complex" in dtype else "float64" if "float" in dtype else self.aim.types.product
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.values[name].shape)
@@ -89,6 +89,12 @@ class Draft:
         else:
             values = self._generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
         return self._argument(values, dtype, column_major, self.has_gradients and rng.random() < 0.7)
+
+    def complex_array(self, *shape: int, depth: int = 0) -> str:
+        """A new argument, with parts of the product's type."""
+        real, imag = self._generator.integers(-1, 2, (2, *shape))
+        values = (real + 1j * imag) * (self._generator.random(shape) < (8 / depth**0.5 if depth else 1))
+        return self._argument(values, np.result_type(self.aim.types.a, np.complex64).name, None, False)
 
     def writable(self, *shape: int) -> str:
         """A new argument that lines can change in place."""
@@ -148,7 +154,7 @@ class Draft:
         found = self.library.to_numpy(value)
         if not found.size or (self.live and found.size > max(_MOST_ELEMENTS, self.numpy(self.live[0]).size)):
             raise Rejected
-        if found.dtype.kind == "f" and not (abs(found) <= _LARGEST).all():
+        if found.dtype.kind in "fc" and not (abs(found) <= _LARGEST).all():
             raise Rejected
         if found.dtype.kind == "f" and exact and (found % _FINEST).any():
             raise Rejected

@@ -209,7 +209,7 @@ class Torch(NumPy):
         return argument.stored(lambda whole: torch.from_numpy(whole).to(wanted).to(device)).detach()
 
     def to_numpy(self, array: Any) -> np.ndarray:
-        wide = array.detach().cpu().double() if array.is_floating_point() else array.cpu()
+        wide = array.detach().cpu().double() if array.is_floating_point() else array.detach().cpu().resolve_conj()
         return wide.numpy().astype(str(array.dtype).removeprefix("torch."))
 
     def modes(self) -> AbstractContextManager[Any]:

@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any
 
 from tilemm.autodiff.saved_softmax import SavedSoftmax
+from tilemm.ir.dtypes import Kind
 from tilemm.ir.primitives import Array, Assemble, Broadcast, Convert
 from tilemm.ir.rules import Piece
 from tilemm.ir.subscripts import Shape, are_disjoint
@@ -80,6 +81,8 @@ class Adjoints:
                 continue
             terms = self._terms.setdefault(arg, [])  # reached, even if by a derivative of zero
             term = None if gradient is None else node.op.derivative(number, gradient, out, *args)
+            if isinstance(term, ArrayValue):
+                term = _in_kind_of(term, args[node.args.index(arg)])
             if isinstance(term, Piece):
                 self._pieces.setdefault(arg, []).append(term)
             elif term is not None:
@@ -99,6 +102,13 @@ class Adjoints:
             if (rebuilt := softmax.rebuilt(self._scope, self._known, term)) is not None:
                 return rebuilt
         return term
+
+
+def _in_kind_of(term: Any, value: ArrayValue) -> Any:
+    """A gradient is complex just where its value is."""
+    if value.type_.kind is not Kind.COMPLEX:
+        return term.ops.real(term)
+    return term if term.type_.kind is Kind.COMPLEX else term.converted(value.type_)
 
 
 def _summed_to(term: ArrayValue, wanted: Shape) -> ArrayValue:

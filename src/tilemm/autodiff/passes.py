@@ -54,8 +54,13 @@ class Gradient:
         numbers: Sequence[Any],
         wanted: Collection[int],
         any_size: bool = False,
+        conjugates: bool = True,
     ) -> None:
-        """The shapes and the numbers are those of any one call. `any_size` forgoes what pays only at some sizes."""
+        """The shapes and the numbers are those of any one call. `any_size` forgoes what pays only at some sizes.
+
+        With `conjugates` a complex gradient points uphill, as in torch and TensorFlow. JAX's is the conjugate of that.
+        """
+        self._conjugates = conjugates
         for identity in (multiply_out_powers, merge_transposes):  # a square's derivative is cheaper than a power's
             program = with_identity(program, identity)
         shapes = infer_shapes(program, array_shapes)
@@ -137,8 +142,12 @@ class Gradient:
         for result, has_gradient in zip(self._results, given, strict=True):
             array = scope.array("a result's gradient", scope.nodes[result].dtype, scope.shapes[result])
             if has_gradient and result in self._active:
-                seeds.setdefault(result, []).append(scope.wrap(array))
-        return scope, adjoints, adjoints.propagate(seeds)
+                seeds.setdefault(result, []).append(scope.wrap(self._conjugated(scope, array)))
+        gradients = adjoints.propagate(seeds)
+        return scope, adjoints, {number: self._conjugated(scope, node) for number, node in gradients.items()}
+
+    def _conjugated(self, scope: Scope, gradient: int) -> int:
+        return scope.pointwise("conj", gradient) if self._conjugates else gradient
 
 
 def _rounded_for_operands(nodes: Sequence[Node], results: Iterable[int], unrounded: dict[int, DType]) -> Program:
@@ -180,17 +189,17 @@ def _active_nodes(nodes: Sequence[Node], used: Collection[int], wanted: Collecti
     for position in sorted(used):
         node = nodes[position]
         is_wanted = isinstance(node.op, Array) and node.op.number in wanted
-        deciding = node.dtype.kind is Kind.BOOL or (isinstance(node.op, Reduce) and node.dtype.kind is not Kind.FLOAT)
+        deciding = node.dtype.kind is Kind.BOOL or (isinstance(node.op, Reduce) and not node.dtype.is_inexact)
         if isinstance(node.op, Detach) or deciding or not (is_wanted or touched.intersection(node.reads)):
             continue
         touched.add(position)
         narrow = node.dtype.kind is Kind.FLOAT and node.dtype.size == 1
-        if narrow or (isinstance(node.op, Product) and node.dtype.kind is not Kind.FLOAT):
+        if narrow or (isinstance(node.op, Product) and not node.dtype.is_inexact):
             raise DTypeError(
                 f"{node.place}: {node.name} is {node.dtype} and depends on an array that requires a gradient, but "
                 "gradients do not pass through 8-bit floats or integer products. Detach that array, or use 16 bits."
             )
-        if node.dtype.kind is Kind.FLOAT and (is_wanted or active.intersection(node.reads)):
+        if node.dtype.is_inexact and (is_wanted or active.intersection(node.reads)):
             active.add(position)
     return active
 

@@ -81,7 +81,7 @@ class ForeignAdapter(Adapter):
 
     def describe(self, array: Any, name: str) -> Description:
         address, layout, device, *_ = self.memory_of(array)
-        if address % layout.dtype.size:
+        if address % layout.dtype.real.size:
             raise DTypeError(f"The elements of {name} are not aligned to their size. Copy it first.")
         if hasattr(array, "__array_namespace__"):
             self._homes[device] = array.__array_namespace__(), getattr(array, "device", None)

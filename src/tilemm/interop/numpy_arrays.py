@@ -30,10 +30,14 @@ class NumpyAdapter(Adapter):
     truncates_into_out = False
 
     def read(self, array: Any) -> tuple[Any, int, tuple[Any, ...]]:
-        if not (array.dtype.isnative and array.flags.aligned):
-            array = array.astype(array.dtype.newbyteorder("="))
+        dtype = array.dtype
+        # NumPy aligns a complex array only to its parts, so a stride can end between two of them.
+        if not (dtype.isnative and array.flags.aligned) or (
+            dtype.kind == "c" and math.gcd(*array.strides) % dtype.itemsize
+        ):
+            array = array.astype(dtype := dtype.newbyteorder("="))
         address = array.ctypes.data
-        return array, address, (type(array), array.shape, array.strides, array.dtype, address % VECTOR_BYTES)
+        return array, address, (type(array), array.shape, array.strides, dtype, address % VECTOR_BYTES)
 
     def describe(self, array: Any, name: str) -> Description:
         if hasattr(array, "mask"):

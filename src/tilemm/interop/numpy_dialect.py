@@ -32,6 +32,9 @@ class NumpyStandIn(ArrayStandIn):
     def __int__(self) -> int:  # type: ignore[override]
         return int(self._value())
 
+    def __complex__(self) -> complex:  # type: ignore[override]
+        return complex(self._value())
+
     def __index__(self) -> int:
         return operator.index(self._value())
 

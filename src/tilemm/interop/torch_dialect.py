@@ -19,7 +19,7 @@ from tilemm.interop import aten
 from tilemm.interop.torch_functions import attach_custom_gradients
 from tilemm.interop.torch_internals import is_any_autocast_enabled, tensor_without_memory
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import DType, Kind, resolve
+from tilemm.ir.dtypes import DType, resolve
 from tilemm.tracing import arranging, functions, spellings
 from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.stand_ins import ArrayStandIn
@@ -58,7 +58,7 @@ class TensorStandIn(ArrayStandIn, torch.Tensor):  # type: ignore[misc]
 
     def __new__(cls, scope: Any, node: int) -> Any:
         dtype = scope.nodes[node].dtype
-        tracked = dtype.kind is Kind.FLOAT and torch.is_grad_enabled()  # so that an autograd.Function leaves its mark
+        tracked = dtype.is_inexact and torch.is_grad_enabled()  # so that an autograd.Function leaves its mark
         return tensor_without_memory(cls, scope.shapes[node], dtype=getattr(torch, dtype.name), requires_grad=tracked)
 
     @classmethod
@@ -170,6 +170,9 @@ class TensorStandIn(ArrayStandIn, torch.Tensor):  # type: ignore[misc]
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def __index__(self) -> int:
         return operator.index(self.item())
 
@@ -177,7 +180,7 @@ class TensorStandIn(ArrayStandIn, torch.Tensor):  # type: ignore[misc]
     def requires_grad(self) -> bool:
         """torch's checkpoint asks, and any answer will do there. One trace serves calls for which it differs."""
         if str(sys._getframe(1).f_globals.get("__name__")).startswith("torch."):
-            return self.type_.kind is Kind.FLOAT
+            return self.type_.is_inexact
         return bool(self.__getattr__("requires_grad"))
 
 

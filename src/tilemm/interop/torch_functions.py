@@ -13,6 +13,7 @@ from tilemm.interop.torch_internals import count_results, without_subclass_overr
 from tilemm.ir.builder import user_place
 from tilemm.ir.primitives import CustomGradient, Detach, Upstream
 from tilemm.ir.values import ArrayValue
+from tilemm.tracing.functions import conj
 
 
 def attach_custom_gradients(made: list[Any]) -> None:
@@ -54,9 +55,9 @@ def _attach(context: Any, results: dict[int, Any]) -> None:
         with torch.no_grad(), scope.uncounted():
             value = scope.add(Detach(), (result.node,), result.type_, result.label)
             upstream = scope.add(Upstream(), (value,), result.type_)
-            try:
-                gradients = _backward(context, results, number, scope.wrap(upstream), inputs)
-                links = [(CustomGradient(), x, (upstream, g.node)) for x, g in gradients]
+            try:  # torch's complex gradients are the conjugates of those that the IR's rules pass on
+                gradients = _backward(context, results, number, conj(scope.wrap(upstream)), inputs)
+                links = [(CustomGradient(), x, (upstream, conj(g).node)) for x, g in gradients]
             except Exception as error:  # any code can be there, and a call with no gradient does not need it
                 links = [(CustomGradient(_refusal(context, error)), x, ()) for x in inputs.values()]
             for op, x, more in links:

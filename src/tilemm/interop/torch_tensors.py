@@ -164,6 +164,7 @@ class TorchAdapter(Adapter):
                 array.dtype,
                 array.device,
                 address % VECTOR_BYTES,
+                array.is_conj(),
                 _gradient_mode(array),
             )
         except RuntimeError:
@@ -175,7 +176,8 @@ class TorchAdapter(Adapter):
             raise Diverted("torch.calls")
         if array.device.type not in ("cpu", "cuda"):
             raise DeviceError(f"{name} is on {array.device}. Move it to the CPU or a CUDA device.")
-        layout = Layout(tuple(array.shape), array.stride(), resolve(array.dtype, name), array.data_ptr() % VECTOR_BYTES)
+        misalignment = array.data_ptr() % VECTOR_BYTES
+        layout = Layout(tuple(array.shape), array.stride(), resolve(array.dtype, name), misalignment, array.is_conj())
         if (
             0 not in layout.shape
             and array.storage_offset() * layout.dtype.size + layout.span[1] > array.untyped_storage().nbytes()

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Self
 
-from tilemm.ir.dtypes import NUMBER_TYPES, DType
+from tilemm.ir.dtypes import NUMBER_TYPES, DType, Kind
 from tilemm.ir.graph import Guard, Node, Program, sources, without_views
 from tilemm.ir.host_numbers import checked_real, number_function
 from tilemm.ir.ops import OPS
@@ -121,6 +121,8 @@ class Builder(Graph):
         return made.get(number, number)
 
     def pointwise(self, function: str, *args: int) -> int:
+        if function in ("real", "conj") and self.nodes[args[0]].dtype.kind is not Kind.COMPLEX:
+            return args[0]
         if all(arg in self.values for arg in args):
             return self._on_host(function, args)
         return self.add(Pointwise(function), args, self.pointwise_type(function, args))
@@ -142,4 +144,6 @@ class Builder(Graph):
             # Whether an int to an int's power is an int depends on the exponent's sign.
             self.specialise(self.pointwise("less", args[1], self.literal(0)))
         value = number_function(OPS[function], list(map(type, values)))(*values)
-        return self._add_number(Pointwise(function), args, checked_real(value))
+        return self._add_number(
+            Pointwise(function), args, value if function == "complex" else checked_real(value, values)
+        )

@@ -17,6 +17,7 @@ class Kind(IntEnum):
     BOOL = 0
     INTEGER = 1
     FLOAT = 2
+    COMPLEX = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +51,21 @@ class DType:
         """The type in which a value is held between its load and its store."""
         return FLOAT32 if self.is_short_float else self
 
+    @property
+    def is_inexact(self) -> bool:
+        """Floats and complex numbers, which are the types that have gradients."""
+        return self.kind >= Kind.FLOAT
+
+    @property
+    def real(self) -> DType:
+        """The type of each part of a complex array. Any other is its own."""
+        return {COMPLEX64: FLOAT32, COMPLEX128: FLOAT64}.get(self, self)
+
+    @property
+    def complex(self) -> DType:
+        """The complex type that an array of this one gives with a complex number."""
+        return COMPLEX128 if self.real is FLOAT64 else COMPLEX64
+
 
 ResultTypes = DType | tuple[DType | None, ...] | None  # that a caller asks of a function
 
@@ -68,15 +84,22 @@ FLOAT16 = DType("float16", Kind.FLOAT, "f16", 2)
 BFLOAT16 = DType("bfloat16", Kind.FLOAT, "bf16", 2)
 FLOAT32 = DType("float32", Kind.FLOAT, "float", 4)
 FLOAT64 = DType("float64", Kind.FLOAT, "double", 8)
+# No kernel sees these: see fusion/rewrites/complexes.py.
+COMPLEX64 = DType("complex64", Kind.COMPLEX, "", 8)
+COMPLEX128 = DType("complex128", Kind.COMPLEX, "", 16)
 
 _INTEGERS = (INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64)
-ARRAY_TYPES = {t.name: t for t in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, E4M3, E5M2, *_INTEGERS, BOOL)}
+ARRAY_TYPES = {
+    t.name: t for t in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64, E4M3, E5M2, *_INTEGERS, BOOL, COMPLEX64, COMPLEX128)
+}
 NUMBER_TYPES: dict[type, DType] = {
     bool: DType("Python bool", Kind.BOOL, "", 1, is_number=True),
     int: DType("Python int", Kind.INTEGER, "", 8, is_number=True),
     float: DType("Python float", Kind.FLOAT, "", 8, is_number=True),
+    complex: DType("Python complex", Kind.COMPLEX, "", 16, is_number=True),
 }
-_DEFAULTS = {Kind.BOOL: BOOL, Kind.INTEGER: INT64, Kind.FLOAT: FLOAT32}
+PLAIN_TYPES: dict[Kind, Any] = {dtype.kind: plain for plain, dtype in NUMBER_TYPES.items()}
+_DEFAULTS = {Kind.BOOL: BOOL, Kind.INTEGER: INT64, Kind.FLOAT: FLOAT32, Kind.COMPLEX: COMPLEX64}
 
 
 def resolve(spec: object, what: str) -> DType:
@@ -105,10 +128,18 @@ def promote(values: Sequence[tuple[DType, int]]) -> DType:
         [dtype for dtype, ndim in values if ndim == 0 and not dtype.is_number],
         [_DEFAULTS[dtype.kind] for dtype, _ in values if dtype.is_number],
     )
-    return max((reduce(_promote_pair, rank) for rank in ranks if rank), key=lambda dtype: dtype.kind)
+    return reduce(_promote_ranks, (reduce(_promote_pair, rank) for rank in ranks if rank))
+
+
+def _promote_ranks(higher: DType, lower: DType) -> DType:
+    if (higher.kind, lower.kind) == (Kind.FLOAT, Kind.COMPLEX):
+        return higher.complex
+    return lower if lower.kind > higher.kind else higher
 
 
 def _promote_pair(a: DType, b: DType) -> DType:
+    if Kind.COMPLEX in (a.kind, b.kind):
+        return COMPLEX128 if FLOAT64 in (a.real, b.real) else COMPLEX64
     if a is b or a.kind is not b.kind:
         return max(a, b, key=lambda dtype: dtype.kind)
     if a.kind is Kind.INTEGER:
@@ -131,7 +162,7 @@ PRODUCT_TYPES = {
 def product_type(a: DType, b: DType, a_name: str, b_name: str) -> DType:
     """The `.dtype` of a product. It is summed in that type's `compute`."""
     for dtype, name in ((a, a_name), (b, b_name)):
-        if dtype not in PRODUCT_TYPES:
+        if dtype.real not in PRODUCT_TYPES:
             supported = ", ".join(t.name for t in PRODUCT_TYPES)
             raise DTypeError(f"{name} is {dtype}, which cannot be multiplied. Convert it to one of {supported}.")
     if a is not b and not (a.size == b.size == 1 and a.kind is b.kind):
@@ -139,4 +170,4 @@ def product_type(a: DType, b: DType, a_name: str, b_name: str) -> DType:
             f"{a_name} @ {b_name} needs operands of one type, but {a_name} is {a} and {b_name} is {b}. "
             "Convert one of them before the call."
         )
-    return PRODUCT_TYPES[a]
+    return a if a.kind is Kind.COMPLEX else PRODUCT_TYPES[a]

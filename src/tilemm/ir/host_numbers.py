@@ -6,6 +6,7 @@ reuses its graph, which is just what a guard needs.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -25,13 +26,15 @@ _PLAIN = {dtype: kind for kind, dtype in NUMBER_TYPES.items()}
 def number_function(op: Op, kinds: Sequence[type]) -> Callable[..., Any]:
     """What `op` does to Python numbers of these types."""
     function = op.python or op.numpy
+    if complex in kinds:
+        op.check_takes_complex()
     if getattr(function, "__module__", None) in ("_operator", "builtins"):
         return function
 
     def through_numpy(*values: float) -> Any:
         arrays = [np.asarray(kind(value)) for kind, value in zip(kinds, values, strict=True)]
         if op.rule is Rule.FLOAT:
-            arrays = [array.astype(np.float64) for array in arrays]
+            arrays = [array.astype(np.result_type(array, np.float64)) for array in arrays]
         with np.errstate(all="ignore"):
             return np.asarray(function(*arrays)).item()
 
@@ -43,9 +46,10 @@ def _giving_a_bool(function: Callable[..., Any]) -> Callable[..., bool]:
     return lambda *values: bool(function(*values))
 
 
-def checked_real(value: Any) -> Any:
-    if isinstance(value, complex):
-        raise DTypeError(f"A power of numbers gave {value}, and complex numbers are not supported.")
+def checked_real(value: Any, args: Sequence[Any]) -> Any:
+    """A node has one type, whatever values a call supplies."""
+    if isinstance(value, complex) and not any(isinstance(arg, complex) for arg in args):
+        raise DTypeError(f"A power of real numbers gave {value}. If that is meant, add 0j to its base.")
     return value
 
 
@@ -99,7 +103,10 @@ class Numbers:
             values[node] = supplied[position]
         for node, function, args in self._steps:
             if function is not None:
-                values[node] = checked_real(function(*[values[arg] for arg in args]))
+                given = [values[arg] for arg in args]
+                values[node] = function(*given)
+                if function is operator.pow:
+                    checked_real(values[node], given)
             elif self._text(node, values[node]) != args:
                 return None
         return values

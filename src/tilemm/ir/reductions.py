@@ -42,7 +42,7 @@ def axes_at_once(axes: Axes, ndim: int) -> int:
 
 
 def _sum_type(dtype: DType) -> DType:
-    return dtype.compute if dtype.kind is Kind.FLOAT or dtype is UINT64 else INT64
+    return dtype.compute if dtype.is_inexact or dtype is UINT64 else INT64
 
 
 def _float_type(dtype: DType) -> DType:

@@ -15,6 +15,8 @@ def convert(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """`values` in `dtype`, rounded once. Floats saturate on their way to float8 and to integers."""
     if values.dtype == dtype.numpy:
         return values
+    if values.dtype.kind == "c" and dtype.kind in (Kind.INTEGER, Kind.FLOAT):
+        return convert(values.real, dtype)
     with np.errstate(all="ignore"):
         if dtype.is_short_float:
             values = _to_float32_odd(values)

@@ -12,7 +12,7 @@ import numpy as np
 
 from tilemm.errors import COMPILE_BACKEND, DTypeError, ShapeError, TraceError
 from tilemm.ir.builder import Builder, user_place
-from tilemm.ir.dtypes import ARRAY_TYPES, INT32, INT64, DType, Kind, product_type
+from tilemm.ir.dtypes import ARRAY_TYPES, INT32, INT64, PLAIN_TYPES, DType, Kind, product_type
 from tilemm.ir.host_numbers import number_function
 from tilemm.ir.ops import OPS
 from tilemm.ir.primitives import Broadcast, Index, Matmul, Position, Reduce, Reshape, Transpose, Zeros
@@ -63,14 +63,14 @@ class Scope(Builder):
         return self.add(Matmul(precision), (a, b), INT64 if (dtype, result) == (INT32, INT64) else dtype)
 
 
-def as_number(value: object) -> float | None:
-    """`value` as a plain Python bool, int or float, or None if it is no real number."""
+def as_number(value: object) -> Any:
+    """`value` as a plain Python bool, int, float or complex, or None if it is no number."""
     if isinstance(value, Value):  # a stand-in passes for a number
         return None
     if isinstance(value, np.generic):
         dtype = ARRAY_TYPES.get(value.dtype.name)
-        return None if dtype is None else {Kind.BOOL: bool, Kind.INTEGER: int}.get(dtype.kind, float)(value)
-    for kind in (bool, int, float):
+        return None if dtype is None else PLAIN_TYPES[dtype.kind](value)
+    for kind in PLAIN_TYPES.values():
         if isinstance(value, kind):
             return kind(value)
     return None
@@ -132,8 +132,8 @@ def _literal(scope: Scope, what: str, value: object) -> int:
         return scope.constant(number)
     if isinstance(value, list | tuple) and (array := scope.from_list(value)) is not None:
         return array
-    if isinstance(value, complex | np.generic):
-        raise DTypeError(f"{user_place()}: {what} got {value!r}. Numbers must be bools, ints or floats.")
+    if isinstance(value, np.generic):
+        raise DTypeError(f"{user_place()}: {what} got {value!r}. Numbers must be bools, ints, floats or complex.")
     if hasattr(value, "shape"):
         raise captured(what, value)
     raise TraceError(f"{user_place()}: {what} needs arrays or numbers, and got {type(value).__name__}.")
@@ -220,6 +220,9 @@ class NumberValue(Value):
 
     def __float__(self) -> float:
         return float(self._value())
+
+    def __complex__(self) -> complex:
+        return complex(self._value())
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self._value(), digits)
@@ -309,6 +312,8 @@ class ArrayValue(Value):
         """In a type that promotion gave it, or another float's. Unlike `converted`, it is not rounded."""
         if self.type_ is dtype:
             return self
+        if self.type_.kind is Kind.COMPLEX:
+            return self.converted(dtype)
         return self.scope.wrap(self.scope.add(Broadcast(), (self.node, self.node), dtype, self.label))
 
     def position(self, axis: int) -> Any:
@@ -326,6 +331,10 @@ class ArrayValue(Value):
     def reduced(self, kind: str, axes: tuple[int, ...], *others: Value) -> Any:
         """The axes stay, with size 1. More of them than one kernel can reduce take several nodes."""
         scope, node = self.scope, self.node
+        if self.type_.kind is Kind.COMPLEX and kind != "sum":
+            raise DTypeError(
+                f"{user_place()}: {kind} needs an order, and {self.label} is complex. Take its .real or abs() first."
+            )
         while True:
             count, dtype = axes_at_once(axes, self.ndim), REDUCTIONS[kind].result_type(scope.nodes[node].dtype)
             args = (node, *(other.node for other in others))

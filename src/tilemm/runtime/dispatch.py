@@ -13,6 +13,7 @@ from typing import Any
 
 from tilemm.autodiff.passes import Gradient
 from tilemm.errors import ShapeError, TraceError
+from tilemm.fusion.rewrites.complexes import has_complex_values
 from tilemm.interop.base import QuickReader
 from tilemm.interop.registry import ADAPTERS
 from tilemm.ir.primitives import Number
@@ -128,10 +129,19 @@ class Dispatcher:
             results = ready.runner.run(addresses, scalars)
         return ready.returned(results)
 
+    def bind(
+        self, args: Any, kwargs: Any, out: Any, flat: Flattened | None = None, dialect: Dialect | None = None
+    ) -> Binding:
+        binding = self.binder.bind(args, kwargs, out, self.options.out_dtype, flat, dialect)
+        if not (self.options.batch_invariant and has_complex_values(program := binding.trace.program)):
+            return binding
+        arrays, outs = binding.lowered.arrays, binding.lowered.results[: len(outs_of(out))]
+        return replace(binding, lowered=Lowered.of(program, arrays, outs, batch_invariant=True))
+
     def explain(
         self, args: Any, kwargs: Any, out: Any, dialect: Dialect | None = None, target: Target | None = None
     ) -> str:
-        binding, options = self.binder.bind(args, kwargs, out, self.options.out_dtype, dialect=dialect), self.options
+        binding, options = self.bind(args, kwargs, out, dialect=dialect), self.options
 
         def launches(lowered: Lowered) -> str:
             if target:
@@ -169,7 +179,7 @@ class Dispatcher:
             if (mode := quick.mode()) is not None and (found := quick.read(args, kwargs, out)):
                 quick_key = found[0], mode  # now, since tracing runs the user's code
         ready, scalars = self._look_up(args, kwargs, out, flat)
-        if quick_key:
+        if quick_key and not ready.binding.lowered.has_complex_arrays:  # that key misses a lazy conjugate
             self._quickly_ready[quick_key] = ready
         return ready, scalars, arrays, addresses
 
@@ -210,7 +220,7 @@ class Dispatcher:
         for ready in self._ready.get(key := tuple(flat.key), ()):
             if (scalars := ready.scalars(flat.numbers)) is not None:
                 return ready, scalars
-        binding = self.binder.bind(args, kwargs, out, self.options.out_dtype, flat)
+        binding = self.bind(args, kwargs, out, flat)
         ready = Ready(binding, self.options, self._passes(binding, flat, out, wanted), out is not None)
         if (scalars := ready.scalars(flat.numbers)) is None:
             raise changed_while_traced()

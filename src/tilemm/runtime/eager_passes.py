@@ -7,8 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from tilemm.autodiff.passes import Gradient
+from tilemm.fusion.rewrites.complexes import has_complex_values
 from tilemm.ir.graph import Program
 from tilemm.options import Options
+from tilemm.plan.tensors import Layout
 from tilemm.runtime.binding import MAX_VARIANTS, Binding
 from tilemm.runtime.lowered import Lowered
 from tilemm.runtime.passes import Passes
@@ -20,7 +22,8 @@ class PreparedPasses:
 
     def __init__(self, binding: Binding, options: Options, gradient: Gradient) -> None:
         self.binding, self.gradient, self._options = binding, gradient, options
-        self._quick_reader = binding.adapter.quick_reader(heeds_modes=False)
+        # It cannot tell a conjugate view from the tensor itself.
+        self._quick_reader = None if has_complex_values(gradient.forward) else binding.adapter.quick_reader(False)
         self._backward: dict[Any, Runner] = {}
 
     @cached_property
@@ -47,20 +50,23 @@ class PreparedPasses:
             ]
             if len(self._backward) >= MAX_VARIANTS:
                 self._backward.clear()
-            runner = self._backward[key] = self._runner(Lowered.of(program, layouts))
+            runner = self._backward[key] = self._runner(self._lowered(program, layouts))
         return runner.run(addresses, runner.scalars(numbers))
 
     def lowered(self) -> dict[str, Lowered]:
         """Both passes by their names, for dense gradients of all the results."""
-        backward = Lowered.of(self.gradient.backward(self.gradient.differentiable).program, self._dense_layouts())
+        backward = self._lowered(self.gradient.backward(self.gradient.differentiable).program, self._dense_layouts())
         return {"Forward": self._lowered_forward, "Backward": backward}
 
     @cached_property
     def _lowered_forward(self) -> Lowered:
-        return Lowered.of(self.gradient.forward, self.binding.lowered.arrays)
+        return self._lowered(self.gradient.forward, self.binding.lowered.arrays)
 
     def _dense_layouts(self) -> list[Any]:
-        return self.gradient.backward_inputs(self._lowered_forward.layouts)
+        return self.gradient.backward_inputs(self._lowered_forward.declared)
+
+    def _lowered(self, program: Program, layouts: Sequence[Layout]) -> Lowered:
+        return Lowered.of(program, layouts, batch_invariant=self._options.batch_invariant)
 
     def _runner(self, lowered: Lowered) -> Runner:
         return Runner(self.binding.adapter, self.binding.device, lowered, self._options)

@@ -15,10 +15,10 @@ class Effects:
     def __init__(self, binding: Binding, run: Callable[[tuple[Any, ...], dict[str, Any], Any], Any]) -> None:
         """`run` calls the bare Program, with its arrays and numbers, no keywords, and an `out`."""
         self._binding, self._run = binding, run
-        results = binding.chain.results
+        results = binding.lowered.results
         self._allocators = [binding.adapter.allocator(result.shape, result.dtype, binding.device) for result in results]
         for write in binding.trace.writes:
-            name, layout = binding.names[write.array], binding.layouts[write.array]
+            name, layout = binding.names[write.array], binding.lowered.arrays[write.array]
             if overlaps_itself(layout):
                 raise ShapeError(f"The function changes {name} in place, but its elements share memory. Pass a copy.")
             if (shape := results[write.result].shape) != layout.shape:

@@ -9,29 +9,64 @@ from tilemm.fusion.borrowing import with_borrowed_results
 from tilemm.fusion.chain import Chain
 from tilemm.fusion.cutting import cut
 from tilemm.fusion.rewrites import rewritten_for
+from tilemm.fusion.rewrites.complexes import Stored, has_complex_values, in_real_arithmetic
+from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.rounding import convert_number
 from tilemm.plan.tensors import Layout
 
 
+def as_reals(layout: Layout) -> Layout:
+    """The same memory. A complex array has its parts along one more axis."""
+    if layout.dtype.kind is not Kind.COMPLEX:
+        return layout
+    strides = (*(2 * stride for stride in layout.strides), 1)
+    return Layout((*layout.shape, 2), strides, layout.dtype.real, layout.misalignment)
+
+
 class Lowered(NamedTuple):
     chain: Chain
-    layouts: list[Layout]  # of the arrays, and then of the results
+    layouts: list[Layout]  # of the arrays, and then of the results, as the chain sees them
     numbers: Numbers
+    declared: list[Layout]  # and as the caller does, for whom a pair of reals can be one complex element
 
     @staticmethod
-    def of(program: Program, arrays: Sequence[Layout], outs: Sequence[Layout] = ()) -> Lowered:
+    def of(
+        program: Program, arrays: Sequence[Layout], outs: Sequence[Layout] = (), batch_invariant: bool = False
+    ) -> Lowered:
         """Results beyond the `outs` are newly allocated."""
+        if not has_complex_values(program):
+            return Lowered._of_reals(program, arrays, outs)
+        stored = [Stored(x.shape, x.strides, x.conjugated) for x in (*arrays, *outs)]
+        real = in_real_arithmetic(program, stored[: len(arrays)], stored[len(arrays) :], batch_invariant)
+        lowered = Lowered._of_reals(real, [*map(as_reals, arrays)], [*map(as_reals, outs)])
+        declared = [*arrays, *outs]
+        for result, layout in zip(program.results[len(outs) :], lowered.layouts[len(declared) :], strict=True):
+            node = program.nodes[result]
+            declared.append(Layout.contiguous(layout.shape[: node.ndim], node.dtype))
+        return lowered._replace(declared=declared)
+
+    @staticmethod
+    def _of_reals(program: Program, arrays: Sequence[Layout], outs: Sequence[Layout]) -> Lowered:
         program, shapes = rewritten_for(program, [layout.shape for layout in arrays])
         chain = cut(program, shapes, [layout.strides for layout in (*arrays, *outs)])
         chain = chain if outs else with_borrowed_results(chain)
         results = [Layout.contiguous(result.shape, result.dtype) for result in chain.results[len(outs) :]]
-        return Lowered(chain, [*arrays, *outs, *results], Numbers.of(program, shapes))
+        layouts = [*arrays, *outs, *results]
+        return Lowered(chain, layouts, Numbers.of(program, shapes), layouts)
 
     @property
     def arrays(self) -> list[Layout]:
-        return self.layouts[: self.chain.arrays]
+        return self.declared[: self.chain.arrays]
+
+    @property
+    def results(self) -> list[Layout]:
+        return self.declared[self.chain.arrays :]
+
+    @property
+    def has_complex_arrays(self) -> bool:
+        return any(layout.dtype.kind is Kind.COMPLEX for layout in self.declared)
 
     def scalars(self, numbers: Sequence[Any]) -> list[Any]:
         values = self.numbers.evaluate(numbers)

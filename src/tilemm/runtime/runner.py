@@ -18,7 +18,7 @@ class Runner:
         self.lowered, chain = lowered, lowered.chain
         executable = backend_for(options.device, device).prepare(chain, lowered.layouts, options)
         self._run = executable.run
-        self.allocators = [adapter.allocator(result.shape, result.dtype, device) for result in chain.results]
+        self.allocators = [adapter.allocator(result.shape, result.dtype, device) for result in lowered.results]
         workspace = executable.workspace_bytes
         self._allocate_workspace = adapter.workspace_allocator(workspace, device) if workspace else None
         self._stream = adapter.stream_getter(device)

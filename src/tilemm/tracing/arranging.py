@@ -10,7 +10,7 @@ from typing import Any
 
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import BOOL, FLOAT64, INT64, DType, Kind, promote
+from tilemm.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, DType, Kind, promote
 from tilemm.ir.graph import Node
 from tilemm.ir.primitives import Array, Assemble, Broadcast, Index, Product, Transpose
 from tilemm.ir.subscripts import WHOLE, axis_groups
@@ -148,7 +148,7 @@ def expand(x: Any, sizes: Sequence[Any]) -> Any:
 
 def retyped(x: Any, dtype: DType) -> Any:
     """x in a type that promotion gave it, or another float's. Unlike `converted`, it is not rounded."""
-    return x if x.type_ is dtype else x.scope.wrap(x.scope.add(Broadcast(), (x.node, x.node), dtype, x.label))
+    return x.retyped(dtype)
 
 
 def fitted(value: Any, sizes: Sequence[Any], dtype: DType, scope: Scope) -> Any:
@@ -158,7 +158,8 @@ def fitted(value: Any, sizes: Sequence[Any], dtype: DType, scope: Scope) -> Any:
     if not isinstance(value, ArrayValue):
         zeros = scope.zeros(sizes, dtype)
         _, (_, number) = nodes_of("an assignment", zeros, value)
-        given = max(dtype, FLOAT64 if scope.nodes[number].dtype.kind is Kind.FLOAT else INT64, key=lambda one: one.kind)
+        widest = {Kind.FLOAT: FLOAT64, Kind.COMPLEX: COMPLEX128}.get(scope.nodes[number].dtype.kind, INT64)
+        given = max(dtype, widest, key=lambda one: one.kind)
         return scope.wrap(scope.add(Broadcast(), (number, zeros.node), given)).converted(dtype)
     while value.ndim > len(sizes) and value.shape[0] == 1:
         value = value[0]

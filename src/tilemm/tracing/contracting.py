@@ -96,7 +96,7 @@ def contract(arrays: Sequence[Any], inputs: Sequence[Sequence[Letter]], output: 
         kept = [*dict.fromkeys((*output, *(letter for term in rest for letter in term.letters)))]
         terms = [_multiplied(a.summed((*kept, *b.letters)), b.summed((*kept, *a.letters)), kept), *rest]
     result = terms[0].summed(output).arranged(output)
-    if common.kind is not Kind.FLOAT and any(letter not in output for term in given for letter in term.letters):
+    if not common.is_inexact and any(letter not in output for term in given for letter in term.letters):
         result = result.converted(BOOL if common is BOOL else _product_type(common))
     return math.prod(numbers, start=result)
 
@@ -189,7 +189,7 @@ def _cheapest_pair(terms: Sequence[_Term], output: Sequence[Letter]) -> tuple[in
 
 
 def _product_type(dtype: DType) -> DType:
-    return PRODUCT_TYPES.get(dtype) or (INT32 if dtype.size < 4 else INT64)
+    return dtype if dtype.kind is Kind.COMPLEX else PRODUCT_TYPES.get(dtype) or (INT32 if dtype.size < 4 else INT64)
 
 
 def _alike(*arrays: Any) -> Sequence[Any]:
@@ -210,7 +210,7 @@ def _multiplied(a: _Term, b: _Term, kept: Sequence[Letter]) -> _Term:
         return _Term(a.arranged(letters) * b.arranged(letters), letters)
     x, y = _alike(a.array, b.array)
     is_rowwise = set(a.letters) == set(b.letters)
-    if x.type_ not in PRODUCT_TYPES or (is_rowwise and x.type_.kind is not Kind.FLOAT):
+    if x.type_.real not in PRODUCT_TYPES or (is_rowwise and not x.type_.is_inexact):
         x, y = x.converted(_product_type(x.type_)), y.converted(_product_type(y.type_))
     a, b = _Term(x, a.letters), _Term(y, b.letters)
     if is_rowwise:

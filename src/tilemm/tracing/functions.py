@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from tilemm.errors import OptionError, ShapeError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import promote
+from tilemm.ir.dtypes import Kind, promote
 from tilemm.ir.primitives import Broadcast, Detach
-from tilemm.ir.values import apply, array_argument, nodes_of
+from tilemm.ir.values import Value, apply, array_argument, nodes_of
 
 
 def relu(x: Any) -> Any:
@@ -104,8 +104,36 @@ def abs(x: Any) -> Any:
 
 
 def sign(x: Any) -> Any:
-    """-1, 0 or 1. NaN stays NaN."""
+    """-1, 0 or 1, and for complex x, x / abs(x). NaN stays NaN."""
     return apply("sign", x)
+
+
+def real(x: Any) -> Any:
+    """The real part."""
+    return apply("real", x)
+
+
+def imag(x: Any) -> Any:
+    """The imaginary part, which is 0 unless x is complex."""
+    return apply("imag", x)
+
+
+def conj(x: Any) -> Any:
+    """The complex conjugate. On an operand of a product it costs nothing."""
+    return apply("conj", x)
+
+
+def angle(x: Any) -> Any:
+    return apply("atan2", imag(x), real(x))
+
+
+def squared_size(x: Any) -> Any:
+    """The square of abs(x), with no root in between."""
+    return square(real(x)) + square(imag(x)) if is_complex(x) else x * x
+
+
+def is_complex(x: Any) -> bool:
+    return x.type_.kind is Kind.COMPLEX if isinstance(x, Value) else isinstance(x, complex)
 
 
 def floor(x: Any) -> Any:

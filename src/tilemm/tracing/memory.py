@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from tilemm.errors import TraceError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import BOOL, Kind
+from tilemm.ir.dtypes import BOOL
 from tilemm.ir.primitives import (
     Assemble,
     Broadcast,
     CustomGradient,
     Detach,
     Index,
+    Pointwise,
     Reshape,
     Transpose,
     Upstream,
@@ -116,7 +117,7 @@ class Memory:
             scope, dtype = self._scope, self._scope.nodes[value].dtype
             if not self._tracked:
                 self._node, self._tracked = self._viewed(self._node, (DETACHED,)), True
-            if tracked_by is not self and dtype.kind is Kind.FLOAT:
+            if tracked_by is not self and dtype.is_inexact:
                 old, upstream = self._viewed(self._node, path), scope.add(Upstream(), (value,), dtype)
                 value = scope.add(CustomGradient(), (self._viewed(value, (DETACHED,)), old, upstream, upstream), dtype)
             self._node = self._with_view_replaced(self._node, path, value)
@@ -124,7 +125,9 @@ class Memory:
 
     def _viewed(self, node: int, path: Path) -> int:
         for op, more in path:
-            node = self._scope.add(op, (node, *more), self._scope.nodes[node].dtype, self._scope.nodes[node].name)
+            source = self._scope.nodes[node]
+            dtype = self._scope.pointwise_type(op.function, [node]) if isinstance(op, Pointwise) else source.dtype
+            node = self._scope.add(op, (node, *more), dtype, source.name)
         return node
 
     def _with_view_replaced(self, whole: int, path: Path, value: int) -> int:
@@ -136,6 +139,11 @@ class Memory:
             return self._viewed(part, (Step(op.inverse),))
         if isinstance(op, Reshape):
             return self._viewed(part, (Step(op, tuple(scope.size(whole, axis) for axis in range(old.ndim))),))
+        if op == Pointwise("conj"):
+            return scope.pointwise("conj", part)
+        if isinstance(op, Pointwise):  # one part of a complex array
+            parts = (part if name == op.function else scope.pointwise(name, whole) for name in ("real", "imag"))
+            return scope.pointwise("complex", *parts)
         if not isinstance(op, Index):  # a conversion to the array's own type
             return part
         place = Assemble((op.subscripts,))

@@ -144,7 +144,7 @@ class TracingScope(Scope):
             a, b = self.autocast_operand(a, autocast), self.autocast_operand(b, autocast)
         a, b = self.made.product_operands(a, b)
         a, b = self._narrowed(a, self.nodes[b].dtype), self._narrowed(b, self.nodes[a].dtype)
-        return super().matmul(a, b, result, self.precision if self.nodes[a].dtype is FLOAT32 else None)
+        return super().matmul(a, b, result, self.precision if self.nodes[a].dtype.real is FLOAT32 else None)
 
     def _narrowed(self, operand: int, other: DType) -> int:
         """In the other operand's type, if it is float32 only because reductions of that type give float32."""

@@ -33,7 +33,8 @@ _DEFAULTS = {
     "beta": 1,
     "threshold": 20,
 }
-_OWN_OPS = {"gelu_tanh", "normal_cdf", "binade", "mix", "silu_slope", "gelu_slope", "gelu_tanh_slope"}  # no library's
+_OWN_OPS = {"gelu_tanh", "normal_cdf", "binade", "mix", "silu_slope", "gelu_slope", "gelu_tanh_slope", "beside"}
+_VIEWING_OPS = {"real", "imag", "conj"}  # in some libraries, so each has its own entries
 
 
 def call(library: str, name: str, args: Sequence[Any], kwargs: dict[str, Any], real: object = None) -> Any:
@@ -134,11 +135,11 @@ def _over_all_if_empty(reduce: Spelling) -> Spelling:
 
 
 def _as_float(x: Any) -> Any:
-    return x if x.type_.kind is Kind.FLOAT else x * 1.0
+    return x if x.type_.is_inexact else x * 1.0
 
 
 def _numpy_reciprocal(x: Any) -> Any:
-    return 1 / x if x.type_.kind is Kind.FLOAT else x**-1
+    return 1 / x if x.type_.is_inexact else x**-1
 
 
 def _reduction(function: Spelling) -> Spelling:
@@ -293,11 +294,13 @@ _CASTS = {
     "int": "int32",
     "long": "int64",
     "bool": "bool",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
 }
 _REDUCTIONS = ("sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")
 
 _SHARED: dict[str, Spelling] = {
-    **{name: _pointwise(name) for name in OPS if name not in _OWN_OPS},
+    **{name: _pointwise(name) for name in OPS if name not in _OWN_OPS | _VIEWING_OPS},
     **{alias: _pointwise(name) for alias, name in _ALIASES.items()},
     **{name: _cast(dtype) for name, dtype in _CASTS.items()},
     **{name: _reduction(getattr(reducing, name)) for name in _REDUCTIONS},

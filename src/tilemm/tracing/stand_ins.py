@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from tilemm.errors import TraceError
+from tilemm.errors import DTypeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import NUMBER_TYPES, Kind, resolve
 from tilemm.ir.ops import OPS, Rule
-from tilemm.ir.primitives import Broadcast, Detach
+from tilemm.ir.primitives import Broadcast, Detach, Pointwise
 from tilemm.ir.rules import Primitive
-from tilemm.ir.values import ArrayValue, NumberValue, Value
+from tilemm.ir.values import ArrayValue, NumberValue, Value, apply
 from tilemm.tracing import arranging, functions, gathering, spellings
 from tilemm.tracing.bytecode import name_being_called
 from tilemm.tracing.dialect import Library
@@ -57,6 +57,7 @@ class _UnlessASize:
 
 class NumberStandIn(StandIn, NumberValue):
     __torch_function__ = _UnlessASize()
+    real, imag, conjugate = property(functions.real), property(functions.imag), functions.conj
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -119,7 +120,7 @@ class ArrayStandIn(StandIn, ArrayValue):
                 if (changed := memory.read(self.path, self._seen)) is not None:
                     self._node, self._tracked = changed, True
                 self._seen = len(memory.storage.writes)
-            if for_gradients and not self._tracked and scope.nodes[self._node].dtype.kind is Kind.FLOAT:
+            if for_gradients and not self._tracked and scope.nodes[self._node].dtype.is_inexact:
                 node = scope.nodes[self._node]
                 return int(scope.add(Detach(), (self._node,), node.dtype, node.name))
         return self._node
@@ -130,7 +131,23 @@ class ArrayStandIn(StandIn, ArrayValue):
         self.memory, self.path = Memory(self.scope, node, True), ()
 
     def derived(self, op: Primitive, suffix: str = "", more: tuple[int, ...] = ()) -> Any:
-        view = super().derived(op, suffix, more)
+        return self._sharing_memory(super().derived(op, suffix, more), op, more)
+
+    def seen_as(self, function: str) -> Any:
+        """The view of a complex array that "real", "imag" or "conj" gives. Of any other, its values."""
+        if self.type_.kind is not Kind.COMPLEX:
+            return self.scope.zeros(self.shape, self.type_) if function == "imag" else self
+        return self._sharing_memory(apply(function, self), Pointwise(function), ())
+
+    real = property(lambda self: self.seen_as("real"), lambda self, value: self._assign_part("real", value))
+    imag = property(lambda self: self.seen_as("imag"), lambda self, value: self._assign_part("imag", value))
+
+    def _assign_part(self, name: str, value: Any) -> None:
+        if name == "imag" and self.type_.kind is not Kind.COMPLEX:
+            raise DTypeError(f"{user_place()}: {self.label} is {self.type_}, and has no imaginary part to assign.")
+        self.seen_as(name)[...] = value
+
+    def _sharing_memory(self, view: Any, op: Primitive, more: tuple[int, ...]) -> Any:
         if not view.is_scalar:
             view.memory, view._seen = self.memory, self._seen
             view.path = (*self.path, Step(op, more)) if view._tracked else (*self.path, Step(op, more), DETACHED)
@@ -259,7 +276,7 @@ class ArrayStandIn(StandIn, ArrayValue):
             "function is traced. Use tm.where(condition, x, y) in place of `if`, and & or | for `and` or `or`."
         )
 
-    __float__ = __int__ = __array__ = __bool__
+    __float__ = __int__ = __complex__ = __array__ = __bool__
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):

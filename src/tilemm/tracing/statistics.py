@@ -7,7 +7,6 @@ from typing import Any
 
 from tilemm.errors import ShapeError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import Kind
 from tilemm.ir.values import ArrayValue, array_argument
 from tilemm.tracing import arranging, functions, reducing
 from tilemm.tracing.reducing import Axis
@@ -18,7 +17,7 @@ def var(x: Any, axis: Axis = None, keepdims: bool = False, ddof: Any = 0) -> Any
     x = array_argument("var", x)
     count = math.prod(x.shape[number] for number in reducing.reduced_axes(x, axis))
     deviations = x - reducing.mean(x, axis, True)  # the mean square less the squared mean would cancel
-    return reducing.sum(deviations * deviations, axis, keepdims) / functions.maximum(count - ddof, 0)
+    return reducing.sum(functions.squared_size(deviations), axis, keepdims) / functions.maximum(count - ddof, 0)
 
 
 def std(x: Any, axis: Axis = None, keepdims: bool = False, ddof: Any = 0) -> Any:
@@ -35,21 +34,23 @@ def root(squares: Any) -> Any:
 def rms_norm(x: Any, weight: Any = None, eps: Any = 1e-6) -> Any:
     """x over the root of its mean square along the last axis, times `weight`."""
     x = _rows("rms_norm", x)
-    return _affine(x * functions.rsqrt(reducing.mean(x * x, -1, True) + eps), weight, None, x)
+    return _affine(x * functions.rsqrt(reducing.mean(functions.squared_size(x), -1, True) + eps), weight, None, x)
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Any:
     """x with mean 0 and variance 1 along the last axis, times `weight`, plus `bias`."""
     x = _rows("layer_norm", x)
     centred = x - reducing.mean(x, -1, True)
-    return _affine(centred * functions.rsqrt(reducing.mean(centred * centred, -1, True) + eps), weight, bias, x)
+    return _affine(
+        centred * functions.rsqrt(reducing.mean(functions.squared_size(centred), -1, True) + eps), weight, bias, x
+    )
 
 
 def _rows(what: str, x: Any) -> Any:
     x = array_argument(what, x)
     if not x.ndim:
         raise ShapeError(f"{user_place()}: {what} works along the last axis, and {x.label} has none.")
-    return x if x.type_.kind is Kind.FLOAT else x * 1.0
+    return x if x.type_.is_inexact else x * 1.0
 
 
 def _affine(normalised: Any, weight: Any, bias: Any, x: ArrayValue) -> Any:

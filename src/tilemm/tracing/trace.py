@@ -10,8 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilemm.errors import OptionError, TraceError, counted
-from tilemm.ir.dtypes import INT32, DType, ResultTypes
+from tilemm.errors import DTypeError, OptionError, TraceError, counted
+from tilemm.ir.dtypes import INT32, DType, Kind, ResultTypes
 from tilemm.ir.graph import MAX_ARRAYS, Program
 from tilemm.ir.primitives import Matmul
 from tilemm.ir.shapes import Shape
@@ -251,6 +251,11 @@ def _typed(result: ArrayValue, dtype: DType | None) -> Any:
     if dtype is None:
         return result
     node = scope.nodes[position]
+    if node.dtype.kind is Kind.COMPLEX and dtype.kind is not Kind.COMPLEX:
+        raise DTypeError(
+            f"A result is {node.dtype}, and an out or out_dtype of {dtype} would lose its imaginary part. "
+            "If that is meant, return its .real."
+        )
     if isinstance(node.op, Matmul) and node.dtype is INT32:
         a, b = node.args
         position = scope.matmul(a, b, dtype)  # a function that is just `a @ b` means the same as tm.matmul

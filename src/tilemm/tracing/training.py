@@ -25,7 +25,7 @@ def dropout(z: Any, p: Any, key: Any = None) -> Any:
     z = array_argument("dropout", z)
     if isinstance(p, ArrayValue) or not 0 <= p <= 1:
         raise OptionError(f"{user_place()}: dropout's p is {p}. Give a number from 0 to 1.")
-    if z.type_.kind is not Kind.FLOAT:
+    if not z.type_.is_inexact:
         raise DTypeError(f"{user_place()}: dropout needs floats, and {z.label} is {z.type_}. Use .astype() first.")
     if p == 0 or p == 1:
         return z * 0 if p else z

@@ -1,8 +1,19 @@
 """The lines of a random function. A new feature of tilemm gets a step here."""
 
-from fuzzer.steps import arranging, basics, gathering, named, products, training
+from fuzzer.steps import arranging, basics, complexes, gathering, named, products, training
 from fuzzer.steps.table import ENDINGS, STEPS
 
 NAMES = tuple(dict.fromkeys(one.__name__ for one in (*STEPS, *ENDINGS)))
 
-__all__ = ["ENDINGS", "NAMES", "STEPS", "arranging", "basics", "gathering", "named", "products", "training"]
+__all__ = [
+    "ENDINGS",
+    "NAMES",
+    "STEPS",
+    "arranging",
+    "basics",
+    "complexes",
+    "gathering",
+    "named",
+    "products",
+    "training",
+]

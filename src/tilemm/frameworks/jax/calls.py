@@ -18,7 +18,7 @@ from tilemm.frameworks.xla.custom_call import Batch, CustomCall
 from tilemm.frameworks.xla.executables import Buffer, in_halves
 from tilemm.interop.base import HOST
 from tilemm.interop.jax_dialect import JaxDialect
-from tilemm.ir.dtypes import DType, Kind, resolve
+from tilemm.ir.dtypes import DType, resolve
 from tilemm.ir.graph import Program
 from tilemm.ir.shapes import infer_shapes
 from tilemm.runtime.dispatch import Dispatcher
@@ -107,7 +107,7 @@ class _XlaPasses(Passes):
     def __init__(self, call: _ShapedCall, wanted: Collection[int]) -> None:
         self._call, self._shapes = call, tuple(spec.shape for spec in call.specs)
         program, numbers = call.custom_call.program, call.custom_call.numbers
-        super().__init__(gradient_of(program, self._shapes, numbers, tuple(sorted(wanted))))
+        super().__init__(gradient_of(program, self._shapes, numbers, tuple(sorted(wanted)), conjugates=False))
 
     def run_forward(self, arrays: Sequence[Any]) -> list[Any]:
         return self._call.run(self.gradient.forward, self._call.specs, arrays)
@@ -121,7 +121,7 @@ class _XlaPasses(Passes):
 
 @lru_cache(maxsize=1024)
 def _differentiable(call: _ShapedCall) -> Callable[..., Any]:
-    floats = {number for number, spec in enumerate(call.specs) if spec.dtype.kind is Kind.FLOAT and spec.dtype.size > 1}
+    floats = {number for number, spec in enumerate(call.specs) if spec.dtype.is_inexact and spec.dtype.size > 1}
 
     # JAX keeps one structure of residuals for a traced call, whichever arrays are differentiated. So they are always
     # those for every float array, and the wanted ones travel as bits in the shape of an empty residual.

@@ -12,7 +12,7 @@ from tilemm.frameworks.deferred import refuse_out
 from tilemm.frameworks.tensorflow.gradients import with_gradient
 from tilemm.frameworks.tensorflow.in_python import PythonCall
 from tilemm.frameworks.tensorflow.internals import Internals, internals
-from tilemm.frameworks.tensorflow.tensors import LIBRARY, check_type, describe, dialect, traced
+from tilemm.frameworks.tensorflow.tensors import LIBRARY, check_type, describe, dialect, has_gradient, traced
 from tilemm.frameworks.tensorflow.through_xla import SizeDependent, XlaCall
 from tilemm.runtime.dispatch import Dispatcher
 
@@ -30,7 +30,7 @@ def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     for result in deferred.program.results:
         check_type(deferred.program.nodes[result].dtype, "A result")
     tensors = [tf.convert_to_tensor(array) for array in deferred.arrays]
-    floats = tuple(number for number, tensor in enumerate(tensors) if tensor.dtype.is_floating)
+    floats = tuple(number for number, tensor in enumerate(tensors) if has_gradient(tensor))
     found = internals()
     in_xla = XlaCall(found, deferred, dispatcher.options) if found else None
     in_python = PythonCall(dispatcher, (args, kwargs), deferred, samples)

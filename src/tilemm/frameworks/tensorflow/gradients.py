@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tilemm.errors import DTypeError, Error, TraceError
 from tilemm.frameworks.tensorflow.internals import internals
+from tilemm.frameworks.tensorflow.tensors import has_gradient
 
 _NO_SECOND_DERIVATIVE = "A fused function has no second derivative. Use TensorFlow's own ops for that part."
 
@@ -26,7 +27,7 @@ def with_gradient(
     @tf.custom_gradient  # type: ignore[untyped-decorator]
     def function(*tensors: Any) -> Any:
         results = forward(tensors)
-        floats = [number for number, result in enumerate(results) if result.dtype.is_floating]
+        floats = [number for number, result in enumerate(results) if has_gradient(result)]
         flags = [_flag(0.0) for _ in results] if len(floats) > 1 else []
 
         def gradients(*upstream: Any) -> list[Any]:
@@ -62,7 +63,7 @@ def _flagged(result: Any, flag: Any) -> Any:
     def identity(result: Any, flag: Any) -> Any:
         return tf.identity(result), lambda gradient: (gradient, _flag(1.0))
 
-    return identity(result, flag) if result.dtype.is_floating else result
+    return identity(result, flag) if has_gradient(result) else result
 
 
 def _last_derivative(
@@ -87,4 +88,4 @@ def _refusal(error: Error, tensors: Sequence[Any]) -> list[Any]:
     if not ((found := internals()) and found.is_saving()):
         raise error
     with tf.control_dependencies([tf.Assert(False, [str(error)])]):  # XLA drops assertions, and then gives the NaN
-        return [tensor * math.nan if tensor.dtype.is_floating else None for tensor in tensors]
+        return [tensor * math.nan if has_gradient(tensor) else None for tensor in tensors]

@@ -18,7 +18,7 @@ from tilemm.interop import dlpack
 from tilemm.interop.base import Description
 from tilemm.interop.foreign_arrays import ForeignAdapter, read_capsule
 from tilemm.interop.registry import ADAPTERS
-from tilemm.ir.dtypes import BOOL, DType
+from tilemm.ir.dtypes import DType, Kind
 from tilemm.ir.shapes import Shape
 from tilemm.runtime.dispatch import Dispatcher
 from tilemm.tracing.dialect import Dialect
@@ -53,7 +53,8 @@ class _Adapter(ForeignAdapter):
         """TensorFlow's own allocator gives the alignment that its ops need. tf.zeros could share a constant."""
         check_type(dtype, "A result")
         # An int32 would be filled on the host, and few types can be filled on every device.
-        filled = "bool" if dtype is BOOL else {1: "uint8", 2: "float16", 4: "float32", 8: "float64"}[dtype.size]
+        by_size = {1: "uint8", 2: "float16", 4: "float32", 8: "float64"}
+        filled = dtype.name if dtype.kind in (Kind.BOOL, Kind.COMPLEX) else by_size[dtype.size]
 
         def allocate() -> tuple[Any, int]:
             with tf.device(self._homes[device][1]):

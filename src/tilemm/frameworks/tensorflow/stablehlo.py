@@ -61,7 +61,9 @@ def module_text(call: CustomCall, shapes: Sequence[PartialShape], sizes: Sizes) 
 
 
 def _type(dtype: DType, shape: Sequence[object]) -> str:
-    if dtype.kind is Kind.FLOAT:
+    if dtype.kind is Kind.COMPLEX:
+        element = f"complex<{_FLOATS[dtype.real.name]}>"
+    elif dtype.kind is Kind.FLOAT:
         element = _FLOATS[dtype.name]
     else:
         element = "i1" if dtype.kind is Kind.BOOL else dtype.name.replace("int", "i")

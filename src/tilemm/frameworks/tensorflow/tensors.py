@@ -46,6 +46,10 @@ def describe(value: Any, samples: Iterator[int] | None = None) -> ArraySpec | No
     )
 
 
+def has_gradient(tensor: Any) -> bool:
+    return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)
+
+
 def check_type(dtype: DType, what: str) -> DType:
     if dtype.is_short_float and dtype.size == 1:
         raise DTypeError(

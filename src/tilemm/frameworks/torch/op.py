@@ -46,8 +46,9 @@ _is_grad_enabled = torch.is_grad_enabled
 
 
 def run(program: Program, options: Options, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-    floats = [number for number in numbers if isinstance(number, float | torch.SymFloat)]
-    ints = [number for number in numbers if not isinstance(number, float | torch.SymFloat)]
+    reals = [part for n in numbers for part in ((n.real, n.imag) if isinstance(n, complex) else (n,))]
+    floats = [number for number in reals if isinstance(number, float | torch.SymFloat)]
+    ints = [number for number in reals if not isinstance(number, float | torch.SymFloat)]
     text = text_of(program, options := replace(options, out_dtype=None))
     if not any(isinstance(number, torch.SymFloat) for number in floats):
         return list(torch.ops.tilemm.fused(list(arrays), ints, floats, text))
@@ -94,7 +95,8 @@ def loaded(text: str) -> tuple[Program, Dispatcher]:
 def _numbers(program: Program, ints: Sequence[Any], floats: Sequence[float]) -> list[Any]:
     if not ints and not floats:
         return []
-    sources = {Kind.INTEGER: iter(ints), Kind.FLOAT: iter(floats)}
+    sources: dict[Kind, Any] = {Kind.INTEGER: iter(ints), Kind.FLOAT: iter(floats)}
+    sources[Kind.COMPLEX] = map(complex, sources[Kind.FLOAT], sources[Kind.FLOAT])
     return [next(sources[node.dtype.kind], None) for node in program.inputs(Number)]
 
 
@@ -189,6 +191,7 @@ def shape_only(model: Any, shape: Shape, dtype: Any) -> Any:
 
 def _register(name: str, real: Callable[..., Any], direct: Callable[..., Any]) -> None:
     _library.impl(name, real, "CompositeExplicitAutograd")
+    _library.impl(name, torch.library.fallthrough_kernel, "Conjugate")  # or torch would copy a conjugate view
     torch.library.register_fake(f"tilemm::{name}", partial(_fake, name), lib=_library)
     register_flops(getattr(torch.ops.tilemm, name), lambda text: loaded(text)[0])
     offer_direct_call(name, direct)

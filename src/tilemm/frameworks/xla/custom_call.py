@@ -50,7 +50,7 @@ class CustomCall:
         options = {name: getattr(self.options, name) for name in _STORED_OPTIONS}
         contents = {
             "options": options | {"kernel": asdict(self.options.kernel)},
-            "numbers": self.numbers,
+            "numbers": [[n.real, n.imag] if isinstance(n, complex) else n for n in self.numbers],
             "absent": self.absent,
             "batches": self.batches,
             "program": json.loads(stored.to_json(self.program)),
@@ -87,7 +87,8 @@ def _checksum(contents: Any) -> int:
 def _read(contents: dict[str, Any]) -> CustomCall:
     program = stored.from_json(json.dumps(contents["program"]))
     options = Options().updated(contents["options"] | {"kernel": Config(**contents["options"]["kernel"])})
-    numbers, absent = tuple(contents["numbers"]), tuple(contents["absent"])
+    numbers = tuple(complex(*number) if isinstance(number, list) else number for number in contents["numbers"])
+    absent = tuple(contents["absent"])
     batches = tuple(Batch(size, tuple(arrays)) for size, arrays in contents["batches"])
     arrays = len(program.inputs(Array))
     if len(numbers) != len(program.inputs(Number)) or not _are_all(numbers, *NUMBER_TYPES):

@@ -15,7 +15,7 @@ from tilemm.ir.host_numbers import guards_hold
 from tilemm.ir.primitives import Array
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.plan.tensors import Layout
-from tilemm.runtime.lowered import Lowered
+from tilemm.runtime.lowered import Lowered, as_reals
 from tilemm.runtime.placement import backend_for
 
 
@@ -45,18 +45,18 @@ def ready_for(call: CustomCall, operands: tuple[Buffer, ...], results: tuple[Buf
             f"and not for {shapes}. Trace it for these."
         )
     types = [node.dtype for node in call.program.inputs(Array)]
-    lowered = Lowered.of(call.program, list(map(Layout.contiguous, shapes, types)))
-    chain = lowered.chain
+    lowered = Lowered.of(call.program, list(map(Layout.contiguous, shapes, types)), (), call.options.batch_invariant)
+    chain, needed = lowered.chain, [Buffer(result.dtype, result.shape) for result in lowered.results]
     for size, has_axis in call.batches:
         chain = with_batch(chain, size, has_axis)
         shapes = [(size, *shape) if has else shape for shape, has in zip(shapes, has_axis, strict=True)]
+        needed = [result._replace(shape=(size, *result.shape)) for result in needed]
     arrays = list(map(Buffer, types, shapes))
-    needed = [Buffer(result.dtype, result.shape) for result in chain.results]
     passed = [number for number in range(len(arrays)) if number not in call.absent]
     _check("operands", [arrays[number] for number in passed], [operands[number] for number in passed])
     _check("results", needed, results)
     layouts = [
-        Layout.contiguous(own.shape, own.dtype)._replace(misalignment=given.misalignment)
+        as_reals(Layout.contiguous(own.shape, own.dtype)._replace(misalignment=given.misalignment))
         for own, given in zip((*arrays, *needed), (*operands, *results), strict=True)
     ]
     executable = backend_for(call.options.device, device).prepare(chain, layouts, call.options)
@@ -65,7 +65,7 @@ def ready_for(call: CustomCall, operands: tuple[Buffer, ...], results: tuple[Buf
 
 def in_halves(buffer: Buffer) -> Buffer:
     """A saved position is an int64 even where JAX has no such type, so it travels as two uint32."""
-    return Buffer(UINT32, (*buffer.shape, 2))
+    return Buffer(UINT32, (*buffer.shape, buffer.dtype.size // UINT32.size))
 
 
 def _program_shapes(call: CustomCall, operands: Sequence[Buffer]) -> list[Shape]:
@@ -85,7 +85,7 @@ def _program_shapes(call: CustomCall, operands: Sequence[Buffer]) -> list[Shape]
 def _check(what: str, needed: Sequence[Buffer], given: Sequence[Buffer]) -> None:
     def fits(own: Buffer, other: Buffer) -> bool:
         other = other._replace(misalignment=0)
-        return other == own or (own.dtype.size == 2 * UINT32.size and other == in_halves(own))
+        return other == own or (own.dtype.size > UINT32.size and other == in_halves(own))
 
     if len(needed) != len(given) or not all(map(fits, needed, given)):
         raise _misfit(what, str(list(needed)), given)

@@ -28,7 +28,7 @@ TYPES = {
     **{1: dtypes.BOOL, 2: dtypes.INT8, 3: dtypes.INT16, 4: dtypes.INT32, 5: dtypes.INT64},
     **{6: dtypes.UINT8, 7: dtypes.UINT16, 8: dtypes.UINT32, 9: dtypes.UINT64},
     **{10: dtypes.FLOAT16, 11: dtypes.FLOAT32, 12: dtypes.FLOAT64, 16: dtypes.BFLOAT16},
-    **{19: dtypes.E5M2, 20: dtypes.E4M3},
+    **{15: dtypes.COMPLEX64, 18: dtypes.COMPLEX128, 19: dtypes.E5M2, 20: dtypes.E4M3},
 }
 
 

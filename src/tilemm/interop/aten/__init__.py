@@ -6,6 +6,7 @@
 from tilemm.interop.aten import (
     activations,
     arranging,
+    complexes,
     factories,
     gathers,
     losses,
@@ -24,6 +25,7 @@ __all__ = [
     "activations",
     "arranging",
     "call",
+    "complexes",
     "factories",
     "gathers",
     "losses",

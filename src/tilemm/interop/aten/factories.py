@@ -12,7 +12,7 @@ import torch
 from tilemm.errors import ShapeError
 from tilemm.interop.aten.table import TABLE, Unsupported, entry, type_of
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import BOOL, FLOAT64, INT64, DType, Kind
+from tilemm.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, DType
 from tilemm.ir.values import ArrayValue, Value, as_number
 from tilemm.tracing import arranging, functions, making
 from tilemm.tracing.pytree import leaves
@@ -38,6 +38,8 @@ def _default_float(scope: Any) -> DType:
 def _inferred(scope: Any, *numbers: Any) -> DType:
     if all(isinstance(number, bool) for number in numbers) and numbers:
         return BOOL
+    if any(isinstance(number, complex) for number in numbers):
+        return _default_float(scope).complex
     return INT64 if all(isinstance(number, int) for number in numbers) and numbers else _default_float(scope)
 
 
@@ -90,12 +92,19 @@ def eye(scope: Any, *sizes: Any, dtype: DType | None) -> Any:
     return making.eye(scope, sizes[0], sizes[-1], dtype or _default_float(scope))
 
 
+def _types_between(scope: Any, start: Any, end: Any, dtype: DType | None) -> tuple[DType, DType]:
+    """That in which the points are worked out, and the result's."""
+    if any(map(functions.is_complex, (start, end))):
+        return COMPLEX128, dtype or _default_float(scope).complex
+    return FLOAT64, dtype or _default_float(scope)
+
+
 @entry("linspace", needs_scope=True)
 def linspace(scope: Any, start: Any, end: Any, count: Any, *, dtype: DType | None) -> Any:
     """Each from the nearer end, so that both are exact."""
-    dtype = dtype or _default_float(scope)
-    start, end = (functions.detach(x).converted(FLOAT64) if isinstance(x, ArrayValue) else x for x in (start, end))
-    if dtype.kind is not Kind.FLOAT:
+    wide, dtype = _types_between(scope, start, end, dtype)
+    start, end = (functions.detach(x).converted(wide) if isinstance(x, ArrayValue) else x for x in (start, end))
+    if not dtype.is_inexact:
         return NotImplemented
     positions, step = scope.positions(count).converted(FLOAT64), (end - start) / (count - 1 if count > 1 else 1)
     from_end = end - step * (count - 1 - positions) if count > 1 else start
@@ -104,7 +113,8 @@ def linspace(scope: Any, start: Any, end: Any, count: Any, *, dtype: DType | Non
 
 @entry("logspace", needs_scope=True)
 def logspace(scope: Any, start: Any, end: Any, count: Any, base: Any, *, dtype: DType | None) -> Any:
-    return (base ** linspace(scope, start, end, count, dtype=FLOAT64)).converted(dtype or _default_float(scope))
+    wide, dtype = _types_between(scope, start, end, dtype)
+    return (base ** linspace(scope, start, end, count, dtype=wide)).converted(dtype)
 
 
 def from_data(scope: Any, name: str, /, *args: Any, dtype: Any = None, copy: Any = None, **kwargs: Any) -> Any:

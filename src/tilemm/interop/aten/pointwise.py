@@ -154,6 +154,8 @@ TABLE["isfinite"] = lambda x: abs(x) < math.inf
 
 @entry("nan_to_num")
 def nan_to_num(x: Any, nan: Any, above: Any, below: Any) -> Any:
+    if functions.is_complex(x):
+        return apply("complex", *(nan_to_num(part, nan, above, below) for part in (x.real, x.imag)))
     if not _is_float(x):
         return x
     largest = torch.finfo(getattr(torch, x.type_.name)).max

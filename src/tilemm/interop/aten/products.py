@@ -19,9 +19,14 @@ from tilemm.tracing.functions import where
 _FEWEST_ROWS_FOR_A_PRODUCT = 26  # from which torch's cdist uses one
 
 
-@entry("matmul", "mm", "bmm", "mv", "dot", "vdot", "_int_mm")
+@entry("matmul", "mm", "bmm", "mv", "dot", "_int_mm")
 def product(a: Any, b: Any, out_dtype: DType | None = None) -> Any:
     return in_type(multiply_matrices(a, b), out_dtype)
+
+
+@entry("vdot")
+def conjugated_product(a: Any, b: Any) -> Any:
+    return product(functions.conj(a), b)
 
 
 @entry("linear")

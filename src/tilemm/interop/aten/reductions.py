@@ -91,7 +91,7 @@ def count_nonzero(x: Any, dim: Any) -> Any:
 
 
 def _accumulated_in(x: Any, dtype: DType | None) -> Any:
-    return in_type(x, dtype or (x.type_ if x.type_.kind is Kind.FLOAT else INT64))
+    return in_type(x, dtype or (x.type_ if x.type_.is_inexact else INT64))
 
 
 @entry("prod")
@@ -172,11 +172,11 @@ def length(x: Any, order: Any, dim: Any = None, keepdim: bool = False, *, dtype:
     x, axes = in_type(x, dtype), axes_of(x, dim)
     order = x.scope.specialise(order.node) if isinstance(order, Value) else 2 if order is None else order
     if order == 2:
-        return _like(statistics.root(reducing.sum(x * x, axes, keepdim)), x)
+        return _like(statistics.root(reducing.sum(functions.squared_size(x), axes, keepdim)), x)
     if order in (math.inf, -math.inf):
         return _extreme("max" if order > 0 else "min", abs(x), axes, keepdim)
     if order in (0, 1):
-        return total(abs(x) if order else x != 0, axes, keepdim, dtype=x.type_)
+        return total(abs(x) if order else x != 0, axes, keepdim, dtype=x.type_.real)
     powers = reducing.sum(where(x == 0, 0 if order > 0 else math.inf, where(x == 0, 1, abs(x)) ** order), axes, keepdim)
     return _like(where(powers == 0, 0 if order > 0 else math.inf, where(powers == 0, 1, powers) ** (1 / order)), x)
 

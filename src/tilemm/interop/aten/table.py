@@ -63,7 +63,7 @@ def in_type(x: Any, dtype: DType | None) -> Any:
 
 
 def as_float(x: Any) -> Any:
-    return x if x.type_.kind is Kind.FLOAT else x * 1.0
+    return x if x.type_.is_inexact else x * 1.0
 
 
 def axes_of(x: ArrayValue, dim: Any) -> tuple[int, ...]:
@@ -83,6 +83,6 @@ def with_gradients(value: Any, *rules: tuple[Any, Callable[[Any], Any]]) -> Any:
         result = value.sibling(Detach(), value, name=value.label)
         upstream = result.sibling(Upstream(), result)
         for x, rule in rules:
-            if isinstance(x, ArrayValue) and x.type_.kind is Kind.FLOAT:
+            if isinstance(x, ArrayValue) and x.type_.is_inexact:
                 result = result.sibling(CustomGradient(), result, x, upstream, rule(upstream), name=value.label)
     return result

@@ -10,7 +10,6 @@ import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 from tilemm.interop.jaxpr.table import Equation, entry, is_constant
-from tilemm.ir.dtypes import Kind
 from tilemm.ir.primitives import CustomGradient, Detach, Upstream
 
 Link = tuple[CustomGradient, Any, tuple[Any, ...]]  # with the operand that it leads to, and its other arguments
@@ -47,7 +46,7 @@ def _custom_call(equation: Equation, *operands: Any, call_jaxpr: Any) -> list[An
 
 
 def _is_float(x: Any) -> bool:
-    return not is_constant(x) and x.type_.kind is Kind.FLOAT
+    return not is_constant(x) and x.type_.is_inexact
 
 
 def _unshared(result: Any, always: bool) -> Any:

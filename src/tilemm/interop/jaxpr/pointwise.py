@@ -16,6 +16,7 @@ from tilemm.tracing import arranging, functions
 _SAME_NAMES = (
     *("add", "sign", "square", "sqrt", "rsqrt", "cbrt", "floor", "exp", "exp2", "expm1", "log", "log1p", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("real", "imag", "conj", "complex"),
 )
 _OPS = {
     **{name: name for name in _SAME_NAMES},
@@ -45,7 +46,7 @@ def _applied(equation: Equation, op: str, *operands: Any) -> Any:
 
 @entry("div", takes_constants=True)
 def _divide(equation: Equation, x: Any, y: Any) -> Any:
-    if equation.dtype.kind is Kind.FLOAT:
+    if equation.dtype.is_inexact:
         return _applied(equation, "divide", x, y)
     x, y = map(equation.lowering.array, (x, y))
     return functions.where(y == 0, ~(x & 0), (x - apply("fmod", x, y)) // y)  # towards zero
@@ -118,7 +119,7 @@ def _select(equation: Equation, which: Any, *cases: Any) -> Any:
 @entry("convert_element_type", takes_constants=True)
 def _convert(equation: Equation, x: Any) -> Any:
     dtype = equation.dtype
-    if is_constant(x) and is_uniform(x) and dtype.kind is Kind.FLOAT:
+    if is_constant(x) and is_uniform(x) and dtype.is_inexact and (dtype.kind is Kind.COMPLEX or np.isrealobj(x)):
         with np.errstate(over="ignore"):
             return np.broadcast_to(np.asarray(x.flat[0]).astype(dtype.numpy), x.shape)
     x = equation.lowering.array(x)

@@ -32,7 +32,7 @@ class Staged:
     def __init__(self, scope: Any, function: Callable[..., Any], args: Any, kwargs: Any, weak: Sequence[bool]) -> None:
         self._scope, self._arrays = scope, [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, ArrayValue)]
         supplied = [scope.specialise(i) for i, node in enumerate(scope.nodes) if isinstance(node.op, Number)]
-        self._floats_can_change = scope.numbers_can_change or float in map(type, supplied)
+        self._floats_can_change = scope.numbers_can_change or not {float, complex}.isdisjoint(map(type, supplied))
         arguments = substituted((args, kwargs), _with_its_value)
 
         def struct(x: Any) -> Any:

@@ -65,7 +65,7 @@ class Lowering:
 
     def number(self, value: np.generic) -> Any:
         number = as_number(value)
-        can_change = self.floats_can_change and isinstance(number, float)
+        can_change = self.floats_can_change and isinstance(number, float | complex)
         return self.scope.wrap(self.scope.constant(number) if can_change else self.scope.literal(number))
 
     def array(self, value: Any) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from tilemm.interop.jaxpr.table import Equation, Lowering, entry
-from tilemm.ir.dtypes import INT64, Kind
+from tilemm.ir.dtypes import INT64
 from tilemm.ir.primitives import Assemble, Transpose
 from tilemm.tracing import arranging, functions, gathering
 
@@ -116,7 +116,7 @@ def _gather(equation: Equation, x: Any, indices: Any, dimension_numbers: Any, mo
     if mode == GatherScatterMode.FILL_OR_DROP:
         fill = equation.lowering.array(np.asarray(fill_value).astype(x.type_.numpy))
         return functions.where(windows.inside, found, fill)
-    if mode == GatherScatterMode.CLIP or x.type_.kind is not Kind.FLOAT:
+    if mode == GatherScatterMode.CLIP or not x.type_.is_inexact:
         return found
     return functions.where(windows.inside, found, functions.detach(found))  # XLA clips it, and drops its gradient
 

@@ -25,6 +25,8 @@ def _normal_density(f: Any, x: Any) -> Any:
 
 
 def _sigmoid(x: Any) -> Any:
+    if np.iscomplexobj(x):
+        return 1 / (1 + np.exp(-x))
     decay = np.exp(-np.abs(x))  # this form cannot overflow
     return np.where(x < 0, decay, 1) / (1 + decay)
 

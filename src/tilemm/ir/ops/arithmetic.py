@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tilemm.ir.dtypes import Kind
 from tilemm.ir.ops.op import Derivative, Op, Rule
 
 _MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -39,6 +40,16 @@ def _power(x: Any, y: Any) -> Any:
     return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.where(y < 0, y & 1, y)))
 
 
+def _log_argument(x: Any, out: Any) -> Any:
+    """A negative base has a logarithm if the power is complex."""
+    return x + 0j if out.type_.kind is Kind.COMPLEX and x.type_.kind is not Kind.COMPLEX else x
+
+
+def _turning(f: Any, g: Any, out: Any, x: Any) -> Any:
+    """A complex sign moves along the unit circle. A real one is flat."""
+    return f.where(x == 0, 0, f.complex(0, f.imag(g * out)) / x) if x.type_.kind is Kind.COMPLEX else None
+
+
 def _binade(x: Any) -> Any:
     size = np.maximum(np.abs(np.where(np.isfinite(x), x, 1)), np.finfo(x.dtype).smallest_normal)
     return np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1)
@@ -52,7 +63,7 @@ def _mix(x: Any) -> Any:
 
 
 def _round(x: Any) -> Any:
-    return np.rint(x) if x.dtype.kind == "f" else x
+    return np.rint(x) if x.dtype.kind in "fc" else x
 
 
 def _floor(x: Any) -> Any:
@@ -137,7 +148,7 @@ TABLE = (
   return T(result);""",
         gradients=(
             lambda f, g, out, x, y: f.where(y == 0, 0, g * y * x ** (y - 1.0)),
-            lambda f, g, out, x, y: f.where((x == 0) & (y >= 0), 0, g * out * f.log(x)),
+            lambda f, g, out, x, y: f.where((x == 0) & (f.real(y) >= 0), 0, g * out * f.log(_log_argument(x, out))),
         ),
         cost=80,
     ),
@@ -151,11 +162,11 @@ TABLE = (
     ),
     Op(
         "abs",
-        rule=Rule.COMMON,
+        rule=Rule.PART,
         numpy=abs,
         cuda="fabs(x)",
         cuda_integer="x < 0 ? T(0 - Unsigned<T>(x)) : x",
-        gradients=(lambda f, g, out, x: g * f.sign(x),),
+        gradients=(lambda f, g, out, x: g * f.conj(f.sign(x)),),
     ),
     Op(
         "square",
@@ -165,7 +176,14 @@ TABLE = (
         cuda_integer="T(Unsigned<T>(x) * Unsigned<T>(x))",
         gradients=(lambda f, g, out, x: g * (x + x),),
     ),
-    Op("sign", rule=Rule.NUMERIC, numpy=np.sign, cuda="x != x ? x : T((x > 0) - (x < 0))", cost=4),
+    Op(
+        "sign",
+        rule=Rule.NUMERIC,
+        numpy=np.sign,
+        cuda="x != x ? x : T((x > 0) - (x < 0))",
+        gradients=(_turning,),
+        cost=4,
+    ),
     Op("floor", rule=Rule.COMMON, numpy=_floor, cuda="floor(x)", cuda_integer="x"),
     Op("round", rule=Rule.COMMON, numpy=_round, cuda="rint(x)", cuda_integer="x"),
     Op("trunc", rule=Rule.COMMON, numpy=_trunc, cuda="trunc(x)", cuda_integer="x"),

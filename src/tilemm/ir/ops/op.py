@@ -5,6 +5,8 @@ needs no `return`. Every entry must let NaN through.
 
 A derivative is a function `(f, g, out, x, ...)` for each argument. It gets traced values, with `g` the gradient of
 the result, and the other ops as attributes of `f`. None stands for a derivative that is zero everywhere.
+For complex values it is the transpose of the differential, with no conjugate, so a holomorphic op needs no other rule.
+A real argument takes the real part of what it gives.
 """
 
 from __future__ import annotations
@@ -17,6 +19,7 @@ from typing import Any
 
 from tilemm.errors import DTypeError
 from tilemm.ir.dtypes import BOOL, FLOAT32, INT8, INT64, UINT64, DType, Kind, promote
+from tilemm.ir.ops.on_parts import FORMULAS
 
 LOG2_E = math.log2(math.e)
 Derivative = Callable[..., Any]
@@ -33,6 +36,8 @@ class Rule(Enum):
     SHIFT = auto()  # integers only
     COMPARE = auto()  # gives bool
     SELECT = auto()  # a condition, then values of a common type
+    PART = auto()  # as COMMON, but real for complex arguments
+    JOIN = auto()  # complex, from real arguments
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,10 @@ class Op:
             common = promote(args[1:])
             return (BOOL, common, common), common
         common = promote(args)
+        if common.kind is Kind.COMPLEX:
+            self.check_takes_complex()
+        if self.rule is Rule.JOIN:
+            return (common.complex,) * self.arity, common.complex
         if self.rule is Rule.COMPARE:
             # A Python int need not fit the array that it is compared with.
             if common.kind is Kind.INTEGER and common is not UINT64 and any(t.is_number for t, _ in args):
@@ -66,8 +75,12 @@ class Op:
             raise DTypeError(f"{self.name} needs integers or bools, but got {common}. Use .astype() first.")
         if self.rule is Rule.SIGNED and common is BOOL:
             raise DTypeError(f"{self.name} is not defined for bools. Use ~ or ^, or .astype() first.")
-        if self.rule is Rule.FLOAT and common.kind is not Kind.FLOAT:
+        if self.rule is Rule.FLOAT and not common.is_inexact:
             common = FLOAT32
         if self.rule in (Rule.NUMERIC, Rule.SHIFT) and common is BOOL:
             common = INT8
-        return (common,) * self.arity, common
+        return (common,) * self.arity, common.real if self.rule is Rule.PART else common
+
+    def check_takes_complex(self) -> None:
+        if self.name not in FORMULAS or self.rule is Rule.JOIN:
+            raise DTypeError(f"{self.name} is not defined for complex values. Apply it to their .real, .imag or abs().")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilemm.ir import special
+from tilemm.ir.dtypes import Kind
 from tilemm.ir.ops.op import LOG2_E, Derivative, Op, Rule
 
 
@@ -21,6 +22,10 @@ def _from_c(name: str, numpy: Callable[..., Any], *gradients: Derivative, cost: 
 def _over_squared_length(f: Any, side: Any, x: Any, y: Any) -> Any:
     length = f.hypot(x, y)  # its square could overflow
     return f.where(length == 0, 0, side / length / length)
+
+
+def _asinh_slope(f: Any, g: Any, out: Any, x: Any) -> Any:
+    return g / (f.cosh(out) if x.type_.kind is Kind.COMPLEX else f.hypot(x, 1))
 
 
 TABLE = (
@@ -58,7 +63,7 @@ TABLE = (
         "log10",
         rule=Rule.FLOAT,
         # NumPy's float32 one misses whole answers.
-        numpy=lambda x: np.log10(x, dtype=np.float64).astype(np.result_type(x)),
+        numpy=lambda x: np.log10(x, dtype=np.result_type(x, np.float64)).astype(np.result_type(x)),
         # Near a power of ten only the distance from it is computed, so that the power itself gives a whole number.
         cuda="T rough = log10(x), whole = rint(rough);\n"
         "  return fabs(rough - whole) < T(1e-4) ? whole + log10(x / exp10(whole)) : rough;",
@@ -118,7 +123,7 @@ TABLE = (
     _from_c("atan", np.arctan, lambda f, g, out, x: g / (1 + x * x), cost=22),
     _from_c("sinh", np.sinh, lambda f, g, out, x: g * f.cosh(x), cost=26),
     _from_c("cosh", np.cosh, lambda f, g, out, x: g * f.sinh(x), cost=16),
-    _from_c("asinh", np.arcsinh, lambda f, g, out, x: g / f.hypot(x, 1), cost=48),
+    _from_c("asinh", np.arcsinh, _asinh_slope, cost=48),
     _from_c("acosh", np.arccosh, lambda f, g, out, x: g * f.rsqrt(x - 1) * f.rsqrt(x + 1), cost=48),
     _from_c("atanh", np.arctanh, lambda f, g, out, x: g / ((1 - x) * (1 + x)), cost=40),
     _from_c(

@@ -58,7 +58,7 @@ class Take(Primitive):
 
     def numpy(self, *args: Any) -> Any:
         table, indices = args[0], args[1].astype(np.int64)
-        inside, missing = is_inside(indices, table.shape[self.axis]), np.nan if table.dtype.kind == "f" else 0
+        inside, missing = is_inside(indices, table.shape[self.axis]), np.nan if table.dtype.kind in "fc" else 0
         found = (
             np.take_along_axis(table, np.where(inside, indices, 0), self.axis)
             if table.size

@@ -68,6 +68,8 @@ class Literal(_HostNumber):
     def numpy(self, *args: Any) -> Any:
         if self.text in ("True", "False"):
             return self.text == "True"
+        if "j" in str(self.text):
+            return complex(self.text)
         return int(self.text) if str(self.text).lstrip("-").isdigit() else float(self.text)
 
 

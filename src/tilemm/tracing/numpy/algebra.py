@@ -67,7 +67,7 @@ def inner(a: Array, b: Array) -> Any:
 
 @named("vdot")
 def vdot(a: Array, b: Array) -> Any:
-    return inner(along(a, None)[0], along(b, None)[0])
+    return inner(functions.conj(along(a, None)[0]), along(b, None)[0])
 
 
 @named("outer", "linalg.outer")
@@ -83,13 +83,18 @@ def _summed_over_equal_sizes(spec: str, axes: tuple[int, int], x1: Array, x2: Ar
 
 @named("vecdot", "linalg.vecdot")
 def vecdot(x1: Array, x2: Array, *, axis: Any = -1) -> Any:
-    return _summed_over_equal_sizes("...i,...i", (-1, -1), *(arranging.move_axis(x, axis, -1) for x in (x1, x2)))
+    vectors = (arranging.move_axis(x, axis, -1) for x in (functions.conj(x1), x2))
+    return _summed_over_equal_sizes("...i,...i", (-1, -1), *vectors)
+
+
+@named("vecmat")
+def vecmat(x1: Array, x2: Array) -> Any:
+    return _summed_over_equal_sizes("...i,...ij", (-1, -2), functions.conj(x1), x2)
 
 
 NAMES.update(
     {
         "matvec": partial(_summed_over_equal_sizes, "...ij,...j", (-1, -1)),
-        "vecmat": partial(_summed_over_equal_sizes, "...i,...ij", (-1, -2)),
         "linalg.matmul": multiply_matrices,
     }
 )
@@ -169,8 +174,8 @@ def convolve(a: Array, v: Array, mode: str = "full") -> Any:
 @named("correlate")
 def correlate(a: Array, v: Array, mode: str = "valid") -> Any:
     if a.ndim == v.ndim == 1 and a.shape[0] < v.shape[0]:
-        return correlate(v, a, mode)[::-1]
-    return convolve(a, shapes.flip(v), mode)
+        return functions.conj(correlate(v, a, mode))[::-1]
+    return convolve(a, shapes.flip(functions.conj(v)), mode)
 
 
 # ---- Norms
@@ -182,9 +187,9 @@ def vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any 
     if isinstance(ord, str):
         raise ShapeError(f"{user_place()}: {ord!r} is no norm of vectors. Give a number.")
     if ord == 2:
-        return statistics.root(reducing.sum(x * x, axis, keepdims))
+        return statistics.root(reducing.sum(functions.squared_size(x), axis, keepdims))
     if ord == 0:
-        return reducing.sum(x != 0, axis, keepdims).converted(x.type_.compute)
+        return reducing.sum(x != 0, axis, keepdims).converted(x.type_.real.compute)
     if ord in (math.inf, -math.inf):
         return (reducing.max if ord > 0 else reducing.min)(abs(x), axis, keepdims)
     return (

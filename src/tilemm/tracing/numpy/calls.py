@@ -23,9 +23,7 @@ from tilemm.tracing.pytree import leaves, substituted
 __all__ = ["algebra", "elementwise", "makers", "selecting", "shapes", "summaries"]  # they fill the table
 
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
-    "real": lambda x: x,
     "flat": shapes.Flat,
-    "imag": NAMES["imag"],
     "itemsize": lambda x: x.type_.size,
     "nbytes": lambda x: math.prod(x.shape) * x.type_.size,
 }
@@ -79,7 +77,7 @@ def _or_on_host(scope: Any, real: Any, traced: Callable[..., Any], args: Any, kw
 
 
 def _adopted(scope: Any, value: Any) -> Any:
-    is_small = type(value) is np.ndarray and value.size <= making.MOST_LISTED and value.dtype.kind in "biuf"
+    is_small = type(value) is np.ndarray and value.size <= making.MOST_LISTED and value.dtype.kind in "biufc"
     if not (is_small and value.flags.writeable and scope.dialect.library is Library.NUMPY):
         return value
     return scope.made.marked(making.listed(scope, value.ravel().tolist(), value.shape, type_of(value.dtype)))
@@ -137,7 +135,7 @@ def _stored(value: Any, out: Any, mask: Any = True, casting: str = "same_kind") 
             "trace cannot follow. Pass it as an argument, or make it with np.zeros_like."
         )
     if value.type_.kind > out.type_.kind and casting != "unsafe":
-        kind = "floats" if value.type_.kind is Kind.FLOAT else "integers"
+        kind = {Kind.COMPLEX: "complex values", Kind.FLOAT: "floats"}.get(value.type_.kind, "integers")
         raise DTypeError(f"{user_place()}: the result has {kind}, and out is {out.type_}. Use .astype() first.")
     if getattr(value, "ndim", 0) > out.ndim:
         raise ShapeError(f"{user_place()}: the result is {value.sizes}, and out is {out.sizes}. Give it that shape.")

@@ -13,7 +13,7 @@ from tilemm.ir.dtypes import FLOAT64, Kind
 from tilemm.ir.values import ArrayValue, apply
 from tilemm.tracing import arranging, functions, making
 from tilemm.tracing.functions import where
-from tilemm.tracing.numpy.table import NAMES, Array, Arrays, Scope, as_array, named
+from tilemm.tracing.numpy.table import NAMES, Array, Arrays, Scope, as_array, in_double_precision, named
 
 NAMES.update({f"arc{name}": partial(apply, f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")})
 NAMES.update(
@@ -28,9 +28,12 @@ NAMES.update(
     fmax=lambda x, y: where(x != x, y, where(y != y, x, functions.maximum(x, y))),
     fmin=lambda x, y: where(x != x, y, where(y != y, x, functions.minimum(x, y))),
     divmod=lambda x, y: (x // y, x % y),
-    real=lambda val: val,
-    iscomplexobj=lambda x: False,
-    isrealobj=lambda x: True,
+    real=lambda val: val.real,
+    imag=lambda val: val.imag,
+    iscomplexobj=functions.is_complex,
+    isrealobj=lambda x: not functions.is_complex(x),
+    iscomplex=lambda x: x.imag != 0,
+    isreal=lambda x: x.imag == 0,
     # SciPy's ufuncs arrive by the same way.
     ndtr=partial(apply, "normal_cdf"),
     logit=lambda x: functions.log(x / (1 - x)),
@@ -49,19 +52,19 @@ def degrees(x: Any) -> Any:
     return x * (180 / math.pi)
 
 
+@named("angle")
+def angle(z: Any, deg: bool = False) -> Any:
+    return degrees(functions.angle(z)) if deg else functions.angle(z)
+
+
 @named("conjugate")
 def conjugate(x: Any) -> Any:
-    return +x
+    return functions.conj(+x)
 
 
 @named(".conj", ".conjugate")
 def conjugate_method(x: Any) -> Any:
-    return x
-
-
-@named("imag")
-def imag(val: Any) -> Any:
-    return making.full(val.scope, val.shape, 0, val.type_) if isinstance(val, ArrayValue) else 0
+    return conjugate(x) if functions.is_complex(x) else x
 
 
 @named("logaddexp")
@@ -83,7 +86,7 @@ def heaviside(x: Any, at_zero: Any) -> Any:
 
 @named("float_power")
 def float_power(x: Any, y: Any) -> Any:
-    base, exponent = (one.converted(FLOAT64) if isinstance(one, ArrayValue) else one * 1.0 for one in (x, y))
+    base, exponent = (in_double_precision(one) if isinstance(one, ArrayValue) else one * 1.0 for one in (x, y))
     return base**exponent
 
 
@@ -102,18 +105,21 @@ def sinc(x: Any) -> Any:
 @named("round", "around", ".round")
 def around(a: Any, decimals: Any = 0) -> Any:
     digits = operator.index(decimals)
-    if digits == 0 or (digits > 0 and a.type_.kind is not Kind.FLOAT):
+    if digits == 0 or (digits > 0 and not a.type_.is_inexact):
         return functions.round(a)
     if digits > 0:
         return functions.round(a * 10.0**digits) / 10.0**digits
     if not isinstance(a, ArrayValue):
         return round(a, digits)
-    wide = a if a.type_.kind is Kind.FLOAT else a.converted(FLOAT64)
+    wide = a if a.type_.is_inexact else a.converted(FLOAT64)
     return (functions.round(wide / 10.0**-digits) * 10.0**-digits).converted(a.type_)
 
 
 @named("nan_to_num")
 def nan_to_num(x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    if x.type_.kind is Kind.COMPLEX:
+        parts = [nan_to_num(part, copy, nan, posinf, neginf) for part in (x.real, x.imag)]
+        return apply("complex", *parts) if copy or x.is_scalar else x
     if x.type_.kind is not Kind.FLOAT:
         return arranging.copied(x) if copy else x
     import ml_dtypes  # which is slow to import
@@ -131,7 +137,7 @@ def nan_to_num(x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None, 
 
 @named("isclose")
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    b = b.converted(FLOAT64) if isinstance(b, ArrayValue) and b.type_.kind is not Kind.FLOAT else b
+    b = b.converted(FLOAT64) if isinstance(b, ArrayValue) and not b.type_.is_inexact else b
     size = functions.abs(b)
     close = ((functions.abs(a - b) <= atol + rtol * size) & (size < math.inf)) | (a == b)
     return close | ((a != a) & (b != b)) if equal_nan else close

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilemm.ir.dtypes import FLOAT64, Kind, promote, resolve
+from tilemm.ir.dtypes import COMPLEX128, FLOAT64, DType, Kind, promote, resolve
 from tilemm.ir.graph import sources
 from tilemm.ir.ops import OPS, Rule
 from tilemm.ir.primitives import Array, Broadcast, Pointwise, Product, Reduce, Upstream
@@ -48,15 +48,19 @@ class MadeArrays:
         arrays = [arg for arg in args if arg not in scope.values]
         if self._touched.isdisjoint(arrays):
             return args
-        if any(arg in self._from_arguments and scope.nodes[arg].dtype.kind is Kind.FLOAT for arg in arrays):
+        if any(arg in self._from_arguments and scope.nodes[arg].dtype.is_inexact for arg in arrays):
             return args
         conditions, operands = (args[:1], args[1:]) if rule is Rule.SELECT else ((), args)
         common = self._common_type(operands)
-        if not (common is FLOAT64 or (rule is Rule.FLOAT and common.kind is Kind.INTEGER and common.size >= 4)):
+        if not (common.real is FLOAT64 or (rule is Rule.FLOAT and common.kind is Kind.INTEGER and common.size >= 4)):
             return args
+
+        def widest(arg: int) -> DType:
+            return COMPLEX128 if scope.nodes[arg].dtype.kind is Kind.COMPLEX else FLOAT64
+
         if all(arg in scope.values for arg in operands):
-            return args[0], scope.add(Broadcast(), (args[1], args[0]), FLOAT64), args[2]
-        return *conditions, *(arg if arg in scope.values else scope.convert(arg, FLOAT64) for arg in operands)
+            return args[0], scope.add(Broadcast(), (args[1], args[0]), widest(args[1])), args[2]
+        return *conditions, *(arg if arg in scope.values else scope.convert(arg, widest(arg)) for arg in operands)
 
     def product_operands(self, a: int, b: int) -> tuple[int, int]:
         """`x @ np.eye(n)` names no type, so a mix is no mistake there."""

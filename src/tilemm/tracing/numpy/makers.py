@@ -10,7 +10,7 @@ from typing import Any
 
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import FLOAT64, INT64, Kind, promote
+from tilemm.ir.dtypes import COMPLEX128, FLOAT64, INT64, Kind, promote
 from tilemm.ir.values import ArrayValue, NumberValue, as_number
 from tilemm.tracing import arranging, functions, making
 from tilemm.tracing.numpy import shapes
@@ -28,7 +28,7 @@ MAKERS = (
 def _number(value: Any) -> Any:
     """NumPy's scalars as Python's, so that they widen nothing."""
     if isinstance(value, ArrayValue):
-        kind: Any = int if value.type_.kind is Kind.INTEGER else float
+        kind: Any = {Kind.INTEGER: int, Kind.COMPLEX: complex}.get(value.type_.kind, float)
         return kind(value)
     if not is_number(value):
         raise TraceError(f"{user_place()}: this needs a number, and got {type(value).__name__}.")
@@ -87,7 +87,7 @@ def arange(
     numbers = [_number(value) for value in (start, stop, 1 if step is None else step)]
     are_ints = all(isinstance(number, int) for number in numbers)
     wanted = type_of(dtype, INT64 if are_ints else FLOAT64)
-    if wanted.kind is not Kind.FLOAT and not are_ints:
+    if not wanted.is_inexact and not are_ints:
         raise TraceError(f"{user_place()}: np.arange of floats as {wanted} rounds its step. Give it ints.")
     return scope.made.marked(making.arange(scope, numbers[0], numbers[1], numbers[2], wanted))
 
@@ -99,15 +99,16 @@ def linspace(
     ends = [end if is_number(end) else as_array(scope, end) for end in (start, stop)]
     arrays = [end for end in ends if isinstance(end, ArrayValue)]
     own = promote([(x.type_, 1) for x in arrays]) if arrays else FLOAT64
-    first, last = (end.converted(FLOAT64) if isinstance(end, ArrayValue) else _number(end) * 1.0 for end in ends)
+    wide = COMPLEX128 if any(map(functions.is_complex, ends)) else FLOAT64
+    first, last = (end.converted(wide) if isinstance(end, ArrayValue) else _number(end) * 1.0 for end in ends)
     positions = scope.positions(num, 0, 1 + max((x.ndim for x in arrays), default=0))
     steps = num - 1 if endpoint else num
     step = (last - first) / (steps if steps > 0 else 1)
     values = positions.converted(FLOAT64) * step + first
     if endpoint and steps > 0:
         values = functions.where(positions == steps, last, values)
-    wanted = type_of(dtype, own if own.kind is Kind.FLOAT else FLOAT64)
-    values = scope.made.marked((values if wanted.kind is Kind.FLOAT else functions.floor(values)).converted(wanted))
+    wanted = type_of(dtype, promote([(own, 1), (wide, 0)]) if own.is_inexact else wide)
+    values = scope.made.marked((values if wanted.is_inexact else functions.floor(values)).converted(wanted))
     return (values, step if steps > 0 else math.nan) if retstep else values
 
 

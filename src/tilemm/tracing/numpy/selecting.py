@@ -9,7 +9,7 @@ from typing import Any
 
 from tilemm.errors import ShapeError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import FLOAT64, INT64
+from tilemm.ir.dtypes import INT64
 from tilemm.tracing import arranging, functions, gathering, making, reducing
 from tilemm.tracing.functions import where
 from tilemm.tracing.numpy import shapes
@@ -22,6 +22,7 @@ from tilemm.tracing.numpy.table import (
     as_tuple,
     check_axes,
     check_choice,
+    in_double_precision,
     in_type,
     is_listed,
     is_number,
@@ -189,7 +190,7 @@ def isin(element: Array, test_elements: Array, assume_unique: bool = False, inve
 
 @named("interp")
 def interp(x: Array, xp: Array, fp: Array, left: Any = None, right: Any = None) -> Any:
-    x, xp, fp = (one.converted(FLOAT64) for one in (x, xp, fp))
+    x, xp, fp = map(in_double_precision, (x, xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape:
         raise ShapeError(f"{user_place()}: xp is {xp.sizes} and fp is {fp.sizes}. Give two vectors of one length.")
     after = functions.minimum(searchsorted(xp, x, "right"), xp.shape[0] - 1)

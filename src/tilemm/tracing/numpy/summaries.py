@@ -12,9 +12,9 @@ import numpy as np
 
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import BOOL, FLOAT64, Kind
+from tilemm.ir.dtypes import BOOL, FLOAT64, Kind, promote
 from tilemm.ir.reductions import REDUCTIONS
-from tilemm.ir.values import multiply_matrices
+from tilemm.ir.values import apply, multiply_matrices
 from tilemm.tracing import arranging, functions, making, reducing, scanning, statistics
 from tilemm.tracing.arranging import axis_of
 from tilemm.tracing.numpy import elementwise, shapes
@@ -25,6 +25,7 @@ from tilemm.tracing.numpy.table import (
     as_floats,
     as_tuple,
     check_axes,
+    in_double_precision,
     in_type,
     is_number,
     named,
@@ -57,9 +58,7 @@ def ptp(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
 
 def _widened(x: Any, dtype: Any) -> Any:
     """In the type of its sum."""
-    return x.converted(
-        type_of(dtype, x.type_ if x.type_.kind is Kind.FLOAT else REDUCTIONS["sum"].result_type(x.type_))
-    )
+    return x.converted(type_of(dtype, x.type_ if x.type_.is_inexact else REDUCTIONS["sum"].result_type(x.type_)))
 
 
 @named("prod", ".prod")
@@ -152,7 +151,9 @@ def _nan_mean(x: Any, axis: Any, keepdims: bool) -> Any:
 
 
 def _nan_var(x: Any, axis: Any, keepdims: bool, ddof: Any) -> Any:
-    squares = _masked("sum", functions.square(x - _nan_mean(x, axis, True)), axis, keepdims=keepdims, where=x == x)
+    squares = _masked(
+        "sum", functions.squared_size(x - _nan_mean(x, axis, True)), axis, keepdims=keepdims, where=x == x
+    )
     freedom = reducing.sum(x == x, axis, keepdims).converted(squares.type_) - ddof
     return functions.where(freedom > 0, squares / freedom, math.nan)
 
@@ -195,8 +196,8 @@ def average(
         mean = reducing.mean(a, axis, keepdims)
         total = math.prod(a.shape[number] for number in reducing.checked_axes(a, axis))
     else:
-        if a.type_.kind is not Kind.FLOAT or weights.type_.kind is not Kind.FLOAT:
-            a, weights = a.converted(FLOAT64), weights.converted(FLOAT64)
+        if not (a.type_.is_inexact and weights.type_.is_inexact):
+            a, weights = in_double_precision(a), in_double_precision(weights)
         if weights.shape != a.shape:
             if axis is None or isinstance(axis, tuple) or weights.shape != (a.shape[axis],):
                 raise ShapeError(
@@ -222,20 +223,21 @@ def cov(
     *,
     dtype: Any = None,
 ) -> Any:
-    wanted, given = type_of(dtype), [x for x in (m, y) if x is not None]
+    given = [x for x in (m, y) if x is not None]
+    wanted = type_of(dtype, promote([(FLOAT64, 1), *((x.type_, 1) for x in given)]))
     for x in given:
         check_axes("cov", x, 0, 2)
     rows = [x.T if x.ndim == 2 and not rowvar else shapes.at_least(2, x) for x in given]
     x = (rows[0] if y is None else arranging.concatenate(rows)).converted(wanted)
     ddof = int(not bias) if ddof is None else ddof
-    factors = [factor.converted(wanted) for factor in (fweights, aweights) if factor is not None]
+    factors = [factor.converted(wanted.real) for factor in (fweights, aweights) if factor is not None]
     if factors:
         weights = math.prod(factors)
         total, centred = reducing.sum(weights), x - average(x, 1, weights, keepdims=True)
         freedom = total - (ddof if aweights is None else ddof * reducing.sum(weights * factors[-1]) / total)
     else:
         centred, freedom = x - reducing.mean(x, 1, True), x.shape[1] - ddof
-    product = multiply_matrices(centred, (centred * weights if factors else centred).T)
+    product = multiply_matrices(centred, functions.conj(centred * weights if factors else centred).T)
     covariance = arranging.retyped(product / functions.maximum(freedom, 0), wanted)
     return covariance[0, 0] if x.shape[0] == 1 else covariance
 
@@ -245,8 +247,11 @@ def corrcoef(x: Array, y: Array = None, rowvar: bool = True, *, dtype: Any = Non
     covariance = cov(x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance
-    deviations = functions.sqrt(np.diagonal(covariance))
-    return functions.clip(covariance / deviations[:, None] / deviations, -1, 1)
+    deviations = functions.sqrt(np.diagonal(covariance).real)
+    scaled = covariance / deviations[:, None] / deviations
+    if not functions.is_complex(scaled):
+        return functions.clip(scaled, -1, 1)
+    return apply("complex", functions.clip(scaled.real, -1, 1), functions.clip(scaled.imag, -1, 1))
 
 
 # ---- Differences

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import FLOAT64, INT64, DType, Kind, resolve
+from tilemm.ir.dtypes import FLOAT64, INT64, DType, promote, resolve
 from tilemm.ir.values import ArrayValue, NumberValue, as_number, nodes_of
 from tilemm.tracing import arranging, making
 from tilemm.tracing.pytree import leaves, substituted
@@ -78,7 +78,11 @@ def in_type(x: Any, dtype: Any) -> Any:
 
 def as_floats(x: Any) -> Any:
     """For the functions that NumPy computes in float64 on integers."""
-    return x if x.type_.kind is Kind.FLOAT else x.converted(FLOAT64)
+    return x if x.type_.is_inexact else x.converted(FLOAT64)
+
+
+def in_double_precision(x: Any) -> Any:
+    return x.converted(promote([(x.type_, 1), (FLOAT64, 1)]))
 
 
 def as_tuple(sizes: Any) -> tuple[Any, ...]:
