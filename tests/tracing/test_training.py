@@ -175,6 +175,12 @@ def test_the_mask_is_fair_and_has_no_pattern(p):
     assert max(abs(one.mean()) for one in pairs) < 4 / math.sqrt(ONES.size)
 
 
+def test_no_distance_correlates_the_mask():
+    mask = tm.dropout(np.ones(1 << 20, np.float32), 0.5, key=3) - 1
+    correlations = np.fft.irfft(abs(np.fft.rfft(mask)) ** 2)[1:] / mask.size
+    assert abs(correlations).max() < 6 / math.sqrt(mask.size)
+
+
 @pytest.mark.on("naive", "mma80", "wgmma")
 def test_the_mask_depends_on_the_key_and_the_position_alone(backend):
     x, identity = np.ones((70, 48), np.float16), np.eye(48, dtype=np.float16)

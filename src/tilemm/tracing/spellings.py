@@ -33,7 +33,8 @@ _DEFAULTS = {
     "beta": 1,
     "threshold": 20,
 }
-_OWN_OPS = {"gelu_tanh", "normal_cdf", "binade", "mix", "silu_slope", "gelu_slope", "gelu_tanh_slope", "beside"}
+# No library has these.
+_OWN_OPS = {"gelu_tanh", "normal_cdf", "binade", "mix", "draw", "silu_slope", "gelu_slope", "gelu_tanh_slope", "beside"}
 _VIEWING_OPS = {"real", "imag", "conj"}  # in some libraries, so each has its own entries
 
 

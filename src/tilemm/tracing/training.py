@@ -8,12 +8,13 @@ from typing import Any
 from tilemm.errors import DTypeError, OptionError, ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT32, INT32, INT64, Kind
+from tilemm.ir.ops.arithmetic import RANDOM_BITS
 from tilemm.ir.values import ArrayValue, apply, array_argument
 from tilemm.tracing import arranging, functions, gathering, reducing
 from tilemm.tracing.dialect import Library, library_of
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # SplitMix64's step, as an int64
-_RANDOM_BITS = 24  # which float32 holds exactly
+_GOLDEN_32 = _GOLDEN >> 32 | 1
 _MOST_KEY_WORDS = 4
 
 
@@ -35,12 +36,15 @@ def dropout(z: Any, p: Any, key: Any = None) -> Any:
 
 def uniform(z: Any, key: Any = None) -> Any:
     """A float32 from [0, 1) for each element of z, from the key and the element's row-major position alone."""
-    # Each axis adds its own term, so a kernel works out all but one of them once a row.
-    counter = _mixed(z, key)
-    for axis, size in enumerate(z.shape):
-        counter = counter + z.scope.positions(size, axis, z.ndim) * math.prod(z.shape[axis + 1 :]) * _GOLDEN
-    bits = apply("mix", counter).converted(INT32) & (2**_RANDOM_BITS - 1)
-    return bits.converted(FLOAT32) * 2.0**-_RANDOM_BITS
+    # A kernel works out the terms of all axes but the last once a row. What is left for each element has 32 bits.
+    mixed, scope = _mixed(z, key), z.scope
+    terms = [scope.positions(size, axis, z.ndim) * math.prod(z.shape[axis + 1 :]) for axis, size in enumerate(z.shape)]
+    row = sum(terms[:-1], start=scope.zeros((), INT64))
+    counter = (mixed + row * _GOLDEN_32).converted(INT32)
+    if terms:
+        counter = counter + scope.positions(z.shape[-1], z.ndim - 1, z.ndim).converted(INT32) * _GOLDEN_32
+    own_key = ((mixed >> 32) + (row >> 32) * _GOLDEN_32).converted(INT32)  # it changes where the counter comes round
+    return apply("draw", counter, own_key).converted(FLOAT32) * 2.0**-RANDOM_BITS
 
 
 def _mixed(z: Any, key: Any) -> Any:

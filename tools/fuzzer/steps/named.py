@@ -9,7 +9,7 @@ from fuzzer.steps.table import as_operand, axis_of, step
 # y is an array of x's shape. In a product, w is a matrix that suits x, and b has its width.
 _ARRANGING = {
     "torch": (
-        *("{x}.diagonal({small} - 2, -2, -1)", "{x}.narrow({axis}, 1, {small})", "{x}.unbind({axis})[-1]"),
+        *("{x}.diagonal({small} - 2, -2, -1)", "{x}.narrow({axis}, 1, {small})", "{x}[..., :3].unbind(-1)[-1]"),
         *("{x}.movedim({axis}, 0)", "{x}.unfold({axis}, {small}, {small})", "{x}.rot90({small}, (-2, -1))"),
         *("{x}.tensor_split(3, {axis})[1]", "torch.hstack(({x}, {y}))", "torch.diag_embed({x}[..., :3])"),
         *("{x}.select_scatter({y}.select({axis}, 0), {axis}, -1)", "{x}.split({small}, {axis})[-1]"),

@@ -12,6 +12,8 @@ from tilemm.ir.dtypes import Kind
 from tilemm.ir.ops.op import Derivative, Op, Rule
 
 _MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_DRAW_MIXERS = 0x21F0AAAD, 0x735A2D97  # of Wellons' hash prospector
+RANDOM_BITS = 24  # which float32 holds exactly
 
 
 def _operator(
@@ -60,6 +62,13 @@ def _mix(x: Any) -> Any:
     for shift, factor in zip((30, 27), _MIXERS, strict=True):
         bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
     return (bits ^ bits >> np.uint64(31)).astype(x.dtype)
+
+
+def _draw(counter: Any, key: Any) -> Any:
+    bits = counter.astype(np.uint32)
+    bits = (bits ^ bits >> np.uint32(16)) * np.uint32(_DRAW_MIXERS[0])
+    bits = (bits ^ bits >> np.uint32(15) ^ key.astype(np.uint32)) * np.uint32(_DRAW_MIXERS[1])
+    return (bits >> np.uint32(32 - RANDOM_BITS)).astype(counter.dtype)
 
 
 def _round(x: Any) -> Any:
@@ -253,6 +262,18 @@ TABLE = (
   bits = (bits ^ bits >> 27) * {_MIXERS[1]:#x}ull;
   return T(bits ^ bits >> 31);""",
         cost=6,
+    ),
+    # Random bits from a counter and a key, of int32. It runs for every element, and `mix` is four times the work.
+    Op(
+        "draw",
+        arity=2,
+        rule=Rule.SHIFT,
+        numpy=_draw,
+        cuda=f"""u32 bits = u32(x);
+  bits = (bits ^ bits >> 16) * {_DRAW_MIXERS[0]:#x}u;
+  bits = (bits ^ bits >> 15 ^ u32(y)) * {_DRAW_MIXERS[1]:#x}u;
+  return T(bits >> {32 - RANDOM_BITS});""",
+        cost=7,
     ),
     Op("binade", rule=Rule.FLOAT, numpy=_binade, cuda="binade(x)", cost=4),
     Op(
