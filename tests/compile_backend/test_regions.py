@@ -187,3 +187,11 @@ def test_a_mask_that_a_checkpoint_draws_again_is_inductors():
     compiled = Rehearsed(lambda *args: checkpoint(dropped, *args, use_reentrant=False))
     compiled(*normal(X, W, X)).sum().backward()
     assert not any("inductor_random" in ops for regions in compiled.regions.values() for _, _, ops in regions)
+
+
+def test_products_of_one_operand_are_one_region():
+    def projections(x, q, k, v, bias):
+        return F.linear(x, q, bias).sin(), x @ k.T, (x @ v.T).view(2, 6, 2, 2).transpose(1, 2)
+
+    compiled = checked(projections, normal(X, W, (4, 8), (4, 8), BIAS))
+    assert [products for products, _, _ in compiled.regions["Forward"]] == [3]

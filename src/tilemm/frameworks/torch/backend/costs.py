@@ -15,6 +15,7 @@ from tilemm.frameworks.torch.backend.boundary import is_stored, shares_a_kernel
 from tilemm.frameworks.torch.backend.heads import Head
 from tilemm.frameworks.torch.backend.nodes import (
     Role,
+    aten,
     bytes_of,
     has_example,
     operands_of,
@@ -39,6 +40,7 @@ _CUBLAS_OVER_OURS = 0.99
 _CUBLAS_LAUNCH = 0.6  # ours overlaps the kernel before it. In suite `plain`, short products gain so much or more.
 _FLOPS_AN_SM_MICROSECOND = 7.0e6  # of 16-bit operands, at the clock for which the cost model was fitted
 _LEAST_GAIN = 0.01  # of Inductor's time. The cost model cannot tell a smaller one from a loss.
+_CONCATENATING_SLOWDOWN = 2.0  # of a kernel of Inductor's, whose loads are then masked, as in a rotary embedding
 _CUBLAS_START = 4.0
 _UNALIGNED_SLOWDOWN = 3.0  # it is 4 to 7 in suite `unaligned`, since cuBLAS then does without wgmma
 
@@ -138,7 +140,8 @@ def _replaced(region: Region, outline: Outline) -> float:
     # A reduction that is not along the rows has a kernel of its own, and reads its argument again.
     apart = [node.args[0] for node in maths if outline.role[node] is Role.REDUCTION and not _is_along_rows(node)]
     moved = sum(map(bytes_of, (*read, *written, *map(outline.source, apart))))
-    return (1 + len(apart)) * SHORTEST_KERNEL + moved / BYTES_A_MICROSECOND
+    slowdown = _CONCATENATING_SLOWDOWN if any(node.target is aten.cat.default for node in maths) else 1
+    return (1 + len(apart)) * SHORTEST_KERNEL + slowdown * moved / BYTES_A_MICROSECOND
 
 
 def _left(region: Region, outline: Outline) -> float:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 
 from torch.fx import Graph, Node
 
@@ -33,7 +34,7 @@ class Outline:
             self.anchor[node], self.latest_write[node] = anchor, write
             self.anchored[anchor].append(node)
 
-    @property
+    @cached_property
     def products(self) -> list[Node]:
         return [node for node, role in self.role.items() if role is Role.PRODUCT]
 

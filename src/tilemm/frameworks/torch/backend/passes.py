@@ -17,6 +17,7 @@ from tilemm.frameworks.torch.backend.compiling_ahead import compile_ahead
 from tilemm.frameworks.torch.backend.folding import fold_norms
 from tilemm.frameworks.torch.backend.head_calls import Returned, replace_head, with_logits_attached
 from tilemm.frameworks.torch.backend.outline import Outline
+from tilemm.frameworks.torch.backend.patches import rewrite_patch_convolutions
 from tilemm.frameworks.torch.backend.policy import Policy
 from tilemm.frameworks.torch.backend.replacing import replace
 from tilemm.options import Options
@@ -28,7 +29,7 @@ def compile_graph(
     if unknown := torch_compiler.unknown_settings(inductors):
         raise errors.OptionError(f"Inductor has no option {unknown[0]!r}. Give tilemm's own to tilemm.torch.backend().")
     policy = Policy(options)
-    returned = _take_heads(module, chosen_heads(module.graph, policy))
+    returned = _prepare_dynamos_graph(module, chosen_heads(module.graph, policy), policy)
     compiled = torch_compiler.compile_with_inductor(module, examples, _settings_for(policy, mode, inductors))
     return with_logits_attached(compiled, returned)
 
@@ -41,14 +42,14 @@ def rehearse(module: Any, examples: Sequence[Any], policy: Policy, show: Callabl
         _replace_all(graph, found)
 
     show("Both passes", heads := chosen_heads(module.graph, policy))
-    returned = _take_heads(module, heads)
+    returned = _prepare_dynamos_graph(module, heads, policy)
     compiled = torch_compiler.rehearse_with_inductor(module, examples, _settings_for(policy, None, {}), look)
     return with_logits_attached(compiled, returned)
 
 
-def _take_heads(module: Any, heads: Sequence[TakenHead]) -> list[Returned]:
+def _prepare_dynamos_graph(module: Any, heads: Sequence[TakenHead], policy: Policy) -> list[Returned]:
     returned = [replace_head(module.graph, *taken[:3]) for taken in reversed(heads)]  # one may read another's loss
-    if heads:
+    if rewrite_patch_convolutions(module.graph, policy) or heads:
         module.recompile()
     return list(filter(None, returned))
 

@@ -50,6 +50,11 @@ class Policy:
             return "cuBLAS is faster on exact float32. torch.set_float32_matmul_precision('high') allows TF32"
         return None
 
+    def runs_on(self, node: Node) -> bool:
+        """Whether products on this node's device can be taken."""
+        target = self.target(node)
+        return self._takes_all(node) or bool(target and target.generation == _HOPPER)
+
     def target(self, product: Node) -> Target | None:
         """The card whose costs decide."""
         device, (kind, _, number) = value_of(product).device, (self.options.device or "cuda").partition(":")

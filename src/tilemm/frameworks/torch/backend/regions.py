@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,9 @@ from tilemm.frameworks.torch.backend.nodes import (
     bytes_of,
     elements_of,
     has_example,
+    operands_of,
+    shape_of,
+    strides_of,
     tensors_of,
     value_of,
 )
@@ -39,7 +42,8 @@ class Region:
 def regions_of(product: Node, outline: Outline, free: Container[Node]) -> Iterator[Region]:
     """The largest first. `free` has the earlier products that could join it."""
     seen = set()
-    for products in dict.fromkeys((_with_siblings(product, outline, free), (product,))):
+    siblings = _with_siblings(product, outline, free)
+    for products in dict.fromkeys((_with_sharers(siblings, outline, free), siblings, (product,))):
         growth = _Growth(products, outline)
         for reduces in (True, False):
             region = growth.region(cheapest_inside(products, growth.epilogue(reduces), outline))
@@ -58,6 +62,21 @@ def _with_siblings(product: Node, outline: Outline, free: Container[Node]) -> tu
                 if is_new and _are_alike(anchor, product) and _can_wait(anchor, found, outline):
                     found.append(anchor)
     return tuple(outline.in_order(set(found)))
+
+
+def _with_sharers(products: tuple[Node, ...], outline: Outline, free: Container[Node]) -> tuple[Node, ...]:
+    """With the products just before them that have the same first operand, as Q and K have V's."""
+    found, rows = list(reversed(products)), _rows_of(products[-1], outline)
+    for other in reversed(outline.products[: outline.products.index(products[0])]):
+        if not (other in free and _rows_of(other, outline) == rows and _can_wait(other, found, outline)):
+            break
+        found += [other] * (len(found) < _MOST_PRODUCTS)
+    return tuple(reversed(found))
+
+
+def _rows_of(product: Node, outline: Outline) -> Hashable:
+    first = operands_of(product)[0]
+    return outline.source(first), shape_of(value_of(first)), strides_of(value_of(first))
 
 
 def _are_alike(one: Node, other: Node) -> bool:
@@ -82,7 +101,7 @@ def _can_wait(product: Node, others: list[Node], outline: Outline) -> bool:
 class _Growth:
     def __init__(self, products: tuple[Node, ...], outline: Outline) -> None:
         self._products, self._outline = products, outline
-        self._device, self._elements = value_of(products[0]).device, elements_of(products[0])
+        self._device, self._elements = value_of(products[0]).device, max(map(elements_of, products))
         self._after = outline.in_order({node for product in products for node in outline.anchored[product]})
 
     def epilogue(self, reduces: bool) -> set[Node]:
