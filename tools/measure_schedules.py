@@ -163,7 +163,7 @@ def record(case: Case, times: dict[Schedule, float]) -> dict[str, object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--set", schedules=SETS, default="fitting")
+    parser.add_argument("--set", choices=SETS, default="fitting")
     parser.add_argument(
         "--within", type=float, default=1.4, help="skip schedules predicted to be this much slower than the best"
     )

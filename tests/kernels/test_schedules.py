@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from harness import assert_exact, integers, normal, plan_of, wide
+from harness import Guarded, assert_exact, integers, normal, plan_of, wide
 
 import tilemm as tm
 from tilemm.kernels.sm90.config import Tiling
@@ -166,3 +166,22 @@ def test_no_box_of_single_bytes_starts_off_a_vector(tile):
     a, b, mask = integers(128, 64), integers(64, 416, order="F"), np.ones((128, 416), bool)
     with pytest.raises(tm.OptionError, match="multiple of 32 where TMA moves single bytes"):
         plan_of(_masked_pair, (a, b, a + 1, b + 1, mask), kernel=tm.Config("wgmma", tile=tile))
+
+
+@pytest.mark.on("wgmma")
+def test_one_result_leaves_by_tma_and_another_by_rows(backend):
+    backend.force(Schedule(Tiling(128, 128, 2, ping_pong=True)))
+    a, b = integers(300, 72), integers(72, 200)
+    outs = Guarded((300, 200), tm.float16), Guarded((300, 200), tm.float16, padding=1)
+    backend.fuse(lambda a, b: (a @ b, a @ b + 1))(a, b, out=tuple(out.array for out in outs))
+    for number, out in enumerate(outs):
+        assert_exact(out.checked(), wide(a) @ wide(b) + number)
+
+
+@pytest.mark.on("wgmma")
+@pytest.mark.parametrize("columns", [1, 5, 134])
+def test_a_last_run_that_its_row_cuts_short_adds_nothing(backend, columns):
+    x = integers(37, 136)
+    x[:, columns:] = np.nan
+    for got, axis in zip(backend.run(lambda x: (x[:, :columns].sum(0), x[:, :columns].sum(1)), x), (0, 1), strict=True):
+        assert_exact(got, wide(x[:, :columns]).sum(axis))

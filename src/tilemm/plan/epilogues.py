@@ -16,10 +16,9 @@ from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, Part, ceil_di
 from tilemm.plan.launch import Launch, PlanBuilder
 from tilemm.plan.parameters import address_of, epilogue_input, matrix, pack, tile_order
 from tilemm.plan.problem import Elementwise, Merging, Problem
-from tilemm.plan.tensors import Tensor
+from tilemm.plan.tensors import RUN, Tensor
 
 _FETCHED_BYTES = 8  # an element, over all inputs: more would crowd the stages out of shared memory
-RUN = 4  # the neighbours that a thread of the pointwise and register kernels holds
 _PARTS_A_HELPER = 8  # as many as it loads at once
 # The rows that a warp of the pointwise kernel takes. Many make few partials of a reduction down columns. A few keep
 # more loads in flight, where the maths is so light that memory sets the pace.
@@ -48,9 +47,9 @@ def epilogue_params(epilogue: Epilogue, problem: Elementwise, states: Sequence[S
 def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> Epilogue:
     """`width` is the neighbours that a thread holds. The layouts decide whether they can move together."""
 
-    def comes_in_runs(tensor: Tensor, length: int) -> bool:
+    def comes_in_runs(tensor: Tensor, length: int, overruns: bool = False) -> bool:
         aligned = tensor.has_aligned_rows(problem.n, min(length * tensor.dtype.size, VECTOR_BYTES))
-        return tensor.buffer is not None and not tensor.indexed and problem.n % length == 0 and aligned
+        return tensor.buffer is not None and not tensor.indexed and (problem.n % length == 0 or overruns) and aligned
 
     inputs = []
     room = _FETCHED_BYTES if fetch else 0
@@ -60,7 +59,7 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
         fetchable = role is Role.ELEMENT and size <= room and comes_in_runs(tensor, VECTOR_BYTES // size)
         if fetchable and tensor.suits_tma(problem.m, problem.n):
             role, room = Role.FETCHED, room - size
-        elif role is Role.ELEMENT and width == RUN and comes_in_runs(tensor, RUN):
+        elif role is Role.ELEMENT and width == RUN and comes_in_runs(tensor, RUN, tensor.has_room_after):
             role = Role.IN_RUNS
         inputs.append(Input(tensor.dtype, role, tensor.buffer is None, bool(tensor.indexed)))
     widths = tuple(width if comes_in_runs(result, width) else 1 for result in problem.results)

@@ -18,6 +18,7 @@ from tilemm.plan.tensors import Layout
 
 BYTES_A_MICROSECOND = 2.8e6  # that a pass over memory moves on an H100
 SHORTEST_KERNEL = 2.0  # microseconds
+_SAVED_BY_OVERLAP = 1.5  # of a launch's start and end
 _COPIES = ("realign", "repack")
 
 
@@ -39,7 +40,9 @@ def microseconds(chain: Chain, layouts: Sequence[Layout], target: Target, option
     moved = sum(map(_bytes_moved, passes))
     if any(launch.kernel.config.family in _COPIES for launch in planned.launches):
         moved += 2 * planned.workspace_bytes
-    return sum(times) + moved / BYTES_A_MICROSECOND + (len(planned.launches) - len(times)) * SHORTEST_KERNEL
+    overlapped = sum(launch.overlaps_previous for launch in planned.launches) * _SAVED_BY_OVERLAP
+    starts = (len(planned.launches) - len(times)) * SHORTEST_KERNEL - overlapped
+    return sum(times) + moved / BYTES_A_MICROSECOND + starts
 
 
 def _bytes_moved(problem: Problem) -> int:

@@ -12,7 +12,7 @@ from tilemm.fusion.views import INDEXED, Access
 from tilemm.ir.shapes import MAX_DIMENSION, Shape
 from tilemm.kernels.kernel import ceil_div
 from tilemm.plan.problem import Merging, Operands, Problem
-from tilemm.plan.tensors import Layout, Tensor
+from tilemm.plan.tensors import RUN, Layout, Tensor
 
 WORKSPACE_ALIGNMENT = 256
 _FEWEST_COLUMNS = 8  # that the tensor cores take
@@ -78,6 +78,11 @@ def tensor_of(access: Access, places: Sequence[Place] | dict[int, Place], sizes:
     )
 
 
+def _with_room_noted(tensor: Tensor, place: Place, sizes: Shape) -> Tensor:
+    last = tensor.offset + sum(max(0, step * (size - 1)) for step, size in zip(tensor.strides, sizes, strict=True))
+    return tensor._replace(has_room_after=(last - place.offset + RUN) * tensor.dtype.size <= place.layout.span[1])
+
+
 class _Axis(NamedTuple):
     size: int
     strides: tuple[int, ...]  # of each tensor
@@ -94,6 +99,10 @@ def _fold_fusion(fusion: Fusion, places: dict[int, Place]) -> Iterator[Problem]:
             depth_strides.append([0, *(stride for size, stride in summed if size > 1)][-1])
     operands = len(tensors)
     tensors += [tensor_of(access, places, fusion.shape) for access in fusion.accesses[operands:]]
+    if not fusion.products:
+        for number, access in enumerate(fusion.maths.inputs):
+            if access.buffer is not None:
+                tensors[number] = _with_room_noted(tensors[number], places[access.buffer], fusion.shape)
     *looped, outer, inner, row, column = _choose_axes(fusion, tensors)
     axes = outer, inner, row, column
 

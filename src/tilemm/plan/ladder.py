@@ -11,14 +11,14 @@ from tilemm.kernels.kernel import VECTOR_BYTES, Kernel, ceil_div
 from tilemm.kernels.mma.config import MmaConfig, depths, largest_warp_tile
 from tilemm.kernels.simt.config import NaiveConfig, Operand, RegisterConfig, SharedConfig
 from tilemm.options import Config, Options
-from tilemm.plan.epilogues import RUN, add_finishes, epilogue_for, epilogue_params, reserve_partials
+from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
 from tilemm.plan.launch import Launch, PlanBuilder, refusal, shared_memory_limit
 from tilemm.plan.operands import majors
 from tilemm.plan.parameters import matrix, pack, tile_order
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.split_k import most_splits
 from tilemm.plan.target import Target
-from tilemm.plan.tensors import Tensor
+from tilemm.plan.tensors import RUN, Tensor
 
 Tile = tuple[int, int, int]
 

@@ -12,6 +12,7 @@ from tilemm.kernels.kernel import Kernel, ceil_div
 from tilemm.options import Config
 from tilemm.plan.folding import WORKSPACE_ALIGNMENT
 from tilemm.plan.parameters import Parameters
+from tilemm.plan.problem import Problem
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
@@ -24,6 +25,7 @@ class Launch:
     description: str
     shared_bytes: int = 0
     cluster: int = 1
+    overlaps_previous: bool = False
 
     def __str__(self) -> str:
         grid = f"{self.blocks} blocks of {self.kernel.config.threads} threads"
@@ -60,6 +62,8 @@ class PlanBuilder:
     workspace_buffer: int
     batch_invariant: bool = False
     launches: list[Launch] = field(default_factory=list)
+    overlapping: list[Problem] = field(default_factory=list)  # those of the latest launches that run together
+    overlapping_end: int = 0  # the count of launches after the last of them
     _reserved: int = 0
     _peak: int = 0
 

@@ -6,10 +6,11 @@ from tilemm.kernels.auxiliary.config import ScatterConfig
 from tilemm.kernels.auxiliary.params import ScatterParams
 from tilemm.kernels.common.params import Sizes
 from tilemm.kernels.kernel import Kernel
-from tilemm.plan.epilogues import RUN, add_finishes, epilogue_for, epilogue_params, reserve_partials
+from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
 from tilemm.plan.launch import Launch, PlanBuilder
 from tilemm.plan.parameters import matrix, pack, tile_order
 from tilemm.plan.problem import Problem
+from tilemm.plan.tensors import RUN
 
 
 def add_scatter(builder: PlanBuilder, problem: Problem) -> None:

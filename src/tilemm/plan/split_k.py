@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from tilemm.fusion.formula import Formula
 from tilemm.kernels.kernel import ceil_div
-from tilemm.plan.epilogues import RUN, add_pointwise
+from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.problem import Operands, Problem, SplitK
-from tilemm.plan.tensors import Tensor
+from tilemm.plan.tensors import RUN, Tensor
 
 _MAX_PARTIALS_BYTES = 48 << 20
 

@@ -9,6 +9,8 @@ from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import VECTOR_BYTES
 
+RUN = 4  # the neighbours that a thread of the pointwise and register kernels holds
+
 
 class Layout(NamedTuple):
     """All that a plan depends on in an array."""
@@ -49,6 +51,7 @@ class Tensor(NamedTuple):
     misalignment: int = 0  # the buffer's
     indexed: tuple[int, int] | None = None  # of a gather's table: the size and the stride of one more axis
     padded: bool = False  # see fusion/views.py
+    has_room_after: bool = False  # its buffer goes on for a run of 4, so a load may pass its last element
 
     @property
     def row_stride(self) -> int:

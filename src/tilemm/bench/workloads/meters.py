@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -47,7 +49,7 @@ class HostMeter:
         return race_on_host({name: partial(sets[0].run, function) for name, function in functions.items()})
 
     def kernels(self, call: Callable[[], object]) -> list[tuple[str, float]]:
-        """The name and microseconds of each, in the order of their starts."""
+        """The name and microseconds of each, in order. One that starts early counts from its predecessor's end."""
         call()
         self.wait()
         with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, self._activity)]) as profile:
@@ -55,7 +57,9 @@ class HostMeter:
             self.wait()
         events = [e for e in profile.events() if e.device_type.name == self._activity and e.cpu_parent is None]
         events.sort(key=lambda event: event.time_range.start)
-        return [(event.name, float(event.time_range.elapsed_us())) for event in events]
+        ends = itertools.accumulate((event.time_range.end for event in events), max, initial=-math.inf)
+        spans = zip(events, itertools.pairwise(ends), strict=True)
+        return [(event.name, float(end - max(event.time_range.start, before))) for event, (before, end) in spans]
 
 
 class GpuMeter(HostMeter):

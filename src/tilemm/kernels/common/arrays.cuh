@@ -54,7 +54,7 @@ struct Table {
 template <class T, int Number, int Before>
 struct Fetched : Matrix<T> {};
 
-// An input whose rows are whole, aligned runs of 4.
+// An input that can be read in aligned runs of 4, even where a row ends inside one.
 template <class T>
 struct InRuns : Matrix<T> {};
 

@@ -12,8 +12,8 @@ TM_DEVICE auto read_in_run(const Input& input, Sizes sizes, Batch batch, u32 row
 // The compiler makes one load of the four that a run asks for.
 template <class T>
 TM_DEVICE T read_in_run(const InRuns<T>& input, Sizes sizes, Batch batch, u32 row, u32 first, int i) {
-  return ptx::load_global(reinterpret_cast<const Vector<T, 4>*>(input.at(batch, row, 0) + smaller(first, sizes.n - 4)))
-      .at[i];
+  const T* run = input.at(batch, row, 0) + smaller(first, (sizes.n - 1) / 4 * 4);
+  return ptx::load_global(reinterpret_cast<const Vector<T, 4>*>(run)).at[i];
 }
 
 // `Layout` is as in warp_reductions.cuh, with patches 4 columns wide. `acc(i, j)` gives the Accumulators of

@@ -25,6 +25,10 @@ TM_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// In its place, for a kernel that shares nothing written with those that may still run. One of its threads must wait
+// after all, so that the next kernel's wait covers them too. The fence drops what this SM has cached of earlier ones.
+TM_DEVICE void overlap_previous_kernel() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 // Lets the next kernel in the stream start its prologue. It affects timing only, and prefetching into L2
 // during that time gains nothing.
 TM_DEVICE void allow_next_kernel() {

@@ -34,11 +34,11 @@ _FITS_EVEN_SHARE, _FITS_GROWN_SHARE = 64, 160  # accumulators that leave any epi
 
 
 class Store(Enum):
-    """How results leave: see panels.cuh."""
+    """How a result leaves, the best way first: see panels.cuh."""
 
     TMA = auto()
     ROWS = auto()
-    DIRECT = auto()
+    DIRECT = auto()  # from registers, with no panel
 
 
 class Products(Enum):
@@ -139,8 +139,7 @@ class WgmmaConfig(KernelConfig):
     a_k_major: bool
     b_k_major: bool
     products: Products
-    store: Store
-    panelled_results: int  # a bit for each result that leaves that way. The others are stored directly.
+    stores: tuple[Store, ...]  # of each result
     store_slots: int  # a warp's panels for results
     fetch_slots: int  # and for each fetched input
     result_bytes: int  # an element of a panel
@@ -159,6 +158,14 @@ class WgmmaConfig(KernelConfig):
     def loop_n(self) -> int:
         """The columns of one wgmma."""
         return self.tiling.n // self.products.loops
+
+    @cached_property
+    def store(self) -> Store:
+        """The best that any result has."""
+        return next((way for way in Store if way in self.stores), Store.DIRECT)
+
+    def _results_by(self, way: Store) -> int:
+        return sum(1 << number for number, own in enumerate(self.stores) if own is way)
 
     @property
     def a_arrays(self) -> int:
@@ -230,7 +237,8 @@ class WgmmaConfig(KernelConfig):
             },
             **self.method.constants(),
             **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
-            **{"store": self.store, "store_slots": self.store_slots, "fetch_slots": self.fetch_slots},
+            **{"tma_results": self._results_by(Store.TMA), "row_results": self._results_by(Store.ROWS)},
+            **{"result_bytes": self.result_bytes, "store_slots": self.store_slots, "fetch_slots": self.fetch_slots},
             **{
                 "products": self.products,
                 "a_arrays": self.a_arrays,
@@ -238,7 +246,6 @@ class WgmmaConfig(KernelConfig):
             },
             **{"main_loops": self.products.loops, "tile_n": self.tile_n, "span": self.span},
             **{"head_columns": self.heads.columns, "heads_share_fetches": self.heads.share_fetches},
-            **{"result_bytes": self.result_bytes, "panelled_results": self.panelled_results},
             **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
         }
 

@@ -9,7 +9,7 @@ namespace tilemm {
 template <class Cfg, class Epilogue>
 class WarpEpilogue {
   using Fragments = FragmentEpilogue<Epilogue, Cfg::strips, kGroupRows, Cfg::tile_n, Cfg::head_columns>;
-  using Writer = PanelWriter<Cfg::store, Cfg::store_slots, Cfg::result_bytes, Cfg::head_columns>;
+  using Writer = PanelWriter<Cfg::tma_results != 0, Cfg::store_slots, Cfg::result_bytes, Cfg::head_columns>;
   using Fetcher = PanelFetcher<Epilogue, Cfg::fetch_slots, Cfg::head_columns>;
   static constexpr int kPanels = Cfg::strips * Fragments::panels;
   // Where all heads have the same inputs, as in a rotary embedding, one fetch serves a whole strip.
@@ -19,7 +19,7 @@ class WarpEpilogue {
  public:
   using Function = Epilogue;
   using Barriers = typename Fetcher::Barriers;
-  static constexpr bool uses_tma = Cfg::store == Store::tma || kFetches > 0;
+  static constexpr bool uses_tma = Cfg::tma_results || kFetches > 0;
   static constexpr int maps = Epilogue::results + Epilogue::fetched;  // in this order
   static constexpr int shared_bytes = Writer::shared_bytes + Fetcher::shared_bytes;
 
@@ -55,8 +55,11 @@ class WarpEpilogue {
       fragments.compute(values, acc[strip], strip, panel, fetcher_.slot(fetch));
       fragments.for_each_result(values, panel, [&](auto which, const auto& results) {
         // A last, narrower panel does not fill the tensor map's box.
-        if constexpr (Cfg::panelled_results >> which.value & 1 && Fragments::blocks_in(panel) == kPanelBlocks)
-          writer_.write(epilogue_.result(which), result_maps_[which.value], results, fragments.corner(strip, panel));
+        constexpr int own = Fragments::blocks_in(panel) == kPanelBlocks ? 1 << which.value : 0;
+        if constexpr (Cfg::tma_results & own)
+          writer_.write_by_tma(result_maps_[which.value], results, fragments.corner(strip, panel));
+        else if constexpr (Cfg::row_results & own)
+          writer_.write_by_rows(epilogue_.result(which), results, fragments.corner(strip, panel));
         else
           fragments.store_direct(epilogue_.result(which), results, strip, panel);
       });

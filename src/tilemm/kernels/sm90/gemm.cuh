@@ -20,6 +20,11 @@ struct WgmmaGemm {
     TM_FIELDS(WgmmaParams);
 
     TM_DEVICE Multicast multicast() const { return {LoaderA::multicast(a), LoaderB::multicast(b)}; }
+
+    TM_DEVICE void await_inputs() const {
+      if (overlaps_previous) ptx::overlap_previous_kernel();
+      else ptx::wait_for_previous_kernel();
+    }
   };
 
   static constexpr int kConsumerWarps = Cfg::consumers * kGroupWarps;
@@ -63,6 +68,7 @@ struct WgmmaGemm {
         if (p.multicast().any()) pipeline.drain();
       } else if (warp == kConsumerWarps + 1 && ptx::elect_one()) {
         produce(p, pipeline, LoaderB(p.b, p.b_maps, p.sizes, p.split_k));
+        if (ptx::block_index() == 0) ptx::wait_for_previous_kernel();  // even where it overlapped that
       }
     } else {
       if constexpr (Cfg::consumer_registers) ptx::grow_registers<Cfg::consumer_registers>();
@@ -74,7 +80,7 @@ struct WgmmaGemm {
   static TM_DEVICE void produce(const Params& p, Pipeline<Cfg>& pipeline, const Loader loader) {
     Scheduler scheduler(p.scheduler, p.split_k, p.multicast());
     Work work = scheduler.current();
-    ptx::wait_for_previous_kernel();
+    p.await_inputs();
     ptx::allow_next_kernel();
     for (; !scheduler.done(); scheduler.advance(), work = scheduler.current()) {
 #pragma unroll
@@ -88,7 +94,7 @@ struct WgmmaGemm {
     const u32 group = warp / kGroupWarps;
     const u32 group_row = Cfg::ping_pong ? 0 : group * Cfg::strips * kGroupRows;
     TileEpilogue epilogue(p.epilogue, p.sizes, p.epilogue_maps, barriers.epilogues[warp], panels);
-    ptx::wait_for_previous_kernel();
+    p.await_inputs();
 
     Scheduler scheduler(p.scheduler, p.split_k, p.multicast());
     for (u32 visited = 0; !scheduler.done(); scheduler.advance(), ++visited) {

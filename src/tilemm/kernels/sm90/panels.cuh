@@ -25,14 +25,8 @@ struct PanelLayout : SwizzledTile<T, kStripRows, kPanelColumns, HeadColumns % kP
   }
 };
 
-enum class Store {
-  tma,     // aligned rows: the copy engine takes the panel, and the warp moves on
-  rows,    // contiguous rows at any address: the warp walks along each
-  direct,  // anything else: no panel
-};
-
 // All the results that go through panels share its slots, which are sized for elements of `ElementBytes`.
-template <Store How, int Slots, int ElementBytes, u32 HeadColumns>
+template <bool UsesTma, int Slots, int ElementBytes, u32 HeadColumns>
 class PanelWriter {
   template <class T> using Layout = PanelLayout<T, HeadColumns>;
   static constexpr int kSlotBytes = kStripRows * kPanelColumns * ElementBytes;
@@ -42,31 +36,39 @@ class PanelWriter {
 
   TM_DEVICE PanelWriter(const Sizes& sizes, u8* memory) : sizes_(sizes), memory_(memory) {}
 
+  // For aligned rows: the copy engine takes the panel, and the warp moves on.
   template <class T>
-  TM_DEVICE void write(const Matrix<T>& result, const TensorMap& map, const PanelResults<T>& results, Tile corner) {
-    u8* panel = memory_ + slot_ * kSlotBytes;
-    if constexpr (How == Store::tma) {
-      slot_ = slot_ + 1 == Slots ? 0 : slot_ + 1;
-      ptx::wait_tma_stores_read<Slots - 1>();  // only the lane that issued them has any
-      ptx::sync_warp();
-      fill<T>(panel, results);
-      ptx::fence_for_tma();
-      ptx::sync_warp();
-      if (ptx::elect_one()) send<T>(map, panel, corner);
-    } else if constexpr (How == Store::rows) {
-      ptx::sync_warp();
-      fill<T>(panel, results);
-      ptx::sync_warp();
-      copy_rows(result, panel, corner);
-    }
+  TM_DEVICE void write_by_tma(const TensorMap& map, const PanelResults<T>& results, Tile corner) {
+    u8* panel = free_slot();
+    slot_ = slot_ + 1 == Slots ? 0 : slot_ + 1;
+    fill<T>(panel, results);
+    ptx::fence_for_tma();
+    ptx::sync_warp();
+    if (ptx::elect_one()) send<T>(map, panel, corner);
+  }
+
+  // For contiguous rows at any address: the warp walks along each. The slot is free again at once.
+  template <class T>
+  TM_DEVICE void write_by_rows(const Matrix<T>& result, const PanelResults<T>& results, Tile corner) const {
+    static_assert(sizeof(T) && HeadColumns == 0);
+    u8* panel = free_slot();
+    fill<T>(panel, results);
+    ptx::sync_warp();
+    copy_rows(result, panel, corner);
   }
 
   // Shared memory must outlive the copies that read it.
   TM_DEVICE void drain() const {
-    if constexpr (How == Store::tma) ptx::wait_tma_stores_read<0>();
+    if constexpr (UsesTma) ptx::wait_tma_stores_read<0>();
   }
 
  private:
+  TM_DEVICE u8* free_slot() const {
+    if constexpr (UsesTma) ptx::wait_tma_stores_read<Slots - 1>();  // only the lane that issued them has any
+    ptx::sync_warp();
+    return memory_ + slot_ * kSlotBytes;
+  }
+
   template <class T>
   static TM_DEVICE void fill(u8* panel, const PanelResults<T>& results) {
     const u32 lane = ptx::lane_index();
@@ -94,7 +96,6 @@ class PanelWriter {
 
   template <class T>
   TM_DEVICE void copy_rows(const Matrix<T>& result, const u8* panel, Tile corner) const {
-    static_assert(How != Store::rows || HeadColumns == 0);
     constexpr int kAtOnce = 4;
     const u32 lane = ptx::lane_index();
     T* to = result.at(corner.batch, corner.row, 0) + corner.column + lane;

@@ -61,6 +61,7 @@ class WgmmaParams(Struct):
     stages: Divisor
     split_k: SplitK
     second_k_blocks: U32  # of a second main loop, in all its splits
+    overlaps_previous: U32  # 1 if it need not wait for the launch before it: see plan/overlaps.py
     main_loop: Annotated[Struct, "MainLoop"]
     sizes: Sizes
     scheduler: Annotated[Struct, "typename Scheduler::Params"]

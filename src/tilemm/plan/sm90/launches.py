@@ -26,6 +26,7 @@ from tilemm.kernels.structs import Struct
 from tilemm.plan import problem as problems
 from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partials
 from tilemm.plan.launch import Launch, PlanBuilder
+from tilemm.plan.overlaps import starts_beside_the_last
 from tilemm.plan.parameters import TensorMap, address_of, pack, tile_order
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90.heads import head_by_head, side_by_side, suits
@@ -80,20 +81,23 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     assert split_k.splits <= min(k_blocks), "a main loop cannot be empty"
     cluster_splits = Divisor.of(split_k.splits if split_k.in_cluster else 1)
     box_rows = boxes(problem, schedule, config)
+    overlaps = starts_beside_the_last(builder, problem)
     params = WgmmaParams(
         *_tensor_maps(problem, config, box_rows, traits.epilogue),
         *_loaders(problem, schedule, box_rows, one_wave=order.count == clusters),
         stages=Divisor.of(stages),
         split_k=SplitK(split_k.splits, *divmod(k_blocks[0], split_k.splits), cluster_splits),
         second_k_blocks=k_blocks[-1],
+        overlaps_previous=overlaps,
         main_loop=_main_loop(problem),
         sizes=Sizes(problem.m, problem.n),
         scheduler=ConditionalParams(order, address_of(condition)) if condition else order,
         epilogue=epilogue_params(traits.epilogue, problem, partials),
     )
     size = schedule.cluster_size
-    description = f"{', '.join(_notes(problem, schedule, config, stages))}\n   why: {why}"
-    builder.launches.append(Launch(kernel, clusters * size, pack(params), description, shared_bytes, size))
+    notes = [*_notes(problem, schedule, config, stages), *["beside the launch before"] * overlaps]
+    description = f"{', '.join(notes)}\n   why: {why}"
+    builder.launches.append(Launch(kernel, clusters * size, pack(params), description, shared_bytes, size, overlaps))
     add_finishes(builder, problem, config.part, partials)
 
 
@@ -108,7 +112,7 @@ def _kernel(
 def _notes(problem: Problem, schedule: Schedule, config: WgmmaConfig, stages: int) -> Iterator[str]:
     yield from (str(problem), f"tile {schedule.tiling}", f"{stages} stages")
     if problem.results:
-        yield f"{config.store.name.lower()} stores"
+        yield f"{' and '.join(way.name.lower() for way in Store if way in config.stores)} stores"
     if config.products.count > 1:
         yield f"products {config.products.name.lower().replace('_', ' ')}"
     if problem.only_if:
@@ -127,8 +131,8 @@ def _tensor_maps(
     """Of A, of B, and of the results and fetched inputs."""
     (a_rows, b_rows), problem = box_rows, head_by_head(problem)
     own_a, planes, batch = problem.products[: config.a_arrays], config.method.planes, problem.batch
-    by_tma = config.panelled_results if config.store is Store.TMA else 0
-    panelled = [out if by_tma >> i & 1 else None for i, out in enumerate(problem.results)] + fetched(problem, epilogue)
+    stored = [out if way is Store.TMA else None for out, way in zip(problem.results, config.stores, strict=True)]
+    panelled = stored + fetched(problem, epilogue)
     return (
         [_operand_map(a, batch, problem.m, k * planes, a_rows, config.a_k_major) for a, _, k in own_a],
         [_operand_map(b, batch, problem.b_rows, k * planes, b_rows, config.b_k_major) for _, b, k in problem.products],

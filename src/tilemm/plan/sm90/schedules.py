@@ -98,8 +98,8 @@ class Traits:
 
     def moved_by_tma(self, config: WgmmaConfig) -> list[DType]:
         """The types of the epilogue's arrays whose boxes start at a tile's first column."""
-        outputs = self.epilogue.formula.outputs if config.store is Store.TMA else ()
-        stored = [output.dtype for number, output in enumerate(outputs) if config.panelled_results >> number & 1]
+        outputs = zip(self.epilogue.formula.outputs, config.stores, strict=True)
+        stored = [output.dtype for output, way in outputs if way is Store.TMA]
         return stored + [spec.dtype for spec in self.epilogue.inputs if spec.role is Role.FETCHED]
 
 
@@ -121,19 +121,18 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
     if products is Products.STACKED and not traits.b_k_major and tiling.n // 2 % slab_length(tiling.n, traits.method.a):
         products = Products.IN_TURN  # the two would have to share a swizzled slab
     has_panels = tiling.n // products.count >= PANEL_COLUMNS
-    store = next((way for way in (Store.TMA, Store.ROWS) if has_panels and way in traits.stores), Store.DIRECT)
-    panelled = [number for number, way in enumerate(traits.stores) if way is store is not Store.DIRECT]
-    result_bytes = max((epilogue.formula.outputs[number].dtype.size for number in panelled), default=0)
+    ways = traits.stores if has_panels else (Store.DIRECT,) * len(traits.stores)
+    panelled = [output for output, way in zip(epilogue.formula.outputs, ways, strict=True) if way is not Store.DIRECT]
+    result_bytes = max((output.dtype.size for output in panelled), default=0)
 
-    panels = tiling.panels(products)
-    most_stores = min(_STORES_IN_FLIGHT, panels) * len(panelled)
-    store_slots = {Store.TMA: range(most_stores, 0, -1), Store.ROWS: [1], Store.DIRECT: [0]}[store]
+    most_stores = min(_STORES_IN_FLIGHT, tiling.panels(products)) * ways.count(Store.TMA) + (Store.ROWS in ways)
+    store_slots = range(most_stores, 0, -1) or [0]
     most_fetches = min(MAX_FETCH_SLOTS, tiling.fetches(products, traits.heads))
     fetch_slots = range(most_fetches, 0, -1) if epilogue.fetched_bytes else [0]
     configs = [
         WgmmaConfig(
             tiling, traits.method, traits.a_k_major, traits.b_k_major, products,
-            store, sum(1 << number for number in panelled), stores, fetches, result_bytes, epilogue.fetched_bytes,
+            ways, stores, fetches, result_bytes, epilogue.fetched_bytes,
             traits.terms, traits.heads,
         )
         for fetches in fetch_slots

@@ -94,7 +94,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
         b_rows = loop_n // b_array_rows(config) * problem.b_rows
         b_in, b_from_l2, b_boxes = _loads(b_rows, loop_n, b_box(problem, config, b_sharers), b_sharers)
         lines = a_from_l2 + b_from_l2
-        panelled = tile_n // PANEL_COLUMNS * PANEL_COLUMNS if config.store is Store.TMA else 0
+        panelled = tile_n // PANEL_COLUMNS * PANEL_COLUMNS * config.stores.count(Store.TMA) / max(1, len(results))
         # The model's epilogue stores one result, and its tile has an accumulator for each element.
         stored = len(results) * tile_n / loop_n
         partials = partial_bytes(problem, traits.epilogue, config.part) if problem.mergings else 0

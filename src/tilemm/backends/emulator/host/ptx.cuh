@@ -59,6 +59,7 @@ inline u32 warp_index(TM_HERE) { return emu::shuffle(thread_index() / kWarpSize,
 inline void sync_warp(TM_HERE) { emu::shuffle(0, 0, site); }
 inline void sync_block(TM_HERE) { emu::sync_block(site); }
 inline void wait_for_previous_kernel() { emu::self->may_touch_global = true; }
+inline void overlap_previous_kernel() { emu::self->may_touch_global = true; }
 inline void allow_next_kernel() {}
 
 inline u8* shared_memory(TM_HERE) { return emu::shuffle(0, 0, site), emu::self->shared; }
