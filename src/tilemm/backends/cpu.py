@@ -167,9 +167,18 @@ def _gathered(table: NDArray[Any], indices: NDArray[Any], dtype: DType) -> Any:
     missing, inside = np.nan if dtype.kind is Kind.FLOAT else 0, is_inside(indices, table.shape[-1])
     if not table.shape[-1]:
         return missing
-    chosen = np.where(inside, indices, 0).reshape((1,) * (4 - indices.ndim) + (*indices.shape, 1))
-    found = np.take_along_axis(table, chosen, -1)[..., 0].astype(dtype.numpy)
-    return np.where(inside, found, dtype.numpy.type(missing))
+    if inside.all():
+        return _taken(table, indices).astype(dtype.numpy, copy=False)
+    return np.where(inside, _taken(table, np.where(inside, indices, 0)).astype(dtype.numpy), dtype.numpy.type(missing))
+
+
+def _taken(table: NDArray[Any], indices: NDArray[Any]) -> NDArray[Any]:
+    """`take` is far quicker than `take_along_axis`. It serves if all share the table, or all rows the indices."""
+    if table.size == table.shape[-1]:
+        return table.reshape(-1)[indices]  # type: ignore[no-any-return]
+    if indices.size == indices.shape[-1] and table.shape[-2] == 1:
+        return np.take(table[..., 0, :], indices.reshape(-1), -1)
+    return np.take_along_axis(table, indices.reshape((1,) * (4 - indices.ndim) + (*indices.shape, 1)), -1)[..., 0]
 
 
 def _block_of(problem: Problem) -> tuple[int, int, int, int]:

@@ -75,6 +75,7 @@ LOWERED_ELSEWHERE = (
     *(primitives.Number, primitives.Literal, primitives.Size),  # on the host
     *(primitives.Detach, primitives.CustomGradient),  # rewrites/gradient_marks.py drops them
     primitives.Assemble,  # jobs.py stores it piece by piece
+    primitives.Dequantize,  # rewrites/quantized.py expands it
     primitives.Take,  # `emit_terms` is given its table
 )
 

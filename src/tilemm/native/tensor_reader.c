@@ -7,10 +7,12 @@
 
 enum { MAX_WORDS = 1024, MAX_DEPTH = 8, ALIGNMENT = 16, HOST = -1 };
 static const int64_t BEYOND_ANY_OFFSET = (int64_t)1 << 44;  // 16 TiB. Most addresses are, which spares asking for it.
-enum { DTYPE, REQUIRES_GRAD, IS_NEG, OFFSET, ITEMSIZE, DATA_PTR, SHAPE, STRIDE, IS_CUDA, IS_CPU, GET_DEVICE, NAMES };
+enum {
+  DTYPE, REQUIRES_GRAD, IS_NEG, OFFSET, ITEMSIZE, DATA_PTR, SHAPE, STRIDE, IS_CUDA, IS_CPU, GET_DEVICE, PLAIN, NAMES
+};
 static const char* const spellings[NAMES] = {"dtype", "requires_grad", "is_neg",  "storage_offset",
                                              "itemsize", "data_ptr", "shape", "stride",
-                                             "is_cuda", "is_cpu", "get_device"};
+                                             "is_cuda", "is_cpu", "get_device", "_tilemm_plain"};
 
 typedef struct {
   PyObject_HEAD
@@ -166,7 +168,10 @@ static int put_value(Reading* reading, PyObject* value, int depth) {
   for (Py_ssize_t index = 0; index < PyTuple_Size(classes); ++index) {
     if (PyTuple_GetItem(classes, index) == (PyObject*)type) return put_tensor(reading, value);
   }
-  return 0;
+  PyObject* plain = attribute(reading, value, PLAIN);  // a quantised array has one: see tracing/pytree.py
+  int is_put = plain && put_value(reading, plain, depth + 1);
+  Py_XDECREF(plain);
+  return is_put;
 }
 
 static PyObject* reader_read(PyObject* self, PyObject* const* args, Py_ssize_t count) {

@@ -17,6 +17,7 @@ from tilemm.ir.primitives.elementwise import (
 from tilemm.ir.primitives.gathers import Scatter, Take
 from tilemm.ir.primitives.inputs import Array, Input, Literal, Number, Size, Zeros
 from tilemm.ir.primitives.places import Assemble, Index, Reshape, Transpose
+from tilemm.ir.primitives.quantized import Dequantize
 from tilemm.ir.primitives.sums import PRECISIONS, Gram, Matmul, Product, ProductSum, Reduce
 from tilemm.ir.primitives.table import PRIMITIVES
 
@@ -28,6 +29,7 @@ __all__ = [
     "Broadcast",
     "Convert",
     "CustomGradient",
+    "Dequantize",
     "Detach",
     "Elementwise",
     "Gram",
