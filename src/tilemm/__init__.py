@@ -7,10 +7,13 @@ import numpy as _np
 from tilemm.api import Fused, fuse, gemm, matmul
 from tilemm.built_ins import (
     concatenate,
+    conj,
     cross_entropy,
     dropout,
     einsum,
+    imag,
     layer_norm,
+    real,
     rms_norm,
     stack,
     std,
@@ -61,6 +64,8 @@ __version__ = "0.1.0"
 float16 = _dtypes.FLOAT16.numpy
 float32 = _dtypes.FLOAT32.numpy
 float64 = _dtypes.FLOAT64.numpy
+complex64 = _dtypes.COMPLEX64.numpy
+complex128 = _dtypes.COMPLEX128.numpy
 int8 = _dtypes.INT8.numpy
 int16 = _dtypes.INT16.numpy
 int32 = _dtypes.INT32.numpy
@@ -93,7 +98,10 @@ __all__ = [
     "bfloat16",
     "clip",
     "col_index",
+    "complex64",
+    "complex128",
     "concatenate",
+    "conj",
     "cos",
     "cross_entropy",
     "dropout",
@@ -110,6 +118,7 @@ __all__ = [
     "fuse",
     "gelu",
     "gemm",
+    "imag",
     "int8",
     "int16",
     "int32",
@@ -126,6 +135,7 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "real",
     "relu",
     "rms_norm",
     "round",

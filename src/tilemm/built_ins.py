@@ -8,7 +8,7 @@ from typing import Any, Literal
 from tilemm.api import built_in, call_built_in
 from tilemm.ir.dtypes import INT64, Kind
 from tilemm.ir.values import ArrayValue
-from tilemm.tracing import arranging, contracting, gathering, statistics, training
+from tilemm.tracing import arranging, contracting, functions, gathering, statistics, training
 from tilemm.tracing.reducing import Axis
 from tilemm.tracing.trace import result_type
 
@@ -47,6 +47,24 @@ def stack(arrays: Sequence[Any], axis: int, *, out: Any = None, **options: Any) 
 def take_along_axis(z: Any, indices: Any, axis: int, *, out: Any = None, **options: Any) -> Any:
     """z's elements at these positions along one axis. One out of range reads NaN, or 0 for integers."""
     return call_built_in("take_along_axis", (z, indices, axis), out, options)
+
+
+@built_in(functions.real)
+def real(x: Any, *, out: Any = None, **options: Any) -> Any:
+    """The real part."""
+    return call_built_in("real", (x,), out, options)
+
+
+@built_in(functions.imag)
+def imag(x: Any, *, out: Any = None, **options: Any) -> Any:
+    """The imaginary part, which is 0 unless x is complex."""
+    return call_built_in("imag", (x,), out, options)
+
+
+@built_in(functions.conj)
+def conj(x: Any, *, out: Any = None, **options: Any) -> Any:
+    """The complex conjugate. On an operand of a product it costs nothing."""
+    return call_built_in("conj", (x,), out, options)
 
 
 @built_in(statistics.var)

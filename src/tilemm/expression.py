@@ -19,7 +19,8 @@ MAX_CHARACTERS = 10_000
 _NUMBER_BITS = 128  # so that 9 ** 9 ** 9 is refused, and not worked out
 
 # These need what an expression lacks: strings, lists, arrays of indices, or a generator.
-_LEFT_OUT = ("fuse", "einsum", "concatenate", "stack", "take_along_axis", "cross_entropy", "dropout")
+_LEFT_OUT: tuple[str, ...] = ("fuse", "einsum", "concatenate", "stack", "take_along_axis", "cross_entropy", "dropout")
+_LEFT_OUT += ("real", "imag", "conj")  # or complex numbers
 FUNCTIONS = {
     name: value
     for name in tilemm.__all__

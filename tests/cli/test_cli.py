@@ -220,7 +220,7 @@ ONES = saved(np.ones((4, 4)))
         (ONES.replace(b"(4, 4), }" + b" " * 14, b"(4, 999999999999999), }"), "damaged"),
         (b"", "not a .npy file"),
         (b"1,2\n3,4\n", "not a .npy file"),
-        (saved(np.ones((4, 4), complex)), "complex128"),
+        (saved(np.ones((4, 4), "m8[s]")), "timedelta64"),
         (saved(np.ones((4, 5))), "equal inner sizes"),
         (None, "No such file"),
     ],
