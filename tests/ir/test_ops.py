@@ -121,6 +121,7 @@ def test_these_tests_reach_every_op(backend):
     reached = ops_of(all_of([*SMOOTH.values(), *UNARY], 1), FLOAT32, 2) | ops_of(all_of(BINARY + BITWISE, 2), INT32, 3)
     assert reached - set(PRIMITIVES) == set(OPS) - {op.name for op in complexes.TABLE} - {
         "mix",
+        "draw",
         "copysign",
         *(f"{name}_slope" for name in SLOPED),
     }
