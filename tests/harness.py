@@ -26,7 +26,7 @@ from tilemm.plan.sm90 import ranking
 from tilemm.plan.target import TYPICAL
 from tilemm.runtime.binding import Binder
 from tilemm.testing import accuracy
-from tilemm.tracing.pytree import filled, leaves
+from tilemm.tracing.pytree import Packed, filled, leaves, substituted
 
 # Name: kernel, and the generation whose instructions it is held to.
 _RUNGS = {
@@ -126,6 +126,8 @@ class Backend:
         def mirrored(value):
             if isinstance(value, tuple):
                 return tuple(map(mirrored, value))
+            if isinstance(value, Packed):
+                return substituted(value, mirrored)
             if not isinstance(value, np.ndarray):
                 return value
             root = value

@@ -82,7 +82,8 @@ def array_shapes(shapes):
 def test_a_primitive_has_every_rule_and_an_example(name):
     """A custom gradient is by its nature not that of its values: see tracing/test_gradient_modes.py.
 
-    A guess has a condition on its arguments: see autodiff/test_saved_softmax.py.
+    A guess has a condition on its arguments: see autodiff/test_saved_softmax.py. So has a quantised array: see
+    quant/test_primitive.py.
     """
     assert missing_rules(PRIMITIVES[name]) == []
     assert name in {
@@ -92,6 +93,7 @@ def test_a_primitive_has_every_rule_and_an_example(name):
         "size",
         "custom_gradient",
         "guessed",
+        "dequantize",
         *(op.name for op, *_ in EXAMPLES),
     }
 

@@ -22,6 +22,7 @@ from tilemm.ir.graph import Node, Program, pointwise_sources, sources, without_v
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.ops import OPS, Rule
 from tilemm.ir.primitives import Array, Convert, Detach, Pointwise, Product, Reduce, Take
+from tilemm.ir.quantized import dequantize_beneath
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.values import ArrayValue, Scope
 
@@ -76,6 +77,7 @@ class Gradient:
 
         products, operands = _products_and_operands(nodes, results)
         operands = {operand for operand in operands if not is_scaled_array(nodes, operand)}  # saving the array will do
+        operands = {operand for operand in operands if not dequantize_beneath(nodes, operand)}  # and so will its parts
         # A product that is returned only detached can have a saved softmax too, and is otherwise saved itself.
         self._unsaved = products - pointwise_sources(nodes, [*self._active.intersection(results), *operands])
         self._softmaxes: list[SavedSoftmax] = []

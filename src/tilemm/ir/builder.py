@@ -15,6 +15,7 @@ from tilemm.ir.graph import Guard, Node, Program, sources, without_views
 from tilemm.ir.host_numbers import checked_real, number_function
 from tilemm.ir.ops import OPS
 from tilemm.ir.primitives import Array, Convert, Literal, Number, Pointwise, Size
+from tilemm.ir.primitives.quantized import Dequantize
 from tilemm.ir.rules import Primitive
 from tilemm.ir.shapes import Shape, shape_of
 
@@ -56,6 +57,8 @@ class Graph:
     def needs_rounding(self, value: int, dtype: DType) -> bool:
         """A computed float16 is held in float32, so for that value the same type still means rounding."""
         source = self.nodes[without_views(self.nodes, value)]
+        if isinstance(source.op, Dequantize):  # a conversion makes it a plain array, whatever its type
+            return True
         return source.dtype is not dtype or not (isinstance(source.op, Array | Convert) or dtype.compute is dtype)
 
 

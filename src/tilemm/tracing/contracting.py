@@ -13,7 +13,7 @@ from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, INT32, INT64, PRODUCT_TYPES, DType, Kind, promote
 from tilemm.ir.values import ArrayValue, as_number, multiply_matrices, nodes_of
-from tilemm.tracing import arranging, gathering, reducing
+from tilemm.tracing import arranging, gathering, quantized, reducing
 
 Letter = str | int  # the axes of an ellipsis are -1, -2 and so on, from its end
 _ABSENT = ""  # a letter that no array has
@@ -197,6 +197,8 @@ def _alike(*arrays: Any) -> Sequence[Any]:
     types = {x.type_ for x in arrays}
     are_floats = all(dtype.kind is Kind.FLOAT for dtype in types)
     if len(types) == 1 or (are_floats and ({t.size for t in types} == {1} or arrays[0].scope.dialect.autocast())):
+        return arrays
+    if any(map(quantized.is_quantized, arrays)):
         return arrays
     common = promote([(x.type_, x.ndim) for x in arrays])
     return [x if x.type_ is common else x.converted(common) for x in arrays]

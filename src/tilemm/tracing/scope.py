@@ -17,6 +17,7 @@ from tilemm.ir.ops import OPS, Rule
 from tilemm.ir.primitives import Array, Convert, Detach, Index, Input, Literal, Reduce, Size
 from tilemm.ir.rules import Primitive
 from tilemm.ir.values import Scope, apply
+from tilemm.tracing import quantized
 from tilemm.tracing.bytecode import current_line
 from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.memory import Storage
@@ -144,6 +145,7 @@ class TracingScope(Scope):
             a, b = self.autocast_operand(a, autocast), self.autocast_operand(b, autocast)
         a, b = self.made.product_operands(a, b)
         a, b = self._narrowed(a, self.nodes[b].dtype), self._narrowed(b, self.nodes[a].dtype)
+        a, b = quantized.product_operands(self, a, b)
         return super().matmul(a, b, result, self.precision if self.nodes[a].dtype.real is FLOAT32 else None)
 
     def _narrowed(self, operand: int, other: DType) -> int:
@@ -171,7 +173,7 @@ class TracingScope(Scope):
             return operand
         if node.op.is_view:
             return self.add(node.op, (self.autocast_operand(node.args[0], dtype), *node.args[1:]), dtype, node.name)
-        return self.convert(operand, dtype)
+        return quantized.in_type(self, operand, dtype)
 
     # ---- Reads and writes
 

@@ -17,7 +17,7 @@ from tilemm.ir.ops import OPS, Rule
 from tilemm.ir.primitives import Broadcast, Detach, Pointwise
 from tilemm.ir.rules import Primitive
 from tilemm.ir.values import ArrayValue, NumberValue, Value, apply
-from tilemm.tracing import arranging, functions, gathering, spellings
+from tilemm.tracing import arranging, functions, gathering, quantized, spellings
 from tilemm.tracing.bytecode import name_being_called
 from tilemm.tracing.dialect import Library
 from tilemm.tracing.dtype_tests import dtype_for_this_line
@@ -283,6 +283,8 @@ class ArrayStandIn(StandIn, ArrayValue):
             raise AttributeError(name)
         if self.pair and name in ("values", "indices"):
             return getattr(self.pair, name)
+        if name in quantized.ATTRIBUTES and quantized.is_quantized(self):
+            return quantized.attribute(self, name)
         if self.scope.dialect.library is not Library.TORCH:
             return numpy_calls.attribute(self, name)
         return spellings.method(self, name, getattr(self.scope.dialect.array_class, name, None))

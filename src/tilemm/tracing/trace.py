@@ -16,7 +16,7 @@ from tilemm.ir.graph import MAX_ARRAYS, Program
 from tilemm.ir.primitives import Matmul
 from tilemm.ir.shapes import Shape
 from tilemm.ir.values import ArrayValue, NumberValue, as_number, nodes_of
-from tilemm.tracing import outside
+from tilemm.tracing import outside, quantized
 from tilemm.tracing.chance import Chance, refusal
 from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.numpy.namespace import Namespace
@@ -110,15 +110,17 @@ class _Tracing:
             self.watches += reach.watches
             self.chances.append(Chance(reach))
             self.scope.numbers_can_change |= any(watch.is_numeric for watch in reach.watches)
+        joined = quantized.joined((args, kwargs))
         enclosing, self.result_type = self.result_type, dtype if isinstance(dtype, DType) else None
         try:
-            return outside.call_with(function, stand_ins, args, kwargs)
+            return outside.call_with(function, stand_ins, *joined)
         except Exception as error:
             return self.scope.dialect.trace_again(self.scope, error, function, args, kwargs)
         finally:
             self.result_type = enclosing
 
     def finish(self, function: Callable[..., Any], result: Any, dtype: ResultTypes) -> Trace:
+        result = quantized.taken_apart(result, dtype)
         scope, returns_nothing = self.scope, result is None and dtype is None and self.scope.written
         returned = [] if returns_nothing else _typed_results(function, result, dtype)
         for_gradients = scope.dialect.tracks_gradients() or scope.enables_gradients

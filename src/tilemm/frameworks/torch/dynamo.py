@@ -14,7 +14,7 @@ from tilemm.frameworks.torch import calls as torch_calls
 from tilemm.runtime.binding import outs_of
 from tilemm.runtime.registry import DISPATCHERS, dispatcher_of
 from tilemm.tracing.outside import Variable, changed_while_traced, named_variables, names_in
-from tilemm.tracing.pytree import filled
+from tilemm.tracing.pytree import as_plain, filled, from_plain
 from tilemm.tracing.trace import Trace
 from tilemm.tracing.watches import Reading, Watch
 
@@ -30,7 +30,7 @@ def call(key: str, variables: list[Variable], args: Any, kwargs: Any, out: Any) 
     _find_variables(key)
     values = [variable.read() for variable in variables]  # Dynamo guards what it sees being read
     outs = list(outs_of(out))
-    results = _opaque(key, args, kwargs, outs, values)
+    results = _opaque(key, as_plain(args), as_plain(kwargs), outs, values)
     form, watches = getattr(_Found, _latest_findings(key))
     for watch in watches:
         # It holds now. Seeing the comparison makes Dynamo check it before each later call.
@@ -68,6 +68,6 @@ def _can_be_guarded(watch: Watch) -> bool:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _opaque(key: str, args: Any, kwargs: Any, outs: list[Any], values: list[Any]) -> tuple[Any, ...]:
     variables = dict(zip((variable.identity for variable in DISPATCHERS[key].variables), values, strict=True))
-    deferred, results = torch_calls.compute(DISPATCHERS[key], (args, kwargs), outs, variables)
+    deferred, results = torch_calls.compute(DISPATCHERS[key], from_plain((args, kwargs)), outs, variables)
     _traces[key] = deferred.trace
     return tuple(results)

@@ -9,6 +9,7 @@ from tilemm.fusion.rewrites.gradient_marks import drop_gradient_marks
 from tilemm.fusion.rewrites.joins import sink_joins
 from tilemm.fusion.rewrites.norms import move_row_scales
 from tilemm.fusion.rewrites.powers import multiply_out_powers
+from tilemm.fusion.rewrites.quantized import expand_in_chunks, expand_whole, select_parts
 from tilemm.fusion.rewrites.rewriting import with_identity
 from tilemm.fusion.rewrites.scales import move_scales
 from tilemm.fusion.rewrites.sized import SizedIdentity, with_sized_identity
@@ -18,6 +19,7 @@ from tilemm.fusion.rewrites.variances import spread_in_one_pass
 from tilemm.ir.graph import Node, Program
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.primitives import Assemble, Product, Reduce, Take
+from tilemm.ir.primitives.quantized import Dequantize
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.values import Scope
 
@@ -28,6 +30,9 @@ _SIZED: dict[SizedIdentity, tuple[type, int]] = {
     move_row_scales: (Reduce, 1),
     spread_in_one_pass: (Reduce, 1),
     sink_joins: (Assemble, 1),
+    select_parts: (Dequantize, 1),
+    expand_in_chunks: (Dequantize, 1),
+    expand_whole: (Dequantize, 1),
     join_products: (Product, 2),
 }
 

@@ -17,6 +17,7 @@ from tilemm.ir.shapes import infer_shapes
 from tilemm.ir.values import ArrayValue, NumberValue, Value
 from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.pytree import filled, leaves, substituted
+from tilemm.tracing.quantized import taken_apart
 from tilemm.tracing.trace import ArraySpec, trace
 
 # jit's caches heed it, so a jaxpr with our primitive is never used outside a fused function, nor the reverse.
@@ -116,4 +117,4 @@ def staged_call(dialect: Dialect, function: Callable[..., Any], args: Any, kwarg
 
 @entry(_own_function.name)
 def _call_own_function(equation: Equation, *operands: Any, function: Callable[..., Any]) -> list[Any]:
-    return leaves(function(*operands))
+    return leaves(taken_apart(function(*operands)))
