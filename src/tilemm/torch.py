@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Collection
 from typing import Any
 
 import tilemm.frameworks.torch.op  # noqa: F401
 from tilemm.frameworks.torch.backend.entry import DEFAULT, Backend
 from tilemm.interop.torch_internals import register_backend
 from tilemm.options import Options
+from tilemm.quant.torch import modules
 
-__all__ = ["backend", "explain"]
+__all__ = ["backend", "explain", "load_quantized", "quantize"]
 
 
 def backend(**options: Any) -> Callable[..., Any]:
@@ -29,6 +31,24 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     from tilemm.frameworks.torch.backend import report
 
     return report.explain(model, args, kwargs)
+
+
+def quantize(model: Any, format: str, *, skip: Collection[str] = (), **options: Any) -> Any:
+    """Quantises the weights of a model's linear layers and experts in place, and returns it.
+
+    The options are `tm.quantize`'s. The output head stays dense, and so do tied weights and the modules in `skip`.
+    """
+    return modules.quantize(model, format, skip, options)
+
+
+def load_quantized(folder: str | os.PathLike[str], *, device: Any = "cpu", dtype: Any = None) -> Any:
+    """The transformers model in a folder that has a quantised checkpoint. Its dense weights are never made.
+
+    `dtype` is that of the activations and of what is not quantised. By default it is the config's.
+    """
+    from tilemm.quant.torch import loading
+
+    return loading.load(folder, device, dtype)
 
 
 register_backend("tilemm", DEFAULT)

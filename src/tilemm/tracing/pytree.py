@@ -22,7 +22,7 @@ class Packed:
         return _PLAIN_MARK, self._text, self._parts, self._is_transposed
 
     def _with_parts(self, parts: Iterable[Any]) -> Any:
-        return type(self)(self._text, dict(zip(self._parts, parts, strict=True)), self._is_transposed)
+        return Packed.users_class(self._text, dict(zip(self._parts, parts, strict=True)), self._is_transposed)
 
 
 _CONTAINERS = (tuple, list, dict)

@@ -11,6 +11,7 @@ import numpy as np
 from tilemm.errors import ShapeError
 from tilemm.ir.dtypes import ARRAY_TYPES, BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, DType
 from tilemm.ir.formats import FORMATS, Block, Format
+from tilemm.ir.primitives.table import primitive
 from tilemm.ir.rounding import convert
 from tilemm.ir.rules import Argument, AxisMap, Primitive, Typed
 from tilemm.ir.subscripts import Shape
@@ -18,6 +19,7 @@ from tilemm.ir.subscripts import Shape
 WEIGHT_TYPES = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 
 
+@primitive
 @dataclass(frozen=True)
 class Dequantize(Primitive):
     """The array (..., N, K) that its arguments stand for. These are its parts, in this order:

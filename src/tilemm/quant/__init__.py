@@ -1,0 +1,1 @@
+"""Quantised arrays as users hold them, their checkpoints, and the torch models that are made of them."""

@@ -1,0 +1,1 @@
+"""torch models whose weights are quantised."""
