@@ -23,6 +23,7 @@ from tilemm.built_ins import (
 from tilemm.errors import DeviceError, DTypeError, Error, OptionError, ShapeError, TraceError
 from tilemm.ir import dtypes as _dtypes
 from tilemm.options import Config
+from tilemm.quant.quantized import Quantized, quantize
 from tilemm.tracing.functions import (
     abs,
     clip,
@@ -90,6 +91,7 @@ __all__ = [
     "Error",
     "Fused",
     "OptionError",
+    "Quantized",
     "ShapeError",
     "TraceError",
     "abs",
@@ -135,6 +137,7 @@ __all__ = [
     "mean",
     "min",
     "minimum",
+    "quantize",
     "real",
     "relu",
     "rms_norm",
