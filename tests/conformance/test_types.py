@@ -302,7 +302,7 @@ def test_split_operands_take_their_own_size_again_and_small_ones_are_not_split(k
         assert families(product, small, small, precision=precision) in (["shared"], ["register"])
 
 
-@pytest.mark.parametrize("dtype", [np.clongdouble, bool, np.int16, np.uint32, np.longdouble, "U1", object], ids=str)
+@pytest.mark.parametrize("dtype", [np.clongdouble, np.longdouble, "U1", object], ids=str)
 def test_other_types_get_the_list_of_those_that_work(dtype):
     a = np.zeros((4, 4), dtype)
     with pytest.raises(tm.DTypeError, match=r"float16, bfloat16, float32, float64.*int8"):

@@ -110,7 +110,7 @@ def test_types_are_those_of_a_product(spec):
     for dtype, result in (
         (tm.float16, tm.float16),
         (tm.float8_e4m3fn, tm.bfloat16),
-        (np.int16, np.int32),
+        (np.int16, np.int16),
         (bool, bool),
     ):
         ones = np.ones((2, 4), dtype)

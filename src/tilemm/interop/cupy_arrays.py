@@ -10,9 +10,11 @@ import cupy
 from tilemm.errors import DTypeError
 from tilemm.interop.base import Adapter, Description
 from tilemm.interop.numpy_arrays import layout_from_bytes
+from tilemm.interop.numpy_dialect import LikeNumpy
 from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import VECTOR_BYTES
+from tilemm.tracing.dialect import Dialect, Library
 
 
 class CupyAdapter(Adapter):
@@ -31,6 +33,9 @@ class CupyAdapter(Adapter):
                 f"The elements of {name} are not aligned to their size, so a GPU cannot read them. Copy it first."
             )
         return Description(layout, array.data.device_id)
+
+    def dialect(self, array: Any) -> Dialect:
+        return LikeNumpy(Library.OTHER, type(array))
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
         def allocate() -> tuple[Any, int]:

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from tilemm.errors import Error
+from tilemm.ir.dtypes import DType, resolve
 from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.pytree import leaves
 from tilemm.tracing.watches import is_library
@@ -32,6 +33,12 @@ class JaxDialect(Dialect):
         arrays = (leaf for leaf in leaves(arguments) if isinstance(leaf, jax.Array | np.ndarray))
         weak_types = tuple(getattr(array, "weak_type", False) for array in arrays)
         return JaxDialect(weak_types=weak_types, settings=tuple(getattr(jax.config, name) for name in _SETTINGS))
+
+    def common_operand_type(self, a: DType, b: DType) -> DType | None:
+        try:
+            return resolve(jax.numpy.result_type(a.numpy, b.numpy), "The operands' common type")
+        except jax.dtypes.TypePromotionError:
+            return None
 
     def trace_again(self, scope: Any, error: Exception, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         from tilemm.interop import jaxpr

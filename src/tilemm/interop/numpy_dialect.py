@@ -11,6 +11,7 @@ import numpy as np
 
 from tilemm.errors import TraceError
 from tilemm.ir.builder import user_place
+from tilemm.ir.dtypes import DType, resolve
 from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.stand_ins import ArrayStandIn
 
@@ -61,7 +62,15 @@ class NumpyStandIn(ArrayStandIn):
 
 
 @dataclass(frozen=True)
-class NumpyDialect(Dialect):
+class LikeNumpy(Dialect):
+    """For NumPy, and for a library that promotes as it does."""
+
+    def common_operand_type(self, a: DType, b: DType) -> DType | None:
+        return resolve(np.matmul.resolve_dtypes((a.numpy, b.numpy, None))[-1], "The operands' common type")
+
+
+@dataclass(frozen=True)
+class NumpyDialect(LikeNumpy):
     library: Library = Library.NUMPY
     array_class: type = np.ndarray
     stand_in_class: ClassVar[Any] = NumpyStandIn

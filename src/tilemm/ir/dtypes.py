@@ -159,15 +159,19 @@ PRODUCT_TYPES = {
 }
 
 
+def are_multiplied_as_they_are(a: DType, b: DType) -> bool:
+    return a is b or (a.size == b.size == 1 and a.kind is b.kind)
+
+
 def product_type(a: DType, b: DType, a_name: str, b_name: str) -> DType:
     """The `.dtype` of a product. It is summed in that type's `compute`."""
     for dtype, name in ((a, a_name), (b, b_name)):
-        if dtype.real not in PRODUCT_TYPES:
+        if dtype.real not in PRODUCT_TYPES and dtype is not INT16:
             supported = ", ".join(t.name for t in PRODUCT_TYPES)
             raise DTypeError(f"{name} is {dtype}, which cannot be multiplied. Convert it to one of {supported}.")
-    if a is not b and not (a.size == b.size == 1 and a.kind is b.kind):
+    if not are_multiplied_as_they_are(a, b):
         raise DTypeError(
             f"{a_name} @ {b_name} needs operands of one type, but {a_name} is {a} and {b_name} is {b}. "
             "Convert one of them before the call."
         )
-    return a if a.kind is Kind.COMPLEX else PRODUCT_TYPES[a]
+    return INT32 if a is INT16 else PRODUCT_TYPES.get(a, a)

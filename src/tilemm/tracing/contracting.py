@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import BOOL, INT32, INT64, PRODUCT_TYPES, DType, Kind, promote
+from tilemm.ir.dtypes import PRODUCT_TYPES, Kind, are_multiplied_as_they_are
 from tilemm.ir.values import ArrayValue, as_number, multiply_matrices, nodes_of
 from tilemm.tracing import arranging, gathering, quantized, reducing
 
@@ -86,9 +86,9 @@ def contract(arrays: Sequence[Any], inputs: Sequence[Sequence[Letter]], output: 
     given = [_Term(x, tuple(own)) for x, own in zip(arrays, inputs, strict=True) if isinstance(x, ArrayValue)]
     if not given:
         return math.prod(numbers)
-    common = promote([(term.array.type_, term.array.ndim) for term in given])
     terms = _without_broadcasts([_without_repeats(term) for term in given])
     terms = [_Term(x, term.letters) for x, term in zip(_alike(*(t.array for t in terms)), terms, strict=True)]
+    common = max((term.array.type_ for term in terms), key=lambda dtype: (dtype.kind, dtype.size))
     while len(terms) > 1:
         first, second = _cheapest_pair(terms, output)
         a, b = terms[first], terms[second]
@@ -97,7 +97,7 @@ def contract(arrays: Sequence[Any], inputs: Sequence[Sequence[Letter]], output: 
         terms = [_multiplied(a.summed((*kept, *b.letters)), b.summed((*kept, *a.letters)), kept), *rest]
     result = terms[0].summed(output).arranged(output)
     if not common.is_inexact and any(letter not in output for term in given for letter in term.letters):
-        result = result.converted(BOOL if common is BOOL else _product_type(common))
+        result = result.converted(PRODUCT_TYPES.get(common, common))
     return math.prod(numbers, start=result)
 
 
@@ -188,19 +188,14 @@ def _cheapest_pair(terms: Sequence[_Term], output: Sequence[Letter]) -> tuple[in
 # ---- Two operands
 
 
-def _product_type(dtype: DType) -> DType:
-    return dtype if dtype.kind is Kind.COMPLEX else PRODUCT_TYPES.get(dtype) or (INT32 if dtype.size < 4 else INT64)
-
-
 def _alike(*arrays: Any) -> Sequence[Any]:
-    """In one type, unless a product takes them as they are."""
-    types = {x.type_ for x in arrays}
-    are_floats = all(dtype.kind is Kind.FLOAT for dtype in types)
-    if len(types) == 1 or (are_floats and ({t.size for t in types} == {1} or arrays[0].scope.dialect.autocast())):
+    """In one type, unless a product takes them as they are, or is to refuse them as their library does."""
+    common, dialect = arrays[0].type_, arrays[0].scope.dialect
+    if all(are_multiplied_as_they_are(common, x.type_) for x in arrays) or any(map(quantized.is_quantized, arrays)):
         return arrays
-    if any(map(quantized.is_quantized, arrays)):
-        return arrays
-    common = promote([(x.type_, x.ndim) for x in arrays])
+    for x in arrays:
+        if x.type_ is not common and (common := dialect.common_operand_type(common, x.type_)) is None:
+            return arrays
     return [x if x.type_ is common else x.converted(common) for x in arrays]
 
 
@@ -212,8 +207,8 @@ def _multiplied(a: _Term, b: _Term, kept: Sequence[Letter]) -> _Term:
         return _Term(a.arranged(letters) * b.arranged(letters), letters)
     x, y = _alike(a.array, b.array)
     is_rowwise = set(a.letters) == set(b.letters)
-    if x.type_.real not in PRODUCT_TYPES or (is_rowwise and not x.type_.is_inexact):
-        x, y = x.converted(_product_type(x.type_)), y.converted(_product_type(y.type_))
+    if is_rowwise and not x.type_.is_inexact:
+        x, y = (one.converted(PRODUCT_TYPES.get(one.type_, one.type_)) for one in (x, y))
     a, b = _Term(x, a.letters), _Term(y, b.letters)
     if is_rowwise:
         return _Term(x * b.arranged(a.letters), a.letters).summed(kept)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
 
-from tilemm.ir.dtypes import DType
+from tilemm.ir.dtypes import BOOL, DType, promote
 from tilemm.ir.values import Value
 
 
@@ -35,6 +35,12 @@ class Dialect:
     def own_dtype(self, dtype: DType) -> Any:
         """The library's object for this type, if that is not NumPy's."""
         return None
+
+    def common_operand_type(self, a: DType, b: DType) -> DType | None:
+        """To which the library's own product promotes these, or None if it refuses them. This is the array API's."""
+        if self.library is not Library.OTHER or a.is_inexact != b.is_inexact or BOOL in (a, b):
+            return None
+        return promote([(a, 1), (b, 1)])
 
     def autocast(self) -> DType | None:
         """The type that the library asks of products at this point of the function."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from tilemm.ir.ops import OPS, Rule
 from tilemm.ir.primitives import Array, Convert, Detach, Index, Input, Literal, Reduce, Size
 from tilemm.ir.rules import Primitive
 from tilemm.ir.values import Scope, apply
-from tilemm.tracing import quantized
+from tilemm.tracing import operands, quantized
 from tilemm.tracing.bytecode import current_line
 from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.memory import Storage
@@ -41,6 +42,7 @@ class TracingScope(Scope):
         self.made_untracked: list[ArrayStandIn] = []
         self.written: dict[int, set[int]] = {}  # the arguments that it writes, each with those that it reads later
         self.seed: int | None = None  # an array after the arguments
+        self.operands_of: dict[int, tuple[int, int]] = {}  # each product's, in their common type
         self.made = MadeArrays(self, dialect.library is Library.NUMPY)
         self.watches: list[Watch] = []  # on settings of the library that the trace has used
         self.replaced_a_maker = False  # a function of the library gave a traced array, where it got none
@@ -143,10 +145,16 @@ class TracingScope(Scope):
     def matmul(self, a: int, b: int, result: DType | None = None, precision: str | None = None) -> int:
         if autocast := self.dialect.autocast():
             a, b = self.autocast_operand(a, autocast), self.autocast_operand(b, autocast)
-        a, b = self.made.product_operands(a, b)
         a, b = self._narrowed(a, self.nodes[b].dtype), self._narrowed(b, self.nodes[a].dtype)
         a, b = quantized.product_operands(self, a, b)
-        return super().matmul(a, b, result, self.precision if self.nodes[a].dtype.real is FLOAT32 else None)
+        a, b = operands.promoted(self, a, b)
+        if (own := self.nodes[a].dtype) is self.nodes[b].dtype and own in operands.MULTIPLIED_AS:
+            multiply = partial(super().matmul, precision=None)
+            position = operands.product_in_another_type(self, multiply, a, b, result)
+        else:
+            position = super().matmul(a, b, result, self.precision if own.real is FLOAT32 else None)
+        self.operands_of[position] = a, b
+        return position
 
     def _narrowed(self, operand: int, other: DType) -> int:
         """In the other operand's type, if it is float32 only because reductions of that type give float32."""

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tilemm.errors import DTypeError, OptionError, TraceError, counted
-from tilemm.ir.dtypes import INT32, DType, Kind, ResultTypes
+from tilemm.ir.dtypes import DType, Kind, ResultTypes
 from tilemm.ir.graph import MAX_ARRAYS, Program
-from tilemm.ir.primitives import Matmul
 from tilemm.ir.shapes import Shape
 from tilemm.ir.values import ArrayValue, NumberValue, as_number, nodes_of
 from tilemm.tracing import outside, quantized
@@ -258,9 +257,8 @@ def _typed(result: ArrayValue, dtype: DType | None) -> Any:
             f"A result is {node.dtype}, and an out or out_dtype of {dtype} would lose its imaginary part. "
             "If that is meant, return its .real."
         )
-    if isinstance(node.op, Matmul) and node.dtype is INT32:
-        a, b = node.args
-        position = scope.matmul(a, b, dtype)  # a function that is just `a @ b` means the same as tm.matmul
+    if node.dtype.kind is Kind.INTEGER and (factors := getattr(scope, "operands_of", {}).get(position)):
+        position = scope.matmul(factors[0], factors[1], dtype)  # a function that is just `a @ b` means tm.matmul
     return scope.wrap(scope.convert(position, dtype))
 
 

@@ -120,3 +120,16 @@ def scaled_operand(draft: Draft, x: str) -> None:
         scale = draft.let(draft.spell("cast", f"(({x} * {x} * 64).sum(-1, keepdims=True) % 3 + 1)", scale))
     ways = [f"{x} * {scale}", f"{scale} * {x} * ({draft.array(depth)} % 2)"]
     product_after(draft, draft.let(rng.choice(ways)))
+
+
+@step
+def other_operand_types(draft: Draft, x: str) -> None:
+    """Bools, int16, and mixes. torch has none of the three on every device."""
+    axis_of(draft, x)
+    if draft.library.name == "torch":
+        raise Rejected
+    depth, model = draft.shape(x)[-1], draft.array(1)
+    w = weight(draft, depth, draft.rng.choice(_WIDTHS), depth=depth)
+    mask, shorts = f"({x} > 0)", f"({w} > 0).astype('int16')"
+    ways = f"{mask} @ ({w} > 0)", f"({mask} * 3).astype('int16') @ {shorts}", f"{mask} @ {shorts}"
+    draft.let(draft.spell("cast", f"({draft.rng.choice(ways)} % 8)", model))

@@ -62,15 +62,6 @@ class MadeArrays:
             return args[0], scope.add(Broadcast(), (args[1], args[0]), widest(args[1])), args[2]
         return *conditions, *(arg if arg in scope.values else scope.convert(arg, widest(arg)) for arg in operands)
 
-    def product_operands(self, a: int, b: int) -> tuple[int, int]:
-        """`x @ np.eye(n)` names no type, so a mix is no mistake there."""
-        scope = self._scope
-        if self._touched.isdisjoint((a, b)) or scope.nodes[a].dtype is scope.nodes[b].dtype:
-            return a, b
-        common = self._common_type((a, b))
-        a, b = (arg if scope.nodes[arg].dtype is common else scope.convert(arg, common) for arg in (a, b))
-        return a, b
-
     def _common_type(self, args: tuple[int, ...]) -> Any:
         nodes, numbers = self._scope.nodes, self._scope.values
         try:

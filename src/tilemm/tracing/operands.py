@@ -1,0 +1,54 @@
+"""Products of operands that no kernel takes as they are: those of two types, bools, and most unsigned integers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tilemm.ir.dtypes import (
+    BOOL,
+    INT16,
+    INT32,
+    INT64,
+    UINT8,
+    UINT16,
+    UINT32,
+    UINT64,
+    DType,
+    Kind,
+    are_multiplied_as_they_are,
+)
+from tilemm.ir.primitives import Transpose
+
+# A sum that wraps has the same bits with a sign or without. Bools are counted, and K is too small for that to wrap.
+MULTIPLIED_AS = {BOOL: UINT8, INT16: INT16, UINT16: INT16, UINT32: INT32, UINT64: INT64}
+
+
+def promoted(scope: Any, a: int, b: int) -> tuple[int, int]:
+    """As the arrays' library would. Where it refuses, they stay as they are, for the product to refuse."""
+    left, right = scope.nodes[a].dtype, scope.nodes[b].dtype
+    if left.is_number or right.is_number or are_multiplied_as_they_are(left, right):
+        return a, b
+    common = scope.dialect.common_operand_type(left, right)
+    return (a, b) if common is None else (_converted(scope, a, common), _converted(scope, b, common))
+
+
+def product_in_another_type(scope: Any, multiply: Callable[..., int], a: int, b: int, result: DType | None) -> int:
+    """It has the operands' type, as in NumPy, unless it is on its way to a wider integer `result`."""
+    own = scope.nodes[a].dtype
+    wanted = result if result and own.kind is result.kind is Kind.INTEGER and result.size > own.size else own
+    operand_type = MULTIPLIED_AS[own]
+    if wanted is not own and own is not INT16:  # then the sign matters
+        operand_type = INT32 if own is UINT16 else INT64
+    a, b = _converted(scope, a, operand_type), _converted(scope, b, operand_type)
+    return int(scope.convert(multiply(a, b, INT64 if wanted.size == INT64.size else None), wanted))
+
+
+def _converted(scope: Any, operand: int, dtype: DType) -> int:
+    """Beneath any transposes, where the copy reads along the array's own rows."""
+    node = scope.nodes[operand]
+    if node.dtype is dtype:
+        return operand
+    if isinstance(node.op, Transpose):
+        return int(scope.add(node.op, (_converted(scope, node.args[0], dtype),), dtype, node.name))
+    return int(scope.convert(operand, dtype))
