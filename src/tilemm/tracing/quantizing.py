@@ -113,8 +113,7 @@ def _with_zeros(groups: _Groups, op: Dequantize, dtype: DType) -> tuple[dict[str
     code, f = op.entry.code, groups.values.ops
     assert isinstance(code, Integer)
     low, high = f.minimum(groups.extreme("min", groups.values), 0), f.maximum(groups.extreme("max", groups.values), 0)
-    intervals = 2**code.bits - 1
-    scales = _held_scales(high / intervals - low / intervals, op, dtype)
+    scales = _held_scales((high / 2 - low / 2) / (code.largest + 0.5), op, dtype)  # halves, which cannot overflow
     zeros = code.encoded(_over(-low, scales.converted(FLOAT32)) - (code.largest + 1))
     shifted = f.round(_steps(groups, scales, op, dtype)) + groups.of_each_group(code.decoded(zeros))
     return {"scales": scales, "zeros": zeros}, shifted

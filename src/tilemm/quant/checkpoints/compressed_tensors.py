@@ -48,7 +48,7 @@ def _scheme_of(layer: Layer) -> Mapping[str, Any]:
     groups = layer.setting("config_groups", None)
     if not isinstance(groups, Mapping) or not all(isinstance(scheme, Mapping) for scheme in groups.values()):
         layer.refuse("config_groups", groups, "a dict of schemes, each with its weights spelled out")
-    schemes = [scheme for scheme in groups.values() if scheme.get("weights")]
+    schemes = [scheme for scheme in groups.values() if scheme.get("weights") is not None]
     for is_target in (
         lambda target: target == layer.name,
         lambda target: layer.name and target.startswith("re:") and re.match(target[3:], layer.name),

@@ -29,15 +29,17 @@ class Weight(NamedTuple):
 
 
 class Layer:
-    def __init__(self, tensors: Mapping[str, Any], config: Any, name: str = "", separator: str = ".") -> None:
-        """`name` is the layer's in its model, if that is known. `separator` joins a last name to it."""
+    def __init__(self, tensors: Mapping[str, Any], config: Any, name: str = "") -> None:
+        """`name` is the layer's in its model, if that is known."""
         config = config.to_dict() if hasattr(config, "to_dict") else config
         if not isinstance(tensors, Mapping) or not isinstance(config, Mapping):
             raise OptionError(
                 f"The tensors are a {type(tensors).__name__} and the config is a {type(config).__name__}. "
                 "Pass a dict of one layer's tensors by their names, and the model's quantization_config."
             )
-        self.tensors, self.config, self.name, self._separator = tensors, config, name, separator
+        self.tensors, self.config, self.name = tensors, config, name
+        self._separator = "_" if config.get("quant_method") == "mxfp4" else "."  # as in gate_up_proj_blocks
+        self._shapes: dict[str, tuple[int, ...]] = {}  # of those that have been read
         self.first_read: Any = None  # whose library and device the parts get
 
     def __str__(self) -> str:
@@ -89,8 +91,8 @@ class Layer:
     # ---- The tensors
 
     def key_of(self, name: str) -> str | None:
-        """A key may have more than the last name. The experts of gpt-oss join theirs with an underscore."""
-        ends = (f".{name}", f"_{name}") if name in ("blocks", "scales") else f".{name}"
+        """A key may have more than the last name."""
+        ends = f".{name}", self._separator + name
         found = [name] if name in self.tensors else [key for key in self.tensors if key.endswith(ends)]
         if len(found) > 1:
             raise ShapeError(f"Both {' and '.join(map(self.shown, found[:2]))} are given. Pass one layer's tensors.")
@@ -113,7 +115,9 @@ class Layer:
             )
         if shape is not None and not _fits(array.shape, tuple(shape)):
             wanted = ", ".join("any" if size is None else "..." if size is ... else str(size) for size in shape)
-            self.reject(key, f"has shape {array.shape}, but the config and the layer's other tensors need ({wanted})")
+            others = "".join(f", and {other} has {own}" for other, own in self._shapes.items())
+            self.reject(key, f"has shape {array.shape}{others}. Under this config it must then have ({wanted})")
+        self._shapes[self.shown(key)] = array.shape
         return array
 
     def described_by(self, name: str) -> dict[str, Any]:

@@ -135,8 +135,7 @@ class _Filling:
 
     def _read(self, source: Source) -> checkpoints.Weight:
         tensors = {last: self._tensors[key] for last, key in source.parts.items()}
-        separator = "_" if self._method == "mxfp4" else "."
-        return checkpoints.read(checkpoints.Layer(tensors, self._quantization, source.name, separator))
+        return checkpoints.read(checkpoints.Layer(tensors, self._quantization, source.name))
 
     def _fill_dense(self, name: str, origin: Origin) -> None:
         empty, pieces = self._state[name], [[self._tensors[source.name] for source in one] for one in origin.pieces]
