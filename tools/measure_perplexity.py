@@ -41,6 +41,8 @@ VARIANTS: list[tuple[str, dict[str, Any]]] = [
 
 
 def perplexity(model: Any, windows: torch.Tensor) -> float:
+    """Activations are float32, so only the weights differ. Most CPUs are also far slower in bfloat16."""
+    model = copy.deepcopy(model).float()
     with torch.no_grad():
         losses = [float(model(tokens, labels=tokens, use_cache=False).loss) for tokens in windows.split(4)]
     return math.exp(sum(losses) / len(losses))

@@ -86,6 +86,11 @@ def test_empty_arrays(variant, shape):
     np.testing.assert_array_equal(np.ones((2, shape[1]), np.float32) @ w.T, np.zeros((2, shape[0])))
 
 
+def test_a_group_may_be_far_longer_than_a_row():
+    dense = normal(3, 7)
+    np.testing.assert_array_equal(*(tm.quantize(dense, "int4", group=group).dequantize() for group in (2**30, "row")))
+
+
 def test_the_bytes_that_each_format_takes():
     bits = {variant: weight(variant, 32, 256).nbytes * 8 / (32 * 256) for variant in ("int4", "nf4", "mxfp4", "nvfp4")}
     assert bits == {"int4": 4 + 16 / 128, "nf4": 4 + 32 / 64, "mxfp4": 4 + 8 / 32, "nvfp4": 4 + 8 / 16 + 32 / 256}

@@ -96,6 +96,15 @@ def test_torch_compile_makes_passes_and_returns_them():
     torch.testing.assert_close((h.dequantize(), y), (eager_h.dequantize(), eager_y), rtol=0, atol=0)
 
 
+def test_torch_export_takes_one_as_an_input():
+    class Layer(torch.nn.Module):
+        def forward(self, x, w):
+            return layer(x, w)
+
+    x, (w, other) = torch.tensor(X), (quantized(torch.tensor(dense), "nf4") for dense in (DENSE, -DENSE))
+    assert torch.equal(torch.export.export(Layer(), (x, w)).module()(x, other), layer(x, other))
+
+
 # ---- JAX
 
 

@@ -100,6 +100,15 @@ def test_only_what_is_used_is_expanded_and_a_large_weight_in_chunks():
     assert plan_of(dense, (blank(16, 4096), large)).workspace_bytes < 34 << 20
 
 
+@pytest.mark.parametrize("function", [dense, lambda x, w: tm.relu(w @ x.T)], ids=["right", "left"])
+@pytest.mark.on("wgmma")
+def test_kernels_take_chunks(backend, function, monkeypatch):
+    monkeypatch.setattr(chunks, "SMALLEST_BYTES", 6400)
+    x, w = normal(5, 201), weight("int4-zeros", 37, 201, dtype=tm.float16)
+    assert workspace_elements(function, x, w) == 15 * 201
+    assert_close(backend.fuse(function)(x, w), tm.fuse(function)(wide(x), wide(meaning(w))), 1e-3)
+
+
 def test_the_program_keeps_one_primitive_beneath_the_operand():
     program = Binder(dense).bind((X.astype(tm.float16), weight("nvfp4", 2, 37, 201)), {}, None, None).trace.program
     product = program.nodes[program.results[0]]

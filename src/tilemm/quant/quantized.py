@@ -82,10 +82,11 @@ class Quantized(Packed, metaclass=_AlsoItsStandIns):
     @property
     def nbytes(self) -> int:
         """Of the codes, the scales and all else that it holds."""
-        sizes = (
-            (part.shape, getattr(part.dtype, "itemsize", None) or part.dtype.size) for part in self._parts.values()
+        types = op_of(self._text).part_types  # each library spells them in its own way, but with these names
+        return sum(
+            math.prod(part.shape) * next(dtype.size for dtype in types[name] if dtype.name in str(part.dtype))
+            for name, part in self._parts.items()
         )
-        return sum(math.prod(shape) * itemsize for shape, itemsize in sizes)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -181,6 +182,11 @@ def _one_for_each_axis(key: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
     return (*key[:at], *[slice(None)] * missing, *key[at + 1 :])
 
 
+def _flattened(weight: Quantized) -> tuple[list[Any], Any]:
+    metadata, parts = weight.__tf_flatten__()
+    return list(parts), metadata
+
+
 _registered: set[str] = set()
 
 
@@ -188,7 +194,15 @@ def _register_as_a_tree() -> None:
     """With each library as soon as the user has imported it, since importing one takes seconds."""
     if "jax" not in _registered and (trees := sys.modules.get("jax.tree_util")):
         _registered.add("jax")
-        trees.register_pytree_node(Quantized, lambda w: w.__tf_flatten__()[::-1], Quantized.__tf_unflatten__)
+        trees.register_pytree_node(Quantized, _flattened, Quantized.__tf_unflatten__)
+    if "torch" not in _registered and (trees := sys.modules.get("torch.utils._pytree")):  # as torch.export asks
+        _registered.add("torch")
+        trees.register_pytree_node(
+            Quantized,
+            _flattened,
+            lambda parts, metadata: Quantized.__tf_unflatten__(metadata, list(parts)),
+            flatten_with_keys_fn=lambda w: ([(trees.MappingKey(k), x) for k, x in w._parts.items()], _flattened(w)[1]),
+        )
 
 
 vars(_register_as_a_tree)["_dynamo_marked_constant"] = True  # Dynamo calls it, and does not read it

@@ -83,7 +83,7 @@ class _Groups:
 def _split(x: Any, axis: int, size: Any, multiple: int = 1) -> Any:
     """One axis as two, of which the second has this size. With None, it has all the elements, and one at least."""
     length = x.shape[axis]
-    if size is None:
+    if size is None or 0 < length < size:  # a block that is larger than the axis needs no padding
         count, size = 1, (length + (multiple - 1)) // multiple * multiple if length else multiple
     else:
         count = (length + (size - 1)) // size

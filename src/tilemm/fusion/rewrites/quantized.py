@@ -35,7 +35,9 @@ def expand_in_chunks(value: Any, uses: Uses) -> Any:
     if any(nodes[without_views(nodes, arg.node)].op == _CHUNKED for arg in args):
         return None
     for side in sorted((0, 1), key=lambda side: -math.prod(args[side].sizes)):
-        is_large = math.prod(args[side].sizes) * args[side].type_.size > chunks.SMALLEST_BYTES
+        is_large = math.prod(args[side].sizes) * args[side].type_.size > min(
+            chunks.SMALLEST_BYTES, chunks.LARGEST_BYTES
+        )
         if is_large and (chunked := _chunked(args[side], uses)) is not None:
             return remade(value, *(chunked if number == side else arg for number, arg in enumerate(args)))
     return None

@@ -33,8 +33,8 @@ def load(path: str | os.PathLike[str], device: Any, dtype: Any) -> Any:
     quantization, tensors = files.quantization_config(folder, settings), files.Tensors(folder)
     model = _without_weights(folder, settings, _model_type(dtype, settings, tensors))
     _Filling(model, tensors, quantization, torch.device(device)).run()
-    if (folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    if (generation := folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_dict(files.read_json(generation))
     mark_as_quantized(model)
     return model.to(device).eval()
 
