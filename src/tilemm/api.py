@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
 import operator
 import sys
@@ -12,7 +11,7 @@ from typing import Any, Protocol, TypeVar, cast, overload
 
 from tilemm.errors import TraceError
 from tilemm.frameworks.deferred import with_host_arrays
-from tilemm.interop.base import Diverted
+from tilemm.interop.base import Diverted, framework
 from tilemm.ir.values import multiply_matrices
 from tilemm.options import Options
 from tilemm.pickled import make_picklable
@@ -97,14 +96,10 @@ def _kept_from_autograph(function: Function) -> Function:
     return function
 
 
-def _framework(diverted: Diverted) -> Any:
-    return importlib.import_module(f"tilemm.frameworks.{diverted.args[0]}")
-
-
-def _through(framework: Any, dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
+def _through(module: Any, dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     """If the framework is tracing another fused function for us, this call becomes a part of that."""
     result = call_own(lambda *args, **kwargs: dispatcher.call(args, kwargs, out), args, kwargs)
-    return framework.call(dispatcher, args, kwargs, out) if result is NotImplemented else result
+    return module.call(dispatcher, args, kwargs, out) if result is NotImplemented else result
 
 
 def _on_plain_arrays(work: Callable[..., Any], args: Any, kwargs: Any, out: Any) -> Any:
@@ -112,7 +107,7 @@ def _on_plain_arrays(work: Callable[..., Any], args: Any, kwargs: Any, out: Any)
     try:
         return work(args, kwargs, out)
     except Diverted as diverted:
-        module = _framework(diverted)
+        module = framework(diverted.args[0])
     return work(
         *with_host_arrays((args, kwargs, out), module.describe, module.LIBRARY), dialect=module.dialect((args, kwargs))
     )
@@ -130,7 +125,7 @@ def _fused(binder: Binder, options: Options) -> Fused:
         try:
             return dispatch(args, kwargs, out)
         except Diverted as diverted:
-            module = _framework(diverted)
+            module = framework(diverted.args[0])
         return _through(module, dispatcher, args, kwargs, out)
 
     def explain(*args: Any, out: Any = None, **kwargs: Any) -> str:
@@ -182,7 +177,7 @@ class _WithOptions:
         try:
             return self._dispatcher.call(args, {}, out)
         except Diverted as diverted:
-            module = _framework(diverted)
+            module = framework(diverted.args[0])
         return _through(module, self._dispatcher, args, {}, out)
 
     def __call__(self, options: dict[str, Any]) -> Fused:

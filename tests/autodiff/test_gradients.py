@@ -9,7 +9,6 @@ import torch
 from harness import assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 import tilemm as tm
@@ -51,7 +50,9 @@ def test_every_op_against_finite_differences(name):
     if name in ("asin", "acos", "atanh"):
         args[0] = args[0].detach().tanh().mul(0.9).requires_grad_()
     function = (lambda x, y, z: tm.where(x > 0, y, z) + x) if name == "where" else lambda *args: apply(name, *args)
-    assert torch.autograd.gradcheck(tm.fuse(function), args)
+    assert torch.autograd.gradcheck(fused := tm.fuse(function), args)
+    assert torch.autograd.gradcheck(fused, args, check_forward_ad=True, check_backward_ad=False, fast_mode=True)
+    assert torch.autograd.gradgradcheck(fused, args, fast_mode=True, check_undefined_grad=False)
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "max", "min", "logsumexp", "softmax", "log_softmax"])
@@ -265,12 +266,6 @@ def test_what_is_not_supported_raises():
         tm.matmul(x, w, out=torch.empty(2, 2, dtype=torch.float64))
     with pytest.raises(tm.TraceError, match="out requires a gradient"):
         tm.matmul(x.detach(), w.detach(), out=leaf(2, 2))
-    with pytest.raises(tm.TraceError, match="second derivative"):
-        torch.autograd.grad(tm.matmul(x, w).sum(), x, create_graph=True)
-    with forward_ad.dual_level(), pytest.raises(tm.TraceError, match="no forward mode"):
-        tm.matmul(forward_ad.make_dual(x.detach(), x.detach()), w.detach())
-    with pytest.raises(tm.TraceError, match="transform"):
-        torch.func.jvp(lambda x: tm.matmul(x, w), (x,), (x,))
     for dtype in (tm.int8, tm.float8_e4m3fn):
         with pytest.raises(tm.DTypeError, match="gradients do not pass"):
             tm.fuse(lambda x, w, dtype=dtype: x.astype(dtype) @ w.astype(dtype) * 0.5)(x, w)

@@ -141,10 +141,6 @@ def test_refusals():
         tm.matmul(x, x, out=x)
     with pytest.raises(tm.DTypeError, match=r"JAX arrays, and also a torch\.Tensor"):
         tm.matmul(pytest.importorskip("torch").ones(2, 2), x)
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(lambda x: tm.matmul(x, x), (x,), (x,))
-    with pytest.raises(ValueError, match="JVP"):
-        jax.grad(lambda x: jax.grad(lambda x: (tm.matmul(x, x) ** 2).sum())(x).sum())(x)
 
 
 def test_gradients_at_the_edges():

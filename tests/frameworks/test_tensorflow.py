@@ -102,8 +102,7 @@ def test_a_second_derivative_is_never_a_silent_zero(mode):
             first = inner.gradient(y, x)
         return outer.gradient(first, x)
 
-    with pytest.raises(Exception, match="fused function has no second derivative"):  # AutoGraph wraps it
-        mode(second)()
+    assert mode(second)() == 2
 
 
 def test_the_keras_layer_trains_as_its_twin_and_is_saved(tmp_path):

@@ -134,8 +134,9 @@ def test_a_persistent_tape_around_a_graph_and_forward_mode():
         tape.watch(bias)
         y = tf.function(dense)(x, w, bias)
     assert_all_close([tape.gradient(y, bias)], [tf.reduce_sum(1 - y * y, 0)])
-    with pytest.raises(tm.TraceError, match="no second derivative"), tf.autodiff.ForwardAccumulator(x, x):
-        dense(x, w, bias)
+    with tf.autodiff.ForwardAccumulator(bias, bias) as accumulator:
+        y = dense(x, w, bias)
+    assert_all_close([accumulator.jvp(y)], [(1 - y * y) * bias])
 
 
 def test_what_has_no_gradient_runs_and_is_saved_until_one_is_asked_for(tmp_path):
@@ -149,7 +150,6 @@ def test_what_has_no_gradient_runs_and_is_saved_until_one_is_asked_for(tmp_path)
     for function, error, message in (
         (quantised, tm.DTypeError, "gradients do not pass"),
         (loaded.quantised, tf.errors.InvalidArgumentError, "gradients do not pass"),
-        (lambda x: loaded.step(x)[1], tf.errors.InvalidArgumentError, "no second derivative"),
     ):
         with tf.GradientTape() as tape:
             tape.watch(x)

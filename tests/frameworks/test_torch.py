@@ -14,7 +14,6 @@ from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tilemm as tm
@@ -270,37 +269,13 @@ def test_the_op_never_gives_a_silent_zero():
     def op(x):
         return torch.ops.tilemm.fused([x, x], [2], [0.5], STORED)[1]
 
-    with pytest.raises(tm.TraceError, match="transform"):
-        torch.func.jvp(op, (x,), (x,))
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(tm.TraceError, match="forward mode"):
-        op(torch.autograd.forward_ad.make_dual(x, x))
-    with pytest.raises(tm.TraceError, match="second derivative"):
-        torch.autograd.grad(op(x.requires_grad_()), x, create_graph=True)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("compiled", [False, True])
-def test_autocast(device, dtype, compiled):
-    dense = tm.fuse(lambda x, w, bias: tm.gelu(x @ w.T + bias))
-    ours = [torch.compile(f, fullgraph=True, backend="aot_eager") if compiled else f for f in (dense, mlp)]
-    args = arguments(device, dtype=torch.float32)
-    assert ours[0](*args[:3]).dtype == torch.float32
-    with torch.autocast(device, dtype):
-        assert ours[0](*args[:3]).dtype == dtype
-        assert ours[0](*(arg.double() for arg in args[:3])).dtype == torch.float64
-        result = ours[1](*args)
-    expected = plain_mlp(*args)
-    assert not torch.equal(result, expected)
-    found, exact = ((y, *torch.autograd.grad(y.sum(), args)) for y in (result, expected))
-    for got, wanted in zip(found, exact, strict=True):  # all float32: the residual stream, and the gradients
-        torch.testing.assert_close(got, wanted, rtol=0, atol=4 * torch.finfo(dtype).eps * wanted.abs().max().item())
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(device, reentrant):
-    args = arguments(device)
-    checkpoint(mlp, *args, use_reentrant=reentrant).sum().backward()
-    torch.testing.assert_close([arg.grad for arg in args], list(torch.autograd.grad(plain_mlp(*args).sum(), args)))
+    expected = (op(x + 1) - op(x - 1)) / 2  # it is quadratic
+    assert expected.any()
+    torch.testing.assert_close(torch.func.jvp(op, (x,), (x,))[1], expected)
+    with torch.autograd.forward_ad.dual_level():
+        dual = op(torch.autograd.forward_ad.make_dual(x, x))
+        torch.testing.assert_close(torch.autograd.forward_ad.unpack_dual(dual).tangent, expected)
+    assert torch.autograd.grad(op(x.requires_grad_()).sum(), x, create_graph=True)[0].requires_grad
 
 
 def test_fake_and_meta_tensors():

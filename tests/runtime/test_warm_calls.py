@@ -128,8 +128,8 @@ def test_modes_after_a_warm_call(device):
         for dtype in (torch.bfloat16, torch.float16):
             with torch.autocast(device, dtype):
                 assert function(a).dtype == dtype
-        with forward_ad.dual_level(), pytest.raises(tm.TraceError, match="forward mode"):
-            function(forward_ad.make_dual(a, a))
+        with forward_ad.dual_level():
+            assert forward_ad.unpack_dual(function(forward_ad.make_dual(a, a))).tangent is not None
 
 
 def test_numbers_and_watched_values_after_a_warm_call(device, monkeypatch):

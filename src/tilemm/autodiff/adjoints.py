@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import reduce
 from typing import Any
 
 from tilemm.autodiff.saved_softmax import SavedSoftmax
+from tilemm.errors import DTypeError
 from tilemm.ir.dtypes import Kind
-from tilemm.ir.primitives import Array, Assemble, Broadcast, Convert
+from tilemm.ir.graph import Node
+from tilemm.ir.primitives import Array, Assemble, Broadcast, Convert, Detach, Product, Reduce
 from tilemm.ir.rules import Piece
 from tilemm.ir.subscripts import Shape, are_disjoint
 from tilemm.ir.values import ArrayValue, Scope
@@ -20,26 +22,31 @@ class Adjoints:
         self,
         scope: Scope,
         active: Collection[int],
-        unsaved: Collection[int],
         known: int,
-        softmaxes: Sequence[SavedSoftmax],
-        set_aside: Collection[int | None],
+        conjugates: bool,
+        unsaved: Collection[int] = (),
+        softmaxes: Sequence[SavedSoftmax] = (),
+        set_aside: Collection[int | None] = (),
     ) -> None:
         """Gradients flow into the `active` nodes. Those of the `unsaved` products are never held whole.
 
         The first `known` nodes are the forward pass's. The gradients of the gathers that are `set_aside` go no further.
+        With `conjugates`, the gradients that it takes and gives are the conjugates of those that the rules pass on.
         """
         self._scope, self._active, self._unsaved, self._known = scope, active, unsaved, known
         self._softmaxes, self._set_aside = {softmax.product: softmax for softmax in softmaxes}, set_aside
+        self._conjugates = conjugates
         self.totals: dict[int | None, Any] = {}
         self._terms: dict[int, list[ArrayValue]] = {}
         self._pieces: dict[int, list[Piece]] = {}
 
-    def propagate(self, seeds: Mapping[int, list[ArrayValue]]) -> dict[int, int]:
-        """From the gradients of some nodes to those of the arrays that they reach, by the array's number."""
+    def propagate(self, seeds: Sequence[tuple[int, int]]) -> dict[int, int]:
+        """From some nodes, each with a gradient, to the gradients of the arrays that they reach, by their numbers."""
         scope, found = self._scope, {}
-        self._terms = {position: list(terms) for position, terms in seeds.items()}
-        for position in range(max(seeds, default=-1), -1, -1):
+        for position, seed in seeds:
+            if position in self._active:
+                self._terms.setdefault(position, []).append(scope.wrap(self._in_convention(seed)))
+        for position in range(max(self._terms, default=-1), -1, -1):
             if position not in self._terms:
                 continue
             node, gradient = scope.nodes[position], self._total(position)
@@ -54,8 +61,11 @@ class Adjoints:
                 zeros = scope.add(Broadcast(), (scope.literal(0), position), node.dtype)
                 found[node.op.number] = scope.convert(zeros, node.dtype)
             else:
-                found[node.op.number] = scope.convert(gradient.node, node.dtype)
+                found[node.op.number] = self._in_convention(scope.convert(gradient.node, node.dtype))
         return found
+
+    def _in_convention(self, gradient: int) -> int:
+        return self._scope.pointwise("conj", gradient) if self._conjugates else gradient
 
     def _total(self, position: int) -> Any:
         value, terms = self._scope.wrap(position), self._terms.pop(position)
@@ -102,6 +112,28 @@ class Adjoints:
             if (rebuilt := softmax.rebuilt(self._scope, self._known, term)) is not None:
                 return rebuilt
         return term
+
+
+def active_nodes(nodes: Sequence[Node], used: Collection[int], wanted: Collection[int]) -> set[int]:
+    """The floats that depend on a wanted array through floats alone. A path that would be lost is refused."""
+    active: set[int] = set()
+    touched: set[int] = set()  # by a wanted array's values, perhaps converted to integers
+    for position in sorted(used):
+        node = nodes[position]
+        is_wanted = isinstance(node.op, Array) and node.op.number in wanted
+        deciding = node.dtype.kind is Kind.BOOL or (isinstance(node.op, Reduce) and not node.dtype.is_inexact)
+        if isinstance(node.op, Detach) or deciding or not (is_wanted or touched.intersection(node.reads)):
+            continue
+        touched.add(position)
+        narrow = node.dtype.kind is Kind.FLOAT and node.dtype.size == 1
+        if narrow or (isinstance(node.op, Product) and not node.dtype.is_inexact):
+            raise DTypeError(
+                f"{node.place}: {node.name} is {node.dtype} and depends on an array that requires a gradient, but "
+                "gradients do not pass through 8-bit floats or integer products. Detach that array, or use 16 bits."
+            )
+        if node.dtype.is_inexact and (is_wanted or active.intersection(node.reads)):
+            active.add(position)
+    return active
 
 
 def _in_kind_of(term: Any, value: ArrayValue) -> Any:

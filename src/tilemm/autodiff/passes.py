@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterable, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from tilemm.autodiff.adjoints import Adjoints
+from tilemm.autodiff.adjoints import Adjoints, active_nodes
+from tilemm.autodiff.preparing import prepared, products_and_operands
 from tilemm.autodiff.saved_softmax import SavedSoftmax, candidates
-from tilemm.errors import DTypeError
-from tilemm.fusion.rewrites.gathers import push_single_gathers
-from tilemm.fusion.rewrites.norms import move_row_scales
-from tilemm.fusion.rewrites.powers import multiply_out_powers
-from tilemm.fusion.rewrites.rewriting import with_identity
+from tilemm.errors import TraceError
 from tilemm.fusion.rewrites.scales import is_scaled_array
-from tilemm.fusion.rewrites.sized import with_sized_identity
-from tilemm.fusion.rewrites.slices import push_slices
-from tilemm.fusion.rewrites.transposes import merge_transposes
-from tilemm.ir.dtypes import DType, Kind
-from tilemm.ir.graph import Node, Program, pointwise_sources, sources, without_views
-from tilemm.ir.host_numbers import Numbers
+from tilemm.ir.dtypes import DType
+from tilemm.ir.graph import Node, Program, pointwise_sources, sources
 from tilemm.ir.ops import OPS, Rule
-from tilemm.ir.primitives import Array, Convert, Detach, Pointwise, Product, Reduce, Take
+from tilemm.ir.primitives import Array, Convert, Pointwise, Product, Reduce, Take
 from tilemm.ir.quantized import dequantize_beneath
-from tilemm.ir.shapes import Shape, infer_shapes
-from tilemm.ir.values import ArrayValue, Scope
+from tilemm.ir.shapes import Shape
+from tilemm.ir.values import Scope
 
 Known = TypeVar("Known")
+_NOT_KEPT = (
+    "This second derivative goes through a value that only a custom backward function reads, and needs an argument "
+    "that the forward pass did not keep. Use torch.func.grad, which keeps them all."
+)
 
 
 class Backward(NamedTuple):
@@ -34,12 +32,6 @@ class Backward(NamedTuple):
 
     program: Program
     gives: tuple[int, ...]  # the array whose gradient each result is
-
-    def only(self, wanted: Container[int]) -> Backward:
-        kept = {
-            array: result for array, result in zip(self.gives, self.program.results, strict=True) if array in wanted
-        }
-        return Backward(replace(self.program, results=tuple(kept.values())), tuple(kept))
 
 
 class Gradient:
@@ -62,20 +54,15 @@ class Gradient:
         With `conjugates` a complex gradient points uphill, as in torch and TensorFlow. JAX's is the conjugate of that.
         """
         self._conjugates = conjugates
-        for identity in (multiply_out_powers, merge_transposes):  # a square's derivative is cheaper than a power's
-            program = with_identity(program, identity)
-        shapes = infer_shapes(program, array_shapes)
-        values = Numbers.of(program, shapes).evaluate(numbers)
-        assert values is not None, "the call has passed the same guards"
-        scope = Scope.continuing(program, shapes, values)
-        self._results = results = _prepared(scope, program.results)
+        scope, results = prepared(program, array_shapes, numbers)
+        self._results, self._wanted = results, wanted
         nodes = scope.nodes
         self.arrays = len(program.inputs(Array))
         used = sources(nodes, results)
-        self._active = _active_nodes(nodes, used, wanted)
+        self._active = active_nodes(nodes, used, wanted)
         self.differentiable = [result in self._active for result in results]
 
-        products, operands = _products_and_operands(nodes, results)
+        products, operands = products_and_operands(nodes, results)
         operands = {operand for operand in operands if not is_scaled_array(nodes, operand)}  # saving the array will do
         operands = {operand for operand in operands if not dequantize_beneath(nodes, operand)}  # and so will its parts
         # A product that is returned only detached can have a saved softmax too, and is otherwise saved itself.
@@ -93,26 +80,56 @@ class Gradient:
         returned = [*results, *(position for position in stored if position not in results)]
         self.forward = scope.finish(returned)  # the function's results come first
         self.saved = [returned.index(position) for position in stored]  # among the forward program's results
+        self._unconverted = dict(zip(stored, self._saved, strict=True))
         self._backward: dict[tuple[bool, ...], Backward] = {}
-        whole = self.backward(self.differentiable).program
-        read = [whole.nodes[position].op for position in sources(whole.nodes, whole.results)]
-        self.kept = sorted(op.number for op in read if isinstance(op, Array) and op.number < self.arrays)
+        self._plain_backward: dict[tuple[int, ...], Backward] = {}
+        # The plain backward pass makes no use of a saved softmax, and computes it again.
+        self.kept = self._arrays_read(self.forward if self._softmaxes else self.backward(self.differentiable).program)
+        # Of the kept arrays and then the saved values, those that are neither arguments nor the function's results.
+        self.hidden = [place for place, number in enumerate(self.saved, len(self.kept)) if number >= len(results)]
 
     def backward(self, given: Sequence[bool]) -> Backward:
         """`given` tells which results have a gradient. Of the function's arrays it reads only the `kept` ones."""
         if (known := self._backward.get(key := tuple(given))) is None:
-            known = self._backward[key] = self._derive_backward(key)
+            known = self._backward[key] = self._reading_what_is_saved(*self._joint(key), len(key))
         return known
 
-    def _derive_backward(self, given: Sequence[bool]) -> Backward:
-        scope, gradients = self._joint(given)
+    def plain_backward(self, given: tuple[int, ...]) -> Backward:
+        """One that can be differentiated. That sends gradients to the saved values, so it takes such gradients too.
+
+        `given` are the results of the forward program that have one. It has arrays only for their gradients.
+        """
+        if (known := self._plain_backward.get(given)) is None:
+            known = self._plain_backward[given] = self._derive_plain_backward(given)
+        return known
+
+    def _derive_plain_backward(self, given: tuple[int, ...]) -> Backward:
+        scope, seeds = self._continued(), []
+        known = len(scope.nodes)
+        for returned in (self.forward.results[number] for number in given):
+            position = self._unconverted.get(returned, returned)
+            array = scope.array("a result's gradient", self.forward.nodes[returned].dtype, scope.shapes[position])
+            seeds.append((position, array))
+        active = active_nodes(scope.nodes, sources(scope.nodes, dict(seeds)), self._wanted)
+        gradients = Adjoints(scope, active, known, self._conjugates).propagate(seeds)
+        backward = self._reading_what_is_saved(scope, gradients, len(given))
+        if not set(self._arrays_read(backward.program)) <= set(self.kept):
+            raise TraceError(_NOT_KEPT)
+        return backward
+
+    def _arrays_read(self, program: Program) -> list[int]:
+        """Of the function's."""
+        read = [program.nodes[position].op for position in sources(program.nodes, program.results)]
+        return sorted(op.number for op in read if isinstance(op, Array) and op.number < self.arrays)
+
+    def _reading_what_is_saved(self, scope: Scope, gradients: dict[int, int], upstream_arrays: int) -> Backward:
         nodes = scope.nodes
         for position in self._unsaved:
             product = nodes[position].op
             assert isinstance(product, Product)
             nodes[position] = replace(nodes[position], op=replace(product, recomputed=True))
         unrounded = {p: nodes[p].dtype for p, dtype in self._saved.items() if dtype is not nodes[p].dtype}
-        for number, (position, dtype) in enumerate(self._saved.items(), self.arrays + len(given)):
+        for number, (position, dtype) in enumerate(self._saved.items(), self.arrays + upstream_arrays):
             nodes[position] = Node(Array(number), (), dtype, nodes[position].ndim, nodes[position].name)
         return Backward(_rounded_for_operands(nodes, gradients.values(), unrounded), tuple(gradients))
 
@@ -137,19 +154,20 @@ class Gradient:
         return scope, gradients
 
     def _adjoints(self, given: Sequence[bool], set_aside: list[int | None]) -> tuple[Scope, Adjoints, dict[int, int]]:
+        scope = self._continued()
+        adjoints = Adjoints(
+            scope, self._active, len(scope.nodes), self._conjugates, self._unsaved, self._softmaxes, set_aside
+        )
+        seeds = [
+            (result, scope.array("a result's gradient", scope.nodes[result].dtype, scope.shapes[result]))
+            for result in self._results
+        ]
+        return scope, adjoints, adjoints.propagate(list(itertools.compress(seeds, given)))
+
+    def _continued(self) -> Scope:
         scope = Scope.continuing(*self._start)
         scope.forget()  # a node of the forward pass may be saved and rounded, so the backward pass makes its own
-        adjoints = Adjoints(scope, self._active, self._unsaved, len(scope.nodes), self._softmaxes, set_aside)
-        seeds: dict[int, list[ArrayValue]] = {}
-        for result, has_gradient in zip(self._results, given, strict=True):
-            array = scope.array("a result's gradient", scope.nodes[result].dtype, scope.shapes[result])
-            if has_gradient and result in self._active:
-                seeds.setdefault(result, []).append(scope.wrap(self._conjugated(scope, array)))
-        gradients = adjoints.propagate(seeds)
-        return scope, adjoints, {number: self._conjugated(scope, node) for number, node in gradients.items()}
-
-    def _conjugated(self, scope: Scope, gradient: int) -> int:
-        return scope.pointwise("conj", gradient) if self._conjugates else gradient
+        return scope
 
 
 def _rounded_for_operands(nodes: Sequence[Node], results: Iterable[int], unrounded: dict[int, DType]) -> Program:
@@ -169,41 +187,6 @@ def _rounded_for_operands(nodes: Sequence[Node], results: Iterable[int], unround
 
 def _snapshot(scope: Scope, results: Sequence[int]) -> tuple[Program, list[Shape], dict[int, Any]]:
     return scope.finish(results), list(scope.shapes), dict(scope.values)
-
-
-def _prepared(scope: Scope, results: Sequence[int]) -> list[int]:
-    """The rewrites that shape the backward pass too."""
-    results = with_sized_identity(scope, push_slices(scope, results), push_single_gathers)
-    # A moved scale's gradient needs the product. Only one that leads to another is saved anyway.
-    _, operands = _products_and_operands(scope.nodes, results)
-    return with_sized_identity(scope, results, move_row_scales, only=pointwise_sources(scope.nodes, operands))
-
-
-def _products_and_operands(nodes: Sequence[Node], results: Sequence[int]) -> tuple[set[int], set[int]]:
-    products = {position for position in sources(nodes, results) if isinstance(nodes[position].op, Product)}
-    return products, {without_views(nodes, arg) for product in products for arg in nodes[product].args}
-
-
-def _active_nodes(nodes: Sequence[Node], used: Collection[int], wanted: Collection[int]) -> set[int]:
-    """The floats that depend on a wanted array through floats alone. A path that would be lost is refused."""
-    active: set[int] = set()
-    touched: set[int] = set()  # by a wanted array's values, perhaps converted to integers
-    for position in sorted(used):
-        node = nodes[position]
-        is_wanted = isinstance(node.op, Array) and node.op.number in wanted
-        deciding = node.dtype.kind is Kind.BOOL or (isinstance(node.op, Reduce) and not node.dtype.is_inexact)
-        if isinstance(node.op, Detach) or deciding or not (is_wanted or touched.intersection(node.reads)):
-            continue
-        touched.add(position)
-        narrow = node.dtype.kind is Kind.FLOAT and node.dtype.size == 1
-        if narrow or (isinstance(node.op, Product) and not node.dtype.is_inexact):
-            raise DTypeError(
-                f"{node.place}: {node.name} is {node.dtype} and depends on an array that requires a gradient, but "
-                "gradients do not pass through 8-bit floats or integer products. Detach that array, or use 16 bits."
-            )
-        if node.dtype.is_inexact and (is_wanted or active.intersection(node.reads)):
-            active.add(position)
-    return active
 
 
 def _choose_saved(

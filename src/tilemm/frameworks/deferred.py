@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tilemm.autodiff.derivatives import pullback, pushforward
 from tilemm.autodiff.passes import Gradient
 from tilemm.backends.base import blank_view
 from tilemm.errors import DTypeError, TraceError
 from tilemm.ir.dtypes import ResultTypes
 from tilemm.ir.graph import Program
+from tilemm.ir.primitives import Array
 from tilemm.ir.shapes import Shape
 from tilemm.ir.values import as_number
 from tilemm.plan.tensors import Layout
@@ -32,6 +34,12 @@ class Deferred(NamedTuple):
     @property
     def program(self) -> Program:
         return self.trace.program
+
+    @property
+    def array_shapes(self) -> tuple[Shape, ...]:
+        nodes = enumerate(self.program.nodes)
+        shapes = {node.op.number: self.shapes[position] for position, node in nodes if isinstance(node.op, Array)}
+        return tuple(shapes[number] for number in range(len(shapes)))
 
     def returned(self, results: Sequence[Any]) -> Any:
         return self.trace.returned(results)
@@ -82,3 +90,5 @@ def with_host_arrays(arguments: Any, describe: Describe, library: str) -> Any:
 
 
 gradient_of = lru_cache(maxsize=1024)(Gradient)
+pullback_of = lru_cache(maxsize=1024)(pullback)
+pushforward_of = lru_cache(maxsize=1024)(pushforward)

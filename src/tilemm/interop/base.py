@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 from tilemm.ir.dtypes import UINT8, DType
+from tilemm.ir.graph import Program
 from tilemm.ir.shapes import Shape
+from tilemm.options import Options
 from tilemm.plan.tensors import Layout
 from tilemm.tracing.dialect import Dialect, Library
 from tilemm.tracing.trace import Write
 
 Run = Callable[[Sequence[Any]], Sequence[Any]]  # a program, from its arrays to its results
+Form = tuple[Shape, DType]
 HOST = -1  # in place of a GPU's index
 
 
 class Diverted(Exception):
     """The call belongs to a framework's compiler or engine. The argument names the module of `tilemm.frameworks`."""
+
+
+def framework(name: str) -> Any:
+    """The way up to a module of `tilemm.frameworks`, which is imported only once a call needs it."""
+    return importlib.import_module(f"tilemm.frameworks.{name}")
 
 
 class Description(NamedTuple):
@@ -30,10 +39,13 @@ class Differentiable(Protocol):
     """What a library's autograd gets of a call: see runtime/passes.py."""
 
     differentiable: list[bool]  # for each result
+    hidden: list[int]  # the residuals that are neither arguments nor results
 
     def forward(self, arrays: Sequence[Any]) -> tuple[list[Any], list[Any]]: ...
 
     def backward(self, residuals: Sequence[Any], upstream: Sequence[Any]) -> list[Any]: ...
+
+    def recorded_backward(self, residuals: Sequence[Any], upstream: Sequence[Any]) -> list[Any]: ...
 
 
 class QuickReader(NamedTuple):
@@ -96,6 +108,12 @@ class Adapter(ABC):
 
     def record(self, passes: Differentiable, arrays: list[Any]) -> Sequence[Any]:
         """Runs the forward pass under the library's autograd. Only a library whose arrays want gradients needs it."""
+        raise NotImplementedError
+
+    def call_program(
+        self, program: Program, options: Options, arrays: Sequence[Any], forms: Sequence[Form], numbers: Sequence[Any]
+    ) -> list[Any]:
+        """Under all the library's modes and transforms. An array that is None has its form. As for `record`."""
         raise NotImplementedError
 
     def seed(self, array: Any) -> Any:

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl  # for a subclass's `__torch_function__`
@@ -46,6 +47,27 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
 
     if name not in registry._COMPILER_FNS:  # as it is once the entry point has been used
         registry.register_backend(backend, name)
+
+
+# ---- Transforms
+
+_OLDER_VMAP = torch._C._dispatch_key_parse("VmapMode")
+without_transforms = temporarily_clear_interpreter_stack
+with_forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
+is_a_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor
+
+
+def are_gradients_batched() -> bool:
+    """By `is_grads_batched=True`, which uses an older vmap than torch.func's."""
+    return bool(torch._C._dispatch_tls_is_dispatch_key_included(_OLDER_VMAP))
+
+
+def over_a_batch_of_gradients(run: Callable[..., list[Any]], tensors: Sequence[Any]) -> list[Any]:
+    """`run` gets the tensors with that axis in front, and which of them have it."""
+    torch._C._vmapmode_increment_nesting()
+    level, has_axis = torch._C._vmapmode_decrement_nesting(), tuple(map(is_a_batch_of_gradients, tensors))
+    bare = [torch._remove_batch_dim(x, level, 1, 0) if is_a_batch_of_gradients(x) else x for x in tensors]
+    return [torch._add_batch_dim(result, 0, level) for result in run(bare, has_axis)]
 
 
 # ---- The dispatcher

@@ -11,9 +11,10 @@ import torch
 from torch.autograd import forward_ad
 
 from tilemm.errors import DeviceError, ShapeError, TraceError
-from tilemm.interop.base import HOST, Adapter, Description, Differentiable, Diverted, QuickReader, Run
+from tilemm.interop.base import HOST, Adapter, Description, Differentiable, Diverted, Form, QuickReader, Run, framework
 from tilemm.interop.torch_dialect import TorchDialect, class_of, current_modes
 from tilemm.interop.torch_internals import (
+    are_gradients_batched,
     bare_apply,
     count_dispatch_modes,
     current_cuda_device,
@@ -23,22 +24,16 @@ from tilemm.interop.torch_internals import (
     is_jit_tracing,
 )
 from tilemm.ir.dtypes import DType, resolve
+from tilemm.ir.graph import Program
 from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.native.loading import tensor_reader_class
+from tilemm.options import Options
 from tilemm.plan.tensors import Layout
 from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.trace import Write
 
-_FORWARD_MODE = "forward mode"
-_NO_SECOND_DERIVATIVE = (
-    "A fused function has no second derivative, so its backward pass cannot run with create_graph=True. "
-    "Use plain torch operations for the part that is differentiated twice."
-)
-NO_TRANSFORMS = (
-    "A tensor has no dense memory to read: it is sparse, or comes from a transform such as torch.func.grad "
-    "or vmap, which tilemm does not support. Pass an ordinary dense tensor."
-)
+_NOT_DENSE = "A tensor has no dense memory to read, as a sparse one has none. Pass an ordinary dense tensor."
 _NO_MEMORY = (
     "A tensor has no memory to read, or less than its shape needs. Its storage was freed or resized, or it comes from "
     "torch.func.functionalize or is a subclass that wraps another. Pass an ordinary dense tensor."
@@ -46,16 +41,12 @@ _NO_MEMORY = (
 _is_grad_enabled = torch.is_grad_enabled
 
 
-def wants_gradient(tensor: Any, name: str) -> bool:
-    if (mode := _gradient_mode(tensor)) == _FORWARD_MODE:
-        raise TraceError(f"{name} carries a tangent, and tilemm has no forward mode. Use backward() or autograd.grad.")
-    return bool(mode)
+def wants_gradient(tensor: Any) -> bool:
+    return bool(tensor.requires_grad and _is_grad_enabled())
 
 
-def _gradient_mode(tensor: Any) -> bool | str:
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-        return _FORWARD_MODE
-    return bool(tensor.requires_grad and torch.is_grad_enabled())
+def has_tangent(tensor: Any) -> bool:
+    return bool(forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None)
 
 
 def run_and_write(writes: Sequence[Write], run: Run, tensors: Sequence[Any]) -> list[Any]:
@@ -134,13 +125,18 @@ class Recorded(torch.autograd.Function):  # type: ignore[misc]
             ctx.mark_non_differentiable(
                 *(r for r, wanted in zip(results, passes.differentiable, strict=True) if not wanted)
             )
-        return tuple(results)
+        # A second derivative reaches the arguments through what was saved, so autograd must know that as results.
+        return *results, *map(residuals.__getitem__, passes.hidden)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Any) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise TraceError(_NO_SECOND_DERIVATIVE)
-        return None, *ctx.passes.backward(ctx.saved_tensors, upstream)
+        passes, count = ctx.passes, len(ctx.passes.differentiable)
+        is_watched = (
+            _is_grad_enabled() or forward_ad._current_level >= 0 or is_in_a_transform() or are_gradients_batched()
+        )
+        if is_watched or (passes.hidden and any(one is not None for one in upstream[count:])):
+            return None, *passes.recorded_backward(ctx.saved_tensors, upstream)
+        return None, *passes.backward(ctx.saved_tensors, upstream[:count])
 
 
 _record = bare_apply(Recorded)
@@ -165,10 +161,12 @@ class TorchAdapter(Adapter):
                 array.device,
                 address % VECTOR_BYTES,
                 array.is_conj(),
-                _gradient_mode(array),
+                array.requires_grad and _is_grad_enabled(),
             )
         except RuntimeError:
-            raise TraceError(NO_TRANSFORMS) from None
+            raise (Diverted("torch.calls") if is_in_a_transform() else TraceError(_NOT_DENSE)) from None
+        if has_tangent(array):
+            raise Diverted("torch.calls")
         return array, address, key
 
     def describe(self, array: Any, name: str) -> Description:
@@ -214,11 +212,19 @@ class TorchAdapter(Adapter):
         return run_and_write(writes, run, arrays)
 
     def wants_gradient(self, array: Any, name: str) -> bool:
-        return wants_gradient(array, name)
+        return wants_gradient(array)
 
     def record(self, passes: Differentiable, arrays: list[Any]) -> Sequence[Any]:
-        results: Sequence[Any] = (Recorded.apply if is_in_a_transform() else _record)(passes, *arrays)
+        if is_in_a_transform():
+            raise Diverted("torch.calls")
+        results: Sequence[Any] = _record(passes, *arrays)[: len(passes.differentiable)]
         return results
+
+    def call_program(
+        self, program: Program, options: Options, arrays: Sequence[Any], forms: Sequence[Form], numbers: Sequence[Any]
+    ) -> list[Any]:
+        own = [(shape, getattr(torch, dtype.name)) for shape, dtype in forms]
+        return list(framework("torch.op").run_backward(program, options, arrays, own, numbers))
 
     def allocator(self, shape: Shape, dtype: DType, device: int) -> Callable[[], tuple[Any, int]]:
         make = _maker(shape, dtype, device)

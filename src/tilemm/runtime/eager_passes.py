@@ -53,6 +53,10 @@ class PreparedPasses:
             runner = self._backward[key] = self._runner(self._lowered(program, layouts))
         return runner.run(addresses, runner.scalars(numbers))
 
+    def run_recorded(self, program: Program, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
+        forms = [(layout.shape, layout.dtype) for layout in self.binding.lowered.arrays]
+        return self.binding.adapter.call_program(program, self._options, arrays, forms, numbers)
+
     def lowered(self) -> dict[str, Lowered]:
         """Both passes by their names, for dense gradients of all the results."""
         backward = self._lowered(self.gradient.backward(self.gradient.differentiable).program, self._dense_layouts())
@@ -83,3 +87,6 @@ class EagerPasses(Passes):
 
     def run_backward(self, program: Program, arrays: Sequence[Any]) -> list[Any]:
         return self._prepared.run_backward(program, arrays, self._numbers)
+
+    def run_recorded(self, program: Program, arrays: Sequence[Any]) -> list[Any]:
+        return self._prepared.run_recorded(program, arrays, self._numbers)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tilemm.fusion.batching import with_batch
 from tilemm.fusion.borrowing import with_borrowed_results
 from tilemm.fusion.chain import Chain
 from tilemm.fusion.cutting import cut
@@ -14,6 +15,7 @@ from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.rounding import convert_number
+from tilemm.ir.shapes import Shape
 from tilemm.plan.tensors import Layout
 
 
@@ -23,6 +25,12 @@ def as_reals(layout: Layout) -> Layout:
         return layout
     strides = (*(2 * stride for stride in layout.strides), 1)
     return Layout((*layout.shape, 2), strides, layout.dtype.real, layout.misalignment)
+
+
+def batch_sizes(shapes: Sequence[Shape], batches: Sequence[Sequence[bool]]) -> list[int]:
+    """The leading axes of every result."""
+    owners = (has_axis.index(True) for has_axis in batches)
+    return [shapes[n][sum(outer[n] for outer in batches[level + 1 :])] for level, n in enumerate(owners)][::-1]
 
 
 class Lowered(NamedTuple):
@@ -46,6 +54,20 @@ class Lowered(NamedTuple):
             node = program.nodes[result]
             declared.append(Layout.contiguous(layout.shape[: node.ndim], node.dtype))
         return lowered._replace(declared=declared)
+
+    @staticmethod
+    def over_batches(
+        program: Program, arrays: Sequence[Layout], batches: Sequence[Sequence[bool]], batch_invariant: bool
+    ) -> Lowered:
+        """`batches` has, for each leading axis, which arrays have it. The innermost comes first."""
+        counts = [sum(has_axis[number] for has_axis in batches) for number in range(len(arrays))]
+        own = [x._replace(shape=x.shape[n:], strides=x.strides[n:]) for x, n in zip(arrays, counts, strict=True)]
+        lowered = Lowered.of(program, own, (), batch_invariant)
+        chain, sizes = lowered.chain, batch_sizes([x.shape for x in arrays], batches)
+        for size, has_axis in zip(reversed(sizes), batches, strict=True):
+            chain = with_batch(chain, size, has_axis)
+        declared = [*arrays, *(Layout.contiguous((*sizes, *x.shape), x.dtype) for x in lowered.results)]
+        return Lowered(chain, [*map(as_reals, declared)], lowered.numbers, declared)
 
     @staticmethod
     def _of_reals(program: Program, arrays: Sequence[Layout], outs: Sequence[Layout]) -> Lowered:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import atexit
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache, partial
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import mlir
 
 from tilemm.frameworks.xla.custom_call import ATTRIBUTE, PORTABLE_TARGET, RESERVING_TARGET, CustomCall
 from tilemm.frameworks.xla.executables import Buffer, Ready, ready_for
@@ -48,10 +48,6 @@ def _eagerly(*operands: Any, **parameters: Any) -> Any:
 @lru_cache(maxsize=1024)
 def _jitted(**parameters: Any) -> Any:
     return jax.jit(partial(fused_p.bind, **parameters))
-
-
-def _refuse_jvp(*_: Any, **__: Any) -> NoReturn:
-    raise ValueError("A fused function's passes have no JVP, so it has no second derivative. Use JAX's own ops there.")
 
 
 def _lower(context: Any, *operands: Any, call: CustomCall, results: tuple[Buffer, ...], device: int | None) -> Any:
@@ -97,6 +93,5 @@ def _as_callback(ready: Ready, avals: Sequence[Any]) -> Callable[..., Any]:
     return lambda *operands: callback(*operands)[:-1]
 
 
-ad.primitive_jvps[fused_p] = _refuse_jvp
 mlir.register_lowering(fused_p, _lower_for_host, platform="cpu")
 mlir.register_lowering(fused_p, _lower_for_gpu, platform="cuda")

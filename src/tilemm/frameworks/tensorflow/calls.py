@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import tensorflow as tf
 
-from tilemm.frameworks.deferred import refuse_out
+from tilemm.frameworks.deferred import Deferred, pullback_of, refuse_out
 from tilemm.frameworks.tensorflow.gradients import with_gradient
 from tilemm.frameworks.tensorflow.in_python import PythonCall
 from tilemm.frameworks.tensorflow.internals import Internals, internals
 from tilemm.frameworks.tensorflow.tensors import LIBRARY, check_type, describe, dialect, has_gradient, traced
 from tilemm.frameworks.tensorflow.through_xla import SizeDependent, XlaCall
+from tilemm.ir.graph import Program
+from tilemm.options import Options
+from tilemm.runtime.binding import ProgramBinder
 from tilemm.runtime.dispatch import Dispatcher
 
 __all__ = ["LIBRARY", "call", "describe", "dialect"]
@@ -52,7 +57,28 @@ def call(dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
 
     if not floats or (found and tf.executing_eagerly() and not found.is_recording()):
         return deferred.returned(forward(tensors))
-    return deferred.returned(with_gradient(forward, backward, tensors, len(deferred.program.results)))
+    second = partial(_second_derivative, deferred, dispatcher.options)
+    return deferred.returned(with_gradient(forward, backward, second, tensors, len(deferred.program.results)))
+
+
+def _second_derivative(
+    deferred: Deferred, options: Options, values: Sequence[Any], given: tuple[int, ...], weights: dict[int, Any]
+) -> list[Any]:
+    """It is the pullback of a pullback, and a call like any other."""
+    program, numbers = deferred.program, tuple(deferred.numbers)
+    shapes = deferred.array_shapes
+    first = pullback_of(program, shapes, numbers, tuple(weights), given)
+    shapes += tuple(deferred.shapes[program.results[number]] for number in given)
+    floats = tuple(number for number, value in enumerate(values) if has_gradient(value))
+    second = pullback_of(first.program, shapes, numbers, floats, tuple(range(len(first.gives))))
+    arguments = *values, *map(weights.get, first.gives), *numbers
+    results = call(_dispatcher(second.program, options), arguments, {}, None) if second.gives else []
+    return [*map(dict(zip(second.gives, results, strict=True)).get, range(len(values)))]
+
+
+@lru_cache(maxsize=1024)
+def _dispatcher(program: Program, options: Options) -> Dispatcher:
+    return Dispatcher(ProgramBinder(program), replace(options, out_dtype=None))
 
 
 def _watched(found: Internals, tensors: Sequence[Any], floats: tuple[int, ...]) -> tuple[int, ...]:

@@ -8,15 +8,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tilemm.errors import DTypeError, Error, TraceError
+from tilemm.errors import DTypeError, Error
 from tilemm.frameworks.tensorflow.internals import internals
 from tilemm.frameworks.tensorflow.tensors import has_gradient
 
-_NO_SECOND_DERIVATIVE = "A fused function has no second derivative. Use TensorFlow's own ops for that part."
+# From a backward pass's tensors, the results whose gradients it got, and the gradients of what it gave: theirs.
+Second = Callable[[Sequence[Any], tuple[int, ...], dict[int, Any]], list[Any]]
 
 
 def with_gradient(
-    forward: Callable[..., list[Any]], backward: Callable[..., list[Any]], inputs: list[Any], count: int
+    forward: Callable[..., list[Any]], backward: Callable[..., list[Any]], second: Second, inputs: list[Any], count: int
 ) -> Any:
     """`count` is the number of results.
 
@@ -32,12 +33,14 @@ def with_gradient(
 
         def gradients(*upstream: Any) -> list[Any]:
             given = {
-                number: tf.ensure_shape(tf.convert_to_tensor(upstream[number]), results[number].shape)
+                number: _like(upstream[number], results[number])
                 for number in floats
                 if upstream[number] is not None and (not flags or _may_be_raised(upstream[count + number]))
             }
             try:
-                return _last_derivative(backward, tensors, given, count) if given else [None] * len(tensors)
+                if not given:
+                    return [None] * len(tensors)
+                return _differentiable_gradients(backward, second, tensors, given, count)
             except DTypeError as error:
                 return _refusal(error, tensors)
 
@@ -66,10 +69,10 @@ def _flagged(result: Any, flag: Any) -> Any:
     return identity(result, flag) if has_gradient(result) else result
 
 
-def _last_derivative(
-    backward: Callable[..., list[Any]], tensors: Sequence[Any], given: dict[int, Any], result_count: int
+def _differentiable_gradients(
+    backward: Callable[..., list[Any]], second: Second, tensors: Sequence[Any], given: dict[int, Any], result_count: int
 ) -> list[Any]:
-    """It takes the function's tensors, read or not, so that a second derivative finds it and is never a silent zero."""
+    """It takes the function's tensors, read or not, since a second derivative starts again from those."""
     found: dict[int, Any] = {}
 
     @tf.custom_gradient  # type: ignore[untyped-decorator]
@@ -77,10 +80,20 @@ def _last_derivative(
         upstream = dict(zip(given, values[len(tensors) :], strict=True))
         gradients = backward(values[: len(tensors)], list(map(upstream.get, range(result_count))))
         found.update((number, gradient) for number, gradient in enumerate(gradients) if gradient is not None)
-        return list(found.values()), lambda *_: _refusal(TraceError(_NO_SECOND_DERIVATIVE), values)
+
+        def again(*weights: Any) -> list[Any]:
+            pairs = zip(found.items(), weights, strict=True)
+            weighted = {number: _like(weight, own) for (number, own), weight in pairs if weight is not None}
+            return second(values, tuple(given), weighted)
+
+        return list(found.values()), again
 
     returned = derivative(*tensors, *given.values())
     return list(map(dict(zip(found, returned, strict=True)).get, range(len(tensors))))
+
+
+def _like(gradient: Any, value: Any) -> Any:
+    return tf.ensure_shape(tf.convert_to_tensor(gradient), value.shape)
 
 
 def _refusal(error: Error, tensors: Sequence[Any]) -> list[Any]:

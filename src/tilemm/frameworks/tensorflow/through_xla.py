@@ -19,7 +19,6 @@ from tilemm.frameworks.tensorflow.sizes import Equality, PartialShape, Sizes
 from tilemm.frameworks.tensorflow.stablehlo import module_text
 from tilemm.frameworks.xla.custom_call import CustomCall
 from tilemm.ir.graph import Program
-from tilemm.ir.primitives import Array
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.options import Options
 from tilemm.runtime.passes import Passes
@@ -64,9 +63,7 @@ class XlaCall:
     def __init__(self, internals: Internals, deferred: Deferred, options: Options) -> None:
         self._internals = internals
         self._call = CustomCall(deferred.program, replace(options, out_dtype=None), tuple(deferred.numbers))
-        nodes = deferred.program.nodes
-        samples = {node.op.number: deferred.shapes[at] for at, node in enumerate(nodes) if isinstance(node.op, Array)}
-        self.samples = tuple(samples[number] for number in range(len(samples)))
+        self.samples = deferred.array_shapes
         self._recorded: tuple[_XlaPasses, list[Any]] | None = None  # with the residuals
 
     def forward(self, tensors: Sequence[Any], wanted: tuple[int, ...]) -> list[Any]:

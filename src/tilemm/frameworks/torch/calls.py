@@ -1,4 +1,4 @@
-"""Calls that torch must see: on fake or meta tensors and other subclasses, under a dispatch mode, or being compiled."""
+"""Calls that torch must see: on fake tensors and other subclasses, under a mode or a transform, or being compiled."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import torch
 from tilemm.errors import ShapeError, TraceError
 from tilemm.frameworks.deferred import Deferred, defer
 from tilemm.frameworks.torch import op as torch_op
-from tilemm.frameworks.torch.op import example
+from tilemm.frameworks.torch.examples import example
 from tilemm.interop.torch_dialect import TorchDialect, class_of, current_modes
+from tilemm.interop.torch_internals import without_transforms
 from tilemm.interop.torch_tensors import run_and_write, seed_beside
 from tilemm.ir.dtypes import resolve
 from tilemm.ir.host_numbers import guards_hold
@@ -57,7 +58,9 @@ def compute(
     given = leaves(arguments)
     tensors = [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
     types = tuple(resolve(out.dtype, "out") for out in outs) or dispatcher.options.out_dtype
-    deferred = defer(dispatcher.binder, substituted(arguments, example), describe, LIBRARY, types, dialect(arguments))
+    examples, own = substituted(arguments, example), dialect(arguments)
+    with without_transforms():  # which would wrap the stand-ins
+        deferred = defer(dispatcher.binder, examples, describe, LIBRARY, types, own)
     program, trace = deferred.program, deferred.trace
     if outs and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *outs)):
         raise TraceError("A tensor requires a gradient, and a call with out= records none. Leave out= away.")

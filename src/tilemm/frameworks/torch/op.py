@@ -1,7 +1,7 @@
 """The torch op `tilemm::fused`, which runs a Program. Compiled graphs and exported models hold it, with its text.
 
 torch.compile would fix the value of a float that `fused` takes. So where one varies, `tilemm::fused_varying` takes each
-float as a tensor on the host.
+float as a tensor on the host. Under vmap the op is `tilemm::fused_batches`.
 """
 
 from __future__ import annotations
@@ -17,19 +17,30 @@ import torch
 from tilemm.autodiff.passes import Gradient
 from tilemm.errors import DeviceError, TraceError
 from tilemm.frameworks.deferred import gradient_of
+from tilemm.frameworks.torch.examples import check_guards, examples_of
+from tilemm.frameworks.torch.examples import example as example
 from tilemm.frameworks.torch.flops import register_flops
 from tilemm.frameworks.torch.inductor_calls import offer_direct_call, use_direct_call
-from tilemm.interop.torch_internals import count_dispatch_modes, is_in_a_transform, leads_to_a_device, without_autograd
-from tilemm.interop.torch_tensors import NO_TRANSFORMS, Recorded, wants_gradient
+from tilemm.frameworks.torch.transforms import Batches, Call
+from tilemm.interop.torch_internals import (
+    count_dispatch_modes,
+    is_a_batch_of_gradients,
+    is_in_a_transform,
+    leads_to_a_device,
+    over_a_batch_of_gradients,
+    without_autograd,
+)
+from tilemm.interop.torch_tensors import Recorded, has_tangent, wants_gradient
 from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import Program
-from tilemm.ir.host_numbers import guards_hold
 from tilemm.ir.primitives import Number
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.stored import from_json, to_json
 from tilemm.options import Config, Options
+from tilemm.runtime.batches import BatchedProgram
 from tilemm.runtime.binding import ProgramBinder
 from tilemm.runtime.dispatch import Dispatcher
+from tilemm.runtime.lowered import batch_sizes
 from tilemm.runtime.passes import Passes
 
 FORMAT_VERSION = 1
@@ -42,14 +53,19 @@ _library.define(
     "fused_varying(Tensor[] arrays, SymInt[] ints, Tensor[] floats, str text) -> Tensor[]",
     tags=[*_TAGS, torch.Tag.cudagraph_unsafe],  # a replay would keep the floats that it was captured with
 )
+_library.define(
+    "fused_batches(Tensor[] arrays, SymInt[] ints, float[] floats, str text, bool[] has_axis) -> Tensor[]", tags=_TAGS
+)
 _is_grad_enabled = torch.is_grad_enabled
 
 
 def run(program: Program, options: Options, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-    reals = [part for n in numbers for part in ((n.real, n.imag) if isinstance(n, complex) else (n,))]
-    floats = [number for number in reals if isinstance(number, float | torch.SymFloat)]
-    ints = [number for number in reals if not isinstance(number, float | torch.SymFloat)]
+    ints, floats = _ints_and_floats(numbers)
     text = text_of(program, options := replace(options, out_dtype=None))
+    if any(map(is_a_batch_of_gradients, arrays)):
+        return _over_batched_gradients(_transformable(text, numbers), arrays)
+    if is_in_a_transform() or any(map(has_tangent, arrays)):
+        return _transformable(text, numbers)(arrays)
     if not any(isinstance(number, torch.SymFloat) for number in floats):
         return list(torch.ops.tilemm.fused(list(arrays), ints, floats, text))
     if wanted := _wanted(arrays):  # here, since the derivative needs the floats' examples
@@ -58,15 +74,6 @@ def run(program: Program, options: Options, arrays: Sequence[Any], numbers: Sequ
     tensors = [torch.ones((), dtype=torch.float64, device="cpu") * number for number in floats]
     with torch.no_grad():
         return list(torch.ops.tilemm.fused_varying(list(arrays), ints, tensors, text))
-
-
-def example(value: Any) -> Any:
-    """A symbol's value in the call that is being traced. Unlike `int`, this does not fix it."""
-    if not isinstance(value, torch.SymInt | torch.SymFloat):
-        return value
-    if value.node.hint is None:
-        raise TraceError("A size depends on a tensor's values, so it cannot be traced. Call tilemm outside that graph.")
-    return value.node.hint
 
 
 @lru_cache(maxsize=1024)
@@ -90,6 +97,12 @@ def loaded(text: str) -> tuple[Program, Dispatcher]:
         )
     read = from_json(program)
     return read, Dispatcher(ProgramBinder(read), options, heeds_modes=False)
+
+
+def _ints_and_floats(numbers: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    reals = [part for n in numbers for part in ((n.real, n.imag) if isinstance(n, complex) else (n,))]
+    floats = [number for number in reals if isinstance(number, float | torch.SymFloat)]
+    return [number for number in reals if not isinstance(number, float | torch.SymFloat)], floats
 
 
 def _numbers(program: Program, ints: Sequence[Any], floats: Sequence[float]) -> list[Any]:
@@ -128,14 +141,20 @@ def _fake(name: str, arrays: list[Any], ints: list[Any], floats: list[Any], text
     program, _ = loaded(text)
     if len(devices := {str(array.device) for array in arrays}) > 1:
         raise DeviceError(f"The arrays are on {' and '.join(sorted(devices))}. Move them to one device.")
-    shapes = infer_shapes(program, [tuple(array.shape) for array in arrays])
-    return [arrays[0].new_empty(shapes[r], dtype=getattr(torch, program.nodes[r].dtype.name)) for r in program.results]
+    return _empty_results(program, arrays[0], [tuple(array.shape) for array in arrays])
+
+
+def _empty_results(program: Program, model: Any, array_shapes: Sequence[Shape], batch: Sequence[int] = ()) -> list[Any]:
+    shapes, nodes = infer_shapes(program, array_shapes), program.nodes
+    return [model.new_empty((*batch, *shapes[r]), dtype=getattr(torch, nodes[r].dtype.name)) for r in program.results]
 
 
 def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[float], text: str) -> Any:
     """Our own autograd kernel: the one that torch would generate answers forward mode with zeros."""
     program, dispatcher = loaded(text)
     numbers = _numbers(program, ints, floats)
+    if any(map(has_tangent, arrays)):
+        return _under_a_transform(arrays, ints, floats, text)
     if wanted := _wanted(arrays):
         return _recorded(program, dispatcher.options, arrays, numbers, wanted)
     if leads_to_a_device(keys):  # a second way through the dispatcher would cost more than the call
@@ -145,24 +164,16 @@ def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[
 
 
 def _wanted(arrays: Sequence[Any]) -> tuple[int, ...]:
-    if is_in_a_transform():
-        raise TraceError(NO_TRANSFORMS)
-    return tuple(number for number, array in enumerate(arrays) if wants_gradient(array, "An array"))
+    return tuple(number for number, array in enumerate(arrays) if wants_gradient(array))
 
 
 def _recorded(
     program: Program, options: Options, arrays: Sequence[Any], numbers: Sequence[Any], wanted: tuple[int, ...]
 ) -> list[Any]:
     shapes = [tuple(array.shape) for array in arrays]
-    if is_symbolic := any(isinstance(size, torch.SymInt) for shape in shapes for size in shape):
-        for shape in infer_shapes(program, shapes):
-            for size in shape:  # the derivative depends on this, and asking makes torch check it
-                bool(size > 1 or size == 1)
-    examples = tuple(tuple(map(example, shape)) for shape in shapes), tuple(map(example, numbers))
-    gradient = gradient_of(program, *examples, wanted)
-    if is_symbolic or any(isinstance(number, torch.SymInt | torch.SymFloat) for number in numbers):
-        guards_hold(gradient.forward, infer_shapes(gradient.forward, shapes), numbers)
-    return list(Recorded.apply(_OpPasses(gradient, options, numbers), *arrays))
+    gradient = gradient_of(program, *examples_of(program, shapes, numbers), wanted)
+    check_guards(gradient.forward, shapes, numbers)
+    return list(Recorded.apply(_OpPasses(gradient, options, numbers), *arrays)[: len(program.results)])
 
 
 class _OpPasses(Passes):
@@ -178,15 +189,72 @@ class _OpPasses(Passes):
         return returned
 
     def run_backward(self, program: Program, arrays: Sequence[Any]) -> list[Any]:
-        model = next(array for array in arrays if array is not None)
-        forms = zip(arrays, self._forms, strict=True)
-        tensors = [shape_only(model, *form) if array is None else array for array, form in forms]
-        return run(program, self._options, tensors, self._numbers)
+        return run_backward(program, self._options, arrays, self._forms, self._numbers)
+
+    run_recorded = run_backward
+
+
+def run_backward(
+    program: Program, options: Options, arrays: Sequence[Any], forms: Sequence[Any], numbers: Sequence[Any]
+) -> list[Any]:
+    """An array that is None lends only its shape and type, which `forms` has in its place."""
+    model = next(array for array in arrays if array is not None)
+    tensors = [shape_only(model, *forms[number]) if array is None else array for number, array in enumerate(arrays)]
+    return run(program, options, tensors, numbers)
 
 
 def shape_only(model: Any, shape: Shape, dtype: Any) -> Any:
     """For an array that a program does not read. It is on the model's device, and takes no memory."""
     return model.new_empty((), dtype=dtype).expand(shape)
+
+
+# ---- Transforms
+
+
+def _transformable(text: str, numbers: Sequence[Any], batches: Batches = ()) -> Call:
+    program, dispatcher = loaded(text)
+    return Call(program, numbers, partial(_run_plainly, dispatcher.options), batches)
+
+
+def _run_plainly(options: Options, call: Call, arrays: Sequence[Any]) -> list[Any]:
+    if any(map(is_a_batch_of_gradients, arrays)):
+        return _over_batched_gradients(call, arrays)
+    if not call.batches:
+        return run(call.program, options, arrays, call.numbers)
+    flags, text = [has for batch in call.batches for has in batch], text_of(call.program, options)
+    with without_autograd():
+        return list(torch.ops.tilemm.fused_batches(list(arrays), *_ints_and_floats(call.numbers), text, flags))
+
+
+def _over_batched_gradients(call: Call, arrays: Sequence[Any]) -> list[Any]:
+    return over_a_batch_of_gradients(lambda bare, has: replace(call, batches=(*call.batches, has))(bare), arrays)
+
+
+def _under_a_transform(
+    arrays: list[Any], ints: list[Any], floats: list[float], text: str, flags: Sequence[bool] = ()
+) -> list[Any]:
+    return _transformable(text, _numbers(loaded(text)[0], ints, floats), _batches(flags, len(arrays)))(arrays)
+
+
+def _batches(flags: Sequence[bool], arrays: int) -> Batches:
+    return tuple(tuple(flags[start : start + arrays]) for start in range(0, len(flags), arrays))
+
+
+@lru_cache(maxsize=1024)
+def _batched_program(text: str, batches: Batches) -> BatchedProgram:
+    program, dispatcher = loaded(text)
+    return BatchedProgram(program, dispatcher.options, batches)
+
+
+def _real_batches(arrays: list[Any], ints: list[int], floats: list[float], text: str, flags: list[bool]) -> Any:
+    numbers = _numbers(loaded(text)[0], ints, floats)
+    return _batched_program(text, _batches(flags, len(arrays))).call(tuple(arrays), numbers)
+
+
+def _fake_batches(arrays: list[Any], ints: list[Any], floats: list[Any], text: str, flags: list[bool]) -> list[Any]:
+    call = _transformable(text, (), _batches(flags, len(arrays)))
+    sizes = batch_sizes([tuple(array.shape) for array in arrays], call.batches)
+    return _empty_results(call.program, arrays[0], call.own_shapes(arrays), sizes)
 
 
 def _register(name: str, real: Callable[..., Any], direct: Callable[..., Any]) -> None:
@@ -200,3 +268,8 @@ def _register(name: str, real: Callable[..., Any], direct: Callable[..., Any]) -
 _register("fused", _real, _direct)
 _register("fused_varying", _real_varying, _direct_varying)
 _library.impl("fused", _differentiable, "Autograd", with_keyset=True)
+_library.impl("fused_batches", _real_batches, "CompositeExplicitAutograd")
+_library.impl("fused_batches", _under_a_transform, "Autograd")
+torch.library.register_fake("tilemm::fused_batches", _fake_batches, lib=_library)
+for _name in ("fused", "fused_batches"):  # as an exported model calls them
+    _library.impl(_name, _under_a_transform, "FuncTorchDynamicLayerFrontMode")

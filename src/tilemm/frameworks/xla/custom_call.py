@@ -97,6 +97,8 @@ def _read(contents: dict[str, Any]) -> CustomCall:
         raise ValueError("it leaves out an array that its program reads")
     if not all(type(size) is int and size >= 0 and len(has) == arrays and _are_all(has, bool) for size, has in batches):
         raise ValueError("a batch does not fit its program")
+    if not all(any(batch.arrays) for batch in batches):
+        raise ValueError("no array has the axis of a batch")
     return CustomCall(program, options, numbers, absent, batches)
 
 

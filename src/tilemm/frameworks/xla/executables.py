@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 from tilemm.backends.base import Executable
 from tilemm.errors import TraceError
 from tilemm.frameworks.xla.custom_call import CustomCall
-from tilemm.fusion.batching import with_batch
 from tilemm.ir.dtypes import UINT32, DType
 from tilemm.ir.host_numbers import guards_hold
 from tilemm.ir.primitives import Array
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.plan.tensors import Layout
-from tilemm.runtime.lowered import Lowered, as_reals
+from tilemm.runtime.lowered import Lowered
 from tilemm.runtime.placement import backend_for
 
 
@@ -45,21 +44,17 @@ def ready_for(call: CustomCall, operands: tuple[Buffer, ...], results: tuple[Buf
             f"and not for {shapes}. Trace it for these."
         )
     types = [node.dtype for node in call.program.inputs(Array)]
-    lowered = Lowered.of(call.program, list(map(Layout.contiguous, shapes, types)), (), call.options.batch_invariant)
-    chain, needed = lowered.chain, [Buffer(result.dtype, result.shape) for result in lowered.results]
     for size, has_axis in call.batches:
-        chain = with_batch(chain, size, has_axis)
         shapes = [(size, *shape) if has else shape for shape, has in zip(shapes, has_axis, strict=True)]
-        needed = [result._replace(shape=(size, *result.shape)) for result in needed]
-    arrays = list(map(Buffer, types, shapes))
+    dense, batches = list(map(Layout.contiguous, shapes, types)), [batch.arrays for batch in call.batches]
+    lowered = Lowered.over_batches(call.program, dense, batches, call.options.batch_invariant)
+    arrays, needed = list(map(Buffer, types, shapes)), [Buffer(x.dtype, x.shape) for x in lowered.results]
     passed = [number for number in range(len(arrays)) if number not in call.absent]
     _check("operands", [arrays[number] for number in passed], [operands[number] for number in passed])
     _check("results", needed, results)
-    layouts = [
-        as_reals(Layout.contiguous(own.shape, own.dtype)._replace(misalignment=given.misalignment))
-        for own, given in zip((*arrays, *needed), (*operands, *results), strict=True)
-    ]
-    executable = backend_for(call.options.device, device).prepare(chain, layouts, call.options)
+    given = zip(lowered.layouts, (*operands, *results), strict=True)
+    layouts = [layout._replace(misalignment=buffer.misalignment) for layout, buffer in given]
+    executable = backend_for(call.options.device, device).prepare(lowered.chain, layouts, call.options)
     return Ready(executable, lowered.scalars(call.numbers))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilemm.errors import ShapeError
 from tilemm.ir.dtypes import INT32, INT64, product_type
-from tilemm.ir.primitives.elementwise import Broadcast
+from tilemm.ir.primitives.elementwise import Broadcast, Detach
 from tilemm.ir.primitives.table import are_arrays, check_agreement, primitive
 from tilemm.ir.reductions import REDUCTIONS, axes_at_once
 from tilemm.ir.rules import Argument, AxisMap, Primitive, Typed, aligned_axes, all_below, broadcast_shapes
@@ -175,6 +175,8 @@ class Reduce(Primitive):
         f, (x, *other) = g.ops, args
         if self.kind == "sum":
             return g.sibling(Broadcast(), g, x)
+        if self.kind in ("logsumexp", "exp_sum") and other:  # the maximum is only a shift, in later derivatives too
+            other[0] = other[0].sibling(Detach(), other[0])
         if self.kind == "logsumexp" and other:  # its maximum and its exp_sum. Far from 0, `out` has lost the latter.
             return g / other[-1] * f.exp(x - other[0])
         if self.kind in ("logsumexp", "exp_sum"):
