@@ -155,6 +155,24 @@ def test_short_floats_and_dropouts_one_mask():
     assert torch.equal(first, 2 * y) and torch.equal(torch.autograd.grad(first.sum(), x)[0], 2 * y)
 
 
+def test_tangents_pass_through_no_grad_around_a_call_and_refuse_it_inside():
+    def in_place(x):
+        z = x @ x.T
+        z *= z.sin()
+        return z
+
+    def paused(x):
+        with torch.no_grad():
+            scale = x.abs().max()
+        return x @ x.T / scale
+
+    with torch.no_grad():
+        assert_as_plain(lambda f, x: func.jvp(f, (x,), (x,)), in_place, ARGS[0])
+    assert_as_plain(lambda f, x: func.grad(scalar(f))(x), paused, ARGS[0])
+    with pytest.raises(tm.TraceError, match=r"no_grad.*\.detach"):
+        func.jvp(tm.fuse(paused), ARGS[:1], ARGS[:1])
+
+
 @pytest.mark.parametrize("changed", [lambda g: g.clamp(-1, 1), torch.sign], ids=["clipped", "sign"])
 def test_forward_mode_refuses_a_backward_that_is_not_linear(changed):
     class Changed(torch.autograd.Function):

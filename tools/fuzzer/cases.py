@@ -18,6 +18,7 @@ import numpy as np
 import tilemm as tm
 from fuzzer.aims import Aim, Combination, Steering, product_in_int64
 from fuzzer.drafts import Draft, Rejected
+from fuzzer.higher_orders import compare_higher_orders
 from fuzzer.libraries import LIBRARIES, Argument, NumPy, Outcome
 from fuzzer.paths import watching_paths
 from fuzzer.shrinking import shrink
@@ -30,8 +31,9 @@ from tilemm.runtime import lowered
 _WEIGHTS = {"torch": 24, "numpy": 8, "jax": 1, "jax.numpy": 1}
 _FRAMES_SHOWN = -6  # the innermost
 _SHRINKING_SECONDS = 30
+_SHARE_OF_HIGHER_ORDERS = 0.15
 # Whether two arrays share memory can depend on strides, which a trace does not know. tilemm then refuses a write.
-_FAIR_REFUSALS = ("shares the memory of",)
+_FAIR_REFUSALS = ("shares the memory of", "stops gradients but not tangents")
 # Gradients from upstreams of whole numbers can be exact by luck. With these scales they are rounded as any others.
 _OTHER_SCALES = 1.1015625, 1.2890625, 1.4296875, 1.5703125, 1.7109375, 1.8671875
 
@@ -112,7 +114,11 @@ def _attempt(case: Case, draft: Draft, unused: set[str]) -> tuple[Verdict, Excep
     try:
         with steering.applied(), watching_paths(rng, paths, draft.most_elements), _through_the_stored_form():
             got = run_draft(draft, _fused(draft, rng, exact, bool(wanted)), lambda dtype: dtype, wanted, used, True)
-        return verdict._replace(gradients=_compare(draft, got, exact, wanted, used)), None
+        compared = _compare(draft, got, exact, wanted, used)
+        if wanted and draft.library.name == "torch" and rng.random() < _SHARE_OF_HIGHER_ORDERS:
+            with _through_the_stored_form():
+                compared += compare_higher_orders(draft, rng, wanted)
+        return verdict._replace(gradients=compared), None
     except Exception as error:
         if any(words in str(error) for words in _FAIR_REFUSALS):
             return verdict._replace(refused=True), None

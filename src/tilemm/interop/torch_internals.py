@@ -57,6 +57,10 @@ with_forward_mode = torch.autograd.forward_ad._set_fwd_grad_enabled
 is_a_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor
 
 
+def is_in_forward_mode() -> bool:
+    return bool(torch.autograd.forward_ad._current_level >= 0)
+
+
 def are_gradients_batched() -> bool:
     """By `is_grads_batched=True`, which uses an older vmap than torch.func's."""
     return bool(torch._C._dispatch_tls_is_dispatch_key_included(_OLDER_VMAP))

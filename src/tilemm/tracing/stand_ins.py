@@ -122,6 +122,7 @@ class ArrayStandIn(StandIn, ArrayValue):
                 self._seen = len(memory.storage.writes)
             if for_gradients and not self._tracked and scope.nodes[self._node].dtype.is_inexact:
                 node = scope.nodes[self._node]
+                scope.pauses_gradients |= scope.made.depends_on_arguments(self._node)
                 return int(scope.add(Detach(), (self._node,), node.dtype, node.name))
         return self._node
 

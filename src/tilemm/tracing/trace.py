@@ -54,6 +54,7 @@ class Trace:
     writes: tuple[Write, ...] = ()
     enables_gradients: bool = False
     takes_seed: bool = False  # as one more array, after the call's: an int64 with no dimensions
+    pauses_gradients: bool = False
 
     def outside_numbers(self) -> list[Any] | None:
         """The variables' current numbers, or None if the trace no longer holds."""
@@ -140,6 +141,7 @@ class _Tracing:
             tuple(writes),
             scope.enables_gradients,
             scope.seed is not None,
+            scope.pauses_gradients,
         )
 
     @property

@@ -13,7 +13,7 @@ from tilemm.frameworks.deferred import Deferred, defer
 from tilemm.frameworks.torch import op as torch_op
 from tilemm.frameworks.torch.examples import example
 from tilemm.interop.torch_dialect import TorchDialect, class_of, current_modes
-from tilemm.interop.torch_internals import without_transforms
+from tilemm.interop.torch_internals import is_in_forward_mode, without_transforms
 from tilemm.interop.torch_tensors import run_and_write, seed_beside
 from tilemm.ir.dtypes import resolve
 from tilemm.ir.host_numbers import guards_hold
@@ -58,10 +58,17 @@ def compute(
     given = leaves(arguments)
     tensors = [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
     types = tuple(resolve(out.dtype, "out") for out in outs) or dispatcher.options.out_dtype
-    examples, own = substituted(arguments, example), dialect(arguments)
-    with without_transforms():  # which would wrap the stand-ins
-        deferred = defer(dispatcher.binder, examples, describe, LIBRARY, types, own)
+    # Tangents pass through no_grad, and a transform would wrap the stand-ins.
+    with torch.enable_grad() if is_in_forward_mode() else nullcontext(), without_transforms():
+        deferred = defer(
+            dispatcher.binder, substituted(arguments, example), describe, LIBRARY, types, dialect(arguments)
+        )
     program, trace = deferred.program, deferred.trace
+    if trace.pauses_gradients and is_in_forward_mode():
+        raise TraceError(
+            "The function uses torch.no_grad(), which stops gradients but not tangents, and in tilemm would stop both. "
+            "For forward mode, write .detach() where both are to stop."
+        )
     if outs and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *outs)):
         raise TraceError("A tensor requires a gradient, and a call with out= records none. Leave out= away.")
     for write in trace.writes:
