@@ -221,7 +221,7 @@ def call_built_in(name: str, args: tuple[Any, ...], out: Any, options: dict[str,
 
 
 @built_in(_product)
-def matmul(a: Any, b: Any, *, out: Any = None, **options: Any) -> Any:
+def matmul(a: Any, b: Any, out: Any = None, **options: Any) -> Any:
     """a @ b, with `numpy.matmul`'s shape rules. In a fused function it is `@` with `out_dtype` or `precision`."""
     return call_built_in("matmul", (a, b), out, options)
 

@@ -141,6 +141,9 @@ def check_two_ranks(mesh, whole):
         torch.testing.assert_close(got.full_tensor(), dense(*whole))
     with pytest.raises(tm.DTypeError, match="DTensors and plain tensors"):
         tm.matmul(split[0], whole[1].T)
+    with pytest.raises(tm.TraceError, match="first gradients only"):
+        leaf = split[0].detach().requires_grad_()
+        torch.autograd.grad(tm.fuse(dense)(leaf, *split[1:]).full_tensor().sum(), leaf, create_graph=True)
     check_a_gradient_that_is_still_on_its_way(mesh, whole)
 
 

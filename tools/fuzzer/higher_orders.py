@@ -10,7 +10,7 @@ import tilemm as tm
 from fuzzer.drafts import Draft
 from fuzzer.libraries import upstream_for
 
-_TOLERANCE = 1e-9  # of the largest element
+_TOLERANCE, _FLOAT32_TOLERANCE = 1e-9, 1e-4  # of the largest element
 
 
 def _weights(torch: Any, x: Any, number: int) -> Any:
@@ -58,10 +58,11 @@ def compare_higher_orders(draft: Draft, rng: random.Random, wanted: list[str]) -
     except (RuntimeError, TypeError, tm.Error):  # torch lacks a rule, or nothing has a gradient
         return 0
     got = derived(tm.fuse(draft.function(dropout=tm.dropout), device="cpu"))
+    tolerance = _FLOAT32_TOLERANCE if ".float()" in draft.text else _TOLERANCE
     for found, right in zip(got, exact, strict=True):
         if right.isfinite().all():
-            allowance = _TOLERANCE * (1 + float(right.detach().abs().max()))
+            allowance = tolerance * (1 + float(right.detach().abs().max()))
             torch.testing.assert_close(
-                found, right, rtol=0, atol=allowance, msg=lambda text: f"{derive.__name__}: {text}"
+                found, right, check_dtype=False, rtol=0, atol=allowance, msg=lambda text: f"{derive.__name__}: {text}"
             )
     return len(exact)

@@ -17,7 +17,8 @@ from tilemm.frameworks.sharding import Split, axis_maps, local_box, mapped, prop
 from tilemm.frameworks.torch import op as torch_op
 from tilemm.fusion.rewrites.gradient_marks import drop_gradient_marks
 from tilemm.fusion.rewrites.rewriting import with_identity
-from tilemm.interop.torch_tensors import seed_beside
+from tilemm.interop.torch_internals import is_in_a_transform
+from tilemm.interop.torch_tensors import has_tangent, seed_beside
 from tilemm.ir.dtypes import INT64, resolve
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
@@ -28,6 +29,11 @@ from tilemm.options import Options
 from tilemm.plan.tensors import Layout
 from tilemm.tracing import functions, reducing
 
+_FIRST_GRADIENTS_ONLY = (
+    "On DTensors a fused function has first gradients only: no create_graph=True, forward mode or torch.func. "
+    "Call it on the local tensors, or use torch's own operations there."
+)
+
 
 def run(
     program: Program, options: Options, tensors: Sequence[Any], numbers: Sequence[Any], takes_seed: bool
@@ -36,6 +42,8 @@ def run(
         raise DTypeError("This call has DTensors and plain tensors. Wrap the plain ones with DTensor.from_local.")
     if any(tensor.device_mesh != tensors[0].device_mesh for tensor in tensors):
         raise DeviceError("The DTensors of this call are on different meshes. Redistribute them to one.")
+    if is_in_a_transform() or any(map(has_tangent, tensors)):
+        raise TraceError(_FIRST_GRADIENTS_ONLY)
     if any(isinstance(node.op, CustomGradient) for node in program.nodes):
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             raise TraceError(
@@ -163,6 +171,8 @@ class _NeverNone(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
+        if torch.is_grad_enabled():  # a gradient that is a partial sum would be differentiated as if it were whole
+            raise TraceError(_FIRST_GRADIENTS_ONLY)
         return gradient
 
 
