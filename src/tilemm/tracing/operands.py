@@ -7,6 +7,7 @@ from typing import Any
 
 from tilemm.ir.dtypes import (
     BOOL,
+    INT8,
     INT16,
     INT32,
     INT64,
@@ -18,7 +19,8 @@ from tilemm.ir.dtypes import (
     Kind,
     are_multiplied_as_they_are,
 )
-from tilemm.ir.primitives import Transpose
+from tilemm.ir.graph import sources
+from tilemm.ir.primitives import Product, Transpose
 
 # A sum that wraps has the same bits with a sign or without. Bools are counted, and K is too small for that to wrap.
 MULTIPLIED_AS = {BOOL: UINT8, INT16: INT16, UINT16: INT16, UINT32: INT32, UINT64: INT64}
@@ -29,7 +31,8 @@ def promoted(scope: Any, a: int, b: int) -> tuple[int, int]:
     left, right = scope.nodes[a].dtype, scope.nodes[b].dtype
     if left.is_number or right.is_number or are_multiplied_as_they_are(left, right):
         return a, b
-    common = scope.dialect.common_operand_type(left, right)
+    are_bytes = _may_be_bytes(scope, a) and _may_be_bytes(scope, b)
+    common = INT32 if are_bytes else scope.dialect.common_operand_type(left, right)
     return (a, b) if common is None else (_converted(scope, a, common), _converted(scope, b, common))
 
 
@@ -42,6 +45,15 @@ def product_in_another_type(scope: Any, multiply: Callable[..., int], a: int, b:
         operand_type = INT32 if own is UINT16 else INT64
     a, b = _converted(scope, a, operand_type), _converted(scope, b, operand_type)
     return int(scope.convert(multiply(a, b, INT64 if wanted.size == INT64.size else None), wanted))
+
+
+def _may_be_bytes(scope: Any, operand: int) -> bool:
+    """To the library. A product of 8-bit integers is int32 only here, so `a @ b @ c` mixes nothing."""
+    nodes = scope.nodes
+    if nodes[operand].dtype is not INT32:
+        return nodes[operand].dtype in (INT8, UINT8)
+    behind = (nodes[position] for position in sources(nodes, [operand]))
+    return any(isinstance(node.op, Product) and nodes[node.args[0]].dtype in (INT8, UINT8) for node in behind)
 
 
 def _converted(scope: Any, operand: int, dtype: DType) -> int:

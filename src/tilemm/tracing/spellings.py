@@ -262,7 +262,13 @@ def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
 
 
 def _addmm(x: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    return functions.scaled_sum(multiply_matrices(mat1, mat2), x, alpha, beta)
+    product = multiply_matrices(mat1, mat2)
+    return functions.scaled_sum(product, x, *as_factors_of(product, alpha, beta))
+
+
+def as_factors_of(product: Any, *factors: Any) -> list[Any]:
+    """For integers, torch truncates alpha and beta."""
+    return [int(x) if isinstance(x, float) and not product.type_.is_inexact else x for x in factors]
 
 
 def _dot(x: Any, other: Any) -> Any:

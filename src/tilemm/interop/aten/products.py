@@ -13,7 +13,7 @@ from tilemm.interop.aten.table import Unsupported, entry, in_type, is_plainly, s
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, DType
 from tilemm.ir.values import multiply_matrices
-from tilemm.tracing import arranging, contracting, functions, reducing, statistics, training
+from tilemm.tracing import arranging, contracting, functions, reducing, spellings, statistics, training
 from tilemm.tracing.functions import where
 
 _FEWEST_ROWS_FOR_A_PRODUCT = 26  # from which torch's cdist uses one
@@ -37,6 +37,7 @@ def linear(x: Any, weight: Any, bias: Any) -> Any:
 
 def _added(result: Any, x: Any, beta: Any, alpha: Any) -> Any:
     """Where beta is 0, x is not read."""
+    beta, alpha = spellings.as_factors_of(result, beta, alpha)
     result = scaled(result, alpha)
     return functions.like(result, x) if not is_plainly(beta, 1) and beta == 0 else result + scaled(x, beta)
 
@@ -63,6 +64,11 @@ def einsum(spec: str, arrays: Sequence[Any], *, path: Any) -> Any:
 
 @entry("tensordot")
 def tensordot(a: Any, b: Any, a_axes: Sequence[Any], b_axes: Sequence[Any]) -> Any:
+    """Unlike NumPy's, it broadcasts an axis of size 1."""
+    for one, other in zip(a_axes, b_axes, strict=False):
+        if a.ndim and b.ndim and a.shape[one] != b.shape[other]:
+            a = total(a, one, True, dtype=a.type_) if b.shape[other] == 1 else a
+            b = total(b, other, True, dtype=b.type_) if a.shape[one] == 1 else b
     return arranging.copied(contracting.tensordot(a, b, (a_axes, b_axes)))
 
 

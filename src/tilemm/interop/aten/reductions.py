@@ -176,7 +176,7 @@ def length(x: Any, order: Any, dim: Any = None, keepdim: bool = False, *, dtype:
     if order in (math.inf, -math.inf):
         return _extreme("max" if order > 0 else "min", abs(x), axes, keepdim)
     if order in (0, 1):
-        return total(abs(x) if order else x != 0, axes, keepdim, dtype=x.type_.real)
+        return total(abs(x) if order else where(x != x, 1, functions.sign(abs(x))), axes, keepdim, dtype=x.type_.real)
     powers = reducing.sum(where(x == 0, 0 if order > 0 else math.inf, where(x == 0, 1, abs(x)) ** order), axes, keepdim)
     return _like(where(powers == 0, 0 if order > 0 else math.inf, where(powers == 0, 1, powers) ** (1 / order)), x)
 
