@@ -60,6 +60,7 @@ def swiglu(z):
 
 
 # Of z = x @ w + b, which has zeros and ties, and of labels i, one for each row.
+_NWC = "NWC", "WIO", "NWC"
 FUNCTIONS = {
     "relu": lambda z, i: nn.relu(z),
     "gelu": lambda z, i: (nn.gelu(z), nn.gelu(z, approximate=False)),
@@ -123,6 +124,16 @@ FUNCTIONS = {
         jnp.where(z > 0, 1.0, 0.0) * z,
         i / 2,
         i + z.T,
+    ),
+    "order": lambda z, i: (jnp.sort(z, 0), jnp.argsort(z), *lax.top_k(z, 2), jnp.searchsorted(jnp.arange(3.0), z)),
+    "scan and cond": lambda z, i: (
+        *lax.scan(lambda total, row: (total / 2 + row, total * row), z[0], z[:3], reverse=True),
+        lax.switch(i[0] % 3, [jnp.sin, jnp.square, jnp.negative], z),
+        lax.cond(z.max() < -99, lambda z: jnp.sqrt(-99 - z), jnp.cos, z),
+    ),
+    "convolutions": lambda z, i: (
+        jnp.convolve(z[0], z[1, :3]),
+        lax.conv_general_dilated(z[None, :, :4], z[:2, :4].reshape(2, 2, 2), (2,), "SAME", None, (2,), _NWC, 2),
     ),
     "a nest": lambda z, i: {"b": jnp.exp(z / 4), "a": [z, (i,)]},
 }
@@ -251,9 +262,9 @@ def test_new_sizes_numbers_and_weak_types_are_heeded(monkeypatch):
 @pytest.mark.parametrize(
     ("function", "error", "words"),
     [
-        (lambda x: jnp.sort(x), tm.TraceError, r"test_jaxpr.py:\d+.*`sort` is not supported.*before or after"),
+        (lambda x: lax.lgamma(x), tm.TraceError, r"test_jaxpr.py:\d+.*`lgamma` is not supported.*before or after"),
         (lambda x: x * jax.random.bernoulli(jax.random.key(0), 0.5, x.shape), tm.TraceError, "tm.dropout"),
-        (lambda x: lax.scan(lambda c, row: (c + row, c), x[0], x)[1], tm.TraceError, "Python loop"),
+        (lambda x: lax.while_loop(lambda x: x.sum() < 99, jnp.exp, x), tm.TraceError, "fixed length"),
         (lambda x: jax.debug.print("{}", x) or jnp.exp(x), tm.TraceError, "debug"),
         (lambda x: jnp.exp(x) * np.arange(81.0).reshape(9, 9), tm.TraceError, r"\(9, 9\).*as an argument"),
         (lambda x: x.astype(jnp.int4), tm.DTypeError, "int4"),

@@ -120,8 +120,20 @@ np.kron(s, s)[np.tri(16, dtype=bool)], np.tile(m, 40)[None, :, np.arange(160) % 
 np.hanning(99), np.hamming(len(v)), np.blackman(5), np.hanning(1), np.bartlett(4) * v, np.kaiser(4, 2.0) * v
 np.linalg.inv(np.eye(4) + np.tri(4)) @ v, v[np.argsort(np.array([3, 1, 2]))], np.eye(4) @ s.astype(np.float32)
 """
+SIGNALS = """
+np.fft.fft(m), np.fft.ifft(m + 1j, 6, 0), np.fft.rfft(x, 3, norm="ortho"), np.fft.irfft(m * (1 + 2j)), np.fft.fft(i)
+np.fft.irfft(m, 9, norm="forward"), np.fft.fft2(x), np.fft.ifft2(x, (2, 5)), np.fft.rfft2(x), np.fft.irfft2(x + 1j)
+np.fft.fftn(x), np.fft.ifftn(x, axes=(0, 2)), np.fft.rfftn(x, (3, 3), (2, 0)), np.fft.irfftn(x), np.fft.fft(v, 390)
+np.fft.fftshift(m), np.fft.ifftshift(m, 0), np.fft.fftfreq(5), np.fft.rfftfreq(len(v), 0.1), np.unwrap(m * 5, axis=0)
+np.sort(q), np.sort(m, None), np.argsort(i, kind="stable"), m.argsort(0)
+np.partition(v, 1)[1], np.argpartition(v, 2)[2], np.nancumsum(q, 0), np.unravel_index(i * 5, x.shape)
+np.median(x), np.median(q, 0), np.median(x, (0, 2), keepdims=True), np.median(i), np.quantile(m, [0, 0.3, 1], 1)
+np.percentile(x, 40), np.histogram(m), np.histogram(i, 3, (0, 3), True), np.histogram(m, [-1, 0, 2], weights=m * m)
+"""
 LINES = [
-    line for text in (ELEMENTWISE, SHAPES, SELECTING, SUMMARIES, ALGEBRA, MAKERS) for line in text.strip().splitlines()
+    line
+    for text in (ELEMENTWISE, SHAPES, SELECTING, SUMMARIES, ALGEBRA, MAKERS, SIGNALS)
+    for line in text.strip().splitlines()
 ]
 
 
@@ -176,7 +188,8 @@ def test_scipys_ufuncs():
 
     def function(x):
         p = special.ndtr(x)
-        return p, special.logit(p), special.log_expit(x), special.erfc(x), special.xlogy(np.floor(p + 0.5), p - p[0, 0])
+        by_logs = special.xlogy(np.floor(p + 0.5), p - p[0, 0])
+        return p, special.logit(p), special.log_expit(x), special.erfc(x), special.entr(x), by_logs
 
     assert_same(tm.fuse(function)(arrays()[1]), function(arrays()[1]))
 
@@ -184,7 +197,7 @@ def test_scipys_ufuncs():
 def test_these_tests_reach_every_name():
     text = "\n".join(LINES) + STATEMENTS
     absent = {name for name in NAMES if f"{name}(" not in text}
-    assert absent == {"ndtr", "logit", "log_expit", "xlogy", "trapz"}
+    assert absent == {"ndtr", "logit", "log_expit", "xlogy", "entr", "trapz"}
 
 
 def test_the_methods_serve_jax():
@@ -201,7 +214,7 @@ def test_the_methods_serve_jax():
     ("function", "error", "message"),
     [
         (lambda m: np.linalg.solve(m, m), tm.TraceError, r"np\.linalg\.solve is not supported.*before or after"),
-        (lambda m: np.median(m), tm.TraceError, r"np\.median is not supported"),
+        (lambda m: np.unique(m), tm.TraceError, r"np\.unique is not supported"),
         (lambda m: np.linalg.norm(m, 2), tm.TraceError, "matrix norm is 2.*'fro'"),
         (lambda m: np.pad(m, 1, "mean"), tm.TraceError, "'mean'.*'reflect'"),
         (lambda m: m.ravel("K"), tm.TraceError, "order is 'K'"),

@@ -29,6 +29,7 @@ _MAKERS = {
     *(torch.arange, torch.linspace, torch.logspace, torch.eye, torch.tril_indices, torch.triu_indices),
     *(torch.empty, torch.zeros, torch.ones, torch.full, torch.scalar_tensor, torch.tensor, torch.as_tensor),
     *(torch.asarray, torch.rand, torch.randn),
+    *(torch.hann_window, torch.hamming_window, torch.blackman_window, torch.fft.fftfreq, torch.fft.rfftfreq),
 }
 
 

@@ -32,8 +32,12 @@ _MATHS = {
         *("{x}.masked_fill({y} > 0, 3)", "torch.add({x}, {y}, alpha=3)", "F.l1_loss({x}, {y}, reduction='none')"),
         *("F.softshrink({x}, 1.5)", "F.huber_loss({x}, {y}, reduction='none')"),
     ),
-    "numpy": ("np.cumsum({x}, {axis}, dtype={x}.dtype)", "np.diff({x}, axis={axis})", "np.fmax({x}, {y})"),
+    "numpy": (
+        *("np.cumsum({x}, {axis}, dtype={x}.dtype)", "np.diff({x}, axis={axis})", "np.fmax({x}, {y})"),
+        *("np.sort({x}[..., :40])", "np.fft.fft({x}.astype('float64'), 4, {axis}).imag.astype({x}.dtype)"),
+    ),
     "jax.numpy": (
+        *("jnp.sort({x}[..., :40])", "jax.lax.fori_loop(0, {small}, lambda _, z: z[..., ::-1] + 1, {x})"),
         *("jnp.cumsum({x}, {axis}, dtype={x}.dtype)", "jnp.diff({x}, axis={axis})", "jax.nn.relu6({x})"),
         *("jax.nn.leaky_relu({x}, 0.5)", "jax.nn.hard_tanh({x})", "jax.checkpoint(jnp.multiply)({x}, {y})"),
     ),

@@ -15,6 +15,7 @@ from tilemm.interop.aten import (
     pointwise,
     products,
     reductions,
+    spectra,
     windows,
 )
 from tilemm.interop.aten.calls import call
@@ -35,5 +36,6 @@ __all__ = [
     "pointwise",
     "products",
     "reductions",
+    "spectra",
     "windows",
 ]

@@ -28,7 +28,7 @@ class _Defaults:
 _DEFAULTS = _Defaults()
 
 
-def _default_float(scope: Any) -> DType:
+def default_float(scope: Any) -> DType:
     """The trace then holds only while that stays torch's default."""
     if (watch := Watch(Reading.ATTRIBUTE, _DEFAULTS, "dtype", _DEFAULTS.dtype)) not in scope.watches:
         scope.watches.append(watch)
@@ -39,8 +39,8 @@ def _inferred(scope: Any, *numbers: Any) -> DType:
     if all(isinstance(number, bool) for number in numbers) and numbers:
         return BOOL
     if any(isinstance(number, complex) for number in numbers):
-        return _default_float(scope).complex
-    return INT64 if all(isinstance(number, int) for number in numbers) and numbers else _default_float(scope)
+        return default_float(scope).complex
+    return INT64 if all(isinstance(number, int) for number in numbers) and numbers else default_float(scope)
 
 
 @entry("full", needs_scope=True)
@@ -50,17 +50,17 @@ def full(scope: Any, sizes: Sequence[Any], value: Any, *, dtype: DType | None) -
 
 @entry("zeros", "empty", "empty_strided", "empty_permuted", "prims::empty_strided", needs_scope=True)
 def zeros(scope: Any, sizes: Sequence[Any], *_: Any, dtype: DType | None) -> Any:
-    return scope.zeros(sizes, dtype or _default_float(scope))
+    return scope.zeros(sizes, dtype or default_float(scope))
 
 
 @entry("ones", needs_scope=True)
 def ones(scope: Any, sizes: Sequence[Any], *, dtype: DType | None) -> Any:
-    return making.full(scope, sizes, 1, dtype or _default_float(scope))
+    return making.full(scope, sizes, 1, dtype or default_float(scope))
 
 
 @entry("scalar_tensor", needs_scope=True)
 def scalar(scope: Any, value: Any, *, dtype: DType | None) -> Any:
-    return making.full(scope, (), value, dtype or _default_float(scope))
+    return making.full(scope, (), value, dtype or default_float(scope))
 
 
 @entry("new_full")
@@ -89,14 +89,14 @@ def arange(scope: Any, *bounds: Any, dtype: DType | None) -> Any:
 
 @entry("eye", needs_scope=True)
 def eye(scope: Any, *sizes: Any, dtype: DType | None) -> Any:
-    return making.eye(scope, sizes[0], sizes[-1], dtype or _default_float(scope))
+    return making.eye(scope, sizes[0], sizes[-1], dtype or default_float(scope))
 
 
 def _types_between(scope: Any, start: Any, end: Any, dtype: DType | None) -> tuple[DType, DType]:
     """That in which the points are worked out, and the result's."""
     if any(map(functions.is_complex, (start, end))):
-        return COMPLEX128, dtype or _default_float(scope).complex
-    return FLOAT64, dtype or _default_float(scope)
+        return COMPLEX128, dtype or default_float(scope).complex
+    return FLOAT64, dtype or default_float(scope)
 
 
 @entry("linspace", needs_scope=True)

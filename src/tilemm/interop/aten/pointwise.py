@@ -13,7 +13,7 @@ from tilemm.interop.aten.table import TABLE, as_float, entry, in_type, is_plainl
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, Kind
 from tilemm.ir.values import ArrayValue, Value, apply
-from tilemm.tracing import arranging, functions
+from tilemm.tracing import arranging, functions, ordering
 from tilemm.tracing.functions import where
 
 _SAME_NAME = """abs exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh
@@ -123,10 +123,7 @@ def masked_fill(x: Any, mask: Any, value: Any) -> Any:
     return where(mask, arranging.fitted(value, (), x.type_, x.scope) if is_wider else value, x)
 
 
-@entry("lerp")
-def lerp(start: Any, end: Any, weight: Any) -> Any:
-    """From the nearer end, so that both are exact."""
-    return where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
+TABLE["lerp"] = ordering.lerp
 
 
 @entry("addcmul")

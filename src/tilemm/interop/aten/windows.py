@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import string
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,55 +13,19 @@ from tilemm.errors import ShapeError
 from tilemm.interop.aten.table import TABLE, Unsupported, along, entry, in_type, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import Kind
-from tilemm.tracing import arranging, contracting, functions, gathering, reducing
+from tilemm.tracing import arranging, functions, gathering, reducing
+from tilemm.tracing.windows import Sweep, convolve, sliding, split
 
 
-class _Sweep(NamedTuple):
-    """How a window moves along one axis."""
-
-    size: Any
-    step: Any
-    padding: Any = 0
-    dilation: Any = 1
-
-    @property
-    def reach(self) -> Any:
-        return (self.size - 1) * self.dilation + 1
-
-
-def _sweeps(rank: int, *settings: Any) -> list[_Sweep]:
+def _sweeps(rank: int, *settings: Any) -> list[Sweep]:
     """torch takes one number for all axes."""
     lists = [list(one) if isinstance(one, tuple | list) else [one] for one in settings]
-    return [_Sweep(*own) for own in zip(*(one * rank if len(one) == 1 else one for one in lists), strict=True)]
-
-
-def _split(x: Any, axis: int, sweep: _Sweep) -> Any:
-    """The axis counts windows, and a new last one runs through each."""
-    if sweep.reach > x.shape[axis] or sweep.step < 1:
-        raise ShapeError(
-            f"{user_place()}: {x.label} is {x.sizes}, and axis {axis} has no windows of {sweep.reach} "
-            f"with a step of {sweep.step}."
-        )
-    count, positions = (x.shape[axis] - sweep.reach) // sweep.step + 1, x.scope.positions
-    if sweep.size == sweep.reach == sweep.step:  # they are side by side, and so a view
-        whole = x if count * sweep.size == x.shape[axis] else along(x, axis, slice(count * sweep.size))
-        return arranging.move_axis(arranging.unflatten(whole, axis, (count, sweep.size)), axis + 1, -1)
-    found = gathering.take(x, positions(count, 0, 2) * sweep.step + positions(sweep.size) * sweep.dilation, axis)
-    return arranging.perhaps_a_view(arranging.move_axis(found, axis + 1, -1), x, "a window")
-
-
-def _windows(x: Any, sweeps: Sequence[_Sweep], filler: Any = 0) -> Any:
-    """Over the last axes."""
-    first = x.ndim - len(sweeps)
-    x = arranging.pad(x, [(0, 0)] * first + [(sweep.padding, sweep.padding) for sweep in sweeps], filler)
-    for axis, sweep in enumerate(sweeps, start=first):
-        x = _split(x, axis, sweep)
-    return x
+    return [Sweep(*own) for own in zip(*(one * rank if len(one) == 1 else one for one in lists), strict=True)]
 
 
 @entry("unfold")
 def unfold(x: Any, dim: Any, size: Any, step: Any) -> Any:
-    return _split(x, arranging.axis_of(x, dim), _Sweep(size, step)) if x.ndim else x[None][:size]
+    return split(x, arranging.axis_of(x, dim), Sweep(size, step)) if x.ndim else x[None][:size]
 
 
 @entry("convolution")
@@ -87,16 +50,7 @@ def convolution(
     rank = x.ndim - 2
     if autocast := x.scope.dialect.autocast():  # before the gather, which copies each element many times
         x, weight = (x.scope.wrap(x.scope.autocast_operand(one.node, autocast)) for one in (x, weight))
-    patches = _windows(x, _sweeps(rank, weight.shape[2:], steps, padding, dilation))
-    if weight.shape[0] == groups == x.shape[1]:  # each channel has its own filter, so there is no matrix
-        terms = patches * weight[(slice(None), 0) + (None,) * rank]
-        result = in_type(reducing.sum(terms, tuple(range(-rank, 0))), terms.type_)
-    else:
-        places, taps = string.ascii_uppercase[:rank], string.ascii_uppercase[rank : 2 * rank]
-        patches = arranging.unflatten(patches, 1, (groups, weight.shape[1]))
-        filters = arranging.unflatten(weight, 0, (groups, weight.shape[0] // groups))
-        sums = contracting.einsum(f"ngc{places}{taps},goc{taps}->ngo{places}", patches, filters)
-        result = arranging.flatten(sums, 1, 2)
+    result = convolve(x, weight, _sweeps(rank, weight.shape[2:], steps, padding, dilation), groups)
     return result if bias is None else result + bias[(slice(None),) + (None,) * rank]
 
 
@@ -124,10 +78,10 @@ def average_pool(
     _check_last_windows(x, sweeps, rounds_up)
     if divisor is None:
         divisor = math.prod(one.size if counts_padding else _count_inside(x, axis, one) for axis, one in axes)
-    return in_type(reducing.sum(_windows(x, sweeps), tuple(range(-rank, 0))) / divisor, x.type_)
+    return in_type(reducing.sum(sliding(x, sweeps), tuple(range(-rank, 0))) / divisor, x.type_)
 
 
-def _count_inside(x: Any, axis: int, sweep: _Sweep) -> Any:
+def _count_inside(x: Any, axis: int, sweep: Sweep) -> Any:
     count = (x.shape[axis] + 2 * sweep.padding - sweep.size) // sweep.step + 1
     starts = x.scope.positions(count, axis, x.ndim) * sweep.step - sweep.padding
     return functions.minimum(starts + sweep.size, x.shape[axis]) - functions.maximum(starts, 0)
@@ -137,11 +91,11 @@ def largest_pool(rank: int, x: Any, sizes: Any, steps: Any, padding: Any, dilati
     sweeps = _sweeps(rank, sizes, steps or sizes, padding, dilation)
     _check_last_windows(x, sweeps, rounds_up)
     lowest = -math.inf if x.type_.kind is Kind.FLOAT else int(np.iinfo(x.type_.numpy).min)
-    windows = arranging.flatten(_windows(x, sweeps, lowest), -rank, -1)
+    windows = arranging.flatten(sliding(x, sweeps, lowest), -rank, -1)
     return in_type(reducing.extreme("max", windows, -1, False).values, x.type_)
 
 
-def _check_last_windows(x: Any, sweeps: Sequence[_Sweep], rounds_up: bool) -> None:
+def _check_last_windows(x: Any, sweeps: Sequence[Sweep], rounds_up: bool) -> None:
     pairs = zip(x.shape[-len(sweeps) :], sweeps, strict=True)
     if rounds_up and any((size + 2 * one.padding - one.reach) % one.step for size, one in pairs):
         raise Unsupported("ceil_mode leaves it a last window that is cut short")

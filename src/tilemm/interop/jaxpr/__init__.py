@@ -1,7 +1,18 @@
 """From a function that is written for JAX to traced values: JAX makes its jaxpr, and one table lowers that."""
 
-from tilemm.interop.jaxpr import arranging, calls, pointwise, sums, windows
+from tilemm.interop.jaxpr import arranging, calls, control, pointwise, signals, sums, windows
 from tilemm.interop.jaxpr.staging import OwnCall, Staged, staged_call
 
 # Importing the others fills the table.
-__all__ = ["OwnCall", "Staged", "arranging", "calls", "pointwise", "staged_call", "sums", "windows"]
+__all__ = [
+    "OwnCall",
+    "Staged",
+    "arranging",
+    "calls",
+    "control",
+    "pointwise",
+    "signals",
+    "staged_call",
+    "sums",
+    "windows",
+]

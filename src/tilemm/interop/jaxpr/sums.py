@@ -8,9 +8,15 @@ from typing import Any
 
 from tilemm.interop.jaxpr.table import Equation, entry, in_type
 from tilemm.ir.dtypes import BOOL, INT32, Kind, promote
-from tilemm.tracing import contracting, reducing, scanning
+from tilemm.tracing import contracting, functions, reducing, scanning
 
 _REDUCTIONS = {"sum": reducing.sum, "max": reducing.max, "min": reducing.min, "prod": scanning.product}
+_RUNNING: dict[str, Any] = {
+    "cumsum": operator.add,
+    "cumprod": operator.mul,
+    "cummax": functions.maximum,
+    "cummin": functions.minimum,
+}
 # Those of JAX's that say what a product does here anyway.
 _ALGORITHMS = {
     "float16": "F16_F16_F32",
@@ -61,9 +67,9 @@ def _position(equation: Equation, x: Any, axes: Sequence[int]) -> Any:
     return (reducing.argmax if equation.own.primitive.name == "argmax" else reducing.argmin)(x, axes[0])
 
 
-@entry("cumsum", "cumprod")
+@entry(*_RUNNING)
 def _running(equation: Equation, x: Any, axis: int, reverse: bool) -> Any:
-    combine = operator.add if equation.own.primitive.name == "cumsum" else operator.mul
+    combine = _RUNNING[equation.own.primitive.name]
     if not reverse:
         return scanning.running(combine, x, axis)
     backwards = (*[slice(None)] * axis, slice(None, None, -1))

@@ -29,9 +29,7 @@ TAKE_CONSTANTS: set[Entry] = set()  # as NumPy arrays. The others get only trace
 _OUTSIDE_THE_CALL = "Do it before or after the call."
 _REMEDIES = {
     "random": "Use tm.dropout(z, p, key), or draw before the call and pass the array.",
-    "scan": "Write a Python loop, or put the fused function inside the scan.",
-    "while": "Write a Python loop, or put the fused function inside the loop.",
-    "cond": "Use jnp.where, or put a fused function in each branch.",
+    "while": "Give the loop a fixed length, or put the fused function inside it.",
 }
 
 

@@ -16,11 +16,20 @@ from tilemm.ir.dtypes import Kind
 from tilemm.ir.values import ArrayValue, Value
 from tilemm.tracing import arranging, functions, making, spellings
 from tilemm.tracing.dialect import Library
-from tilemm.tracing.numpy import algebra, elementwise, makers, selecting, shapes, summaries
+from tilemm.tracing.numpy import algebra, elementwise, makers, selecting, shapes, sorting, spectra, summaries
 from tilemm.tracing.numpy.table import NAMES, as_array, in_type, is_listed, is_number, type_of
 from tilemm.tracing.pytree import leaves, substituted
 
-__all__ = ["algebra", "elementwise", "makers", "selecting", "shapes", "summaries"]  # they fill the table
+__all__ = [
+    "algebra",
+    "elementwise",
+    "makers",
+    "selecting",
+    "shapes",
+    "sorting",
+    "spectra",
+    "summaries",
+]  # they fill the table
 
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "flat": shapes.Flat,

@@ -38,6 +38,7 @@ NAMES.update(
     ndtr=partial(apply, "normal_cdf"),
     logit=lambda x: functions.log(x / (1 - x)),
     log_expit=lambda x: -functions.softplus(-x),
+    entr=lambda x: where(x < 0, -math.inf, where(x == 0, 0, -x * functions.log(x))),
     xlogy=lambda x, y: where((x == 0) & (y == y), 0, x * functions.log(y)),
 )
 

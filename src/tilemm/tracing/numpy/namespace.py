@@ -39,6 +39,7 @@ _OF_LISTS = (
     "corrcoef",
     "transpose",
 )
+_IN_FFT = "fftfreq", "rfftfreq"
 
 
 class Namespace:
@@ -68,6 +69,8 @@ class Namespace:
         vars(module).update({name: _Substitute(getattr(np, name), self._call_on_a_list) for name in _OF_LISTS})
         vars(module).update({name: _Subscripted(self._scope, name) for name in makers.SUBSCRIPTED})
         vars(module)["__getattr__"] = functools.partial(getattr, np)
+        vars(module)["fft"] = fft = ModuleType(np.fft.__name__)
+        vars(fft).update(vars(np.fft), **{name: _Substitute(getattr(np.fft, name), self._make) for name in _IN_FFT})
         return module
 
     def _make(self, real: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -134,7 +137,7 @@ def _leads_to_a_maker(function: Any, seen: set[int]) -> bool:
     values = [variable.read() for variable in outside.names_in(plain, assigned_too=False)]
     names = {i.argval for i in instructions if i.opname in ("LOAD_ATTR", "LOAD_METHOD")}
     has_lists = any(i.opname == "BUILD_LIST" for i in instructions)
-    wanted = (*makers.MAKERS, *makers.SUBSCRIPTED, *(_OF_LISTS if has_lists else ()))
+    wanted = (*makers.MAKERS, *makers.SUBSCRIPTED, *_IN_FFT, *(_OF_LISTS if has_lists else ()))
     if any(value is np for value in values) and not names.isdisjoint(wanted):
         return True
     return any(_is_maker(value) or (type(value) is FunctionType and _leads_to_a_maker(value, seen)) for value in values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial, partialmethod
@@ -174,6 +175,11 @@ def searchsorted(a: Array, v: Array, side: str = "left") -> Any:
     check_axes("searchsorted", a, 1, 1)
     v = v[..., None]
     return reducing.sum((a < v) | ((v != v) & (a == a)) if side == "left" else (a <= v) | (v != v), -1)
+
+
+@named("unravel_index")
+def unravel_index(indices: Array, shape: Any) -> Any:
+    return tuple(indices // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
 
 
 @named("digitize")

@@ -168,6 +168,11 @@ def nansum(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fa
     return _masked("sum", a, axis, dtype=dtype, keepdims=keepdims, where=a == a)
 
 
+@named("nancumsum")
+def nancumsum(a: Array, axis: Any = None, dtype: Any = None) -> Any:
+    return _running(operator.add, functions.where(a == a, a, False), axis, dtype)
+
+
 @named("nanmean")
 def nanmean(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
     return in_type(_nan_mean(as_floats(in_type(a, dtype)), axis, keepdims), dtype)
