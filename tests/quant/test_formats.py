@@ -86,6 +86,11 @@ def test_empty_arrays(variant, shape):
     np.testing.assert_array_equal(np.ones((2, shape[1]), np.float32) @ w.T, np.zeros((2, shape[0])))
 
 
+def test_int4_uses_all_sixteen_codes_on_either_side():
+    dense = np.float32([np.arange(-8, 8), np.arange(-7, 9)]) / 4
+    np.testing.assert_array_equal(tm.quantize(dense, "int4").dequantize(), dense)
+
+
 def test_a_group_may_be_far_longer_than_a_row():
     dense = normal(3, 7)
     np.testing.assert_array_equal(*(tm.quantize(dense, "int4", group=group).dequantize() for group in (2**30, "row")))

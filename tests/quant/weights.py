@@ -12,7 +12,7 @@ from tilemm.tracing.quantized import op_of
 VARIANTS = {
     "int8": ("int8", {}, 0.5 / 127),
     "int8-zeros": ("int8", {"group": 32, "zero_point": True}, 1 / 255),
-    "int4": ("int4", {}, 0.5 / 7),
+    "int4": ("int4", {}, 0.5 / 7.5),
     "int4-zeros": ("int4", {"group": 32, "zero_point": True}, 1 / 15),
     "nf4": ("nf4", {}, 0.152),
     "mxfp4": ("mxfp4", {}, 0.25),

@@ -22,6 +22,7 @@ class Format:
     span: float
     scale_code: Code | None = None  # with None, scales are floats. With a code, the block is part of the standard.
     has_short_scales: bool = False  # `quantize` rounds them to a 16-bit weight's type, and does not keep float32
+    has_signed_scales: bool = False  # `quantize` turns each block so that its amax gets the extra negative code
     has_row_scales: bool = False  # a float32 for each row multiplies that row's scales
     cuda: str | None = None  # the struct that decodes it in a kernel's registers. With None, it is expanded first.
 
@@ -34,7 +35,7 @@ FORMATS = {
     entry.name: entry
     for entry in (
         Format("int8", codes.INT8, block=ROW, span=127),
-        Format("int4", codes.INT4, block=(1, 128), span=7, has_short_scales=True),
+        Format("int4", codes.INT4, block=(1, 128), span=8, has_short_scales=True, has_signed_scales=True),
         Format("nf4", codes.NF4, block=(1, 64), span=1),
         # The OCP standard rounds the scale down, so amax lands from 4 to 8, and is cut off at 6.
         Format("mxfp4", codes.E2M1, block=(1, 32), span=4, scale_code=codes.E8M0),

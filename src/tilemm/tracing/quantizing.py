@@ -26,7 +26,8 @@ def quantize(x: Any, format: str, block: Block, has_zeros: bool) -> Any:
     op = replace(op, is_odd=code.per_byte == 2 and bool(x.shape[-1] % 2))
     # It is first rounded to its own type, so that a layer's result gives the same codes inside and outside.
     groups = _Groups(functions.detach(x).converted(x.type_).converted(FLOAT32), op)
-    parts, scaled = (_with_zeros if has_zeros else _symmetric)(groups, op, x.type_)
+    fit = _with_zeros if has_zeros else _signed if op.entry.has_signed_scales else _symmetric
+    parts, scaled = fit(groups, op, x.type_)
     parts["codes"] = groups.joined(code.packed(code.encoded(scaled)))
     whole = InParts(op, {name: parts[name] for name in op.part_types}, False).whole(x.type_, f"quantize({x.label})")
     refusal = (
@@ -64,6 +65,11 @@ class _Groups:
         if height != 1:
             found = _split(found, found.ndim - 2, height).reduced(kind, (found.ndim - 1,))[..., 0, :]
         return found
+
+    def ends(self) -> tuple[Any, Any]:
+        """Of each block's range, which is widened to hold 0."""
+        f = self.values.ops
+        return f.minimum(self.extreme("min", self.values), 0), f.maximum(self.extreme("max", self.values), 0)
 
     def of_each_group(self, of_each_block: Any) -> Any:
         if (height := self._op.block[0]) not in (1, None):
@@ -108,11 +114,20 @@ def _symmetric(groups: _Groups, op: Dequantize, dtype: DType) -> tuple[dict[str,
     return parts, _steps(groups, scales, op, dtype)
 
 
+def _signed(groups: _Groups, op: Dequantize, dtype: DType) -> tuple[dict[str, Any], Any]:
+    """The scale grows only if the block's other end would be cut off by more than half a step."""
+    f, span, (low, high) = groups.values.ops, op.entry.span, groups.ends()
+    size = f.maximum(f.maximum(high, -low) / span, f.minimum(high, -low) / (span - 0.5))
+    size = _held_scales(size, op, dtype)
+    scales = f.where(high > -low, -size, size).converted(size.type_)
+    return {"scales": scales}, _steps(groups, scales, op, dtype)
+
+
 def _with_zeros(groups: _Groups, op: Dequantize, dtype: DType) -> tuple[dict[str, Any], Any]:
-    """The codes span each block's range, which is widened to hold 0."""
+    """The codes span each block's range."""
     code, f = op.entry.code, groups.values.ops
     assert isinstance(code, Integer)
-    low, high = f.minimum(groups.extreme("min", groups.values), 0), f.maximum(groups.extreme("max", groups.values), 0)
+    low, high = groups.ends()
     scales = _held_scales((high / 2 - low / 2) / (code.largest + 0.5), op, dtype)  # halves, which cannot overflow
     zeros = code.encoded(_over(-low, scales.converted(FLOAT32)) - (code.largest + 1))
     shifted = f.round(_steps(groups, scales, op, dtype)) + groups.of_each_group(code.decoded(zeros))
@@ -133,7 +148,7 @@ def _steps(groups: _Groups, scales: Any, op: Dequantize, dtype: DType) -> Any:
     f, scales = scales.ops, groups.of_each_group(scales.converted(FLOAT32))
     steps = _over(groups.values, scales)
     if dtype is FLOAT16 and op.entry.takes_zeros:  # the nearest integer could mean more than float16 holds
-        most = f.floor(_LARGEST_FLOAT16 * (1 + 2.0**-13) / scales)
+        most = f.floor(_LARGEST_FLOAT16 * (1 + 2.0**-13) / abs(scales))
         return f.clamp(steps, -most, most)
     return steps
 

@@ -14,7 +14,7 @@ from tilemm.ir.formats import FORMATS
 from tilemm.quant.blocks import chosen_block
 
 # A format's values that each block must have, for its scale to be the one that is meant, and the scales to choose from.
-_ANCHORS = {"int8": 127, "int4": 7, "nf4": 1, "mxfp4": 6, "nvfp4": 6, "float8": 448}
+_ANCHORS = {"int8": 127, "int4": 8, "nf4": 1, "mxfp4": 6, "nvfp4": 6, "float8": 448}
 _SCALES = {"int8": (1 / 8,), "float8": (1 / 128, 1 / 64), "nvfp4": (0.875, 0.5, 0.25)}
 _BLOCKS = [{}, {"group": "row"}, {"group": "tensor"}, {"group": 16}, {"block": (8, 32)}, {"block": (128, 128)}]
 

@@ -185,7 +185,10 @@ def _chosen_slots(model: Any, skip: Collection[str]) -> dict[str, Slot]:
         if slot.module is not head and owners[id(slot.parameter)] == 1 and not any(is_within(name, s) for s in skip)
     }
     if not chosen:
-        raise OptionError("The model has no dense linear layer to quantise. Perhaps it is quantised already.")
+        raise OptionError(
+            "The model has no dense linear layer to quantise: it is quantised already, or its layers are of classes "
+            "of its own, which may use their weights in any way. Use tm.quantize on those weights."
+        )
     return chosen
 
 
