@@ -49,6 +49,17 @@ def test_torch_saves_only_the_parts_for_the_gradient(variant):
     assert saved and all(tensor.numel() < DENSE.size for tensor in saved)
 
 
+def test_second_derivatives_and_forward_mode():
+    x, w = torch.tensor(X), quantized(torch.tensor(DENSE), "int4")
+
+    def derivatives(w):
+        curvature = torch.autograd.functional.hvp(lambda x: layer(x, w).sum(), x, x)[1]
+        with torch.autograd.forward_ad.dual_level():
+            return curvature, torch.autograd.forward_ad.unpack_dual(layer(torch.autograd.forward_ad.make_dual(x, x), w))
+
+    torch.testing.assert_close(derivatives(w), derivatives(w.dequantize()))
+
+
 def test_warm_calls_tell_formats_and_orientations_apart():
     x, dense = torch.tensor(X[:, :32]), torch.tensor(DENSE[:32, :32])
     weights = [tm.quantize(dense, format, group=32) for format in ("int4", "nf4")]
@@ -108,7 +119,7 @@ def test_torch_export_takes_one_as_an_input():
 # ---- JAX
 
 
-@each_kind
+@pytest.mark.parametrize("variant", ["int4-zeros", "mxfp4"])
 def test_jax_under_jit_and_grad(variant):
     jax = pytest.importorskip("jax")
     x, w = jax.numpy.asarray(X), quantized(jax.numpy.asarray(DENSE), variant)

@@ -109,10 +109,10 @@ class PowerOfTwo(Code):
 
     def decoded(self, codes: Any) -> Any:
         f = codes.ops
-        power = f.where(codes >= 128, 2.0, 2.0**-127)
+        power = f.where(codes >= 128, 2.0, 2.0**-126)  # not a subnormal, which XLA's threads would read as 0
         for bit in (1 << place for place in range(7)):  # exact on every device, which exp2 need not be
             power = power * f.where((codes & bit) != 0, 2.0**bit, 1.0)
-        return f.where(codes == 255, math.nan, power)
+        return f.where(codes == 255, math.nan, f.where(codes >= 128, power, power / 2))
 
     def encoded(self, x: Any) -> Any:
         """Rounds down."""
