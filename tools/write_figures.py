@@ -147,6 +147,14 @@ def soak() -> str:
     )
 
 
+def perplexity() -> str:
+    def cells(row: dict[str, Any]) -> list[str]:
+        options = ", ".join(f"`{name}={tuple(x) if isinstance(x, list) else x}`" for name, x in row["options"].items())
+        return [row["format"], options, f"{row['bits']:.2f}", f"{row['perplexity']:.2f}"]
+
+    return table(["Format", "Options", "Bits", "Perplexity"], map(cells, stored("perplexity")["rows"]), labels=2)
+
+
 def headlines() -> dict[str, tuple[float, str]]:
     types = {row.types.rpartition(" ")[0]: row for row in rows_of("types")}
     layers = {row.function: row for row in rows_of("programs")}
@@ -166,7 +174,7 @@ FIGURES: dict[str, Callable[[], str]] = {
     **{suite: partial(suite_table, suite, with_mean=True) for suite in ("plain", "unaligned", "fused")},
     **{suite: partial(suite_table, suite) for suite in ("programs", "types", "float32", "types_cpu")},
     **{suite: partial(workloads, suite) for suite in WORKLOAD_SUITES},
-    **{figure.__name__: figure for figure in (ladder, host, compilers, planner, errors, soak)},
+    **{figure.__name__: figure for figure in (ladder, host, compilers, planner, errors, soak, perplexity)},
     "headlines": lambda: (
         "On an H100, plain 16-bit products run at **{:.2f}x** cuBLAS's speed, and fused epilogues at **{:.2f}x** "
         "that of the fastest of\ncuBLASLt, torch and torch.compile, as geometric means. float32 with "
