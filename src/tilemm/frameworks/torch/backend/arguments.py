@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tilemm.errors import TraceError
 from tilemm.frameworks.torch.backend import torch_compiler
 from tilemm.frameworks.torch.backend.nodes import aten, shape_of, strides_of, tensors_of, value_of
-from tilemm.frameworks.torch.op import example
+from tilemm.frameworks.torch.examples import example
 from tilemm.interop.aten.table import type_of
 from tilemm.ir.dtypes import BOOL
 from tilemm.ir.graph import MAX_ARRAYS, Program

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from tilemm.frameworks.torch.backend import torch_compiler
-from tilemm.frameworks.torch.op import example
+from tilemm.frameworks.torch.examples import example
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
