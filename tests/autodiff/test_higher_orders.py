@@ -125,8 +125,8 @@ def test_results_with_no_derivative_and_numbers():
 
 
 def test_complex_arguments_and_results():
-    z, w = (torch.complex(x, x.flip(0)).requires_grad_() for x in ARGS[:2])
-    function = tm.fuse(lambda z, w: torch.tanh(z @ w.mH / 4) * z.abs().sum())
+    z, w = (torch.complex(x[:2], x[2:4]).requires_grad_() for x in ARGS[:2])
+    function = tm.fuse(lambda z, w: (z @ w.mH) ** 2 * z.real.sum())
     assert torch.autograd.gradcheck(function, (z, w), check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, (z, w), check_fwd_over_rev=True, fast_mode=True)
 

@@ -86,6 +86,15 @@ def test_jax_promotes_by_its_own_table_and_differentiates_through_it():
         tm.matmul(a, b)
 
 
+def test_types_that_are_wider_only_here_are_no_mix():
+    def attention(q, k):
+        return torch.einsum("ld,md,l->lm", q, k, torch.einsum("ld,d->l", q, k.sum(0)))
+
+    halves, bytes_ = torch.ones(4, 4, dtype=torch.bfloat16), torch.ones(4, 4, dtype=torch.int8)
+    assert (tm.fuse(attention)(halves, halves) == attention(halves, halves)).all()
+    assert (tm.fuse(lambda a: a @ a @ a)(bytes_) == 16).all()
+
+
 def test_a_mix_that_the_library_refuses_is_refused():
     single, double = torch.ones(2, 2), torch.ones(2, 2, dtype=torch.float64)
     strict = array_api_strict.ones((2, 2), dtype=array_api_strict.float32)

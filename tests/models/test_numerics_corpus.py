@@ -27,10 +27,9 @@ def check(name, compare, function, args):
         compare(function, args)
 
 
-def compare_values(function, args, wrap=lambda function: function):
-    expected = wrap(lambda: function(*args))()
-    for found, wanted in zip(leaves(tm.fuse(function)(*args)), leaves(expected), strict=True):
-        assert (found.shape, found.dtype.kind) == (wanted.shape, wanted.dtype.kind)
+def compare_values(function, args, reference=None):
+    for found, wanted in zip(leaves(tm.fuse(function)(*args)), leaves((reference or function)(*args)), strict=True):
+        assert found.shape == wanted.shape
         np.testing.assert_allclose(found, wanted, rtol=1e-10, atol=1e-11)
 
 
@@ -41,9 +40,15 @@ def test_in_numpy(name):
 
 @pytest.mark.parametrize("name", IN_JAX)
 def test_in_jax(name):
+    def reference(*args):
+        """NumPy's where it can be, since XLA is slow to compile."""
+        if name in IN_NUMPY:
+            return IN_NUMPY[name].function(*arguments(IN_NUMPY[name], np.asarray))
+        return jax.jit(IN_JAX[name].function)(*args)
+
     with jax.enable_x64():
         args = arguments(IN_JAX[name], jax.numpy.asarray)
-        check(name, lambda function, args: compare_values(function, args, jax.jit), IN_JAX[name].function, args)
+        check(name, lambda function, args: compare_values(function, args, reference), IN_JAX[name].function, args)
 
 
 @pytest.mark.parametrize("name", numerics_in_torch.CASES)

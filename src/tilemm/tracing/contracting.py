@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import PRODUCT_TYPES, Kind, are_multiplied_as_they_are
+from tilemm.ir.dtypes import FLOAT32, PRODUCT_TYPES, Kind, are_multiplied_as_they_are
 from tilemm.ir.values import ArrayValue, as_number, multiply_matrices, nodes_of
-from tilemm.tracing import arranging, gathering, quantized, reducing
+from tilemm.tracing import arranging, gathering, operands, quantized, reducing
 
 Letter = str | int  # the axes of an ellipsis are -1, -2 and so on, from its end
 _ABSENT = ""  # a letter that no array has
@@ -190,11 +190,14 @@ def _cheapest_pair(terms: Sequence[_Term], output: Sequence[Letter]) -> tuple[in
 
 def _alike(*arrays: Any) -> Sequence[Any]:
     """In one type, unless a product takes them as they are, or is to refuse them as their library does."""
-    common, dialect = arrays[0].type_, arrays[0].scope.dialect
+    common, scope = arrays[0].type_, arrays[0].scope
     if all(are_multiplied_as_they_are(common, x.type_) for x in arrays) or any(map(quantized.is_quantized, arrays)):
         return arrays
+    short = next((x.type_ for x in arrays if x.type_.is_short_float), common)
+    if not scope.dialect.autocast() and all(operands.may_be(scope, x.node, short) for x in arrays):
+        return [x if x.type_ is FLOAT32 else x.converted(FLOAT32) for x in arrays]  # the library sees no mix
     for x in arrays:
-        if x.type_ is not common and (common := dialect.common_operand_type(common, x.type_)) is None:
+        if x.type_ is not common and (common := scope.dialect.common_operand_type(common, x.type_)) is None:
             return arrays
     return [x if x.type_ is common else x.converted(common) for x in arrays]
 

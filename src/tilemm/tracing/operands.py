@@ -7,6 +7,7 @@ from typing import Any
 
 from tilemm.ir.dtypes import (
     BOOL,
+    FLOAT32,
     INT8,
     INT16,
     INT32,
@@ -20,7 +21,7 @@ from tilemm.ir.dtypes import (
     are_multiplied_as_they_are,
 )
 from tilemm.ir.graph import sources
-from tilemm.ir.primitives import Product, Transpose
+from tilemm.ir.primitives import Product, Reduce, Transpose
 
 # A sum that wraps has the same bits with a sign or without. Bools are counted, and K is too small for that to wrap.
 MULTIPLIED_AS = {BOOL: UINT8, INT16: INT16, UINT16: INT16, UINT32: INT32, UINT64: INT64}
@@ -45,6 +46,15 @@ def product_in_another_type(scope: Any, multiply: Callable[..., int], a: int, b:
         operand_type = INT32 if own is UINT16 else INT64
     a, b = _converted(scope, a, operand_type), _converted(scope, b, operand_type)
     return int(scope.convert(multiply(a, b, INT64 if wanted.size == INT64.size else None), wanted))
+
+
+def may_be(scope: Any, operand: int, short: DType) -> bool:
+    """Whether it can have this short float type to the library. A reduction of one is float32 only here."""
+    nodes = scope.nodes
+    if nodes[operand].dtype is not FLOAT32 or not short.is_short_float:
+        return nodes[operand].dtype is short
+    behind = (nodes[position] for position in sources(nodes, [operand]))
+    return any(isinstance(node.op, Reduce) and nodes[node.args[0]].dtype is short for node in behind)
 
 
 def _may_be_bytes(scope: Any, operand: int) -> bool:
