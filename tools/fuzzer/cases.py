@@ -22,6 +22,7 @@ from fuzzer.higher_orders import compare_higher_orders
 from fuzzer.libraries import LIBRARIES, Argument, NumPy, Outcome
 from fuzzer.paths import watching_paths
 from fuzzer.shrinking import shrink
+from fuzzer.steps.quantized import with_quantized_arguments
 from fuzzer.writing import write_function
 from tilemm.ir.graph import Program
 from tilemm.ir.stored import from_json, to_json
@@ -113,7 +114,8 @@ def _attempt(case: Case, draft: Draft, unused: set[str]) -> tuple[Verdict, Excep
     verdict = Verdict(steering.reached, paths)
     try:
         with steering.applied(), watching_paths(rng, paths, draft.most_elements), _through_the_stored_form():
-            got = run_draft(draft, _fused(draft, rng, exact, bool(wanted)), lambda dtype: dtype, wanted, used, True)
+            fused = with_quantized_arguments(draft, _fused(draft, rng, exact, bool(wanted)))
+            got = run_draft(draft, fused, lambda dtype: dtype, wanted, used, True)
         compared = _compare(draft, got, exact, wanted, used)
         if wanted and draft.library.name == "torch" and rng.random() < _SHARE_OF_HIGHER_ORDERS:
             with _through_the_stored_form():
@@ -122,7 +124,7 @@ def _attempt(case: Case, draft: Draft, unused: set[str]) -> tuple[Verdict, Excep
     except Exception as error:
         if any(words in str(error) for words in _FAIR_REFUSALS):
             return verdict._replace(refused=True), None
-        arrays = [f"{n}: {a.dtype}{a.values.shape} {a[2:5]}" for n, a in draft.arguments.items()]
+        arrays = [f"{n}: {a.dtype}{a.values.shape} {a[2:5]} {a.quantized or ''}" for n, a in draft.arguments.items()]
         about = [f"In {draft.library.name}, {draft.aim}", draft.text, *arrays]
         about += [f"{draft.numbers}, gradients of results {list(used)}", *map(str, steering.reached), *paths]
         return verdict._replace(finding="\n".join([*about, traceback.format_exc(_FRAMES_SHOWN)])), error
@@ -144,7 +146,8 @@ def _fused(draft: Draft, rng: random.Random, exact: _Run, has_gradients: bool) -
     short = [None if has_gradients or name in draft.arguments else aim.out_dtype for name in draft.results]
     draft.keeps_types &= not any(short)
     fused = tm.fuse(
-        draft.function(product_in_int64=product_in_int64, dropout=tm.dropout), **aim.options(short) | library.options
+        draft.function(product_in_int64=product_in_int64, dropout=tm.dropout, quantize=tm.quantize),
+        **aim.options(short) | library.options,
     )
     if (way := rng.random()) < (0.5 if library.name.startswith("jax") else 0.06):
         return library.compiled(fused)

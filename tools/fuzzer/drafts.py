@@ -47,6 +47,7 @@ class Draft:
         self.rounded: dict[str, Rounding] = {}
         self.keeps_types = aim.types.product == aim.types.a  # by the library's rules and by tilemm's alike
         self._names = library.names | {"product_in_int64": operator.matmul, "dropout": library.dropout}
+        self._names["quantize"] = lambda x, **options: x
         self.values: dict[str, Any] = dict(self._names)
 
     @property

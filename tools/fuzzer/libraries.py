@@ -21,6 +21,7 @@ class Argument(NamedTuple):
     margins: tuple[int, int] = (0, 0)  # of other values, before and after each contiguous line
     wants_gradient: bool = False
     holds_indices: bool = False  # so it has its own type in every run
+    quantized: dict[str, Any] | None = None  # the options of `tm.quantize`, with which tilemm gets it
 
     def type_for(self, dtype: str) -> str:
         return self.dtype if self.holds_indices else dtype

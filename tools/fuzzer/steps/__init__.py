@@ -1,6 +1,6 @@
 """The lines of a random function. A new feature of tilemm gets a step here."""
 
-from fuzzer.steps import arranging, basics, complexes, gathering, named, products, training
+from fuzzer.steps import arranging, basics, complexes, gathering, named, products, quantized, training
 from fuzzer.steps.table import ENDINGS, STEPS
 
 NAMES = tuple(dict.fromkeys(one.__name__ for one in (*STEPS, *ENDINGS)))
@@ -15,5 +15,6 @@ __all__ = [
     "gathering",
     "named",
     "products",
+    "quantized",
     "training",
 ]
