@@ -161,6 +161,15 @@ def test_tangents_pass_through_no_grad_around_a_call_and_refuse_it_inside():
         z *= z.sin()
         return z
 
+    def paused_by_torch(x):
+        return F.cosine_similarity(x @ x.T, x @ x.T + 1)
+
+    def paused_write(x):
+        z = x @ x.T
+        with torch.no_grad():
+            z.mul_(2)
+        return z
+
     def paused(x):
         with torch.no_grad():
             scale = x.abs().max()
@@ -169,8 +178,10 @@ def test_tangents_pass_through_no_grad_around_a_call_and_refuse_it_inside():
     with torch.no_grad():
         assert_as_plain(lambda f, x: func.jvp(f, (x,), (x,)), in_place, ARGS[0])
     assert_as_plain(lambda f, x: func.grad(scalar(f))(x), paused, ARGS[0])
-    with pytest.raises(tm.TraceError, match=r"no_grad.*\.detach"):
-        func.jvp(tm.fuse(paused), ARGS[:1], ARGS[:1])
+    assert_as_plain(lambda f, x: func.jvp(f, (x,), (x.cos(),)), paused_by_torch, ARGS[0])
+    for function in (paused, paused_write):
+        with pytest.raises(tm.TraceError, match=r"no_grad.*\.detach"):
+            func.jvp(tm.fuse(function), ARGS[:1], ARGS[:1])
 
 
 @pytest.mark.parametrize("changed", [lambda g: g.clamp(-1, 1), torch.sign], ids=["clipped", "sign"])

@@ -43,6 +43,8 @@ def compare_higher_orders(draft: Draft, rng: random.Random, wanted: list[str]) -
     torch, derive = draft.library.names["torch"], rng.choice((_second_derivatives, _tangents, _batched_gradients))
     if derive is _tangents and "Steep" in draft.text:  # which has no jvp in torch
         return 0
+    if derive is _second_derivatives and "huber" in draft.text:  # whole numbers meet the kink in its slope
+        return 0
 
     def derived(function: Callable[..., Any]) -> Any:
         arrays = {name: draft.library.array(a, draft.wide_type(a.dtype)) for name, a in draft.arguments.items()}

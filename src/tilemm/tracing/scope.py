@@ -40,6 +40,7 @@ class TracingScope(Scope):
         self.worked_out: list[float] = []  # the plain numbers that the function's text does not spell out
         self.enables_gradients = False  # although the call was made without
         self.pauses_gradients = False  # for a value that is used later
+        self.untracked_writes = 0
         self.made_untracked: list[ArrayStandIn] = []
         self.written: dict[int, set[int]] = {}  # the arguments that it writes, each with those that it reads later
         self.seed: int | None = None  # an array after the arguments
@@ -202,7 +203,7 @@ class TracingScope(Scope):
 
     def write(self, target: ArrayStandIn, value: ArrayStandIn) -> None:
         node, tracked = value.node, self.dialect.tracks_gradients()
-        self.pauses_gradients |= not tracked
+        self.untracked_writes += not tracked
         if self._began_tracked:  # a derivative that is still to be attached means the values before this write
             self.dialect.attach_gradients(list(self.made_untracked))
         with self.uncounted():

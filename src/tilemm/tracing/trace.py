@@ -141,7 +141,7 @@ class _Tracing:
             tuple(writes),
             scope.enables_gradients,
             scope.seed is not None,
-            scope.pauses_gradients,
+            scope.pauses_gradients or scope.untracked_writes > 0,
         )
 
     @property

@@ -34,7 +34,7 @@ _MATHS = {
     ),
     "numpy": (
         *("np.cumsum({x}, {axis}, dtype={x}.dtype)", "np.diff({x}, axis={axis})", "np.fmax({x}, {y})"),
-        *("np.sort({x}[..., :40])", "np.fft.fft({x}.astype('float64'), 4, {axis}).imag.astype({x}.dtype)"),
+        *("np.sort({x}[..., :40])", "np.fft.fft({x} % 8.0, 4, {axis}).imag.astype({x}.dtype)"),
     ),
     "jax.numpy": (
         *("jnp.sort({x}[..., :40])", "jax.lax.fori_loop(0, {small}, lambda _, z: z[..., ::-1] + 1, {x})"),

@@ -87,7 +87,7 @@ def _pushed(gather: Any) -> Any:
     size, index = table.shape[axis], index.converted(INT64)
     inside = is_inside(index, size)
     found = taken(table, f.clamp(f.where(index < 0, index + size, index), 0, size - 1), axis)
-    missing = math.nan if gather.type_.kind is Kind.FLOAT else False
+    missing = math.nan if gather.type_.is_inexact else False
     return gather.sibling(Broadcast(), f.where(inside, found, missing), gather)
 
 

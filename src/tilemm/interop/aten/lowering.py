@@ -35,10 +35,13 @@ def lower(scope: Any, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
 
 @contextmanager
 def apart_from_torchs_modes(scope: Any) -> Iterator[None]:
-    if scope.dialect.tracks_gradients():
+    if is_tracked := scope.dialect.tracks_gradients():
         scope.attach_pending_gradients()  # or the first read inside would, without the modes that this needs
+    writes = scope.untracked_writes
     with beneath_autograd():
         yield
+    if is_tracked:  # torch's own, such as the clamp in cosine_similarity, are not the user's no_grad
+        scope.untracked_writes = writes
 
 
 class _Recorder(DispatchMode):
