@@ -7,6 +7,7 @@ import pytest
 from harness import integers
 
 import tilemm as tm
+from tilemm.autodiff.derivatives import pushforward
 from tilemm.autodiff.passes import Gradient
 from tilemm.frameworks import sharding
 from tilemm.fusion import lowering
@@ -124,7 +125,10 @@ def test_its_derivative_is_that_of_its_numpy_meaning(op, shapes, dtype):
     for number in floats:
         step = integers(*shapes[number], dtype=np.float64, seed=7)
         moved = [array + step if i == number else array for i, array in enumerate(arrays)]
-        assert (found.get(number, 0) * step).sum() == (upstream * (op.numpy(*moved) - op.numpy(*arrays))).sum()
+        change = op.numpy(*moved) - op.numpy(*arrays)
+        assert (found.get(number, 0) * step).sum() == (upstream * change).sum()
+        program, gives = pushforward(program_of(op, shapes, dtype), array_shapes(shapes), [], [number])
+        assert (change == (run(program, *arrays, step)[0] if gives else 0)).all()
 
 
 @each_example
@@ -163,6 +167,7 @@ def test_a_missing_rule_is_found_and_nothing_guesses_it():
         ("sharding rule", lambda: sharding.propagate(program.nodes, [(4,), (4,)], [(0,)], (2,))),
         ("sharding rule", lambda: Sample(program, [(4,)], ["m"])),
         ("derivative", lambda: Gradient(program, [(4,)], [], [0])),
+        ("derivative", lambda: pushforward(program, [(4,)], [], [0])),
         ("lowering", lambda: Dispatcher(ProgramBinder(program), Options()).call((np.ones(4),), {}, None)),
     ]:
         with pytest.raises(tm.TraceError, match=f"`bare` has no {rule}"):
