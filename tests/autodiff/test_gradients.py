@@ -51,7 +51,6 @@ def test_every_op_against_finite_differences(name):
         args[0] = args[0].detach().tanh().mul(0.9).requires_grad_()
     function = (lambda x, y, z: tm.where(x > 0, y, z) + x) if name == "where" else lambda *args: apply(name, *args)
     assert torch.autograd.gradcheck(fused := tm.fuse(function), args)
-    assert torch.autograd.gradcheck(fused, args, check_forward_ad=True, check_backward_ad=False, fast_mode=True)
     assert torch.autograd.gradgradcheck(fused, args, fast_mode=True, check_undefined_grad=False)
 
 

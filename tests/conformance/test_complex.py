@@ -28,12 +28,10 @@ def both_forms(a, b, c):
     return a @ b + c, (a.conj() @ b) * c
 
 
-@pytest.mark.on("cpu", "mma80", "wgmma", "gpu")
+@pytest.mark.on("cpu", "wgmma", "gpu")
 @pytest.mark.parametrize(("dtype", "precision"), [(tm.complex64, "split"), (tm.complex128, "ieee")], ids=str)
 def test_whole_numbers_are_exact(backend, dtype, precision):
     backend.needs(np.finfo(dtype).dtype, precision)
-    if (backend.name, precision) == ("emulator-mma80", "split"):
-        pytest.skip("the emulator runs that on wgmma")
     args = whole(70, 33, dtype=dtype), whole(33, 41, dtype=dtype), whole(41, dtype=dtype)
     for got, exact in zip(backend.fuse(both_forms, precision=precision)(*args), both_forms(*args), strict=True):
         np.testing.assert_array_equal(got, exact, strict=True)

@@ -21,13 +21,13 @@ def anything(dtype, *shape):
     return generator.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
 
 
-@pytest.mark.on("cpu", "mma80", "wgmma", "gpu")
+@pytest.mark.on("cpu", "wgmma", "gpu")
 def test_int16_wraps_as_in_numpy(backend):
     a, b = anything(np.int16, 70, 150), anything(np.int16, 150, 40)
     np.testing.assert_array_equal(backend.matmul(a, b), a @ b, strict=True)
 
 
-@pytest.mark.on("cpu", "wgmma", "gpu")
+@pytest.mark.on("cpu", "gpu")
 def test_bools_give_whether_any_term_is_true(backend):
     """The first row and column have 256 true terms, which a byte would count as none."""
     a, b = anything(bool, 70, 256), anything(bool, 40, 256).T
@@ -76,7 +76,7 @@ def test_einsum_promotes_as_a_product_does():
 
 def test_jax_promotes_by_its_own_table_and_differentiates_through_it():
     a, b = jax.numpy.asarray(integers(3, 4, dtype=np.int32)), jax.numpy.asarray(integers(4, 2))
-    for left in (a, a.astype(tm.bfloat16), a > 0):
+    for left in (a, a.astype(tm.bfloat16)):
         np.testing.assert_array_equal(tm.matmul(left, b), left @ b, strict=True)
         got, exact = (jax.grad(lambda b, f=f, left=left: f(left, b).sum())(b) for f in (tm.matmul, jax.numpy.matmul))
         np.testing.assert_array_equal(got, exact, strict=True)

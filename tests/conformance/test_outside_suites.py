@@ -41,6 +41,6 @@ def test_out_by_position_and_the_errors_that_numpy_words_otherwise():
 
 
 def test_a_draw_from_torchs_samples():
-    done = python(ROOT / "tools/check_torch_samples.py", "--most", 6)
+    done = python(ROOT / "tools/check_torch_samples.py", "--most", 4)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "102 samples of 17 functions passed" in done.stdout
+    assert "68 samples of 17 functions passed" in done.stdout

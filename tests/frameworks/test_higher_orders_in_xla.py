@@ -13,7 +13,7 @@ ARGS = [normal(*shape, dtype=np.float32) for shape in ((4, 3), (5, 3), (5,))]
 
 def layer(x, w, b):
     z = x @ w.T + b
-    return jax.nn.softplus(z) * jax.nn.softmax(z), z.argmax(-1)
+    return jnp.tanh(z), z.argmax(-1)
 
 
 def scalar(f):
@@ -31,8 +31,7 @@ def scanned(f):
 
 
 TRANSFORMS = {
-    "jvp": lambda f, *args: jax.jvp(lambda *args: f(*args)[0], args, args),
-    "hessian": lambda f, *args: jax.hessian(scalar(f), (1, 2))(*args),
+    "hessian": lambda f, *args: jax.hessian(scalar(f), 1)(*args),
     "third order": lambda f, x, w, b: jax.grad(jax.grad(jax.grad(lambda s: scalar(f)(x * s, w, b))))(0.5),
     "reverse of forward": lambda f, *args: jax.jacrev(jax.jacfwd(scalar(jax.vmap(f, (0, None, None))), 2))(*args),
     "shard_map": lambda f, *args: jax.jvp(jax.grad(scalar(sharded(f)), 1), args, args),

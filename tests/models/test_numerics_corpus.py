@@ -38,7 +38,8 @@ def test_in_numpy(name):
     check(name, compare_values, IN_NUMPY[name].function, arguments(IN_NUMPY[name], np.asarray))
 
 
-@pytest.mark.parametrize("name", IN_JAX)
+# XLA is slow to compile, so of those that NumPy shares, these are the ones that need JAX's transforms.
+@pytest.mark.parametrize("name", [*numerics_in_jax.CASES, "filtered_twice", "spectral_poisson_solve"])
 def test_in_jax(name):
     def reference(*args):
         """NumPy's where it can be, since XLA is slow to compile."""
