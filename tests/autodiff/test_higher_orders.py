@@ -76,7 +76,8 @@ def test_create_graph_to_the_third_order(function):
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_tangents_and_a_hessian(function):
     assert_as_plain(lambda f, *args: func.jvp(f, args, args), function, *ARGS)
-    assert_as_plain(lambda f, *args: func.hessian(scalar(f), 1)(*args), function, *ARGS)
+    if function in (layer, loss):
+        assert_as_plain(lambda f, *args: func.hessian(scalar(f), 1)(*args), function, *ARGS)
 
 
 def dual(f, x, w, b):

@@ -32,7 +32,7 @@ def scanned(f):
 
 TRANSFORMS = {
     "hessian": lambda f, *args: jax.hessian(scalar(f), 1)(*args),
-    "third order": lambda f, x, w, b: jax.grad(jax.grad(jax.grad(lambda s: scalar(f)(x * s, w, b))))(0.5),
+    "third order": lambda f, x, w, b: jax.grad(jax.grad(jax.grad(lambda s: scalar(f)(x, w, b * s))))(0.5),
     "reverse of forward": lambda f, *args: jax.jacrev(jax.jacfwd(scalar(jax.vmap(f, (0, None, None))), 2))(*args),
     "shard_map": lambda f, *args: jax.jvp(jax.grad(scalar(sharded(f)), 1), args, args),
     "scan": lambda f, *args: jax.jvp(jax.grad(scalar(scanned(f)), 1), args, args),

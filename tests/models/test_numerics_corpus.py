@@ -1,5 +1,7 @@
 """Scientific code as it is written needs only the decorator, unless it factorises or loops until a value says so."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -11,6 +13,8 @@ import tilemm as tm
 from tilemm.tracing.pytree import leaves
 
 IN_NUMPY, IN_JAX = numerics_in_numpy.written_in(np), numerics_in_numpy.written_in(jax.numpy) | numerics_in_jax.CASES
+# XLA is slow to compile, so the others run only with TILEMM_TEST_EVERYTHING=1.
+SOME_IN_JAX = "filtered_twice", "edges_and_drawdown", "jacobi_iteration", "power_iteration_until_it_settles"
 REFUSED = {"ridge_by_a_solve", "gaussian_process_likelihood", "power_iteration_until_it_settles"}
 
 
@@ -38,8 +42,7 @@ def test_in_numpy(name):
     check(name, compare_values, IN_NUMPY[name].function, arguments(IN_NUMPY[name], np.asarray))
 
 
-# XLA is slow to compile, so of those that NumPy shares, these are the ones that need JAX's transforms.
-@pytest.mark.parametrize("name", [*numerics_in_jax.CASES, "filtered_twice", "spectral_poisson_solve"])
+@pytest.mark.parametrize("name", IN_JAX if os.environ.get("TILEMM_TEST_EVERYTHING") else SOME_IN_JAX)
 def test_in_jax(name):
     def reference(*args):
         """NumPy's where it can be, since XLA is slow to compile."""
