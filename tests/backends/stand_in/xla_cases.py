@@ -199,7 +199,7 @@ def test_what_does_not_fit_is_refused_before_any_launch(xla):
             ((text, [], []), "needs 3 of them"),
             ((text, [x, w, (BFLOAT16, ())], results), "needs 1 dimensions"),
             ((text, [x, w, (FLOAT32, (128,))], results), "operands are"),
-            ((text, [x, w, (15, (128,))], results), "XLA's type 15"),
+            ((text, [x, w, (21, (128,))], results), "XLA's type 21"),
             ((text, [x, (BFLOAT16, (128, 64)), bias], results), "ShapeError"),
             ((text, operands, [(BFLOAT16, (64, 128)), workspace]), "results are"),
             ((text, operands, [y]), "results are"),
