@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
-from tilemm.api import built_in, call_built_in
+from tilemm.api import _kept_from_autograph, built_in, call_built_in
+from tilemm.higher_order import call_around
 from tilemm.ir.dtypes import INT64, Kind
 from tilemm.ir.values import ArrayValue
-from tilemm.tracing import arranging, contracting, functions, gathering, statistics, training
+from tilemm.tracing import arranging, contracting, experts, functions, gathering, statistics, training
 from tilemm.tracing.reducing import Axis
 from tilemm.tracing.trace import result_type
 
@@ -29,6 +31,30 @@ def _cross_entropy(logits: Any, labels: Any, ignore_index: Any, label_smoothing:
 def einsum(spec: str, *arrays: Any, out: Any = None, **options: Any) -> Any:
     """The product of the arrays, summed over each letter that the result lacks, as in `numpy.einsum`."""
     return call_built_in("einsum", (spec, *arrays), out, options)
+
+
+@built_in(experts.grouped_matmul)
+def grouped_matmul(a: Any, b: Any, sizes: Any, *, out: Any = None, **options: Any) -> Any:
+    """With b (G, K, N), consecutive groups of a's rows take their own matrix. With b (K, N), the groups divide K.
+
+    `sizes` has an integer for each group, and the host never reads it.
+    """
+    return call_built_in("grouped_matmul", (a, b, sizes), out, options)
+
+
+@_kept_from_autograph
+def mixture(
+    expert: Callable[..., Any], x: Any, ids: Any, weights: Any, *params: Any, out: Any = None, **options: Any
+) -> Any:
+    """For each token t, the sum over j of `weights[t, j] * expert(x[t], *(p[ids[t, j]] for p in params))`.
+
+    The expert is a function of a matrix of rows and of one expert's parameters. An id out of range adds nothing.
+    """
+    if out is None and any(type(param).__name__ == "DTensor" for param in params):
+        from tilemm.frameworks.torch import expert_parallel
+
+        return expert_parallel.mixture(partial(mixture, expert, **options), x, ids, weights, *params)
+    return call_around(experts.mixture, expert, (x, ids, weights, *params), out, options)
 
 
 @built_in(arranging.concatenate)

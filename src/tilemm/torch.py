@@ -1,4 +1,7 @@
-"""tilemm in whole torch models. Importing this registers the compile backend, and the op that exported models hold."""
+"""tilemm in whole torch models.
+
+Importing this registers the compile backend, the op that exported models hold, and the experts for transformers.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,10 @@ import os
 from collections.abc import Callable, Collection
 from typing import Any
 
+import wrapt
+
 import tilemm.frameworks.torch.op  # noqa: F401
+from tilemm import transformers_experts
 from tilemm.frameworks.torch.backend.entry import DEFAULT, Backend
 from tilemm.interop.torch_internals import register_backend
 from tilemm.options import Options
@@ -52,3 +58,4 @@ def load_quantized(folder: str | os.PathLike[str], *, device: Any = "cpu", dtype
 
 
 register_backend("tilemm", DEFAULT)
+wrapt.register_post_import_hook(transformers_experts.register, "transformers.integrations.moe")

@@ -145,6 +145,32 @@ def check_two_ranks(mesh, whole):
         leaf = split[0].detach().requires_grad_()
         torch.autograd.grad(tm.fuse(dense)(leaf, *split[1:]).full_tensor().sum(), leaf, create_graph=True)
     check_a_gradient_that_is_still_on_its_way(mesh, whole)
+    check_experts(mesh)
+
+
+def check_experts(mesh):
+    def layer(*args):
+        return tm.mixture(lambda x, up, down: F.silu(x @ up) @ down, *args)
+
+    torch.manual_seed(0)
+    ids = torch.randint(-1, 6, (7, 2))
+    floats = [torch.randn(shape, dtype=torch.float64) for shape in ((7, 4), (7, 2), (5, 4, 6), (5, 6, 4))]
+
+    def outcome(function, x, ids, *others):
+        result = function(x.requires_grad_(), ids, *(one.requires_grad_() for one in others))
+        return result, *torch.autograd.grad((result * result).sum(), (x, *others))
+
+    expected = outcome(layer, floats[0], ids, *floats[1:])
+    for function, tokens, experts in (
+        (layer, Shard(0), Shard(0)),
+        (layer, Replicate(), Shard(0)),
+        (layer, Shard(0), Replicate()),
+        (tm.fuse(layer), Shard(0), Shard(0)),
+    ):
+        given = zip((floats[0], ids, *floats[1:]), (tokens, tokens, tokens, experts, experts), strict=True)
+        got = outcome(function, *(distribute_tensor(one.detach(), mesh, [placement]) for one, placement in given))
+        torch.testing.assert_close([one.full_tensor() for one in got], list(expected))
+        assert function is not layer or got[0].placements == (tokens,)
 
 
 def check_a_gradient_that_is_still_on_its_way(mesh, whole):

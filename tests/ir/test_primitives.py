@@ -25,6 +25,7 @@ from tilemm.runtime.dispatch import Dispatcher
 from tilemm.testing.sampling import Sample
 
 INDICES = integers(4, 6, dtype=np.int64)
+SIZES, TOKEN_OF_ROW, ROWS_OF_TOKEN = map(np.int32, ([2, 0, 3], [[1], [0], [1], [2]], [[1, 4], [2, 0]]))
 RULES = "accepts", "shape", "numpy", "derivative", "axis_maps"
 # A primitive, its arguments and its type. An argument is a shape, a size, or indices.
 EXAMPLES = [
@@ -44,6 +45,10 @@ EXAMPLES = [
     (primitives.Scatter(), [(4, 6, 2), INDICES, 3], FLOAT64),
     (primitives.Matmul(), [(2, 4, 6), (6, 8)], FLOAT64),
     (primitives.Gram(), [(2, 4, 6), (2, 4, 8)], FLOAT64),
+    (primitives.GroupedMatmul(), [(6, 4), (3, 4, 8), SIZES], FLOAT64),
+    (primitives.GroupedGram(), [(6, 4), (6, 8), SIZES], FLOAT64),
+    (primitives.Dispatch(), [(2, 6), TOKEN_OF_ROW, ROWS_OF_TOKEN], FLOAT64),
+    (primitives.Combine(), [(4, 6), ROWS_OF_TOKEN, TOKEN_OF_ROW], FLOAT64),
     (primitives.Reduce("sum", (0, 2)), [(2, 4, 6)], FLOAT64),
 ]
 each_example = pytest.mark.parametrize(("op", "shapes", "dtype"), EXAMPLES, ids=[op.name for op, *_ in EXAMPLES])
@@ -84,7 +89,7 @@ def test_a_primitive_has_every_rule_and_an_example(name):
     """A custom gradient is by its nature not that of its values: see tracing/test_gradient_modes.py.
 
     A guess has a condition on its arguments: see autodiff/test_saved_softmax.py. So has a quantised array: see
-    quant/test_primitive.py.
+    quant/test_primitive.py. The sort and the stand-in for one expert exist only in a mixture: see experts/.
     """
     assert missing_rules(PRIMITIVES[name]) == []
     assert name in {
@@ -95,6 +100,8 @@ def test_a_primitive_has_every_rule_and_an_example(name):
         "custom_gradient",
         "guessed",
         "dequantize",
+        "sorted",
+        "one_expert",
         *(op.name for op, *_ in EXAMPLES),
     }
 

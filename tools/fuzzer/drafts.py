@@ -59,6 +59,11 @@ class Draft:
         exec(self.text, names := {"__name__": "fuzzed"} | self._names | names)
         return names["function"]
 
+    def know(self, **functions: Callable[..., Any]) -> None:
+        """Lets later lines call these."""
+        self._names |= functions
+        self.values |= functions
+
     def wide_type(self, dtype: str) -> str:
         """In which the library computes what tilemm promises."""
         return "complex128" if "complex" in dtype else "float64" if "float" in dtype else self.aim.types.product

@@ -33,6 +33,7 @@ _MODEL_FOCUSES = (
     ("sum_of_products", "dropout"),
     ("heads", "rotary", "join", "own_product"),
     ("gather", "scatter", "einsum"),
+    ("mixture", "grouped_product", "pointwise"),
     NAMES,
 )
 _ROUNDS = 8  # of which the first aims at every combination, and the others at those that are still missing

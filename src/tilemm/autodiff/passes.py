@@ -216,6 +216,8 @@ def _choose_saved(
         node = nodes[position]
         if position >= forward_nodes or position in too_large or isinstance(node.op, Array) or position in forced:
             return position in forced
+        if not node.op.is_saved:
+            return False
         # Rounding its arguments could change a mask.
         is_mask = isinstance(node.op, Pointwise) and OPS[node.op.function].rule is Rule.COMPARE
         at_hand = position in results and position not in delicate

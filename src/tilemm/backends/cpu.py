@@ -10,18 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilemm.backends.base import host_view
+from tilemm.backends.cpu_groups import CpuGroups
 from tilemm.backends.cpu_product import multiply, scatter
 from tilemm.errors import OptionError
-from tilemm.fusion.chain import Chain
+from tilemm.fusion.chain import Chain, Ragged
 from tilemm.fusion.formula import Formula
 from tilemm.ir.dtypes import BOOL, DType, Kind
 from tilemm.ir.ops import OPS
 from tilemm.ir.primitives.gathers import is_inside
+from tilemm.ir.primitives.routing import sorted_parts
 from tilemm.ir.reductions import REDUCTIONS, State
 from tilemm.ir.rounding import convert, round_to_tf32
 from tilemm.options import Config, Options
 from tilemm.plan.folding import fold
-from tilemm.plan.problem import Elementwise, Merging, Problem
+from tilemm.plan.problem import Elementwise, Merging, Operands, Problem
 from tilemm.plan.tensors import Layout, Tensor
 
 _BLOCK = 1024  # rows and columns: enough for BLAS to reach its speed, and to pay for converting the operands
@@ -56,7 +58,9 @@ class CpuExecutable:
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
         with np.errstate(all="ignore"):
             for problem in self.problems:
-                if not problem.only_if or _view(problem.only_if, (1,) * 4, addresses).item():
+                if problem.sorts_among is not None:
+                    _sort(problem, problem.sorts_among, addresses)
+                elif not problem.only_if or _view(problem.only_if, (1,) * 4, addresses).item():
                     self._run(problem, addresses, scalars)
 
     def _run(self, problem: Problem, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
@@ -66,21 +70,24 @@ class CpuExecutable:
             for merging in problem.mergings
             for number in merging.reductions
         }
-        operands = [
-            (_view(a, (*problem.batch, problem.m, k), addresses), _view(b, (*problem.batch, problem.n, k), addresses))
-            for a, b, k in problem.products
-        ]
+        operands = [_operands(problem, product, addresses) for product in problem.products]
+        groups = problem.groups and CpuGroups(problem, lambda vector: _view(vector, (1,) * 4, addresses)[0, 0, 0, 0])
         if problem.products and problem.precision_under(self._options.precision) == "tf32":
             operands = [(_rounded(a), _rounded(b)) for a, b in operands]
         accumulator_types = problem.formula.accumulator_types
         invariance = self._options.batch_invariant, problem.fixed_order
+
+        def dense(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
+            return multiply(a, b, accumulator_types[0], *invariance)
+
+        def accumulated(a: NDArray[Any], b: NDArray[Any], block: Block) -> NDArray[Any]:
+            if groups:
+                return groups.multiply(a, b, block, accumulator_types[0], dense)
+            a, b = a[block[:3]], b[(*block[:2], block[3])]
+            return scatter(a, b, accumulator_types[0], block[2], problem.m) if problem.scatters else dense(a, b)
+
         for block in _blocks(_whole(problem.sizes), _block_of(problem)):
-            accumulators = [
-                scatter(a[block[:3]], b[(*block[:2], block[3])], accumulator_types[0], block[2], problem.m)
-                if problem.scatters
-                else multiply(a[block[:3]], b[(*block[:2], block[3])], accumulator_types[0], *invariance)
-                for a, b in operands
-            ]
+            accumulators = [accumulated(a, b, block) for a, b in operands]
             if problem.joined:
                 scale = 1 if problem.joined.scale is None else scalars[problem.joined.scale]
                 accumulators = [sum(accumulators[1:], accumulators[0] * scale)]
@@ -92,6 +99,20 @@ class CpuExecutable:
             after, finished = _Maths(merging, addresses, scalars), [running[i].finish() for i in merging.reductions]
             for part in _parts(_whole(merging.sizes)):
                 after.run(part, [values[part] for values in finished])
+
+
+def _operands(problem: Problem, product: Operands, addresses: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """A gathered one is its whole table."""
+    shapes = [[*problem.operand_batch, rows, product.k] for rows in (problem.m, problem.n)]
+    if problem.groups and (gather := problem.groups.gather):
+        shapes[gather.side][2 if problem.ragged is Ragged.ROWS else 3] = gather.lines
+    return _view(product.a, tuple(shapes[0]), addresses), _view(product.b, tuple(shapes[1]), addresses)
+
+
+def _sort(problem: Problem, experts: int, addresses: Sequence[int]) -> None:
+    ids = _view(problem.inputs[0], problem.sizes, addresses)[0, 0]
+    for result, part in zip(problem.results, sorted_parts(ids, experts).values(), strict=True):
+        _view(result._replace(strides=(1,)), (part.size,), addresses)[:] = part.ravel()
 
 
 class _Maths:

@@ -142,17 +142,18 @@ class OpenFusion:
         return {**stored, **offer.tables}
 
 
-def finish_all(opened: Sequence[OpenFusion]) -> list[Fusion]:
+def finish_all(opened: Sequence[OpenFusion | Fusion]) -> list[Fusion]:
     """A product that is computed twice, and compared, must be summed in the same order both times."""
-    fusions = [one.finished() for one in opened]
+    fusions = [one if isinstance(one, Fusion) else one.finished() for one in opened]
+    computed = [Counter[tuple[int, ...]]() if isinstance(one, Fusion) else one.computations for one in opened]
     counts, compared = Counter[tuple[int, ...]](), set[tuple[int, ...]]()
-    for one, fusion in zip(opened, fusions, strict=True):
-        counts.update(one.computations)
+    for products, fusion in zip(computed, fusions, strict=True):
+        counts.update(products)
         formula = fusion.maths.formula
         if any(formula.steps[step].op == "product" for step in formula.compared):
-            compared.update(one.computations)
+            compared.update(products)
     repeated = {operands for operands in compared if counts[operands] > 1}
     return [
-        replace(fusion, fixed_order=not repeated.isdisjoint(one.computations))
-        for one, fusion in zip(opened, fusions, strict=True)
+        replace(fusion, fixed_order=not repeated.isdisjoint(products))
+        for products, fusion in zip(computed, fusions, strict=True)
     ]

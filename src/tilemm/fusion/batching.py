@@ -28,7 +28,9 @@ def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
 
     def fusion(old: Fusion) -> Fusion:
         products = tuple(
-            p._replace(a=access(p.a), b=access(p.b), row_axis=shifted(p.row_axis), column_axis=shifted(p.column_axis))
+            p.with_accesses(access)._replace(
+                row_axis=shifted(p.row_axis), column_axis=shifted(p.column_axis), group_axis=shifted(p.group_axis)
+            )
             for p in old.products
         )
         finishes = tuple(

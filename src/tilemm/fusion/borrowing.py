@@ -106,7 +106,7 @@ def _moved(fusion: Fusion, loans: Mapping[int, int]) -> Fusion:
 
     return replace(
         fusion,
-        products=tuple(product._replace(a=moved(product.a), b=moved(product.b)) for product in fusion.products),
+        products=tuple(product.with_accesses(moved) for product in fusion.products),
         maths=with_moved(fusion.maths),
         finishes=tuple(finish._replace(maths=with_moved(finish.maths)) for finish in fusion.finishes),
         only_if=fusion.only_if and moved(fusion.only_if),

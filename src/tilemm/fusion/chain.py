@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import Enum, auto
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from tilemm.fusion.formula import Formula
 from tilemm.fusion.views import Access
@@ -12,6 +14,39 @@ from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
 
 ALIGNMENT = 16  # bytes, of rows that the tensor cores can take
+Array = TypeVar("Array")  # an Access, or in a plan a Tensor
+
+
+class Ragged(Enum):
+    """What a product's groups divide: see kernels/common/groups.cuh."""
+
+    NONE = auto()
+    ROWS = auto()
+    DEPTH = auto()
+
+
+class Gather(NamedTuple, Generic[Array]):
+    """One operand is a table, and along the ragged axis these indices choose among its lines."""
+
+    side: int  # 0 for A
+    indices: Array
+    lines: int
+
+
+class Groups(NamedTuple, Generic[Array]):
+    """Its arrays are vectors, along their indexed axis. So are the matrices of B, where the rows are ragged."""
+
+    ragged: Ragged
+    sizes: Array
+    gather: Gather[Array] | None = None
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [self.sizes, self.gather.indices] if self.gather else [self.sizes]
+
+    def changed(self, change: Callable[[Array], Any]) -> Groups[Any]:
+        sizes = change(self.sizes)
+        return Groups(self.ragged, sizes, self.gather and self.gather._replace(indices=change(self.gather.indices)))
 
 
 class TileProduct(NamedTuple):
@@ -24,6 +59,11 @@ class TileProduct(NamedTuple):
     column_axis: int | None
     precision: str | None  # its own, which overrides the option
     scatters: bool = False  # `a` has an index for each k, and stands for the matrix with a 1 in that row
+    groups: Groups[Access] | None = None
+    group_axis: int | None = None  # where they divide the depth
+
+    def with_accesses(self, change: Callable[[Access], Access]) -> TileProduct:
+        return self._replace(a=change(self.a), b=change(self.b), groups=self.groups and self.groups.changed(change))
 
     def swapped(self) -> TileProduct:
         return self._replace(a=self.b, b=self.a, row_axis=self.column_axis, column_axis=self.row_axis)
@@ -61,13 +101,21 @@ class Fusion:
     fixed_order: bool = False  # its product is computed elsewhere too, and the two must agree to the bit
     joined: Joined | None = None
     only_if: Access | None = None  # a bool. Where it is false, a backend may skip the fusion.
+    sorts_among: int | None = None  # experts. It has no formula: its input has ids, and its outputs their sorted parts.
+
+    @property
+    def groups(self) -> Groups[Access] | None:
+        """All its products have the same."""
+        return self.products[0].groups if self.products else None
 
     @property
     def accesses(self) -> list[Access]:
         parts = (self.maths, *(finish.maths for finish in self.finishes))
         operands = [operand for product in self.products for operand in (product.a, product.b)]
         others = [access for maths in parts for access in (*maths.inputs, *maths.outputs)]
-        return operands + others + ([self.only_if] if self.only_if else [])
+        return (
+            operands + (self.groups.arrays if self.groups else []) + others + ([self.only_if] if self.only_if else [])
+        )
 
 
 class Buffer(NamedTuple):

@@ -17,7 +17,7 @@ from tilemm.fusion.jobs import Job, Jobs
 from tilemm.fusion.views import Access
 from tilemm.ir.dtypes import DType
 from tilemm.ir.graph import pointwise_sources
-from tilemm.ir.primitives import Convert, Product, Scatter
+from tilemm.ir.primitives import Convert, Grouped, Product, Scatter
 from tilemm.ir.shapes import Shape
 
 SMALLEST_BYTES, LARGEST_BYTES = 32 << 20, 256 << 20
@@ -38,8 +38,9 @@ def find_chunked_operands(jobs: Jobs) -> dict[Job, ChunkedOperand]:
         node, shape = jobs.nodes[operand], jobs.shapes[operand]
         if node.op != Convert(chunked=True) or not all(isinstance(jobs.nodes[u].op, Product) for u in users):
             continue
-        if any(isinstance(jobs.nodes[source].op, Scatter) for source in pointwise_sources(jobs.nodes, [operand])):
-            continue  # its indices count from the first row
+        around = (*pointwise_sources(jobs.nodes, [operand]), *users)
+        if any(isinstance(jobs.nodes[position].op, Scatter | Grouped) for position in around):
+            continue  # its indices or its groups count from the first row
         sums_bytes = sum(math.prod(jobs.shapes[user]) * node.dtype.compute.size for user in users)
         if (chunk := _chunk_shape(shape, node.dtype, sums_bytes)) == shape:
             continue

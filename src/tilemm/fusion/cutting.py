@@ -9,11 +9,12 @@ is on its way to memory anyway, the earlier one stores it unrounded. If it is on
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tilemm.fusion import chunks, limits, views
 from tilemm.fusion.assembly import OpenFusion, finish_all
-from tilemm.fusion.chain import Chain
+from tilemm.fusion.chain import Chain, Fusion
 from tilemm.fusion.emitter import Scalars, Term
 from tilemm.fusion.jobs import Jobs
 from tilemm.fusion.offers import Offer, offer_of, offer_within
@@ -21,6 +22,7 @@ from tilemm.fusion.progress import Progress
 from tilemm.ir.graph import Program, pointwise_sources
 from tilemm.ir.shapes import Shape
 
+_TINY = 8
 _MAX_OFFERS = 32  # for one fusion, so that cutting stays linear where very many jobs are ready
 
 
@@ -34,15 +36,20 @@ def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> 
     on_their_way_to_memory = pointwise_sources(jobs.nodes, writes) - pointwise_sources(jobs.nodes, guesses)
     progress = Progress(jobs, {operand.buffer for operand in chunked.values()})
     scalars: Scalars = {}
-    opened: list[OpenFusion] = []
+    opened: list[OpenFusion | Fusion] = []
 
     while progress.ready:
+        if sorting := next((job for job in progress.ready if job.sort), None):
+            opened.append(sorting.sort)  # type: ignore[arg-type]
+            progress.advance(sorting.bit)
+            continue
         known = len(jobs.all)
         offers = _offers(progress)
         if len(jobs.all) > known:  # a reshape has to be stored first
             continue
         # A product first, since a job with none can often ride along with one.
         first = min(offers, key=lambda offer: (not offer.products, offer.job.node or 0))
+        first = next((offer for offer in offers if _goes_before(offer, first)), first)
         if too_much := limits.parts_to_store(first, jobs) or limits.misfits(first, jobs):
             for position in too_much:
                 jobs.require(position)
@@ -55,8 +62,8 @@ def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> 
             for user in chunked[first.job].users:
                 offer = offer_of(user, progress)
                 assert offer
-                opened.append(OpenFusion(offer, progress, scalars))
-                opened[-1].close(on_their_way_to_memory)
+                opened.append(reader := OpenFusion(offer, progress, scalars))
+                reader.close(on_their_way_to_memory)
             continue
         others = [offer for offer in offers if offer.job not in chunked]
         while joiner := next(filter(fusion.gains_from, others), None):
@@ -82,6 +89,12 @@ def _offers(progress: Progress) -> list[Offer]:
         if offer := offer_of(job, progress):
             offers.append(offer)
     return sorted(offers, key=lambda offer: offer.job.bit)
+
+
+def _goes_before(offer: Offer, first: Offer) -> bool:
+    """What is tiny beside a grouped product, as the routing weights are, so that its epilogue can have them."""
+    is_tiny = not offer.products and math.prod(offer.shape) * _TINY <= math.prod(first.shape)
+    return is_tiny and any(one.product.groups for one in first.products.values())
 
 
 def _aligned(first: Offer, offers: list[Offer], progress: Progress) -> tuple[Offer, list[Offer]]:

@@ -11,25 +11,30 @@ from typing import NamedTuple
 
 from tilemm.fusion import views
 from tilemm.fusion.agenda import bits_of
-from tilemm.fusion.chain import ALIGNMENT, Buffer
+from tilemm.fusion.chain import ALIGNMENT, Buffer, Fusion, Maths
+from tilemm.fusion.formula import Formula
 from tilemm.fusion.lowering import arguments_of
 from tilemm.fusion.views import Access, View
-from tilemm.ir.dtypes import BOOL, DType
+from tilemm.ir.dtypes import BOOL, INT32, DType
 from tilemm.ir.graph import Node, Program, pointwise_sources, without_views
 from tilemm.ir.primitives import (
     Array,
     Assemble,
     Convert,
+    Gathering,
     Gram,
+    Grouped,
     Guessed,
     Product,
     Reduce,
     Reshape,
     Scatter,
+    Sorted,
     Take,
     Transpose,
     Zeros,
 )
+from tilemm.ir.primitives.routing import SORTED_PARTS
 from tilemm.ir.shapes import Shape
 from tilemm.ir.subscripts import WHOLE
 
@@ -47,6 +52,7 @@ class Job:
     keeps_its_axes: bool = False  # its fusion must not split them
     is_guess: bool = False
     only_if: Access | None = None  # a bool. Where it is false, the job would change nothing.
+    sort: Fusion | None = None  # for a job that is a sort, and so shares its launch with no other
 
 
 class Home(NamedTuple):
@@ -77,6 +83,7 @@ class Jobs:
         self.users: dict[int, list[int]] = {}  # the products of each computed operand
         self._operands: dict[tuple[int, bool], Home] = {}  # by node, and whether its leading axes must merge
         self._tables: dict[int, Home] = {}  # of each gather
+        self._sorts: dict[tuple[int, ...], Job] = {}  # by their arguments
         self._read: set[int] = set()
         self._always_in_memory: set[int] = set()  # of the required nodes, those that no job computes in registers
 
@@ -99,11 +106,15 @@ class Jobs:
         node = self.nodes[position]
         if isinstance(node.op, Reduce):
             return any(self.shapes[node.args[0]][axis] == 0 for axis in node.op.axes)
+        if isinstance(node.op, Sorted) or (isinstance(node.op, Grouped) and self.shapes[node.args[2]] == (0,)):
+            return isinstance(node.op, Grouped) or 0 in self.shapes[node.args[0]]
         return isinstance(node.op, Product | Scatter) and 0 in self.depth(position)
 
     def depth(self, product: int) -> Shape:
-        op, first = self.nodes[product].op, self.shapes[self.nodes[product].args[0]]
-        return op.depth(first) if isinstance(op, Product) else first[-2:-1]
+        op, shapes = self.nodes[product].op, [self.shapes[arg] for arg in self.nodes[product].args]
+        if isinstance(op, Gathering):
+            return op.product.depth(op.operands(*shapes)[0])
+        return op.depth(shapes[0]) if isinstance(op, Product) else shapes[0][-2:-1]
 
     def operand(self, product: int, which: int, view: View) -> Access:
         return self._operands[_operands_of(self.nodes[product])[which]].access.through(view)
@@ -115,8 +126,11 @@ class Jobs:
         return self._tables[gather].access.through(tuple(walks))._replace(indexed=shape[op.axis])
 
     def new_buffer(self, position: int, dtype: DType, is_operand: bool = False) -> Access:
-        self.buffers.append(Buffer(self.shapes[position], dtype, is_operand))
-        return Access(self.arrays + len(self.buffers) - 1, dtype, views.identity(self.shapes[position]))
+        return self._buffer(self.shapes[position], dtype, is_operand)
+
+    def _buffer(self, shape: Shape, dtype: DType, is_operand: bool = False) -> Access:
+        self.buffers.append(Buffer(shape, dtype, is_operand))
+        return Access(self.arrays + len(self.buffers) - 1, dtype, views.identity(shape))
 
     def store(self, position: int, dtype: DType, is_operand: bool = False) -> Home:
         access = self.new_buffer(position, dtype, is_operand)
@@ -211,6 +225,8 @@ class Jobs:
         elif isinstance(node.op, Reduce):
             job = self.reductions[position] = self._add(node.args[0], self.shapes[node.args[0]])
             job.reduction = position, node.op
+        elif isinstance(node.op, Sorted):
+            self._place_sorted(position)
         elif isinstance(node.op, Assemble):
             self.require(position)
             self._always_in_memory.add(position)
@@ -225,6 +241,26 @@ class Jobs:
             self._always_in_memory.add(position)
         else:
             self._read.update(node.reads)
+
+    def _place_sorted(self, position: int) -> None:
+        """One job writes all the parts of a sort."""
+        node = self.nodes[position]
+        if not isinstance(node.op, Sorted) or self.is_empty_sum(position):
+            return
+        if node.args not in self._sorts:
+            ids, (shape, experts) = self._place_operand(node.args[0], False), (self.shapes[arg] for arg in node.args)
+            parts = [self._buffer(experts if part == "sizes" else shape, INT32) for part in SORTED_PARTS]
+            parts[-1] = parts[-1]._replace(view=(views.FIXED,))  # its axis is none of the fusion's
+            job = self._sorts[node.args] = self._add(None, shape, after=ids.jobs)
+            job.sort = Fusion(
+                shape, (), Maths(Formula((), ()), (ids.access,), tuple(parts), ()), sorts_among=experts[0]
+            )
+        job = self._sorts[node.args]
+        assert job.sort
+        written = job.sort.maths.outputs[SORTED_PARTS.index(node.op.part)]
+        home = Home(written._replace(view=views.identity(self.shapes[position])), job.bit)
+        self.required[position] = self.rounded[position, INT32] = home
+        self._always_in_memory.add(position)
 
     # ---- Views of what is in memory
 
@@ -257,6 +293,7 @@ class Jobs:
 
     def _place_operand(self, position: int, merges_axes: bool) -> Home:
         base, dtype, shape = without_views(self.nodes, position), self.nodes[position].dtype, self.shapes[position]
+        self._place_sorted(base)
 
         def serves(home: Home | None) -> Home | None:
             rows = math.prod(shape[:-1]), *shape[-1:]
@@ -287,7 +324,10 @@ class Jobs:
         while self.nodes[base].op.is_view and not isinstance(self.nodes[base].op, Reshape):
             base = self.nodes[base].args[0]
         node = self.nodes[base]
-        if not (isinstance(node.op, Convert) and (home := self.rounded.get((base, node.dtype)))):
+        self._place_sorted(base)
+        if isinstance(node.op, Convert):
+            home = self.rounded.get((base, node.dtype)) or self.store(base, node.dtype)
+        else:
             self.require(base)
         home = self._viewed(position, base, home or self.required[base])
         assert home

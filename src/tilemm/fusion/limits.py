@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from tilemm.fusion import views
+from tilemm.fusion.chain import Ragged
 from tilemm.fusion.emitter import MAX_INPUTS, Term
 from tilemm.fusion.jobs import Jobs
 from tilemm.fusion.lowering import arguments_of
@@ -54,8 +55,9 @@ def misfits(offer: Offer, jobs: Jobs) -> set[int]:
     found = set()
     for (position, view), product in reversed(offer.products.items()):
         repeats = views.axes_of(view) != views.axes_of(offer.view)
-        if product.product.scatters and view[-2] != views.along(view[-2].axis or 0, jobs.shapes[position][-2]):
-            found.add(position)  # an index must be the kernel's own row
+        own = -2 if product.product.scatters else 0 if product.product.groups else None
+        if own is not None and view[own] != views.along(view[own].axis or 0, jobs.shapes[position][own]):
+            found.add(position)  # an index or a group's start must count along the kernel's own axis
         elif repeats or slot_of(kept, product) is None or not can_reduce(offer.axes, kept, len(offer.shape)):
             found.add(position)
     return found
@@ -66,12 +68,21 @@ def slot_of(products: list[Accumulated], wanted: Accumulated) -> int | None:
 
     def form(one: Accumulated) -> tuple[object, ...]:
         product = one.product
-        return product.row_axis, product.column_axis, product.a.dtype, product.b.dtype, product.precision, one.dtype
+        types = product.a.dtype, product.b.dtype, product.precision, one.dtype
+        return product.row_axis, product.column_axis, product.groups, *types
 
-    if any(one.later or one.product.scatters for one in (wanted, *products)) and products:
+    if (
+        any(one.later or one.product.scatters or _ragged(one) is Ragged.DEPTH for one in (wanted, *products))
+        and products
+    ):
         return 0 if products == [wanted] else None
     # A split float32 product adds its two small parts in the order of its operands, so that must stay.
-    if products and form(wanted) != form(products[0]) and wanted.product.a.dtype is not FLOAT32:
+    if (
+        products
+        and form(wanted) != form(products[0])
+        and wanted.product.a.dtype is not FLOAT32
+        and not wanted.product.groups
+    ):
         wanted = wanted._replace(product=wanted.product.swapped())
     if wanted not in products:
         if len(products) == MAX_PRODUCTS or any(form(wanted) != form(other) for other in products):
@@ -81,5 +92,12 @@ def slot_of(products: list[Accumulated], wanted: Accumulated) -> int | None:
 
 
 def can_reduce(axes: Collection[int], products: list[Accumulated], fusion_axes: int) -> bool:
+    if products and _ragged(products[0]) is Ragged.ROWS and products[0].product.row_axis in axes:
+        return False  # its tiles start on any row, so they have no fixed places for their partials
     in_tile = (products[0].product.row_axis, products[0].product.column_axis) if products else (fusion_axes - 1,)
-    return sum(axis not in in_tile for axis in axes) <= _MAX_REDUCED_BATCH_AXES
+    is_grouped = bool(products) and _ragged(products[0]) is not Ragged.NONE  # the groups take a batch axis
+    return sum(axis not in in_tile for axis in axes) <= (0 if is_grouped else _MAX_REDUCED_BATCH_AXES)
+
+
+def _ragged(one: Accumulated) -> Ragged:
+    return one.product.groups.ragged if one.product.groups else Ragged.NONE

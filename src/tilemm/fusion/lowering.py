@@ -65,6 +65,8 @@ LOWERINGS: dict[type[Primitive], Lowering] = {
     # A product or a reduction is the kernel's own work, and is given to `emit_terms`. One over no elements is here.
     primitives.Matmul: _ZEROS,
     primitives.Gram: _ZEROS,
+    **dict.fromkeys((primitives.GroupedMatmul, primitives.GroupedGram, primitives.Gathering), _ZEROS),
+    primitives.Sorted: _ZEROS,
     primitives.Scatter: _ZEROS,
     primitives.ProductSum: _ZEROS,
     primitives.Reduce: Lowering(
@@ -76,6 +78,8 @@ LOWERED_ELSEWHERE = (
     *(primitives.Detach, primitives.CustomGradient),  # rewrites/gradient_marks.py drops them
     primitives.Assemble,  # jobs.py stores it piece by piece
     primitives.Dequantize,  # rewrites/quantized.py expands it
+    *(primitives.Dispatch, primitives.Combine),  # rewrites/routes.py expands them
+    primitives.OneExpert,  # tracing/all_experts.py replaces it
     primitives.Take,  # `emit_terms` is given its table
 )
 

@@ -7,14 +7,26 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilemm.fusion import views
-from tilemm.fusion.chain import TileProduct
+from tilemm.fusion.chain import Gather, Groups, Ragged, TileProduct
 from tilemm.fusion.emitter import Term
 from tilemm.fusion.jobs import Job, Jobs
 from tilemm.fusion.lowering import expand
 from tilemm.fusion.progress import Progress
-from tilemm.fusion.views import Access, Misfit, View
+from tilemm.fusion.views import Access, Misfit, View, Walk
 from tilemm.ir.dtypes import DType
-from tilemm.ir.primitives import Array, Gram, Position, Product, ProductSum, Reduce, Scatter, Take
+from tilemm.ir.primitives import (
+    Array,
+    Gathering,
+    Gram,
+    Grouped,
+    GroupedMatmul,
+    Position,
+    Product,
+    ProductSum,
+    Reduce,
+    Scatter,
+    Take,
+)
 from tilemm.ir.reductions import REDUCTIONS, axes_at_once
 from tilemm.ir.shapes import Shape
 
@@ -135,6 +147,8 @@ def _product(jobs: Jobs, term: Term, fusion_axes: int) -> TileProduct:
             jobs.operand(position, 0, (*batch, *summed, across)),
         )
         return TileProduct(indices, rows, depth, down.axis, across.axis, None, scatters=True)
+    if isinstance(op, Grouped):
+        return _grouped_product(jobs, term, op, summed[0])
     a_shape, b_shape = (jobs.shapes[arg] for arg in jobs.nodes[position].args)
     column = (batch.pop(),) if len(b_shape) > 1 else ()
     row = (batch.pop(),) if len(a_shape) > 1 else ()
@@ -145,3 +159,27 @@ def _product(jobs: Jobs, term: Term, fusion_axes: int) -> TileProduct:
         b_view = (*views.broadcast(tuple(batch), b_shape[:-2]), *summed, *column)
     a, b = jobs.operand(position, 0, a_view), jobs.operand(position, 1, b_view)
     return TileProduct(a, b, depth, row[0].axis if row else None, column[0].axis if column else None, op.precision)
+
+
+def _grouped_product(jobs: Jobs, term: Term, op: Grouped, summed: Walk) -> TileProduct:
+    position, (*group, row, column) = term
+    shapes = [jobs.shapes[arg] for arg in jobs.nodes[position].args]
+
+    def indexed(which: int, *others: Walk) -> Access:
+        length = shapes[which][0]
+        return jobs.operand(position, which, (views.along(views.INDEXED, length), *others))._replace(indexed=length)
+
+    gather = None
+    if isinstance(op, Gathering):
+        gather = Gather(op.side, indexed(3, views.FIXED), shapes[op.side][0])
+        op = op.product
+    if isinstance(op, GroupedMatmul):
+        ragged, a, b = Ragged.ROWS, jobs.operand(position, 0, (row, summed)), indexed(1, summed, column)
+    else:
+        ragged, a, b = (
+            Ragged.DEPTH,
+            jobs.operand(position, 0, (summed, row)),
+            jobs.operand(position, 1, (summed, column)),
+        )
+    product = TileProduct(a, b, jobs.depth(position), row.axis, column.axis, op.precision)
+    return product._replace(groups=Groups(ragged, indexed(2), gather), group_axis=group[0].axis if group else None)

@@ -28,6 +28,11 @@ class Node:
         """The arguments whose values it needs."""
         return self.op.reads(self.args)
 
+    @property
+    def needs(self) -> tuple[int, ...]:
+        """The arguments whose values it needs, or its derivative does."""
+        return self.op.needs(self.args)
+
 
 @dataclass(frozen=True)
 class Guard:

@@ -44,6 +44,7 @@ class Primitive:
     arity: ClassVar[Container[int]] = (1,)
     is_view: ClassVar[bool] = False  # it never runs: it is a way of reading its first argument
     sums: ClassVar[bool] = False  # each element needs many of an argument's, or any of them
+    is_saved: ClassVar[bool] = True  # for a backward pass, if it sums. Otherwise its arguments are.
     takes_sizes: ClassVar[bool] = False  # its shape depends on the values of its number arguments
 
     def __str__(self) -> str:
@@ -52,6 +53,9 @@ class Primitive:
     def reads(self, args: tuple[int, ...]) -> tuple[int, ...]:
         """The arguments whose values it needs. The others lend only their shapes."""
         return args
+
+    def needs(self, args: tuple[int, ...]) -> tuple[int, ...]:
+        return self.reads(args)
 
     def accepts(self, node: Typed, args: Sequence[Typed]) -> bool:
         """The type rule. It checks stored programs, so it cannot trust its own attributes."""

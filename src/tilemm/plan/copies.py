@@ -60,14 +60,14 @@ class Lines(NamedTuple):
         return builder.reserve(dtype, math.prod(shape), tuple(stride if size > 1 else 0 for size, stride in dense))
 
 
-def _pitch(length: int, dtype: DType) -> int:
+def pitch_for(length: int, dtype: DType) -> int:
     unit = (LINE_BYTES if length * dtype.size >= _LONG_ROW_BYTES else VECTOR_BYTES) // dtype.size
     return ceil_div(length, unit) * unit
 
 
 def add_realign(builder: PlanBuilder, lines: Lines) -> Tensor:
     source, batch, count, length = lines
-    pitch, config = _pitch(length, source.dtype), RealignConfig(source.dtype)
+    pitch, config = pitch_for(length, source.dtype), RealignConfig(source.dtype)
     copy = lines.reserve(builder, source.dtype, pitch)
     order = tile_order(batch, count, length, config.tile, band=1)
     parameters = pack(RealignParams(matrix(source), matrix(copy), Sizes(count, length), order))
@@ -88,7 +88,7 @@ def add_repack(builder: PlanBuilder, lines: Lines, form: Form, dtype: DType) -> 
     source, batch, count, length = lines
     padded = plane_length(length, form) // (2 if form is Form.HALVES else 1)
     if form in (Form.SAME, Form.TF32):
-        padded = pitch = _pitch(length, dtype)
+        padded = pitch = pitch_for(length, dtype)
     else:
         pitch = padded * source.dtype.size // dtype.size
     amax = _add_amax(builder, lines) if form is Form.HALVES else None

@@ -51,6 +51,11 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
         aligned = tensor.has_aligned_rows(problem.n, min(length * tensor.dtype.size, VECTOR_BYTES))
         return tensor.buffer is not None and not tensor.indexed and (problem.n % length == 0 or overruns) and aligned
 
+    def is_read_in_runs(tensor: Tensor, role: Role) -> bool:
+        if tensor.indexed:
+            return role is Role.COLUMN and _rows_come_in_runs(tensor, problem.n)
+        return role is Role.ELEMENT and comes_in_runs(tensor, RUN, tensor.has_room_after)
+
     inputs = []
     room = _FETCHED_BYTES if fetch else 0
     for tensor in problem.inputs:
@@ -59,12 +64,20 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
         fetchable = role is Role.ELEMENT and size <= room and comes_in_runs(tensor, VECTOR_BYTES // size)
         if fetchable and tensor.suits_tma(problem.m, problem.n):
             role, room = Role.FETCHED, room - size
-        elif role is Role.ELEMENT and width == RUN and comes_in_runs(tensor, RUN, tensor.has_room_after):
+        elif width == RUN and is_read_in_runs(tensor, role):
             role = Role.IN_RUNS
         inputs.append(Input(tensor.dtype, role, tensor.buffer is None, bool(tensor.indexed)))
     widths = tuple(width if comes_in_runs(result, width) else 1 for result in problem.results)
     reducers = _reducers(problem) if isinstance(problem, Problem) else ()
     return Epilogue(problem.formula, tuple(inputs), widths, reducers)
+
+
+def _rows_come_in_runs(table: Tensor, columns: int) -> bool:
+    """Of a gather that takes whole rows."""
+    assert table.indexed
+    rows = table._replace(strides=(*table.strides[:2], table.indexed[1], table.column_stride))
+    is_aligned = rows.has_aligned_rows(columns, min(RUN * table.dtype.size, VECTOR_BYTES))
+    return table.indexed[0] > 0 and columns % RUN == 0 and is_aligned
 
 
 def _reducers(problem: Problem) -> tuple[Reducer, ...]:
@@ -98,8 +111,8 @@ def reserve_partials(builder: PlanBuilder, problem: Problem, part: Part) -> list
     for merging in problem.mergings:
         strides, states = [0] * 4, 1
         for axis in sorted(range(4), key=lambda axis: (merging.reduced[axis], -axis)):
-            strides[axis] = states
-            states *= counts[axis] if merging.reduced[axis] else problem.sizes[axis]
+            size = counts[axis] if merging.reduced[axis] else problem.sizes[axis]
+            strides[axis], states = states * (size > 1), states * size
         for number in merging.reductions:
             memory = builder.reserve(UINT8, states * reducers[number].state_bytes, tuple(strides))
             found[number] = States(memory, merging.reduced)

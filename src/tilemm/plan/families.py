@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import FLOAT32, INT32, INT64, Kind
 from tilemm.kernels.common.methods import LINE_BYTES, Form, Lack, Method, method_for
 from tilemm.kernels.kernel import ceil_div
@@ -36,9 +37,12 @@ def choose_family(problem: Problem, target: Target, options: Options, precision:
     pinned, dtype = options.kernel, problem.a.dtype
 
     def method_of(family: str) -> Method | Lack:
-        return method_for(
-            family, target.generation, dtype, problem.b.dtype, problem.formula.accumulator_types[0], precision
-        )
+        accumulator_type = problem.formula.accumulator_types[0]
+        found = method_for(family, target.generation, dtype, problem.b.dtype, accumulator_type, precision)
+        needs_k_major = isinstance(found, Method) and (found.needs_k_major or found.size != dtype.size)
+        if needs_k_major and problem.ragged is Ragged.DEPTH:
+            return Lack("where groups divide K, tensor cores take only floats of 16 and 64 bits")
+        return found
 
     if pinned.kernel != "auto":
         method = method_of(pinned.kernel) if pinned.kernel in _TENSOR_RUNGS else None

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tilemm.fusion.chain import Chain, Fusion, Maths
+from tilemm.fusion.chain import Chain, Fusion, Maths, Ragged
 from tilemm.fusion.views import INDEXED, Access
 from tilemm.ir.shapes import MAX_DIMENSION, Shape
 from tilemm.kernels.kernel import ceil_div
@@ -99,7 +99,7 @@ def _fold_fusion(fusion: Fusion, places: dict[int, Place]) -> Iterator[Problem]:
             depth_strides.append([0, *(stride for size, stride in summed if size > 1)][-1])
     operands = len(tensors)
     tensors += [tensor_of(access, places, fusion.shape) for access in fusion.accesses[operands:]]
-    if not fusion.products:
+    if not fusion.products and fusion.sorts_among is None:
         for number, access in enumerate(fusion.maths.inputs):
             if access.buffer is not None:
                 tensors[number] = _with_room_noted(tensors[number], places[access.buffer], fusion.shape)
@@ -128,6 +128,9 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -
         return {"batch": (outer, inner), "m": m, "n": n, **arrays, "formula": maths.formula, "scalars": maths.scalars}
 
     products = tuple(Operands(next(tensors), next(tensors), math.prod(product.depth)) for product in fusion.products)
+    groups = fusion.groups and fusion.groups.changed(lambda _: next(tensors))
+    if groups and groups.ragged is Ragged.ROWS:
+        products = tuple(product._replace(b=_with_groups_as_inner_batches(product.b)) for product in products)
     main = fields(fusion.maths, *(axis.size for axis in axes))
     mergings = []
     for number, finish in enumerate(fusion.finishes):
@@ -139,10 +142,17 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -
             "precision": fusion.products[0].precision,
             "scatters": fusion.products[0].scatters,
             "joined": fusion.joined,
+            "groups": groups,
         }
+    main["sorts_among"] = fusion.sorts_among
     return Problem(
         **main, only_if=next(tensors, None), products=products, mergings=tuple(mergings), fixed_order=fusion.fixed_order
     )
+
+
+def _with_groups_as_inner_batches(b: Tensor) -> Tensor:
+    assert b.indexed
+    return b._replace(strides=(b.strides[0], b.indexed[1], *b.strides[2:]), indexed=None)
 
 
 def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
@@ -153,17 +163,24 @@ def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
         for number, size in enumerate(fusion.shape)
         if size > 1
     }
-    products = fusion.products
+    if fusion.sorts_among is not None:
+        *looped, rows, columns = (axes.get(number, unit) for number in range(len(fusion.shape)))
+        return [*looped, unit, unit, rows, columns]
+    products, groups = fusion.products, fusion.groups
+    of_groups = axes.pop(products[0].group_axis, unit) if groups and products[0].group_axis is not None else unit
     in_tile = (products[0].row_axis, products[0].column_axis) if products else (None, len(fusion.shape) - 1)
     row, column = (unit if number is None else axes.pop(number, unit) for number in in_tile)
 
     def can_be_rows(axis: _Axis) -> bool:
         """Any axis along which B stays the same can serve as M."""
-        return not any(axis.strides[1 : 2 * len(products) : 2]) and not any(p.scatters for p in products)
+        return not any(axis.strides[1 : 2 * len(products) : 2]) and not any(p.scatters or p.groups for p in products)
+
+    def regroups(axis: _Axis) -> bool:
+        return bool(groups and any(axis.strides[2 * len(products) :][: len(groups.arrays)]))
 
     def can_be_columns(axis: _Axis) -> bool:
         """Such as heads that were split off them."""
-        return bool(products) and column.size > 1 and not any(axis.strides[: 2 * len(products) : 2])
+        return bool(products) and column.size > 1 and not (any(axis.strides[: 2 * len(products) : 2]) or regroups(axis))
 
     batch: list[_Axis] = []
     for axis in reversed(axes.values()):
@@ -181,13 +198,10 @@ def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
     widest = max(filter(can_be_columns, batch), key=lambda axis: axis.size, default=column)
     if column.size < min(_FEWEST_COLUMNS, widest.size) and not any(column.reduced):
         batch[batch.index(widest)], column = column, widest
-    return [
-        unit,
-        unit,
-        *sorted(batch, key=lambda axis: (any(axis.reduced), can_be_columns(axis), axis.size)),
-        row,
-        column,
-    ]
+    batch.sort(key=lambda axis: (any(axis.reduced), can_be_columns(axis), axis.size))
+    if groups:  # a launch has one set of groups
+        batch += [unit, of_groups] if batch and regroups(batch[-1]) else [of_groups]
+    return [unit, unit, *batch, row, column]
 
 
 def _merge(outer: _Axis, inner: _Axis) -> _Axis | None:

@@ -19,7 +19,9 @@ _FEWEST_TILES = 1  # for each SM. With fewer, splitting K matters more, and a jo
 def stays_joined(problem: Problem, family: str, method: Method | None, sms: int, options: Options) -> bool:
     if family != "wgmma" or not method or method.span(sum(product.k for product in problem.products)):
         return False
-    never_splits = options.batch_invariant or problem.fixed_order or options.kernel.tile is not None
+    never_splits = (
+        options.batch_invariant or problem.fixed_order or bool(problem.groups) or options.kernel.tile is not None
+    )
     return never_splits or tile_count(problem, SMALL_TILE) >= _FEWEST_TILES * sms
 
 

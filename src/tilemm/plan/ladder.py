@@ -12,9 +12,10 @@ from tilemm.kernels.mma.config import MmaConfig, depths, largest_warp_tile
 from tilemm.kernels.simt.config import NaiveConfig, Operand, RegisterConfig, SharedConfig
 from tilemm.options import Config, Options
 from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
+from tilemm.plan.groups import evenly_grouped, order_of_tiles
 from tilemm.plan.launch import Launch, PlanBuilder, refusal, shared_memory_limit
 from tilemm.plan.operands import majors
-from tilemm.plan.parameters import matrix, pack, tile_order
+from tilemm.plan.parameters import matrix, pack
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.split_k import most_splits
 from tilemm.plan.target import Target
@@ -100,11 +101,13 @@ def add_mma(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) ->
 
 
 def tile_count(problem: Problem, tile: Tile) -> int:
+    problem = evenly_grouped(problem)
     return problem.batches * ceil_div(problem.m, tile[0]) * ceil_div(problem.b_rows, tile[1])
 
 
 def _largest_that_fills(problem: Problem, target: Target, tiles: list[Tile]) -> Tile:
     """The first tile that gives every SM work, and is not half empty."""
+    problem = evenly_grouped(problem)
     for tile in tiles:
         if tile_count(problem, tile) >= target.sms and 2 * problem.m > tile[0] and 2 * problem.b_rows > tile[1]:
             return tile
@@ -138,7 +141,8 @@ def _add(
     if limit:
         raise refusal(pinned, config.family, builder.target, limit)
     tile = config.tile[0], config.tile[1] // problem.spread
-    order = tile_order(problem.batch, problem.m, problem.n, tile, heads=problem.heads)
+    config = replace(config, ragged=problem.ragged)
+    order, blocks = order_of_tiles(problem, tile)
     partials = reserve_partials(builder, problem, config.part)
     operands = [params.Operands(matrix(a), matrix(b), k, problem.split_k.length) for a, b, k in problem.products]
     own = epilogue_params(epilogue, problem, partials)
@@ -148,5 +152,5 @@ def _add(
         notes.append(str(problem.split_k))
     description = f"{', '.join(notes)}\n   why: {why}"
     kernel = Kernel(config, epilogue, builder.target.generation)
-    builder.launches.append(Launch(kernel, order.count, parameters, description, config.shared_bytes))
+    builder.launches.append(Launch(kernel, blocks, parameters, description, config.shared_bytes))
     add_finishes(builder, problem, config.part, partials)

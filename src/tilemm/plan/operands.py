@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
+from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import FLOAT32, DType
 from tilemm.kernels.common.methods import Form, Method
 from tilemm.kernels.kernel import VECTOR_BYTES
@@ -17,8 +18,10 @@ from tilemm.plan.tensors import Tensor
 
 def majors(problem: Problem) -> tuple[bool, bool]:
     """For A and for B, whether to treat k as the contiguous axis. It is the same in all the products."""
+    if problem.ragged is Ragged.DEPTH:  # a group starts at any k, and a line must start on a vector
+        return False, False
     return (
-        _is_k_major([(a, k) for a, _, k in problem.products], problem.m),
+        problem.gathered_side == 0 or _is_k_major([(a, k) for a, _, k in problem.products], problem.m),
         _is_k_major([(b, k) for _, b, k in problem.products], problem.b_rows),
     )
 
@@ -41,7 +44,7 @@ def prepared(builder: PlanBuilder, problem: Problem, method: Method, by_tma: boo
     @cache
     def readable(operand: Tensor, rows: int, depth: int, k_major: bool, dtype: DType) -> Tensor:
         source, count, length = (operand, rows, depth) if k_major else (operand.transposed(), depth, rows)
-        lines = Lines.of(source, problem.batch, count, length)
+        lines = Lines.of(source, problem.operand_batch, count, length)
         if form is Form.SAME and dtype is operand.dtype:
             if source.suits_tma(count, length) and (by_tma or length * dtype.size % VECTOR_BYTES == 0):
                 return operand
@@ -57,8 +60,8 @@ def prepared(builder: PlanBuilder, problem: Problem, method: Method, by_tma: boo
     a_k_major, b_k_major = (True, True) if rewritten else majors(problem)
     products = tuple(
         Operands(
-            readable(a, problem.m, k, a_k_major, method.a),
-            readable(b, problem.b_rows, k, b_k_major, method.b),
+            a if problem.gathered_side == 0 else readable(a, problem.m, k, a_k_major, method.a),
+            b if problem.gathered_side == 1 else readable(b, problem.b_rows, k, b_k_major, method.b),
             plane_length(k, form),
         )
         for a, b, k in problem.products

@@ -34,6 +34,7 @@ def _is_plain(problem: Problem, workspace: int) -> bool:
 
 def _touches_results(problem: Problem, other: Problem) -> bool:
     operands: list[Tensor] = [operand for a, b, _ in problem.products for operand in (a, b)]
+    operands += problem.groups.arrays if problem.groups else []
     touched = {tensor.buffer for tensor in (*operands, *problem.inputs, *problem.results)}
     # An `out` may be the very array that its epilogue reads: see runtime/overlap.py.
     in_place = [one for one in other.inputs if any(one.strides == result.strides for result in other.results)]

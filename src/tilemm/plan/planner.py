@@ -11,6 +11,7 @@ from tilemm.plan import ladder
 from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.families import choose_family
 from tilemm.plan.folding import fold
+from tilemm.plan.groups import loader_can_gather, with_rows_copied
 from tilemm.plan.joined import stays_joined, taken_apart
 from tilemm.plan.launch import Plan, PlanBuilder
 from tilemm.plan.operands import prepared, rounded_to_tf32
@@ -20,6 +21,7 @@ from tilemm.plan.scatters import add_scatter
 from tilemm.plan.sm90 import ranking
 from tilemm.plan.sm90.launches import add_wgmma
 from tilemm.plan.sm90.schedules import Schedule
+from tilemm.plan.sorts import add_sort
 from tilemm.plan.split_k import add_split_k
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Layout
@@ -53,6 +55,9 @@ def plan(
 
 
 def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Chooser) -> None:
+    if problem.sorts_among is not None:
+        add_sort(builder, problem)
+        return
     if not problem.products:
         add_pointwise(builder, problem, f"{problem}, with no product")
         return
@@ -65,6 +70,8 @@ def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Choos
         for part in taken_apart(builder, problem):
             _add(builder, part, options, choose)
         return
+    if problem.gathered_side is not None and not loader_can_gather(problem, family, method):
+        problem = with_rows_copied(builder, problem)
     if method:
         problem = prepared(builder, problem, method, by_tma=family == "wgmma")
     elif precision == "tf32":

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from tilemm.fusion.chain import Joined
+from tilemm.fusion.chain import Gather, Groups, Joined, Ragged
 from tilemm.fusion.formula import Formula
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import Method, Summing
@@ -87,9 +87,11 @@ class Problem(Elementwise):
     interleaved: bool = False  # `products` has one entry, with 2 n columns: two products, column by column in turn
     split_k: SplitK = NO_SPLIT
     precision: str | None = None  # its own, which overrides the option
-    scatters: bool = False  # see fusion/chain.py, for this and the next two
+    scatters: bool = False  # see fusion/chain.py, for this and the next four
     joined: Joined | None = None
     only_if: Tensor | None = None
+    groups: Groups[Tensor] | None = None  # they are its inner batch axis, but for ragged rows see `operand_batch`
+    sorts_among: int | None = None
     head_columns: int = 0  # if its columns are those of all its heads: see sm90/heads.py
     prepared_for: Method | None = None  # once its operands are as the tensor cores read them
 
@@ -109,6 +111,29 @@ class Problem(Elementwise):
     @property
     def k(self) -> int:
         return self.products[0].k
+
+    @property
+    def ragged(self) -> Ragged:
+        return self.groups.ragged if self.groups else Ragged.NONE
+
+    @property
+    def gathered_side(self) -> int | None:
+        return self.groups.gather.side if self.groups and self.groups.gather else None
+
+    @property
+    def gather(self) -> Gather[Tensor]:
+        assert self.groups and self.groups.gather
+        return self.groups.gather
+
+    @property
+    def group_count(self) -> int:
+        assert self.groups and self.groups.sizes.indexed
+        return self.groups.sizes.indexed[0]
+
+    @property
+    def operand_batch(self) -> tuple[int, int]:
+        """With ragged rows, B has a matrix for each group along the inner axis, where all else has size 1."""
+        return (self.batch[0], self.group_count) if self.ragged is Ragged.ROWS else self.batch
 
     @cached_property
     def k_blocks(self) -> list[int]:
@@ -131,7 +156,8 @@ class Problem(Elementwise):
     @property
     def heads(self) -> int:
         """The inner batches, if they all have the same A. Their tiles are then visited as those of one wide matrix."""
-        return self.batch[1] if self.products and not any(a.strides[1] for a, _, _ in self.products) else 1
+        share_a = self.products and not self.groups and not any(a.strides[1] for a, _, _ in self.products)
+        return self.batch[1] if share_a else 1
 
     @property
     def span(self) -> int:
@@ -144,12 +170,21 @@ class Problem(Elementwise):
 
     def transposed(self) -> Problem:
         """The same work, written as the transposed result of the swapped operands."""
-        assert not self.interleaved
+        assert not self.interleaved and self.ragged is not Ragged.ROWS
+        groups = self.groups
+        if groups and groups.gather:
+            groups = groups._replace(gather=groups.gather._replace(side=1 - groups.gather.side))
         products = tuple(Operands(b, a, k) for a, b, k in self.products)
         mergings = tuple(merging.transposed() for merging in self.mergings)
         method = self.prepared_for and self.prepared_for.swapped()
         return self.with_tensors(
-            Tensor.transposed, m=self.n, n=self.m, products=products, mergings=mergings, prepared_for=method
+            Tensor.transposed,
+            m=self.n,
+            n=self.m,
+            products=products,
+            mergings=mergings,
+            prepared_for=method,
+            groups=groups,
         )
 
     def row_major(self) -> Problem:
@@ -159,7 +194,7 @@ class Problem(Elementwise):
             down = any(tensor.row_stride == 1 for tensor in full[:1])
         else:
             down = all(merging.reduced[2:] == (True, False) for merging in self.mergings)
-        return self.transposed() if down and not self.scatters else self
+        return self.transposed() if down and not self.scatters and self.ragged is not Ragged.ROWS else self
 
     def __str__(self) -> str:
         method = self.prepared_for
@@ -168,6 +203,10 @@ class Problem(Elementwise):
         sizes = (" plus " if self.joined else " and ").join(shapes) or f"{self.m}x{self.n}"
         if self.batches > 1:
             sizes = f"{self.batches} of {sizes}"
+        if self.groups:
+            along = "M" if self.ragged is Ragged.ROWS else "K"
+            gathered = "" if self.gathered_side is None else f", with {'AB'[self.gathered_side]} gathered"
+            sizes = f"{sizes}, in {self.group_count} groups along {along}{gathered},"
         if self.head_columns:
             sizes = f"{sizes}, across heads of {self.head_columns},"
         return f"{sizes} {method}" if method else sizes

@@ -7,7 +7,7 @@ may have: a product's slack, carried through what follows, and each step's own r
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,21 @@ from tilemm.errors import ShapeError
 from tilemm.ir.dtypes import DType, Kind
 from tilemm.ir.graph import Node, Program, sources, without_views
 from tilemm.ir.ops import OPS
-from tilemm.ir.primitives import Array, Convert, Pointwise, Product, Reduce, Reshape, Scatter, Take, Zeros
+from tilemm.ir.primitives import (
+    Array,
+    Combine,
+    Convert,
+    Dispatch,
+    Grouped,
+    Pointwise,
+    Product,
+    Reduce,
+    Reshape,
+    Scatter,
+    Sorted,
+    Take,
+    Zeros,
+)
 from tilemm.ir.reductions import REDUCTIONS
 from tilemm.testing import accuracy, bounds
 from tilemm.testing.bounds import Bounded
@@ -89,6 +103,16 @@ class Allowance:
             return Bounded(*(np.broadcast_to(part, args[0].value.shape).reshape(shape) for part in args[0]))
         if isinstance(op, Take):
             return bounds.taken(op, *args)
+        if isinstance(op, Sorted):
+            return Bounded(op.numpy(args[0].value, np.empty(self._sample.shape(node.args[1]))))
+        if isinstance(op, Dispatch | Combine):
+            values, error, sizes = (
+                op.numpy(np.broadcast_to(part, args[0].value.shape), args[1].value, None)
+                for part in (*args[0], np.abs(args[0].value))
+            )
+            if node.dtype.kind is Kind.FLOAT:
+                error = error + (args[1].value.shape[1] - 1) * accuracy.ulp(sizes, node.dtype.compute.numpy)
+            return self._in_range(Bounded(values, error), node.dtype.compute)
         if isinstance(op, Scatter):
             return self._in_range(bounds.scattered(op, node.dtype, args[0], args[1], shape[-2]), node.dtype.compute)
         # All others only move values, and so move their errors alike.
@@ -138,13 +162,19 @@ class Allowance:
             source = self._nodes[without_views(self._nodes, arg)]
             return operand if isinstance(source.op, Array) else self._converted(operand, source.dtype)
 
-        a, b = map(stored, node.args, operands)
+        a, b = map(stored, node.args[:2], operands)
+        groups = [operand.value for operand in operands[2:]]
+
+        def times(left: Any, right: Any) -> Any:
+            return op.numpy(left, right, *groups)
+
         sizes = [np.abs(operand.value.astype(np.float64)) for operand in (a, b)]
         error = 0.0
         if np.any(a.error) or np.any(b.error):
             a_error, b_error = (np.broadcast_to(x.error, x.value.shape) for x in (a, b))
-            error = op.numpy(a_error, sizes[1] + b_error) + op.numpy(sizes[0], b_error)
+            error = times(a_error, sizes[1] + b_error) + times(sizes[0], b_error)
         if node.dtype.kind is Kind.INTEGER:
-            return Bounded(op.numpy(a.value.astype(node.dtype.numpy), b.value.astype(node.dtype.numpy)), error)
-        slack = accuracy.slack(sizes[0], sizes[1], self._type(node).numpy, op.precision or self._precision)
-        return self._in_range(Bounded(op.numpy(a.value, b.value), error + slack), node.dtype.compute)
+            return Bounded(times(a.value.astype(node.dtype.numpy), b.value.astype(node.dtype.numpy)), error)
+        slack_of = partial(accuracy.slack, dtype=self._type(node).numpy, precision=op.precision or self._precision)
+        slack = op.in_groups(slack_of, *sizes, *groups) if isinstance(op, Grouped) else slack_of(*sizes)
+        return self._in_range(Bounded(times(a.value, b.value), error + slack), node.dtype.compute)

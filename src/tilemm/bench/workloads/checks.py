@@ -22,10 +22,10 @@ def reference(workload: Workload, inputs: Inputs) -> list[Tensor]:
     """As `inputs.run` gives them. They are kept in float32, to leave the contenders room."""
     wide = [_widened(argument) for argument in inputs.arguments]
     rows = len(wide[workload.by_rows[0]]) if workload.by_rows else 1
-    parts = []
+    parts, function = [], workload.exact_function or workload.function
     for start in range(0, rows, CHUNK_ROWS):
         chunk = slice(start, min(start + CHUNK_ROWS, rows)) if workload.by_rows else slice(None)
-        result = workload.function(*(x[chunk] if place in workload.by_rows else x for place, x in enumerate(wide)))
+        result = function(*(x[chunk] if place in workload.by_rows else x for place, x in enumerate(wide)))
         if not result.ndim:
             result = result * (len(range(rows)[chunk]) / rows)
         if result.requires_grad:

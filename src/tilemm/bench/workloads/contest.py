@@ -64,7 +64,7 @@ def _contest(
     if runs[OURS].failure:
         return {}
     for name in peers:
-        function = workload.peers[name](workload.function)
+        function = workload.peers[name](workload.peers_function or workload.function)
         runs[name] = checked(function, lenience=_PEER_LENIENCE)
         if not runs[name].failure:
             functions[name] = function

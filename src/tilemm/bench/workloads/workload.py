@@ -67,6 +67,9 @@ class Workload:
     by_rows: tuple[int, ...] = ()
     dtype: str = "bfloat16"
     peers: Mapping[str, Callable[[Function], Function]] = field(default_factory=lambda: PEERS)
+    # Where `function` calls tilemm, torch's own best way to the same result, and a plain one for float64.
+    peers_function: Function | None = None
+    exact_function: Function | None = None
 
     @property
     def shape(self) -> str:

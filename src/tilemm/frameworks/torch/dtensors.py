@@ -206,7 +206,7 @@ class _Segment:
         for position in range(max(wanted), -1, -1):
             for use in wanted.get(position, ()):
                 for argument in self._arguments(use) or ():
-                    if argument.node in self._call.nodes[position].reads:
+                    if argument.node in self._call.nodes[position].needs:
                         wanted.setdefault(argument.node, {})[argument] = None
         made: dict[_Use, int] = {}
         for position in sorted(wanted):
@@ -267,7 +267,7 @@ class _Segment:
         elif isinstance(node.op, Reshape):
             args = [made[arguments[0]], *scope.size_nodes(local_shape)]
         else:
-            args = [made[one] if one.node in node.reads else self._unread(one) for one in arguments]
+            args = [made[one] if one.node in node.needs else self._unread(one) for one in arguments]
         return scope.add(node.op, tuple(args), node.dtype, node.name)
 
     def _unread(self, use: _Use) -> int:

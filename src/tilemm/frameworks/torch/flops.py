@@ -10,7 +10,7 @@ from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 from tilemm.interop.torch_internals import active_dispatch_modes
 from tilemm.ir.graph import Program, sources
-from tilemm.ir.primitives import Product
+from tilemm.ir.primitives import GroupedGram, Product
 from tilemm.ir.shapes import Shape, infer_shapes
 
 
@@ -20,7 +20,8 @@ def count_flops(program: Program, array_shapes: Sequence[Shape]) -> Any:
     for position in sorted(sources(program.nodes, program.results)):
         node = program.nodes[position]
         if isinstance(node.op, Product):
-            total += 2 * math.prod(shapes[position]) * math.prod(node.op.depth(shapes[node.args[0]]))
+            shape = shapes[position][1:] if isinstance(node.op, GroupedGram) else shapes[position]  # they share K
+            total += 2 * math.prod(shape) * math.prod(node.op.depth(shapes[node.args[0]]))
     return total
 
 

@@ -11,6 +11,7 @@ from tilemm.fusion.rewrites.norms import move_row_scales
 from tilemm.fusion.rewrites.powers import multiply_out_powers
 from tilemm.fusion.rewrites.quantized import expand_in_chunks, expand_whole, select_parts
 from tilemm.fusion.rewrites.rewriting import with_identity
+from tilemm.fusion.rewrites.routes import expand_routes, gather_in_loaders
 from tilemm.fusion.rewrites.scales import move_scales
 from tilemm.fusion.rewrites.sized import SizedIdentity, with_sized_identity
 from tilemm.fusion.rewrites.sums import join_products
@@ -18,13 +19,13 @@ from tilemm.fusion.rewrites.transposes import merge_transposes
 from tilemm.fusion.rewrites.variances import spread_in_one_pass
 from tilemm.ir.graph import Node, Program
 from tilemm.ir.host_numbers import Numbers
-from tilemm.ir.primitives import Assemble, Product, Reduce, Take
+from tilemm.ir.primitives import Assemble, Combine, Dispatch, Product, Reduce, Take
 from tilemm.ir.primitives.quantized import Dequantize
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.values import Scope
 
 # In their order, each with what a program must have for it. They run for each new shape, and most programs need none.
-_SIZED: dict[SizedIdentity, tuple[type, int]] = {
+_SIZED: dict[SizedIdentity, tuple[type | tuple[type, ...], int]] = {
     push_gathers: (Take, 1),
     mask_products: (Take, 1),
     move_row_scales: (Reduce, 1),
@@ -33,6 +34,8 @@ _SIZED: dict[SizedIdentity, tuple[type, int]] = {
     select_parts: (Dequantize, 1),
     expand_in_chunks: (Dequantize, 1),
     expand_whole: (Dequantize, 1),
+    gather_in_loaders: (Dispatch, 1),
+    expand_routes: ((Dispatch, Combine), 1),
     join_products: (Product, 2),
 }
 

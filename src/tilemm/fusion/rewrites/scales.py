@@ -17,14 +17,14 @@ from tilemm.fusion.rewrites.rewriting import constant_of, literal, pointwise
 from tilemm.ir.builder import Graph
 from tilemm.ir.dtypes import BFLOAT16, FLOAT32, FLOAT64
 from tilemm.ir.graph import Node
-from tilemm.ir.primitives import Array, Convert, Pointwise, Product
+from tilemm.ir.primitives import Array, Convert, Grouped, Pointwise, Product
 
 _MULTIPLY, _DIVIDE, _NEGATE = Pointwise("multiply"), Pointwise("divide"), Pointwise("negative")
 _MOST_GROWTH = 2**16  # float32 has this much more room below than bfloat16. In wider types, it costs under 1e-33.
 
 
 def move_scales(graph: Graph, node: Node) -> int | None:
-    if not isinstance(node.op, Product):
+    if not isinstance(node.op, Product) or isinstance(node.op, Grouped):  # whose zeros no scale may touch
         return None
     (a, a_scalings), (b, b_scalings) = (_unscaled(graph, operand) for operand in node.args)
     value = graph.intern(replace(node, args=(a, b)))

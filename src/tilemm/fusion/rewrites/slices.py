@@ -12,7 +12,7 @@ from typing import Any
 
 from tilemm.ir.builder import Builder
 from tilemm.ir.graph import Node
-from tilemm.ir.primitives import Convert, Detach, Index, Matmul, Pointwise, Reduce
+from tilemm.ir.primitives import Convert, Detach, GroupedMatmul, Index, Matmul, Pointwise, Reduce
 from tilemm.ir.shapes import Shape
 from tilemm.ir.subscripts import WHOLE
 
@@ -27,14 +27,14 @@ def push_slices(builder: Builder, results: Sequence[int]) -> list[int]:
         return (WHOLE,) * nodes[position].ndim
 
     def passes_on(node: Node) -> bool:
-        return isinstance(node.op, Pointwise | Convert | Detach | Matmul)
+        return isinstance(node.op, Pointwise | Convert | Detach | Matmul | GroupedMatmul)
 
     def needs(position: int, cut: Cut) -> list[tuple[int, Cut] | None]:
         """What it takes of each argument. None for a number, and for a node that only lends its shape."""
         node = nodes[position]
         if isinstance(node.op, Index) and passes_on(nodes[node.args[0]]):
             return [(node.args[0], tuple(_as_slice(entry) for entry in node.op.subscripts if entry is not None))]
-        pointwise = passes_on(node) and not isinstance(node.op, Matmul)
+        pointwise = passes_on(node) and not isinstance(node.op, Matmul | GroupedMatmul)
         return [
             (arg, _broadcast(cut, shapes[position], shapes[arg]) if pointwise else whole(arg))
             if not nodes[arg].dtype.is_number and (arg in node.reads or isinstance(node.op, Reduce))
@@ -63,7 +63,10 @@ def push_slices(builder: Builder, results: Sequence[int]) -> list[int]:
                 continue
             if isinstance(node.op, Matmul):
                 args = list(map(sliced, args, _operand_cuts(cut, shapes[position], *(shapes[arg] for arg in args))))
+            if isinstance(node.op, GroupedMatmul):  # its groups count from the first row, so only columns can move
+                args[1] = sliced(args[1], (WHOLE, WHOLE, cut[1]))
             remade = builder.add(node.op, tuple(args), node.dtype, node.name)
+            remade = sliced(remade, (cut[0], WHOLE)) if isinstance(node.op, GroupedMatmul) else remade
             made[position, cut] = remade if passes_on(node) else sliced(remade, cut)
     return [made[result, whole(result)] for result in results]
 

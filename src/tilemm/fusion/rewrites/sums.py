@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tilemm.fusion.rewrites.sized import Uses, args_of, keeps_values, node_of, remade
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.ir.graph import without_views
-from tilemm.ir.primitives import Convert, Matmul, Pointwise, Product, ProductSum, Reshape
+from tilemm.ir.primitives import Convert, Gram, GroupedMatmul, Matmul, Pointwise, ProductSum, Reshape
 from tilemm.ir.values import NumberValue
 
 MAX_TERMS = 4  # each has two tensor maps among the kernel's parameters
@@ -32,7 +32,7 @@ def join_products(value: Any, uses: Uses) -> Any:
     second = _terms(args[1], uses) if op == _ADD else [_Term(args[1], value.scope.wrap(value.scope.literal(-1)))]
     terms = [*_terms(args[0], uses), *second]
     products = [term for term in terms if _can_join(term.value, value, uses)]
-    products = [term for term in products if args_of(term.value)[0].type_ is args_of(products[0].value)[0].type_]
+    products = [term for term in products if _kind_of(term.value) == _kind_of(products[0].value)]
     joined = [*[term for term in products if term.scale is not None][:1], *(t for t in products if t.scale is None)]
     if not 1 < len(joined) <= MAX_TERMS:
         return None
@@ -85,11 +85,16 @@ def _unfolded(reshaped: Any, uses: Uses) -> Any:
     return (product + bias[0]).retyped(reshaped.type_) if bias else product
 
 
+def _kind_of(product: Any) -> tuple[Any, ...]:
+    """Its operands' type, and any groups."""
+    return args_of(product)[0].type_, node_of(product).args[2:]
+
+
 def _can_join(term: Any, total: Any, uses: Uses) -> bool:
     op, nodes = node_of(term).op, term.scope.nodes
-    if not isinstance(op, Product) or term.sizes != total.sizes or not uses.only_one(term):
+    if not isinstance(op, Matmul | Gram | GroupedMatmul) or term.sizes != total.sizes or not uses.only_one(term):
         return False
     operands = [nodes[without_views(nodes, arg.node)] for arg in args_of(term)]
     is_chunked = any(operand.op == Convert(chunked=True) for operand in operands)
-    are_matrices = all(arg.ndim > 1 and 0 not in arg.sizes for arg in args_of(term))
+    are_matrices = all(arg.ndim > 1 and 0 not in arg.sizes for arg in args_of(term)[:2])
     return are_matrices and operands[0].dtype.size == 2 and not (is_chunked or op.recomputed)

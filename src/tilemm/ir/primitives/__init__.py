@@ -15,9 +15,11 @@ from tilemm.ir.primitives.elementwise import (
     Upstream,
 )
 from tilemm.ir.primitives.gathers import Scatter, Take
+from tilemm.ir.primitives.groups import Gathering, Grouped, GroupedGram, GroupedMatmul
 from tilemm.ir.primitives.inputs import Array, Input, Literal, Number, Size, Zeros
 from tilemm.ir.primitives.places import Assemble, Index, Reshape, Transpose
 from tilemm.ir.primitives.quantized import Dequantize
+from tilemm.ir.primitives.routing import Combine, Dispatch, OneExpert, Sorted
 from tilemm.ir.primitives.sums import PRECISIONS, Gram, Matmul, Product, ProductSum, Reduce
 from tilemm.ir.primitives.table import PRIMITIVES
 
@@ -27,18 +29,25 @@ __all__ = [
     "Array",
     "Assemble",
     "Broadcast",
+    "Combine",
     "Convert",
     "CustomGradient",
     "Dequantize",
     "Detach",
+    "Dispatch",
     "Elementwise",
+    "Gathering",
     "Gram",
+    "Grouped",
+    "GroupedGram",
+    "GroupedMatmul",
     "Guessed",
     "Index",
     "Input",
     "Literal",
     "Matmul",
     "Number",
+    "OneExpert",
     "Pointwise",
     "Position",
     "Product",
@@ -47,6 +56,7 @@ __all__ = [
     "Reshape",
     "Scatter",
     "Size",
+    "Sorted",
     "Take",
     "Transpose",
     "Upstream",

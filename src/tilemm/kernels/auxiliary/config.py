@@ -59,6 +59,26 @@ class ScatterConfig(PointwiseConfig):
 
 
 @dataclass(frozen=True)
+class SortConfig(KernelConfig):
+    family = "sort"
+    header = "auxiliary/sort.cuh"
+    struct = "Sort"
+
+    ids: DType
+
+    @property
+    def threads(self) -> int:
+        return 256
+
+    @property
+    def shared_bytes(self) -> int:
+        return 4 * (2 * self.threads + self.threads // WARP_SIZE)
+
+    def constants(self) -> dict[str, Constant]:
+        return {"Id": self.ids, "shared_bytes": self.shared_bytes}
+
+
+@dataclass(frozen=True)
 class FinishConfig(KernelConfig):
     family = "finish"
     header = "auxiliary/finish.cuh"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Annotated
 
-from tilemm.kernels.common.params import Matrix, Sizes, TileOrder
+from tilemm.kernels.common.params import Address, Divisor, Matrix, Sizes, TileOrder
 from tilemm.kernels.structs import U32, U64, Struct
 
 
@@ -27,6 +27,23 @@ class ScatterParams(Struct):
     sizes: Sizes
     order: TileOrder
     epilogue: Annotated[Struct, "Epilogue"]
+
+
+@dataclass
+class SortParams(Struct):
+    ids: Annotated[Matrix, "Matrix<typename Cfg::Id>"]
+    row_of_choice: Annotated[Address, "u32*"]
+    choice_of_row: Annotated[Address, "u32*"]
+    token_of_row: Annotated[Address, "u32*"]
+    expert_of_row: Annotated[Address, "u32*"]
+    sizes: Annotated[Address, "u32*"]
+    counts: Annotated[Address | None, "u32*"]  # [chunk][expert]
+    per_token: Divisor
+    choices: U32
+    chunk: U32
+    chunks: U32
+    experts: U32
+    only_counts: U32
 
 
 @dataclass

@@ -58,6 +58,25 @@ struct Fetched : Matrix<T> {};
 template <class T>
 struct InRuns : Matrix<T> {};
 
+template <class T>
+struct PlaceInRun {
+  const T* run;
+  int number;
+};
+
+// A table that has such runs wherever an index leads. If a run has one index, the compiler makes one load of it.
+template <class T>
+struct TableInRuns : Table<T> {
+  template <class Wide>
+  TM_DEVICE Wide take(PlaceInRun<T> first, i64 index, Wide missing) const {
+    const u64 position = from_the_start(index, this->size);
+    const bool exists = position < u64(this->size);
+    const T* run = first.run + i64(exists ? position : 0) * this->stride;
+    const Wide found = widen(ptx::load_global(reinterpret_cast<const Vector<T, 4>*>(run)).at[first.number]);
+    return exists ? found : missing;
+  }
+};
+
 // A result. One store can hold `Width` neighbours of a row.
 template <class T, int Width>
 struct Result : Matrix<T> {};

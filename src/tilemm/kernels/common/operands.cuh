@@ -1,6 +1,6 @@
-// The parameters of every kernel that reads its operands through pointers.
+// The parameters of every kernel that reads its operands through pointers, and one block's share of them.
 #pragma once
-#include "common/tile_order.cuh"
+#include "common/groups.cuh"
 
 namespace tilemm {
 
@@ -14,6 +14,50 @@ struct Operands {
 };
 
 template <class Cfg, class Epilogue, int MainLoops = Epilogue::products>
-struct PointerParams { TM_FIELDS(PointerParams); };
+struct PointerParams {
+  using Order = Choose<Cfg::ragged == Ragged::none, TileOrder, GroupedOrder>;
+  TM_FIELDS(PointerParams);
+};
+
+// A tile, and the problem as that tile sees it: with groups, the rows or the depth end where its group does.
+template <class Cfg, int MainLoops>
+struct Share {
+  Tile tile;
+  Sizes sizes;
+  Operands<Cfg> operands[MainLoops];
+  bool exists;  // the grid has blocks for the most tiles that ragged rows could have
+
+  // A sum of no terms needs no main loop. Only groups have such sums.
+  TM_DEVICE bool has_terms() const { return Cfg::ragged == Ragged::none || operands[0].k > 0; }
+};
+
+// The opening of such a kernel.
+template <class Cfg, class Epilogue, int MainLoops>
+TM_DEVICE Share<Cfg, MainLoops> begin_share(const PointerParams<Cfg, Epilogue, MainLoops>& p) {
+  Share<Cfg, MainLoops> own{{}, p.sizes, {}, true};
+#pragma unroll
+  for (int i = 0; i < MainLoops; ++i) own.operands[i] = p.operands[i];
+  if constexpr (Cfg::ragged == Ragged::none) {
+    own.tile = begin_block(p.order);
+  } else if constexpr (Cfg::ragged == Ragged::rows) {
+    begin_block(p.order.tiles);
+    RowTiles tiles(p.order);
+    own.exists = tiles.reach(ptx::block_index());
+    if (own.exists) own.tile = tiles.locate(ptx::block_index());
+    own.sizes.m = tiles.end_of_rows();
+#pragma unroll
+    for (int i = 0; i < MainLoops; ++i) own.operands[i].k *= !tiles.is_past_the_groups();
+  } else {
+    static_assert(MainLoops == 1);
+    own.tile = begin_block(p.order.tiles);
+    Group group;
+    group.move_to(p.order.groups, own.tile.batch.inner);
+    Operands<Cfg>& operands = own.operands[0];
+    operands.a.data = operands.a.at({}, 0, group.start);
+    operands.b.data = operands.b.at({}, 0, group.start);
+    operands.k = group.end - group.start;
+  }
+  return own;
+}
 
 }  // namespace tilemm

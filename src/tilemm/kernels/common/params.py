@@ -106,6 +106,22 @@ class TileOrder(Struct):
 
 
 @dataclass
+class Groups(Struct):
+    sizes: Annotated[Address, "const u8*"]
+    stride: I64  # in bytes
+    are_wide: U32  # 1 for int64, and 0 for int32
+    count: U32
+    length: U32  # of the axis that they divide
+
+
+@dataclass
+class GroupedOrder(Struct):
+    tiles: TileOrder
+    groups: Groups
+    tile_rows: Divisor
+
+
+@dataclass
 class Operands(Struct):
     a: Annotated[Matrix, "Matrix<typename Cfg::A>"]  # m x k
     b: Annotated[Matrix, "Matrix<typename Cfg::B>"]  # n x k: both have k along their rows, so one loader serves both
@@ -117,5 +133,5 @@ class Operands(Struct):
 class PointerParams(Struct):
     operands: Annotated[Sequence[Operands], "Operands<Cfg>", "MainLoops"]
     sizes: Sizes
-    order: TileOrder
+    order: Annotated[Struct, "Order"]
     epilogue: Annotated[Struct, "Epilogue"]

@@ -51,7 +51,9 @@ class Input:
     @property
     def held(self) -> str:
         """The type in which it waits for the maths."""
-        return f"const {self.dtype.cuda}*" if self.is_table else self.dtype.cuda
+        if not self.is_table:
+            return self.dtype.cuda
+        return f"PlaceInRun<{self.dtype.cuda}>" if self.role is Role.IN_RUNS else f"const {self.dtype.cuda}*"
 
 
 class Reducer(NamedTuple):
@@ -192,7 +194,7 @@ class Epilogue:
             before = [other.dtype.size for other in self.inputs[:number] if other.role is Role.FETCHED]
             return f"Fetched<{spec.dtype.cuda}, {len(before)}, {sum(before)}>"
         if spec.role is Role.IN_RUNS:
-            return f"InRuns<{spec.dtype.cuda}>"
+            return f"{'Table' * spec.is_table}InRuns<{spec.dtype.cuda}>"
         return f"{'Position' if spec.is_position else 'Table' if spec.is_table else 'Matrix'}<{spec.dtype.cuda}>"
 
     def _loaders(self) -> list[str]:
@@ -267,6 +269,10 @@ class Epilogue:
 
     def _cost_of(self, number: int) -> int:
         step = self.formula.steps[number]
+        if step.op == "gather" and self.inputs[int(step.detail)].role is Role.IN_RUNS:
+            return 2
+        if step.op == "convert" and step.dtype.kind is self._operand_type(step).kind is Kind.INTEGER:
+            return 1
         if step.op not in OPS:
             return {"input": 1, "gather": 12, "convert": 4, "product": 3 * len(step.args)}.get(step.op, 0)
         if self._uses_fast(number):

@@ -16,6 +16,11 @@ TM_DEVICE T read_in_run(const InRuns<T>& input, Sizes sizes, Batch batch, u32 ro
   return ptx::load_global(reinterpret_cast<const Vector<T, 4>*>(run)).at[i];
 }
 
+template <class T>
+TM_DEVICE PlaceInRun<T> read_in_run(const TableInRuns<T>& table, Sizes sizes, Batch batch, u32 row, u32 first, int i) {
+  return {table.load(batch, row, 0) + smaller(first, sizes.n - 4), i};
+}
+
 // `Layout` is as in warp_reductions.cuh, with patches 4 columns wide. `acc(i, j)` gives the Accumulators of
 // the thread's i-th row and j-th column. Positions outside the matrix read its edge, and their values go nowhere.
 template <class Layout, class Epilogue, class Accumulators>

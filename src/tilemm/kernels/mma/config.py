@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilemm.fusion.chain import Ragged
 from tilemm.kernels.common.methods import Method
 from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, KernelConfig, Part
 from tilemm.kernels.structs import Constant
@@ -34,6 +35,7 @@ class MmaConfig(KernelConfig):
     b_k_major: bool
     interleaved: bool = False  # two products are the even and the odd columns of the tile
     span: int = 0
+    ragged: Ragged = Ragged.NONE
 
     @property
     def warp_tile(self) -> tuple[int, int]:
@@ -82,5 +84,5 @@ class MmaConfig(KernelConfig):
             **self.method.constants(),
             **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
             **{"stages": self.stages, "shared_bytes": self.shared_bytes},
-            **{"interleaved": self.interleaved, "span": self.span},
+            **{"interleaved": self.interleaved, "span": self.span, "ragged": self.ragged},
         }

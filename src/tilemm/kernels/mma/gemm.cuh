@@ -127,19 +127,24 @@ struct MmaGemm {
 
   static TM_DEVICE void run(const Params& p) {
     u8* const shared = ptx::shared_memory();
-    const Tile tile = begin_block(p.order);
+    const auto own = begin_share(p);
+    if (!own.exists) return;
+    const Tile tile = own.tile;
     const u32 warp = ptx::thread_index() / kWarpSize;
     constexpr int warps_across = Cfg::block_n / Cfg::warp_n;
     const u32 row = warp / warps_across * Cfg::warp_m, column = warp % warps_across * Cfg::warp_n;
 
     Accumulators acc;
     const Place at{
-        {p.sizes.m, kSpread * p.sizes.n}, {tile.batch, tile.row, kSpread * tile.column}, row, column, shared};
-    for_each_index<kMainLoops>(
-        [&](auto loop) { sum_product<loop.value * kLoopAccumulators>(acc, p.operands[loop.value], at); });
+        {own.sizes.m, kSpread * own.sizes.n}, {tile.batch, tile.row, kSpread * tile.column}, row, column, shared};
+    for_each_index<kMainLoops>([&](auto loop) {
+      constexpr int first = loop.value * kLoopAccumulators;
+      if (own.has_terms()) sum_product<first>(acc, own.operands[loop.value], at);
+      else clear_accumulators<first, kLoopAccumulators>(acc);
+    });
 
     using Finisher = FragmentEpilogue<Epilogue, kStrips, kStripRows, Cfg::warp_n / kSpread>;
-    Finisher finisher(p.epilogue, p.sizes, {tile.batch, tile.row + row, tile.column + column / kSpread});
+    Finisher finisher(p.epilogue, own.sizes, {tile.batch, tile.row + row, tile.column + column / kSpread});
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       if constexpr (Cfg::interleaved) separate_columns(acc[strip]);

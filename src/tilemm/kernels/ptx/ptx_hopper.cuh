@@ -71,6 +71,11 @@ TM_DEVICE void mbarrier_arrive_expect(Mbarrier* bar, u32 bytes) {
                : "memory");
 }
 
+// Arrives once all this thread's copies by copy_async have landed.
+TM_DEVICE void mbarrier_arrive_after_copies(Mbarrier* bar) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(bar)) : "memory");
+}
+
 // Waits until the phase with this parity has ended. On a new barrier, parity 1 passes at once.
 TM_DEVICE void mbarrier_wait(Mbarrier* bar, u32 parity) {
   asm volatile("{ .reg .pred done;\n"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import DType
 from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part
 from tilemm.kernels.structs import Constant
@@ -31,6 +32,7 @@ class NaiveConfig(KernelConfig):
     b: Operand
     accumulator_type: DType
     state_bytes: int = 0  # of the largest reduction
+    ragged: Ragged = Ragged.NONE
 
     @property
     def threads(self) -> int:
@@ -56,7 +58,7 @@ class NaiveConfig(KernelConfig):
             **dict(zip(("block_m", "block_n", "block_k"), self.tile, strict=True)),
             **{"A": self.a.dtype, "a_k_major": self.a.k_major, "a_wide": self.a.wide},
             **{"B": self.b.dtype, "b_k_major": self.b.k_major, "b_wide": self.b.wide},
-            "shared_bytes": self.shared_bytes,
+            **{"shared_bytes": self.shared_bytes, "ragged": self.ragged},
         }
 
 

@@ -20,16 +20,18 @@ struct NaiveGemm {
 
   static TM_DEVICE void run(const Params& p) {
     u8* const shared = Epilogue::reductions ? ptx::shared_memory() : nullptr;
-    const Tile tile = begin_block(p.order);
+    const auto own = begin_share(p);
+    if (!own.exists) return;
+    const Tile tile = own.tile;
     const u32 row = tile.row + ptx::thread_index() / Cfg::block_n;
     const u32 column = tile.column + ptx::thread_index() % Cfg::block_n;
 
     typename Epilogue::Accumulators acc = {};
-    if (row < p.sizes.m && column < p.sizes.n) {
+    if (row < own.sizes.m && column < own.sizes.n) {
 #pragma unroll
-      for (int i = 0; i < Epilogue::products; ++i) acc.at[i] = multiply(p.operands[i], tile.batch, row, column);
+      for (int i = 0; i < Epilogue::products; ++i) acc.at[i] = multiply(own.operands[i], tile.batch, row, column);
     }
-    finish_element<Cfg::block_m, Cfg::block_n>(p.epilogue, p.sizes, tile, acc, shared);
+    finish_element<Cfg::block_m, Cfg::block_n>(p.epilogue, own.sizes, tile, acc, shared);
   }
 };
 

@@ -98,20 +98,23 @@ struct RegisterGemm {
 
   static TM_DEVICE void run(const Params& p) {
     Buffer* buffers = reinterpret_cast<Buffer*>(ptx::shared_memory());
-    const Tile tile = begin_block(p.order);
+    const auto own = begin_share(p);
+    if (!own.exists) return;
+    const Tile tile = own.tile;
     constexpr int warps_across = Cfg::block_n / WarpLayout::columns;
     const u32 warp = ptx::thread_index() / kWarpSize;
     const u32 row = warp / warps_across * WarpLayout::rows, column = warp % warps_across * WarpLayout::columns;
 
     Accumulator acc[Epilogue::products][8][8] = {};
 #pragma unroll
-    for (int i = 0; i < Epilogue::products; ++i) {
+    for (int i = 0; i < Epilogue::products && own.has_terms(); ++i) {
       if (i > 0) ptx::sync_block();  // the first product's buffers are free
-      multiply(acc[i], p.operands[i], p.sizes, tile, row + WarpLayout::row(0), column + WarpLayout::column(0),
+      multiply(acc[i], own.operands[i], own.sizes, tile, row + WarpLayout::row(0), column + WarpLayout::column(0),
                buffers);
     }
 
-    finish_runs<WarpLayout>(p.epilogue, p.sizes, {tile.batch, tile.row + row, tile.column + column}, [&](int i, int j) {
+    const Tile origin{tile.batch, tile.row + row, tile.column + column};
+    finish_runs<WarpLayout>(p.epilogue, own.sizes, origin, [&](int i, int j) {
       return typename Epilogue::Accumulators{{acc[0][i][j], acc[Epilogue::products - 1][i][j]}};
     });
   }

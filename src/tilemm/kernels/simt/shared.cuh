@@ -50,12 +50,14 @@ struct SharedGemm {
 
   static TM_DEVICE void run(const Params& p) {
     u8* const shared = ptx::shared_memory();
-    const Tile tile = begin_block(p.order);
+    const auto own = begin_share(p);
+    if (!own.exists) return;
+    const Tile tile = own.tile;
     typename Epilogue::Accumulators acc;
 #pragma unroll
     for (int i = 0; i < Epilogue::products; ++i)
-      acc.at[i] = multiply(p.operands[i], p.sizes, tile, *reinterpret_cast<Shared*>(shared));
-    finish_element<Cfg::block_m, Cfg::block_n>(p.epilogue, p.sizes, tile, acc, shared);
+      acc.at[i] = multiply(own.operands[i], own.sizes, tile, *reinterpret_cast<Shared*>(shared));
+    finish_element<Cfg::block_m, Cfg::block_n>(p.epilogue, own.sizes, tile, acc, shared);
   }
 };
 

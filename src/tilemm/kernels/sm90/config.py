@@ -8,6 +8,7 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import NamedTuple
 
+from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import DType, Kind
 from tilemm.kernels.common.methods import LINE_BYTES, Method, Summing
 from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part, ceil_div
@@ -25,6 +26,11 @@ _MAIN_LOOPS = {  # the header, and the struct
     Summing.PROMOTED: ("promoting_loop", "PromotingLoop"),
     Summing.HALVES: ("promoting_loop", "PromotingLoop"),
     Summing.BYTES: ("byte_plane_loop", "BytePlaneLoop"),
+}
+_SCHEDULERS = {
+    Ragged.NONE: ("dense_scheduler", "DenseScheduler"),
+    Ragged.ROWS: ("ragged_rows", "RaggedRowsScheduler"),
+    Ragged.DEPTH: ("ragged_depth", "RaggedDepthScheduler"),
 }
 
 # Registers of a thread. A block of three warpgroups starts with an even share, and the consumers then take more.
@@ -146,6 +152,8 @@ class WgmmaConfig(KernelConfig):
     fetched_bytes: int
     terms: Terms = ONE_TERM
     heads: Heads = NO_HEADS
+    ragged: Ragged = Ragged.NONE
+    gathered_side: int | None = None  # 0 for A
     span: int = 0
     conditional: bool = False
 
@@ -200,13 +208,18 @@ class WgmmaConfig(KernelConfig):
         return _GROWN_SHARE if spares_producers else _LARGEST_SHARE
 
     @property
+    def producers_have_the_least(self) -> bool:
+        return self.registers == _LARGEST_SHARE
+
+    @property
     def moves_registers(self) -> bool:
         return self.tiling.consumers == 2 and self.registers > _EVEN_SHARE
 
     @property
     def threads(self) -> int:
-        # Only a whole warpgroup can give its registers away.
-        return (self.tiling.warps + (GROUP_WARPS if self.moves_registers else _PRODUCER_WARPS)) * WARP_SIZE
+        # Only a whole warpgroup can give its registers away, and a loader that gathers needs two warps.
+        is_whole = self.moves_registers or self.gathered_side is not None
+        return (self.tiling.warps + (GROUP_WARPS if is_whole else _PRODUCER_WARPS)) * WARP_SIZE
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -246,6 +259,7 @@ class WgmmaConfig(KernelConfig):
             },
             **{"main_loops": self.products.loops, "tile_n": self.tile_n, "span": self.span},
             **{"head_columns": self.heads.columns, "heads_share_fetches": self.heads.share_fetches},
+            **{"ragged": self.ragged, "gathers": self.gathered_side is not None},
             **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
         }
 
@@ -254,15 +268,20 @@ class WgmmaConfig(KernelConfig):
         return ("joined", "ScalingLoop") if self.terms.first_is_scaled else _MAIN_LOOPS[self.method.summing]
 
     def headers(self) -> list[str]:
-        parts = ["dense_scheduler", "tma_loader", self._main_loop[0], "epilogue"]
+        parts = [_SCHEDULERS[self.ragged][0], "tma_loader", self._main_loop[0], "epilogue"]
+        parts += ["gathering_loader"] * (self.gathered_side is not None)
         parts += ["joined"] * (self.terms.number > 1) + ["conditional_scheduler"] * self.conditional
         return [self.header, *(f"sm90/{part}.cuh" for part in parts)]
 
     def instance(self, has_epilogue: bool) -> str:
-        loaders = [f"TmaLoader<Cfg, Shared{operand}<Cfg>>" for operand in "AB"]
+        depth = ", RaggedDepth" * (self.ragged is Ragged.DEPTH)
+        loaders = [f"TmaLoader<Cfg, Shared{operand}<Cfg>{depth}>" for operand in "AB"]
+        if (side := self.gathered_side) is not None:
+            loaders[side] = f"GatheringLoader<Cfg, Shared{'AB'[side]}<Cfg>>"
         if self.terms.number > 1:
             loaders = [f"JoinedLoader<Cfg, {loader}>" for loader in loaders]
-        scheduler = "ConditionalScheduler<DenseScheduler<Cfg>>" if self.conditional else "DenseScheduler<Cfg>"
+        scheduler = f"{_SCHEDULERS[self.ragged][1]}<Cfg>"
+        scheduler = f"ConditionalScheduler<{scheduler}>" if self.conditional else scheduler
         parts = scheduler, *loaders, f"{self._main_loop[1]}<Cfg>", "WarpEpilogue<Cfg, Epilogue>"
         return f"{self.struct}<Cfg, {', '.join(parts)}>"
 

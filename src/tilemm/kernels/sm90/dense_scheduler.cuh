@@ -8,18 +8,18 @@ template <class Cfg>
 class DenseScheduler {
  public:
   using Params = TileOrder;
+  static constexpr bool is_ragged = false;
 
-  TM_DEVICE DenseScheduler(const Params& order, const SplitK& split_k, Multicast multicast)
-      : order_(order), split_k_(split_k), multicast_(multicast), index_(ptx::cluster_index()) {}
+  TM_DEVICE DenseScheduler(const Params& order, const Sizes& sizes, const SplitK& split_k, Multicast multicast)
+      : order_(order), sizes_(sizes), split_k_(split_k), multicast_(multicast), index_(ptx::cluster_index()) {}
 
   TM_DEVICE bool done() const { return index_ >= order_.count; }
+  TM_DEVICE const Sizes& sizes() const { return sizes_; }
   TM_DEVICE void advance() { index_ += ptx::cluster_count(); }
 
   TM_DEVICE Work current() const {
     const u32 rank = ptx::rank_in_cluster();
-    Tile tile = order_.locate(index_);
-    tile.row += multicast_.b * rank * Cfg::block_m;
-    tile.column += multicast_.a * rank * Cfg::tile_n;
+    const Tile tile = multicast_.own_tile<Cfg>(order_.locate(index_));
     const u32 split = split_k_.splits == 1 ? 0 : split_k_.cluster_splits.value > 1 ? rank : tile.batch.outer;
     const u32 k_blocks = split_k_.k_blocks, longer = split_k_.longer_splits;
     return {tile, split, k_blocks + (split < longer), k_blocks * split_k_.splits + longer};
@@ -27,6 +27,7 @@ class DenseScheduler {
 
  private:
   const Params& order_;
+  const Sizes& sizes_;
   const SplitK& split_k_;
   const Multicast multicast_;
   u32 index_;

@@ -57,7 +57,8 @@ class WarpEpilogue {
         // A last, narrower panel does not fill the tensor map's box.
         constexpr int own = Fragments::blocks_in(panel) == kPanelBlocks ? 1 << which.value : 0;
         if constexpr (Cfg::tma_results & own)
-          writer_.write_by_tma(result_maps_[which.value], results, fragments.corner(strip, panel));
+          writer_.template write_by_tma<Cfg::ragged == Ragged::rows>(epilogue_.result(which), result_maps_[which.value],
+                                                                     results, fragments.corner(strip, panel));
         else if constexpr (Cfg::row_results & own)
           writer_.write_by_rows(epilogue_.result(which), results, fragments.corner(strip, panel));
         else

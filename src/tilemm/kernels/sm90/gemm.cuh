@@ -9,6 +9,7 @@
 // This file has only the roles. The work is done by four parts, which config.py chooses, and which know nothing of
 // each other. parts.cuh says what each must do.
 #pragma once
+#include "common/methods.cuh"
 #include "sm90/cluster_split_k.cuh"
 #include "sm90/pipeline.cuh"
 
@@ -51,8 +52,10 @@ struct WgmmaGemm {
       barriers.epilogues[warp].initialise();
       ptx::fence_mbarrier_init();
     } else if (warp == kConsumerWarps && ptx::elect_one()) {
-      for (const TensorMap& map : p.a_maps) ptx::prefetch_map(&map);
-      for (const TensorMap& map : p.b_maps) ptx::prefetch_map(&map);
+      if constexpr (LoaderA::uses_tma)
+        for (const TensorMap& map : p.a_maps) ptx::prefetch_map(&map);
+      if constexpr (LoaderB::uses_tma)
+        for (const TensorMap& map : p.b_maps) ptx::prefetch_map(&map);
       if constexpr (TileEpilogue::uses_tma)
         for (const TensorMap& map : p.epilogue_maps) ptx::prefetch_map(&map);
     }
@@ -62,12 +65,13 @@ struct WgmmaGemm {
 
     if (warp >= kConsumerWarps) {
       if constexpr (Cfg::consumer_registers) ptx::shrink_registers<Cfg::producer_registers>();
-      if (warp == kConsumerWarps && ptx::elect_one()) {
-        produce(p, pipeline, LoaderA(p.a, p.a_maps, p.sizes, p.split_k));
+      const u32 operand = (warp - kConsumerWarps) % 2, loaders_warp = (warp - kConsumerWarps) / 2;
+      if (operand == 0 && LoaderA::takes_part(loaders_warp)) {
+        produce<LoaderA>(p, pipeline, p.a, p.a_maps, loaders_warp);
         // A block must outlive the other's last arrivals on its barriers.
         if (p.multicast().any()) pipeline.drain();
-      } else if (warp == kConsumerWarps + 1 && ptx::elect_one()) {
-        produce(p, pipeline, LoaderB(p.b, p.b_maps, p.sizes, p.split_k));
+      } else if (operand == 1 && LoaderB::takes_part(loaders_warp)) {
+        produce<LoaderB>(p, pipeline, p.b, p.b_maps, loaders_warp);
         if (ptx::block_index() == 0) ptx::wait_for_previous_kernel();  // even where it overlapped that
       }
     } else {
@@ -77,30 +81,37 @@ struct WgmmaGemm {
   }
 
   template <class Loader>
-  static TM_DEVICE void produce(const Params& p, Pipeline<Cfg>& pipeline, const Loader loader) {
-    Scheduler scheduler(p.scheduler, p.split_k, p.multicast());
+  static TM_DEVICE void produce(const Params& p, Pipeline<Cfg>& pipeline, const typename Loader::Params& own,
+                                const TensorMap* maps, u32 warp) {
+    if constexpr (Scheduler::is_ragged) p.await_inputs();
+    Scheduler scheduler(p.scheduler, p.sizes, p.split_k, p.multicast());
+    const Loader loader(own, maps, Loader::uses_tma ? p.sizes : scheduler.sizes(), p.split_k, warp);
     Work work = scheduler.current();
-    p.await_inputs();
+    if constexpr (!Scheduler::is_ragged) p.await_inputs();
     ptx::allow_next_kernel();
     for (; !scheduler.done(); scheduler.advance(), work = scheduler.current()) {
+      if (is_empty(work)) continue;
 #pragma unroll
       for (int loop = 0; loop < Cfg::main_loops; ++loop, work = p.split_k.second_loop(work, p.second_k_blocks))
         loader.load(pipeline, loop, work);
     }
+    loader.finish();
   }
+
+  static TM_DEVICE bool is_empty(const Work& work) { return Scheduler::is_ragged && work.k_blocks == 0; }
 
   static TM_DEVICE void consume(const Params& p, Pipeline<Cfg>& pipeline, Barriers& barriers, u8* panels, u32 warp) {
     Turns& turns = barriers.turns;
     const u32 group = warp / kGroupWarps;
     const u32 group_row = Cfg::ping_pong ? 0 : group * Cfg::strips * kGroupRows;
-    TileEpilogue epilogue(p.epilogue, p.sizes, p.epilogue_maps, barriers.epilogues[warp], panels);
     p.await_inputs();
+    Scheduler scheduler(p.scheduler, p.sizes, p.split_k, p.multicast());
+    TileEpilogue epilogue(p.epilogue, scheduler.sizes(), p.epilogue_maps, barriers.epilogues[warp], panels);
 
-    Scheduler scheduler(p.scheduler, p.split_k, p.multicast());
     for (u32 visited = 0; !scheduler.done(); scheduler.advance(), ++visited) {
       const Work work = scheduler.current();
       const u32 second = Cfg::main_loops > 1 ? p.split_k.second_loop(work, p.second_k_blocks).k_blocks : 0;
-      const u32 k_blocks[2] = {work.k_blocks, second};
+      const u32 k_blocks[2] = {work.k_blocks, is_empty(work) ? 0 : second};
       if (Cfg::ping_pong && visited % 2 != group) {
         pipeline.skip(k_blocks[0] + k_blocks[1]);
         continue;
@@ -113,9 +124,11 @@ struct WgmmaGemm {
       for_each_index<Cfg::main_loops>([&](auto loop) {
         constexpr int first = loop.value * kLoopAccumulators<Cfg>;
         constexpr bool ends_turn = Cfg::ping_pong && loop.value == Cfg::main_loops - 1;
-        p.main_loop.template multiply<first>(acc, pipeline, k_blocks[loop.value], group_row, [&] {
+        const auto all_issued = [&] {
           if constexpr (ends_turn) turns.pass(group);
-        });
+        };
+        if (is_empty(work)) clear_accumulators<first, kLoopAccumulators<Cfg>>(acc), all_issued();
+        else p.main_loop.template multiply<first>(acc, pipeline, k_blocks[loop.value], group_row, all_issued);
       });
 
       if constexpr (Cfg::splits_in_cluster)

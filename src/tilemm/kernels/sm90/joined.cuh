@@ -9,10 +9,13 @@ class JoinedLoader {
  public:
   struct Params { TM_FIELDS(JoinedLoaderParams); };
   static constexpr int stage_bytes = TermLoader::stage_bytes, arrivals = TermLoader::arrivals;
+  static constexpr bool uses_tma = TermLoader::uses_tma;
 
-  TM_DEVICE JoinedLoader(const Params& params, const TensorMap* maps, const Sizes& sizes, const SplitK& split_k)
-      : params_(params), loader_(params.terms, maps, sizes, split_k) {}
+  TM_DEVICE JoinedLoader(const Params& params, const TensorMap* maps, const Sizes& sizes, const SplitK& split_k,
+                         u32 warp)
+      : params_(params), loader_(params.terms, maps, sizes, split_k, warp) {}
 
+  static TM_DEVICE bool takes_part(u32 warp) { return TermLoader::takes_part(warp); }
   static TM_DEVICE const u32& multicast(const Params& params) { return TermLoader::multicast(params.terms); }
 
   TM_DEVICE void load(Pipeline<Cfg>& pipeline, int, const Work& work) const {
@@ -20,6 +23,8 @@ class JoinedLoader {
     for (int term = 0; term < Cfg::a_arrays; ++term)
       loader_.load(pipeline, term, {work.tile, 0, params_.k_blocks[term], 0});
   }
+
+  TM_DEVICE void finish() const { loader_.finish(); }
 
  private:
   const Params& params_;

@@ -36,14 +36,23 @@ class PanelWriter {
 
   TM_DEVICE PanelWriter(const Sizes& sizes, u8* memory) : sizes_(sizes), memory_(memory) {}
 
-  // For aligned rows: the copy engine takes the panel, and the warp moves on.
-  template <class T>
-  TM_DEVICE void write_by_tma(const TensorMap& map, const PanelResults<T>& results, Tile corner) {
+  // For aligned rows: the copy engine takes the panel, and the warp moves on. It clips only at the matrix's end, so
+  // with `RaggedRows` the warp itself copies the one panel in which a group ends.
+  template <bool RaggedRows, class T>
+  TM_DEVICE void write_by_tma(const Matrix<T>& result, const TensorMap& map, const PanelResults<T>& results,
+                              Tile corner) {
     u8* panel = free_slot();
     slot_ = slot_ + 1 == Slots ? 0 : slot_ + 1;
     fill<T>(panel, results);
     ptx::fence_for_tma();
     ptx::sync_warp();
+    if constexpr (RaggedRows) {
+      corner.batch.inner = 0;  // the group, which the result has no axis for
+      if (corner.row < sizes_.m && corner.row + kStripRows > sizes_.m) {
+        copy_rows(result, panel, corner);
+        corner.row = sizes_.m;  // so nothing is sent, but the slots are still counted
+      }
+    }
     if (ptx::elect_one()) send<T>(map, panel, corner);
   }
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from tilemm.kernels.common.params import Address, Batch, Divisor, Scalar, Sizes
-from tilemm.kernels.structs import U32, Struct
+from tilemm.kernels.structs import I64, U32, Struct
 
 
 @dataclass
@@ -17,6 +17,17 @@ class TmaLoaderParams(Struct):
     # Of each product: 1 along a batch axis, but 0 if it is broadcast.
     moves: Annotated[Sequence[Batch], "Batch", "larger(Cfg::b_arrays, 2)"]
     box_rows: Divisor
+
+
+@dataclass
+class GatheringLoaderParams(Struct):
+    table: Annotated[Address, "const T*"]
+    indices: Annotated[Address, "const u32*"]
+    index_stride: I64
+    pitch: U32
+    lines: U32  # of the table
+    length: U32  # of each
+    multicast: U32 = 0  # always, since only TMA can
 
 
 @dataclass

@@ -1,12 +1,14 @@
 // What the four parts of the Hopper kernel hand each other, and what each must provide.
 //
 //   Scheduler     which tiles a block works on, and on which k-blocks of them
-//     Params, Scheduler(params, split_k, multicast), done(), current(), advance()
+//     Params, Scheduler(params, sizes, split_k, multicast), done(), current(), advance(), and the sizes() at which the
+//     current tile's matrix ends. One that `is_ragged` reads memory, and can have tiles with no k-blocks.
 //     Producers and consumers each walk one for themselves, so the pipeline is all that they share. Both blocks of a
 //     cluster must walk it to the same end.
 //   Loader        how one operand's k-blocks get into the pipeline
-//     Params, Loader(params, maps, sizes, split_k), load(pipeline, product, work), multicast(params), stage_bytes,
-//     and the `arrivals` with which it signals a stage's full barrier
+//     Params, Loader(params, maps, sizes, split_k, warp), load(pipeline, product, work), finish(), multicast(params),
+//     stage_bytes, uses_tma, and the `arrivals` with which it signals a stage's full barrier. It has up to two warps,
+//     and takes_part(warp) chooses its threads among them.
 //   MainLoop      how a warpgroup turns one product's k-blocks into its rows of the accumulators. It is its own Params.
 //     multiply<First>(acc, pipeline, k_blocks, first_row, all_issued) sets those from `First` on, and releases each
 //     stage. It calls `all_issued` when the tensor cores have their last work.
@@ -14,7 +16,7 @@
 //     Function, TileEpilogue(function, sizes, maps, barriers, memory), prefetch(origin), finish(inputs, acc) or
 //     abandon(), drain(), Barriers, shared_bytes, uses_tma
 #pragma once
-#include "common/tile_order.cuh"
+#include "common/groups.cuh"
 
 namespace tilemm {
 
@@ -37,6 +39,13 @@ struct Multicast {
   const u32 &a, &b;
 
   TM_DEVICE bool any() const { return a | b; }
+
+  // This block's part of its cluster's tile.
+  template <class Cfg>
+  TM_DEVICE Tile own_tile(Tile tile) const {
+    const u32 rank = ptx::rank_in_cluster();
+    return {tile.batch, tile.row + b * rank * Cfg::block_m, tile.column + a * rank * Cfg::tile_n};
+  }
 };
 
 // A MainLoop that has no parameters.
@@ -46,6 +55,7 @@ struct Work {
   Tile tile;
   u32 split, k_blocks;
   u32 plane_blocks;  // the k-blocks of all splits: where a row has several planes, the length of one
+  i32 first_k, group_start;  // where groups divide K: see ragged_depth.cuh
 };
 
 // The k-blocks are dealt out to the splits in turn, so that together they read along the operands' rows. Either the

@@ -47,10 +47,16 @@ class Pipeline {
   }
 
   // Producer: waits until the stage is empty, and returns the barrier that its copies must signal.
-  TM_DEVICE Mbarrier* acquire(u32 bytes) const {
+  TM_DEVICE Mbarrier* acquire() const {
     wait_empty();
-    ptx::mbarrier_arrive_expect(&barriers_.full[index_], bytes);
     return &barriers_.full[index_];
+  }
+
+  // The same for TMA, whose barrier must know how many bytes will come.
+  TM_DEVICE Mbarrier* acquire(u32 bytes) const {
+    Mbarrier* const full = acquire();
+    ptx::mbarrier_arrive_expect(full, bytes);
+    return full;
   }
 
   // Producer: waits until every stage is empty.

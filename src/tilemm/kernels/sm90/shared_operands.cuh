@@ -44,6 +44,7 @@ class KBlock {
   TM_DEVICE KBlock(const Pipeline<Cfg>& pipeline, u32 first_row)
       : a_(A::descriptor_start(pipeline.stage(), first_row)), b_(B::descriptor_start(pipeline.stage(), 0)) {
     pipeline.wait_full();
+    if constexpr (Cfg::gathers) ptx::fence_for_tma();  // wgmma reads as TMA does, and threads have written this stage
   }
 
   // Starts the wgmmas of some strips, as one group.

@@ -4,7 +4,15 @@
 
 namespace tilemm {
 
-template <class Cfg, class Shared>
+// How a box's place and its k become the tensor map's coordinates, where a tile takes all of K.
+struct WholeDepth {
+  template <bool KMajor>
+  static TM_DEVICE ptx::Coordinates coordinates(const Work&, Tile place, u32 k) {
+    return {{KMajor ? k : place.column, KMajor ? place.column : k, place.batch.inner, place.batch.outer}};
+  }
+};
+
+template <class Cfg, class Shared, class Depth = WholeDepth>
 class TmaLoader {
   static constexpr u32 kRowBytes = Shared::Layout::bytes / Shared::rows, kArrayRows = Shared::rows / Shared::arrays;
   static constexpr u32 kSpread = !Shared::is_a && Cfg::products == Products::interleaved ? 2 : 1;
@@ -13,11 +21,13 @@ class TmaLoader {
  public:
   struct Params { TM_FIELDS(TmaLoaderParams); };
   static constexpr int stage_bytes = Shared::Layout::bytes, arrivals = 1;
+  static constexpr bool uses_tma = true;
 
-  TM_DEVICE TmaLoader(const Params& params, const TensorMap* maps, const Sizes& sizes, const SplitK& split_k)
+  TM_DEVICE TmaLoader(const Params& params, const TensorMap* maps, const Sizes& sizes, const SplitK& split_k, u32)
       : params_(params), maps_(maps), rows_(Shared::is_a ? sizes.m : kSpread * sizes.n),
         k_step_(split_k.splits * Cfg::block_k) {}
 
+  static TM_DEVICE bool takes_part(u32 warp) { return warp == 0 && ptx::elect_one(); }
   static TM_DEVICE const u32& multicast(const Params& params) { return params.multicast; }
 
   TM_DEVICE void load(Pipeline<Cfg>& pipeline, int product, const Work& work) const {
@@ -25,6 +35,8 @@ class TmaLoader {
     if (params_.multicast) load_tile<true>(pipeline, product, work, first_row);
     else load_tile<false>(pipeline, product, work, first_row);
   }
+
+  TM_DEVICE void finish() const {}
 
  private:
   // TMA fills rows outside the matrix three times more slowly than it loads them. So boxes that are wholly
@@ -53,8 +65,7 @@ class TmaLoader {
         for (u32 row = Multicasts ? (pipeline.rank() ^ i) * box : 0; row < loaded; row += Multicasts ? 2 * box : box) {
           u8* to = pipeline.stage() + Shared::offset + (i * kArrayRows + row) * kRowBytes;
           const Tile place = in_its_head<kHeadRows>({batches[i], 0, first_row + row});
-          const ptx::Coordinates at{{Shared::k_major ? k : place.column, Shared::k_major ? place.column : k,
-                                     place.batch.inner, place.batch.outer}};
+          const ptx::Coordinates at = Depth::template coordinates<Shared::k_major>(work, place, k);
           if constexpr (Multicasts) ptx::tma_load_multicast(to, &maps_[product + i], at, full, 0b11, policy);
           else ptx::tma_load(to, &maps_[product + i], at, full, policy);
         }

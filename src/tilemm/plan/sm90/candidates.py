@@ -19,6 +19,7 @@ from tilemm.kernels.sm90.config import (
     WgmmaConfig,
 )
 from tilemm.options import Config
+from tilemm.plan.groups import evenly_grouped
 from tilemm.plan.launch import refusal, shared_memory_limit
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.sm90.heads import side_by_side, suits
@@ -81,21 +82,24 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
     tilings = _tilings_of(pinned, target, problem.method.line) if pinned.tile else TILINGS
     if fixed_parts and not pinned.tile:
         tilings = tuple(tiling for tiling in tilings if tiling.n == _INVARIANT_COLUMNS)
-    may_split = not batch_invariant and not problem.fixed_order and not problem.joined
+    may_split = not batch_invariant and not problem.fixed_order and not problem.joined and not problem.groups
     may_swap = (
-        problem.m <= _SWAP_UP_TO and problem.m < problem.n and not (pinned.tile or fixed_parts or problem.interleaved)
+        problem.m <= _SWAP_UP_TO
+        and problem.m < problem.n
+        and not (pinned.tile or fixed_parts or problem.interleaved or problem.groups)
     )
 
     found: dict[int, list[Candidate]] = {}  # by the registers that they lack
     limit = None
     for seen, swap, through_workspace, own_tilings in _forms(problem, tilings, may_swap, may_split):
         traits, workspace_splits = Traits.of(seen), most_splits(problem) if through_workspace else 0
+        typical = evenly_grouped(seen)
         for tile in _tiles(traits, own_tilings, target, pinned):
             config = tile.config
             if tile.broken_limit:  # that of the pinned tile is told, or else that of the smallest
                 limit = limit if pinned.tile and limit else tile.broken_limit
-            elif pinned.tile or not _is_wasteful(config, seen, swap, fixed_parts):
-                for multicast, split_k in _clusters(seen, tile, target, workspace_splits, may_split):
+            elif pinned.tile or not _is_wasteful(config, typical, swap, fixed_parts):
+                for multicast, split_k in _clusters(typical, tile, target, workspace_splits, may_split):
                     schedule = Schedule(config.tiling, swap, multicast, split_k, pinned.stages)
                     found.setdefault(tile.missing_registers, []).append(Candidate(schedule, seen, traits, config))
     if not found:
@@ -203,9 +207,9 @@ def _clusters(
     config, tiling = tile.config, tile.config.tiling
     down, across = ceil_div(problem.m, tiling.m), ceil_div(problem.n, config.tile_n)
     multicasts = [Multicast.NONE]
-    if down > 1:
+    if down > 1 and config.gathered_side != 1:
         multicasts.append(Multicast.B)
-    if across > 1:
+    if across > 1 and config.gathered_side != 0:
         multicasts.append(Multicast.A)
     k_blocks = min(problem.k_blocks)
     room = target.sms / (problem.batches * down * across)  # how many splits would run at once

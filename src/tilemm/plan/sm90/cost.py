@@ -17,7 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tilemm.fusion.chain import Ragged
 from tilemm.plan.sm90.candidates import Candidate
+from tilemm.plan.sm90.schedules import Multicast
 from tilemm.plan.sm90.work import Work, count_work
 from tilemm.plan.target import Target
 
@@ -26,6 +28,9 @@ LARGEST_CORRECTION = 0.25  # of the time's logarithm
 # A launch of so many microseconds is longer than any that was fitted. It meets the card's power limit, so of two
 # schedules that are nearly as fast, the one that moves less data wins.
 _POWER_LIMITED, _ENERGY_OF_A_LINE = 3000, 2.0
+# Measured on the products of suite `experts`. Multicast saves less where tiles end unevenly, and a loader that gathers
+# with the fewest registers waits for each copy's address in turn.
+_RAGGED_MULTICAST, _STARVED_GATHER = 1.08, 1.25
 
 
 class Rates(NamedTuple):
@@ -134,4 +139,13 @@ def _times(candidates: Sequence[Candidate], target: Target) -> tuple[NDArray[Any
     units = np.tanh(np.einsum("ci,ui->cu", inputs, layer["weights"], optimize=False) + layer["biases"])
     correction = LARGEST_CORRECTION * np.tanh((units * layer["outputs"]).sum(axis=1))
     work = Work(*counts.T)
-    return np.asarray(formula(work, rates) * np.exp(correction)), work
+    return np.asarray(formula(work, rates) * np.exp(correction) * list(map(_slowdown_in_groups, candidates))), work
+
+
+def _slowdown_in_groups(candidate: Candidate) -> float:
+    """The model was fitted to dense products."""
+    config, multicasts = candidate.config, candidate.schedule.multicast is not Multicast.NONE
+    if config.ragged is Ragged.NONE:
+        return 1.0
+    is_starved = config.gathered_side is not None and config.producers_have_the_least
+    return (_RAGGED_MULTICAST if multicasts else 1) * (_STARVED_GATHER if is_starved else 1)

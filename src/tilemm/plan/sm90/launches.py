@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
+from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import LINE_BYTES
 from tilemm.kernels.common.params import Batch, Divisor, Scalar, ScalarSlot, Sizes
@@ -15,6 +16,7 @@ from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, ceil_div
 from tilemm.kernels.sm90.config import PANEL_ROWS, Products, Store, Tiling, WgmmaConfig, slab_length
 from tilemm.kernels.sm90.params import (
     ConditionalParams,
+    GatheringLoaderParams,
     JoinedLoaderParams,
     PlainLoop,
     ScalingLoop,
@@ -25,10 +27,11 @@ from tilemm.kernels.sm90.params import (
 from tilemm.kernels.structs import Struct
 from tilemm.plan import problem as problems
 from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partials
+from tilemm.plan.groups import evenly_grouped, lines_of, order_of_tiles
 from tilemm.plan.launch import Launch, PlanBuilder
 from tilemm.plan.overlaps import starts_beside_the_last
-from tilemm.plan.parameters import TensorMap, address_of, pack, tile_order
-from tilemm.plan.problem import Problem
+from tilemm.plan.parameters import TensorMap, address_of, pack
+from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.sm90.heads import head_by_head, side_by_side, suits
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits, fetched
 from tilemm.plan.split_k import add_split_k
@@ -70,10 +73,10 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     condition = problem.only_if  # the first launch of a split has none, since the second would still run
     kernel, config = _kernel(traits, schedule.tiling, schedule.stages, target, problem.span, bool(condition))
     resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
-    order = tile_order(problem.batch, problem.m, problem.n, tile, _band(problem, tile, resident), problem.heads)
-    clusters = order.count if split_k.in_cluster else min(order.count, resident)
+    order, tiles = order_of_tiles(problem, tile, _band(evenly_grouped(problem), tile, resident))
+    clusters = tiles if split_k.in_cluster else min(tiles, resident)
 
-    useful_stages = max(2, tile_blocks(problem, schedule, config) * ceil_div(order.count, clusters))
+    useful_stages = max(2, tile_blocks(problem, schedule, config) * ceil_div(tiles, clusters))
     stages = schedule.stages or min(config.stages_within(target.shared_bytes), useful_stages, ENOUGH_STAGES)
     shared_bytes = config.fixed_bytes + max(stages * config.stage_bytes, inbox_bytes(schedule.split_k, config))
 
@@ -84,7 +87,7 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     overlaps = starts_beside_the_last(builder, problem)
     params = WgmmaParams(
         *_tensor_maps(problem, config, box_rows, traits.epilogue),
-        *_loaders(problem, schedule, box_rows, one_wave=order.count == clusters),
+        *_loaders(problem, schedule, box_rows, one_wave=tiles == clusters),
         stages=Divisor.of(stages),
         split_k=SplitK(split_k.splits, *divmod(k_blocks[0], split_k.splits), cluster_splits),
         second_k_blocks=k_blocks[-1],
@@ -129,13 +132,21 @@ def _tensor_maps(
     problem: Problem, config: WgmmaConfig, box_rows: tuple[int, int], epilogue: Epilogue
 ) -> tuple[Maps, Maps, Maps]:
     """Of A, of B, and of the results and fetched inputs."""
-    (a_rows, b_rows), problem = box_rows, head_by_head(problem)
-    own_a, planes, batch = problem.products[: config.a_arrays], config.method.planes, problem.batch
+    problem = head_by_head(problem)
+
+    def operand_map(side: int, product: Operands) -> TensorMap | None:
+        rows, k_major = (problem.b_rows, config.b_k_major) if side else (problem.m, config.a_k_major)
+        if side == problem.gathered_side:
+            return None
+        operand, depth = (product.a, product.b)[side], product.k * config.method.planes
+        whole = _operand_map(operand, problem.operand_batch, rows, depth, box_rows[side], k_major)
+        return _in_windows(whole) if problem.ragged is Ragged.DEPTH else whole
+
     stored = [out if way is Store.TMA else None for out, way in zip(problem.results, config.stores, strict=True)]
     panelled = stored + fetched(problem, epilogue)
     return (
-        [_operand_map(a, batch, problem.m, k * planes, a_rows, config.a_k_major) for a, _, k in own_a],
-        [_operand_map(b, batch, problem.b_rows, k * planes, b_rows, config.b_k_major) for _, b, k in problem.products],
+        [operand_map(0, product) for product in problem.products[: config.a_arrays]],
+        [operand_map(1, product) for product in problem.products],
         [_panel_map(problem, tensor, config.heads.piece) if tensor else None for tensor in panelled] or [None],
     )
 
@@ -144,6 +155,8 @@ def _loaders(problem: Problem, schedule: Schedule, box_rows: tuple[int, int], on
     sizes = operand_bytes(problem)
 
     def loader(side: int, operand: Multicast) -> Struct:
+        if side == problem.gathered_side:
+            return _gathering_loader(problem)
         products = problem.products * (2 if len(problem.products) == 1 else 1)
         tensors = ((product.a, product.b)[side] for product in products)
         params = TmaLoaderParams(
@@ -156,6 +169,14 @@ def _loaders(problem: Problem, schedule: Schedule, box_rows: tuple[int, int], on
         return JoinedLoaderParams(params, problem.k_blocks) if problem.joined else params
 
     return loader(0, Multicast.A), loader(1, Multicast.B)
+
+
+def _gathering_loader(problem: Problem) -> Struct:
+    gather = problem.gather
+    assert gather.indices.indexed
+    table, _, _, length = lines_of(problem, (problem.a, problem.b)[gather.side])
+    indices, stride = address_of(gather.indices), gather.indices.indexed[1]
+    return GatheringLoaderParams(address_of(table), indices, stride, table.row_stride, gather.lines, length)
 
 
 def _main_loop(problem: Problem) -> Struct:
@@ -179,7 +200,7 @@ def operand_bytes(problem: Problem) -> tuple[int, int]:
     problem = head_by_head(problem)
 
     def size(operand: Tensor, rows: int, depth: int) -> int:
-        batches = math.prod(operand.own_batch(problem.batch))
+        batches = math.prod(operand.own_batch(problem.operand_batch))
         return batches * rows * depth * problem.method.planes * operand.dtype.size
 
     return (
@@ -256,6 +277,12 @@ def _operand_map(operand: Tensor, batch: tuple[int, int], rows: int, depth: int,
     if k_major:
         return TensorMap.of(operand, batch, rows, depth, (line, box), rounds_to_tf32=operand.dtype is FLOAT32)
     return TensorMap.of(operand.transposed(), batch, depth, rows, (box, line))
+
+
+def _in_windows(whole: TensorMap) -> TensorMap:
+    """See kernels/sm90/ragged_depth.cuh."""
+    (rows, depth, _, outer), (pitch, _, outer_stride) = whole.sizes, whole.strides
+    return replace(whole, sizes=(rows, whole.box[1], depth, outer), strides=(pitch, pitch, outer_stride))
 
 
 def _panel_map(problem: Problem, tensor: Tensor, piece: int) -> TensorMap:

@@ -62,7 +62,7 @@ def ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bo
 @lru_cache(maxsize=1024)
 def _ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> Ranking:
     listed = candidates(problem, target, pinned, batch_invariant)
-    has_menu = 1 < problem.m <= _MENU_ROWS[-1] and not pinned.tile
+    has_menu = 1 < problem.m <= _MENU_ROWS[-1] and not (pinned.tile or problem.groups)
     return Ranking(listed, _menu(_with_any_m(problem), target, pinned, batch_invariant) if has_menu else (), target)
 
 
@@ -101,7 +101,12 @@ def _placeless(problem: Problem) -> Problem:
     products = tuple(Operands(_anywhere(a, numbers[a]), _anywhere(b, numbers[b]), k) for a, b, k in problem.products)
     mergings = tuple(replace(merging, inputs=(), results=(), scalars=()) for merging in problem.mergings)
     joined = problem.joined and Joined(problem.joined.scale and 0)
-    return problem.with_tensors(_anywhere, products=products, mergings=mergings, scalars=(), joined=joined)
+    fields = {
+        "products": products,
+        "mergings": mergings,
+        "groups": problem.groups and problem.groups.changed(_anywhere),
+    }
+    return problem.with_tensors(_anywhere, **fields, scalars=(), joined=joined)
 
 
 def _anywhere(tensor: Tensor, buffer: int = 0) -> Tensor:

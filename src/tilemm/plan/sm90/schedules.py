@@ -7,6 +7,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
 
+from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import DType
 from tilemm.kernels.common.methods import Method
 from tilemm.kernels.epilogue.generator import Epilogue, Role
@@ -79,6 +80,8 @@ class Traits:
     epilogue: Epilogue
     terms: Terms
     heads: Heads
+    ragged: Ragged
+    gathered_side: int | None
 
     @staticmethod
     def of(problem: Problem) -> Traits:
@@ -91,7 +94,8 @@ class Traits:
         epilogue = epilogue_for(problem, width=2, fetch=True)
         repeats = not any(tensor.strides[1] for tensor in fetched(problem, epilogue))
         heads = Heads(head_columns, repeats and head_columns > 0 and PANEL_COLUMNS % head_columns == 0)
-        return Traits(problem.method, *majors(problem), products, stores, epilogue, terms, heads)
+        grouping = problem.ragged, problem.gathered_side
+        return Traits(problem.method, *majors(problem), products, stores, epilogue, terms, heads, *grouping)
 
     def config(self, tiling: Tiling, target: Target, stages: int | None = None) -> WgmmaConfig:
         return _config(self, tiling, target.shared_bytes, stages)
@@ -133,7 +137,7 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
         WgmmaConfig(
             tiling, traits.method, traits.a_k_major, traits.b_k_major, products,
             ways, stores, fetches, result_bytes, epilogue.fetched_bytes,
-            traits.terms, traits.heads,
+            traits.terms, traits.heads, traits.ragged, traits.gathered_side,
         )
         for fetches in fetch_slots
         for stores in store_slots

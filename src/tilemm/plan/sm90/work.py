@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from tilemm.fusion.chain import Ragged
 from tilemm.kernels.common.methods import LINE_BYTES
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.sm90.config import GROUP_ROWS, PANEL_COLUMNS, Store
 from tilemm.plan.epilogues import partial_bytes
+from tilemm.plan.groups import evenly_grouped
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90.candidates import Candidate
 from tilemm.plan.sm90.launches import ENOUGH_STAGES, a_box, b_array_rows, b_box, operand_bytes, tile_blocks
@@ -67,7 +69,7 @@ def count_work(candidates: Iterable[Candidate], target: Target) -> list[Work]:
     counted: list[Work] = []
     for _, group in itertools.groupby(candidates, key=lambda candidate: id(candidate.problem)):
         alike = list(group)
-        counted += _count(alike, alike[0].problem, alike[0].traits, target)
+        counted += _count(alike, evenly_grouped(alike[0].problem), alike[0].traits, target)
     return counted
 
 
@@ -86,6 +88,8 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
         a_sharers, b_sharers = schedule.sharers(Multicast.A), schedule.sharers(Multicast.B)
         rows, columns = schedule.cluster_tile(config)
         down, across = ceil_div(m, rows), ceil_div(n, columns)
+        if config.ragged is Ragged.ROWS:  # a group ends anywhere in its last tile
+            down = max(1, m / rows + 0.5)  # type: ignore[assignment]
         workspace_splits = split_k.splits if split_k.through_workspace else 0
         units = batches * down * across * (workspace_splits or 1)
         size, resident = schedule.cluster_size, schedule.resident_clusters(target)

@@ -57,6 +57,7 @@ void copy_async(Vector128* to, const void* from, u32 bytes, Site site);
 // tma.cpp
 void mbarrier_init(Mbarrier* bar, u32 arrivals, Site site);
 void mbarrier_arrive(Mbarrier* bar, u32 rank, u32 bytes, Site site);
+void mbarrier_arrive_after_copies(Mbarrier* bar, Site site);
 void mbarrier_wait(Mbarrier* bar, u32 parity, Site site);
 void fence_for_tma();
 void tma_load(void* to, const TensorMap* map, Vector<u32, 4> at, Mbarrier* bar, u32 ranks, Site site);

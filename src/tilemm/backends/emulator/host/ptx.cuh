@@ -148,6 +148,7 @@ inline void mbarrier_arrive(Mbarrier* bar, u32 rank, TM_HERE) { emu::mbarrier_ar
 inline void mbarrier_arrive_expect(Mbarrier* bar, u32 bytes, TM_HERE) {
   emu::mbarrier_arrive(bar, rank_in_cluster(), bytes, site);
 }
+inline void mbarrier_arrive_after_copies(Mbarrier* bar, TM_HERE) { emu::mbarrier_arrive_after_copies(bar, site); }
 inline void mbarrier_wait(Mbarrier* bar, u32 parity, TM_HERE) { emu::mbarrier_wait(bar, parity, site); }
 
 using Coordinates = Vector<u32, 4>;

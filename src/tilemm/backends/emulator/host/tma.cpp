@@ -30,6 +30,22 @@ void mbarrier_arrive(Mbarrier* bar, u32 rank, u32 bytes, Site site) {
   sleep_while(state.phase, 2, site);
 }
 
+void mbarrier_arrive_after_copies(Mbarrier* bar, Site site) {
+  Block& block = *me().home;
+  BarrierState& state = state_of(block, bar, site);
+  std::vector<Work> copies;
+  copies.swap(me().queues[int(Queue::copies)].open);
+  ++block.loads_in_flight;
+  cluster.loads.push_back([=, &block, &state, issuer = self] {
+    self = issuer;
+    for (const Work& copy : copies) copy();
+    if (!state.pending) fault(site, "its copies arrive on a barrier whose phase has all its arrivals");
+    --block.loads_in_flight;
+    --state.pending;
+    end_phase_if_complete(state);
+  });
+}
+
 void mbarrier_wait(Mbarrier* bar, u32 parity, Site site) {
   const BarrierState& state = state_of(*me().home, bar, site);
   if (state.phase != parity) return;

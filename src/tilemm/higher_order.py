@@ -1,0 +1,40 @@
+"""Calls of a built-in function whose first argument is a function of the user's, as `mixture`'s expert is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from tilemm.api import _under_dynamo, _WithOptions
+from tilemm.errors import TraceError
+from tilemm.tracing.watches import FUSED_ATTRIBUTE
+
+Function = Callable[..., Any]
+
+
+@lru_cache(maxsize=256)
+def _fused(traced: Function, function: Function) -> _WithOptions:
+    def with_its_function(*args: Any) -> Any:
+        return traced(function, *args)
+
+    with_its_function.__name__ = traced.__name__
+    return _WithOptions(with_its_function)
+
+
+def _key_of(traced: Function, function: Function, **options: Any) -> str:
+    return str(getattr(_fused(traced, function)(options), FUSED_ATTRIBUTE))
+
+
+vars(_key_of)["_dynamo_marked_constant"] = True  # Dynamo calls it, and does not read it
+
+
+def call_around(traced: Function, function: Function, args: tuple[Any, ...], out: Any, options: dict[str, Any]) -> Any:
+    """Runs `traced(function, *args)`, fused. Each function object has traces of its own."""
+    if not callable(function):
+        raise TraceError(f"{traced.__name__} takes a function first, and got {type(function).__name__}.")
+    if _under_dynamo():
+        from tilemm.frameworks.torch import dynamo
+
+        return dynamo.call(_key_of(traced, function, **options), [], args, {}, out)
+    return _fused(traced, function).call(args, out, options)
