@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilemm.backends.base import host_view
+from tilemm.backends.cpu_codings import CpuCoded
 from tilemm.backends.cpu_groups import CpuGroups
 from tilemm.backends.cpu_product import multiply, scatter
 from tilemm.errors import OptionError
@@ -101,12 +103,17 @@ class CpuExecutable:
                 after.run(part, [values[part] for values in finished])
 
 
-def _operands(problem: Problem, product: Operands, addresses: Sequence[int]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _operands(problem: Problem, product: Operands, addresses: Sequence[int]) -> tuple[Any, Any]:
     """A gathered one is its whole table."""
     shapes = [[*problem.operand_batch, rows, product.k] for rows in (problem.m, problem.n)]
     if problem.groups and (gather := problem.groups.gather):
         shapes[gather.side][2 if problem.ragged is Ragged.ROWS else 3] = gather.lines
-    return _view(product.a, tuple(shapes[0]), addresses), _view(product.b, tuple(shapes[1]), addresses)
+    view = partial(_view, addresses=addresses)
+    a, b = (
+        CpuCoded(operand, tuple(shape), view) if operand.coding else view(operand, tuple(shape))
+        for operand, shape in zip((product.a, product.b), shapes, strict=True)
+    )
+    return a, b
 
 
 def _sort(problem: Problem, experts: int, addresses: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilemm.fusion.chain import Buffer, Chain, Fusion, Maths
-from tilemm.fusion.views import INDEXED, Access, Run, along
+from tilemm.fusion.views import BLOCKS, INDEXED, Access, Run, along
 
 
 def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
@@ -16,7 +16,7 @@ def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
         return None if axis is None else axis + 1
 
     def moved(run: Run) -> Run:
-        return run if run.axis == INDEXED else run._replace(axis=run.axis + 1)
+        return run if run.axis in (INDEXED, BLOCKS) else run._replace(axis=run.axis + 1)
 
     def access(old: Access) -> Access:
         has_axis = old.buffer is not None and (old.buffer >= chain.arrays or batched[old.buffer])

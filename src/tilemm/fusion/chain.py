@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple
 
+from tilemm.fusion.codings import Array
 from tilemm.fusion.formula import Formula
 from tilemm.fusion.views import Access
 from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
 
 ALIGNMENT = 16  # bytes, of rows that the tensor cores can take
-Array = TypeVar("Array")  # an Access, or in a plan a Tensor
 
 
 class Ragged(Enum):
@@ -22,6 +22,7 @@ class Ragged(Enum):
 
     NONE = auto()
     ROWS = auto()
+    COLUMNS = auto()  # only in a plan, which has transposed the rows
     DEPTH = auto()
 
 
@@ -63,7 +64,8 @@ class TileProduct(NamedTuple):
     group_axis: int | None = None  # where they divide the depth
 
     def with_accesses(self, change: Callable[[Access], Access]) -> TileProduct:
-        return self._replace(a=change(self.a), b=change(self.b), groups=self.groups and self.groups.changed(change))
+        groups = self.groups and self.groups.changed(change)
+        return self._replace(a=self.a.changed(change), b=self.b.changed(change), groups=groups)
 
     def swapped(self) -> TileProduct:
         return self._replace(a=self.b, b=self.a, row_axis=self.column_axis, column_axis=self.row_axis)
@@ -109,9 +111,14 @@ class Fusion:
         return self.products[0].groups if self.products else None
 
     @property
+    def operands(self) -> list[tuple[Access, ...]]:
+        """A and B of each product, each followed by the arrays of its coding."""
+        return [(x, *x.coding.arrays) if x.coding else (x,) for p in self.products for x in (p.a, p.b)]
+
+    @property
     def accesses(self) -> list[Access]:
         parts = (self.maths, *(finish.maths for finish in self.finishes))
-        operands = [operand for product in self.products for operand in (product.a, product.b)]
+        operands = [access for operand in self.operands for access in operand]
         others = [access for maths in parts for access in (*maths.inputs, *maths.outputs)]
         return (
             operands + (self.groups.arrays if self.groups else []) + others + ([self.only_if] if self.only_if else [])

@@ -102,7 +102,7 @@ def _restricted(fusion: Fusion, operand: ChunkedOperand, corner: tuple[int, ...]
         return tuple(sizes.get(axis, size) for axis, size in enumerate(shape, first_axis))
 
     ndim = len(fusion.shape)
-    products = tuple(p._replace(a=moved(p.a), b=moved(p.b), depth=cut(p.depth, ndim)) for p in fusion.products)
+    products = tuple(p.with_accesses(moved)._replace(depth=cut(p.depth, ndim)) for p in fusion.products)
     inputs, outputs = (tuple(map(moved, accesses)) for accesses in (fusion.maths.inputs, fusion.maths.outputs))
     maths = fusion.maths._replace(inputs=inputs, outputs=outputs)
     if any(start for axis, start in starts.items() if axis >= ndim):

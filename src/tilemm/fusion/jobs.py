@@ -14,7 +14,7 @@ from tilemm.fusion.agenda import bits_of
 from tilemm.fusion.chain import ALIGNMENT, Buffer, Fusion, Maths
 from tilemm.fusion.formula import Formula
 from tilemm.fusion.lowering import arguments_of
-from tilemm.fusion.views import Access, View
+from tilemm.fusion.views import Access, View, coded_access
 from tilemm.ir.dtypes import BOOL, INT32, DType
 from tilemm.ir.graph import Node, Program, pointwise_sources, without_views
 from tilemm.ir.primitives import (
@@ -34,6 +34,7 @@ from tilemm.ir.primitives import (
     Transpose,
     Zeros,
 )
+from tilemm.ir.primitives.quantized import Coded
 from tilemm.ir.primitives.routing import SORTED_PARTS
 from tilemm.ir.shapes import Shape
 from tilemm.ir.subscripts import WHOLE
@@ -293,6 +294,12 @@ class Jobs:
 
     def _place_operand(self, position: int, merges_axes: bool) -> Home:
         base, dtype, shape = without_views(self.nodes, position), self.nodes[position].dtype, self.shapes[position]
+        if isinstance(op := self.nodes[base].op, Coded):
+            parts = [self._place_operand(part, False) for part in self.nodes[base].args]
+            access = coded_access(op.op, dtype, self.shapes[base], [part.access for part in parts])
+            home = self._viewed(position, base, Home(access, reduce(operator.or_, (part.jobs for part in parts))))
+            assert home
+            return home
         self._place_sorted(base)
 
         def serves(home: Home | None) -> Home | None:

@@ -10,6 +10,7 @@ from tilemm.fusion.emitter import MAX_INPUTS, Term
 from tilemm.fusion.jobs import Jobs
 from tilemm.fusion.lowering import arguments_of
 from tilemm.fusion.offers import Accumulated, Offer
+from tilemm.fusion.views import Access
 from tilemm.ir.dtypes import FLOAT32
 
 MAX_PRODUCTS = 2
@@ -68,7 +69,7 @@ def slot_of(products: list[Accumulated], wanted: Accumulated) -> int | None:
 
     def form(one: Accumulated) -> tuple[object, ...]:
         product = one.product
-        types = product.a.dtype, product.b.dtype, product.precision, one.dtype
+        types = *map(_type_of, (product.a, product.b)), product.precision, one.dtype
         return product.row_axis, product.column_axis, product.groups, *types
 
     if (
@@ -89,6 +90,11 @@ def slot_of(products: list[Accumulated], wanted: Accumulated) -> int | None:
             return None
         products.append(wanted)
     return products.index(wanted)
+
+
+def _type_of(operand: Access) -> object:
+    coding = operand.coding
+    return (coding.op, coding.dtype, *(part.dtype for part in coding.parts)) if coding else operand.dtype
 
 
 def can_reduce(axes: Collection[int], products: list[Accumulated], fusion_axes: int) -> bool:

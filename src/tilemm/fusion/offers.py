@@ -167,7 +167,8 @@ def _grouped_product(jobs: Jobs, term: Term, op: Grouped, summed: Walk) -> TileP
 
     def indexed(which: int, *others: Walk) -> Access:
         length = shapes[which][0]
-        return jobs.operand(position, which, (views.along(views.INDEXED, length), *others))._replace(indexed=length)
+        whole = jobs.operand(position, which, (views.along(views.INDEXED, length), *others))
+        return whole.changed(lambda access: access._replace(indexed=length))
 
     gather = None
     if isinstance(op, Gathering):

@@ -9,13 +9,16 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tilemm.ir.dtypes import DType
+from tilemm.fusion.codings import Coding, part_blocks
+from tilemm.ir.dtypes import INT64, DType
+from tilemm.ir.primitives.quantized import Dequantize
 from tilemm.ir.subscripts import Shape, Subscripts, axis_groups, selected
 
 INDEXED = -1  # in place of an axis of the fusion: the one that a gather's indices walk
+BLOCKS = -2  # likewise: the blocks of rows of a quantised operand's part
 
 
 class Run(NamedTuple):
@@ -61,11 +64,18 @@ class Access(NamedTuple):
     view: View
     indexed: int | None = None  # for a gather, the length of the axis that is INDEXED
     padded: bool = False  # a store may go on to the end of the vector in which a row of the buffer ends
+    coding: Coding[Access] | None = None  # if the buffer has the codes of a quantised operand
+
+    def changed(self, change: Callable[[Access], Access]) -> Access:
+        """With the arrays of its coding too."""
+        return change(self)._replace(coding=self.coding.changed(change)) if self.coding else change(self)
 
     def through(self, view: View) -> Access:
         """Given an access that is written in the axes of a value, the same for this view of that value."""
-        walks = (combined(walk.start, ((run.step, view[run.axis]) for run in walk.runs)) for walk in self.view)
-        return self._replace(view=tuple(walks))
+        walks = (combined(walk.start, (_stepped(run, view) for run in walk.runs)) for walk in self.view)
+        if not self.coding:
+            return self._replace(view=tuple(walks))
+        return self._replace(view=tuple(walks), coding=self.coding.changed(lambda part: part.through(view)))
 
     def reshaped(self, shape: Shape, new: Shape, strides: Sequence[int]) -> Access | None:
         """The same for another shape of the value, if the buffer's strides allow it.
@@ -81,6 +91,24 @@ class Access(NamedTuple):
                 return None
             view[axes[-1]] = _flat(identity(new), new, others)
         return self.through(tuple(view))
+
+
+def _stepped(run: Run, view: View) -> tuple[int, Walk]:
+    return run.step, along(BLOCKS, run.length) if run.axis == BLOCKS else view[run.axis]
+
+
+def coded_access(op: Dequantize, dtype: DType, shape: Shape, parts: Sequence[Access]) -> Access:
+    """For a quantised array of this shape, given its parts in their own axes. Only its whole K can be read."""
+    *batch, row, k = identity(shape)
+
+    def part(access: Access, height: int | None) -> Access:
+        if height in (1, None) or height >= shape[-2]:
+            return access.through((*batch, row if height == 1 else FIXED, k))
+        blocks = -(-shape[-2] // height)
+        return access.through((*batch, along(BLOCKS, blocks), k))
+
+    others = map(part, parts[1:], (height for height, _ in part_blocks(op).values()))
+    return parts[0]._replace(coding=Coding(op, dtype, tuple(others), Access(None, INT64, (row,))))
 
 
 class Misfit(Exception):

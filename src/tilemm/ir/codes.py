@@ -36,6 +36,12 @@ class Code(ABC):
             return held
         return np.stack([held & 15, held >> 4], -1).reshape(*held.shape[:-1], 2 * held.shape[-1])
 
+    @property
+    def cuda(self) -> str:
+        """Its struct in kernels/quantized/codes.cuh. Any type of 4 bits can be the list of its values."""
+        patterns = self.numpy(np.arange(16, dtype=np.uint8)).view(np.uint32)
+        return f"Levels<{', '.join(map(hex, patterns))}>"
+
     @abstractmethod
     def numpy(self, codes: NDArray[Any]) -> NDArray[Any]:
         """What each code means, in float32."""
@@ -59,6 +65,10 @@ class Integer(Code):
     def largest(self) -> int:
         return (1 << self.bits - 1) - 1
 
+    @property
+    def cuda(self) -> str:
+        return f"Integer<{self.bits}, {self.zero}, {str(self.dtype is not UINT8).lower()}>"
+
     def numpy(self, codes: NDArray[Any]) -> NDArray[Any]:
         return codes.astype(np.float32) - self.zero
 
@@ -79,6 +89,10 @@ class SmallFloat(Code):
     mantissa_bits: int
     lowest_exponent: int  # of a normal number
     largest: float
+
+    @property
+    def cuda(self) -> str:
+        return f"Float<{dtypes.ARRAY_TYPES[self.name].cuda}>" if self.bits == 8 else super().cuda
 
     def numpy(self, codes: NDArray[Any]) -> NDArray[Any]:
         return _as_in_ml_dtypes(codes, self.name)
@@ -102,7 +116,7 @@ class SmallFloat(Code):
 class PowerOfTwo(Code):
     """2 to the power of the code less 127. 255 is NaN."""
 
-    bits = 8
+    bits, cuda = 8, "PowerOfTwo"
 
     def numpy(self, codes: NDArray[Any]) -> NDArray[Any]:
         return _as_in_ml_dtypes(codes, "float8_e8m0fnu")

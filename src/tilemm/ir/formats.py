@@ -15,7 +15,7 @@ TENSOR: Block = (None, None)
 @dataclass(frozen=True)
 class Format:
     name: str
-    code: Code  # with its packing and its meaning
+    code: Code  # with its packing, its NumPy meaning and its CUDA decode
     _: KW_ONLY
     block: Block  # the customary one
     # `quantize` divides a block's amax by this to get its scale.
@@ -24,7 +24,6 @@ class Format:
     has_short_scales: bool = False  # `quantize` rounds them to a 16-bit weight's type, and does not keep float32
     has_signed_scales: bool = False  # `quantize` turns each block so that its amax gets the extra negative code
     has_row_scales: bool = False  # a float32 for each row multiplies that row's scales
-    cuda: str | None = None  # the struct that decodes it in a kernel's registers. With None, it is expanded first.
 
     @property
     def takes_zeros(self) -> bool:

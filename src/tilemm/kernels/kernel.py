@@ -11,7 +11,6 @@ from functools import cache
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from tilemm.ir.dtypes import DType
 from tilemm.kernels.epilogue.generator import Epilogue
 from tilemm.kernels.structs import Constant
 
@@ -113,10 +112,10 @@ def read_header(name: str, folders: tuple[Path, ...]) -> str:
 
 def _member(item: tuple[str, Constant]) -> str:
     name, value = item
-    if isinstance(value, DType):
-        return f"  using {name} = {value.cuda};\n"
     if isinstance(value, Enum):
         return f"  static constexpr auto {name} = {type(value).__name__}::{value.name.lower()};\n"
+    if not isinstance(value, int):
+        return f"  using {name} = {value.cuda};\n"
     return f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};\n"
 
 

@@ -7,11 +7,15 @@ from __future__ import annotations
 
 from enum import Enum
 from functools import cache
-from typing import Annotated, Any, ClassVar, NamedTuple, get_type_hints
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol, get_type_hints
 
-from tilemm.ir.dtypes import DType
 
-Constant = int | bool | DType | Enum  # a member of a kernel's `Cfg`
+class CudaType(Protocol):
+    @property
+    def cuda(self) -> str: ...
+
+
+Constant = int | bool | CudaType | Enum  # a member of a kernel's `Cfg`
 U32 = Annotated[int, "u32"]
 U64 = Annotated[int, "u64"]
 I64 = Annotated[int, "i64"]

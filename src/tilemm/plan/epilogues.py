@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import UINT8
 from tilemm.kernels.auxiliary.config import FinishConfig, PointwiseConfig
 from tilemm.kernels.auxiliary.params import FinishParams, PointwiseParams
@@ -56,6 +57,8 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
             return role is Role.COLUMN and _rows_come_in_runs(tensor, problem.n)
         return role is Role.ELEMENT and comes_in_runs(tensor, RUN, tensor.has_room_after)
 
+    if isinstance(problem, Problem) and problem.ragged is Ragged.COLUMNS:  # a tile starts on any column
+        width, fetch = 1, False
     inputs = []
     room = _FETCHED_BYTES if fetch else 0
     for tensor in problem.inputs:

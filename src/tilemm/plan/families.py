@@ -34,11 +34,11 @@ class Family(NamedTuple):
 
 
 def choose_family(problem: Problem, target: Target, options: Options, precision: str) -> Family:
-    pinned, dtype = options.kernel, problem.a.dtype
+    pinned, dtype = options.kernel, problem.a.value_type
 
     def method_of(family: str) -> Method | Lack:
         accumulator_type = problem.formula.accumulator_types[0]
-        found = method_for(family, target.generation, dtype, problem.b.dtype, accumulator_type, precision)
+        found = method_for(family, target.generation, dtype, problem.b.value_type, accumulator_type, precision)
         needs_k_major = isinstance(found, Method) and (found.needs_k_major or found.size != dtype.size)
         if needs_k_major and problem.ragged is Ragged.DEPTH:
             return Lack("where groups divide K, tensor cores take only floats of 16 and 64 bits")

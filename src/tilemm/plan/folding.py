@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tilemm.fusion.chain import Chain, Fusion, Maths, Ragged
-from tilemm.fusion.views import INDEXED, Access
+from tilemm.fusion.chain import Chain, Fusion, Maths
+from tilemm.fusion.views import BLOCKS, INDEXED, Access
 from tilemm.ir.shapes import MAX_DIMENSION, Shape
 from tilemm.kernels.kernel import ceil_div
 from tilemm.plan.problem import Merging, Operands, Problem
@@ -65,16 +65,16 @@ def _first_gap(taken: Sequence[tuple[int, int]], size: int) -> int:
 def tensor_of(access: Access, places: Sequence[Place] | dict[int, Place], sizes: Shape) -> Tensor:
     """What the access touches, with a stride for each of the fusion's axes."""
     place = Place(0, 0, Layout((), (1,), access.dtype)) if access.buffer is None else places[access.buffer]
-    strides, offset = [0] * (len(sizes) + 1), place.offset
+    strides, offset = [0] * (len(sizes) + 2), place.offset
     for walk, stride in zip(access.view, place.layout.strides, strict=True):
         offset += walk.start * stride
         for run in walk.runs:
-            if run.axis == INDEXED or sizes[run.axis] > 1:
+            if run.axis < 0 or sizes[run.axis] > 1:
                 strides[run.axis] += run.step * stride
     indexed = None if access.indexed is None else (access.indexed, strides[INDEXED])
     buffer = None if access.buffer is None else place.buffer
     return Tensor(
-        buffer, access.dtype, offset, tuple(strides[:INDEXED]), place.layout.misalignment, indexed, access.padded
+        buffer, access.dtype, offset, tuple(strides[:BLOCKS]), place.layout.misalignment, indexed, access.padded
     )
 
 
@@ -91,11 +91,13 @@ class _Axis(NamedTuple):
 
 def _fold_fusion(fusion: Fusion, places: dict[int, Place]) -> Iterator[Problem]:
     """One problem, unless the fusion has more than two batch axes that cannot be merged."""
-    tensors, depth_strides = [], []
-    for product in fusion.products:
-        for access in (product.a, product.b):
-            tensors.append(tensor_of(access, places, (*fusion.shape, *product.depth)))
-            summed = zip(product.depth, tensors[-1].strides[len(fusion.shape) :], strict=True)
+    tensors, depth_strides, sides = [], [], []
+    for number, operand in enumerate(fusion.operands):
+        depth = fusion.products[number // 2].depth
+        for access in operand:
+            sides.append(number % 2)
+            tensors.append(tensor_of(access, places, (*fusion.shape, *depth)))
+            summed = zip(depth, tensors[-1].strides[len(fusion.shape) :], strict=True)
             depth_strides.append([0, *(stride for size, stride in summed if size > 1)][-1])
     operands = len(tensors)
     tensors += [tensor_of(access, places, fusion.shape) for access in fusion.accesses[operands:]]
@@ -103,7 +105,7 @@ def _fold_fusion(fusion: Fusion, places: dict[int, Place]) -> Iterator[Problem]:
         for number, access in enumerate(fusion.maths.inputs):
             if access.buffer is not None:
                 tensors[number] = _with_room_noted(tensors[number], places[access.buffer], fusion.shape)
-    *looped, outer, inner, row, column = _choose_axes(fusion, tensors)
+    *looped, outer, inner, row, column = _choose_axes(fusion, tensors, sides)
     axes = outer, inner, row, column
 
     for position in itertools.product(*(range(axis.size) for axis in looped)):
@@ -111,13 +113,13 @@ def _fold_fusion(fusion: Fusion, places: dict[int, Place]) -> Iterator[Problem]:
         for i, tensor in enumerate(tensors):
             strides = [axis.strides[i] for axis in axes]
             if i < operands:
-                strides[2:] = strides[2 + i % 2], depth_strides[i]
+                strides[2:] = strides[2 + sides[i]], depth_strides[i]
             offset = tensor.offset + sum(at * axis.strides[i] for at, axis in zip(position, looped, strict=True))
             folded.append(tensor._replace(offset=offset, strides=tuple(strides)))
-        yield _problem(fusion, axes, iter(folded))
+        yield _problem(fusion, axes, iter(folded), places)
 
 
-def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -> Problem:
+def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor], places: dict[int, Place]) -> Problem:
     """The tensors come in the order of `Fusion.accesses`."""
 
     def take(count: int) -> tuple[Tensor, ...]:
@@ -127,10 +129,11 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -
         arrays = {"inputs": take(len(maths.inputs)), "results": take(len(maths.outputs))}
         return {"batch": (outer, inner), "m": m, "n": n, **arrays, "formula": maths.formula, "scalars": maths.scalars}
 
-    products = tuple(Operands(next(tensors), next(tensors), math.prod(product.depth)) for product in fusion.products)
+    def operand(access: Access) -> Tensor:
+        return access.changed(lambda own: _with_its_last_axes(next(tensors), own, places))  # type: ignore[arg-type,return-value]
+
+    products = tuple(Operands(operand(p.a), operand(p.b), math.prod(p.depth)) for p in fusion.products)
     groups = fusion.groups and fusion.groups.changed(lambda _: next(tensors))
-    if groups and groups.ragged is Ragged.ROWS:
-        products = tuple(product._replace(b=_with_groups_as_inner_batches(product.b)) for product in products)
     main = fields(fusion.maths, *(axis.size for axis in axes))
     mergings = []
     for number, finish in enumerate(fusion.finishes):
@@ -150,13 +153,22 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor]) -
     )
 
 
-def _with_groups_as_inner_batches(b: Tensor) -> Tensor:
-    assert b.indexed
-    return b._replace(strides=(b.strides[0], b.indexed[1], *b.strides[2:]), indexed=None)
+def _with_its_last_axes(operand: Tensor, access: Access, places: dict[int, Place]) -> Tensor:
+    """The matrices of groups become inner batches, and a part's blocks of rows its indexed axis."""
+    if operand.indexed:
+        operand = operand._replace(strides=(operand.strides[0], operand.indexed[1], *operand.strides[2:]), indexed=None)
+    for number, walk in enumerate(access.view):
+        for run in walk.runs:
+            if run.axis == BLOCKS and access.buffer is not None:
+                return operand._replace(indexed=(run.length, run.step * places[access.buffer].layout.strides[number]))
+    return operand
 
 
-def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
-    """Any axes to loop over, and then the two of the batch, the rows and the columns. It merges all that it can."""
+def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor], sides: Sequence[int]) -> list[_Axis]:
+    """Any axes to loop over, and then the two of the batch, the rows and the columns. It merges all that it can.
+
+    The operands' tensors come first, and `sides` has 0 for each that belongs to an A, and 1 for a B.
+    """
     unit = _Axis(1, (0,) * len(tensors), (False,) * len(fusion.finishes))
     axes = {
         number: _Axis(size, tuple(t.strides[number] for t in tensors), tuple(number in f.axes for f in fusion.finishes))
@@ -171,16 +183,19 @@ def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor]) -> list[_Axis]:
     in_tile = (products[0].row_axis, products[0].column_axis) if products else (None, len(fusion.shape) - 1)
     row, column = (unit if number is None else axes.pop(number, unit) for number in in_tile)
 
+    def moves(side: int, axis: _Axis) -> bool:
+        return any(stride for own, stride in zip(sides, axis.strides, strict=False) if own == side)
+
     def can_be_rows(axis: _Axis) -> bool:
         """Any axis along which B stays the same can serve as M."""
-        return not any(axis.strides[1 : 2 * len(products) : 2]) and not any(p.scatters or p.groups for p in products)
+        return not moves(1, axis) and not any(p.scatters or p.groups for p in products)
 
     def regroups(axis: _Axis) -> bool:
-        return bool(groups and any(axis.strides[2 * len(products) :][: len(groups.arrays)]))
+        return bool(groups and any(axis.strides[len(sides) :][: len(groups.arrays)]))
 
     def can_be_columns(axis: _Axis) -> bool:
         """Such as heads that were split off them."""
-        return bool(products) and column.size > 1 and not (any(axis.strides[: 2 * len(products) : 2]) or regroups(axis))
+        return bool(products) and column.size > 1 and not (moves(0, axis) or regroups(axis))
 
     batch: list[_Axis] = []
     for axis in reversed(axes.values()):

@@ -22,6 +22,8 @@ from tilemm.plan.tensors import Tensor
 
 def order_of_tiles(problem: Problem, tile: tuple[int, int], band: int = 8) -> tuple[Struct, int]:
     """The kernel's parameter, and the most tiles that there can be."""
+    if problem.ragged is Ragged.COLUMNS:
+        return order_of_tiles(problem.transposed(), tile[::-1], band)
     if problem.ragged is not Ragged.ROWS:
         order = tile_order(problem.batch, problem.m, problem.n, tile, band, problem.heads)
     else:
@@ -41,6 +43,8 @@ def evenly_grouped(problem: Problem) -> Problem:
     """For estimates: the dense batch that does the same work if the rows fall into their groups at random."""
     if not problem.groups:
         return problem
+    if problem.ragged is Ragged.COLUMNS:
+        return evenly_grouped(problem.transposed()).transposed()
     length, count = problem.m if problem.ragged is Ragged.ROWS else problem.k, problem.group_count
     busy = max(1, round(count * -math.expm1(-length / count)))
 
@@ -56,8 +60,8 @@ def evenly_grouped(problem: Problem) -> Problem:
 
 def lines_of(problem: Problem, operand: Tensor) -> Lines:
     """A gathered operand, with the indexed axis as its rows."""
-    if problem.ragged is Ragged.ROWS:
-        return Lines.of(operand, problem.batch, problem.m, problem.k)
+    if problem.ragged is not Ragged.DEPTH:
+        return Lines.of(operand, problem.batch, (problem.m, problem.n)[problem.gather.side], problem.k)
     return Lines.of(operand.transposed(), problem.batch, problem.k, (problem.m, problem.n)[problem.gather.side])
 
 

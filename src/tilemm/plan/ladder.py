@@ -9,8 +9,12 @@ from tilemm.kernels.common import params
 from tilemm.kernels.epilogue.generator import Epilogue, Role
 from tilemm.kernels.kernel import VECTOR_BYTES, Kernel, ceil_div
 from tilemm.kernels.mma.config import MmaConfig, depths, largest_warp_tile
+from tilemm.kernels.mma.params import CodedSource
+from tilemm.kernels.quantized.config import BANKS_BYTES
 from tilemm.kernels.simt.config import NaiveConfig, Operand, RegisterConfig, SharedConfig
+from tilemm.kernels.structs import Struct
 from tilemm.options import Config, Options
+from tilemm.plan.codings import coding_params
 from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
 from tilemm.plan.groups import evenly_grouped, order_of_tiles
 from tilemm.plan.launch import Launch, PlanBuilder, refusal, shared_memory_limit
@@ -32,6 +36,8 @@ _FEWEST_UNITS = 4  # of k, below which the second launch costs more than split-K
 _LEAN_INPUTS, _MMA_INPUTS = 4, 6
 _WIDEST_TILE_SHARED_BYTES = 128 << 10  # a card with less has no room for the stages of 128x256
 _FEWEST_STAGES, _ENOUGH_STAGES = 3, 4  # of cp.async, to cover the latency of memory
+_DECODING_COLUMNS = 16, 32, 64
+_SHORT_TABLE_LINE = 32  # bytes. Its lanes meet in banks, but a card with little shared memory has time to spare.
 
 
 def add_naive(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:
@@ -76,6 +82,9 @@ def add_register(builder: PlanBuilder, problem: Problem, pinned: Config, why: st
 
 def add_mma(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:
     """The operands must be prepared already."""
+    if problem.method.decodes:
+        _add_decoding_mma(builder, problem.transposed(), pinned, why)
+        return
     target, method, epilogue = builder.target, problem.method, epilogue_for(problem, width=2)
     span = problem.span
     sizes = [(128, 128), (64, 128), (64, 64), (32, 64)]
@@ -92,12 +101,31 @@ def add_mma(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) ->
         sizes = [size for size in sizes if min(size[1], 128) == min(sizes[0][1], 128)]
     tile = pinned.tile or _largest_that_fills(problem, target, [(*size, depths(method)[0]) for size in sizes])
     config = MmaConfig(tile, 2, method, *majors(problem), problem.interleaved, span)
-    if target.generation >= 80:
-        # Half of the shared memory leaves room for a second block, whose main loop hides this one's epilogue.
-        most = target.shared_bytes // config.stage_bytes
-        stages = min(_ENOUGH_STAGES, most, max(_FEWEST_STAGES, most // 2))
-        config = replace(config, stages=pinned.stages or max(2, stages))
+    config = _with_stages(config, target, pinned)
     _add(builder, problem, config, epilogue, pinned, config.stages, why)
+
+
+def _add_decoding_mma(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:
+    """Its A is quantised, and its columns are the user's rows."""
+    target, epilogue, (depth,) = builder.target, epilogue_for(problem, width=2), depths(problem.method)
+    is_light = len(problem.products) == 1 and not (epilogue.outlined or epilogue.reductions or problem.span)
+    columns = next((n for n in _DECODING_COLUMNS if n >= evenly_grouped(problem).n), _DECODING_COLUMNS[-1])
+    if builder.batch_invariant and epilogue.reductions:
+        columns = _DECODING_COLUMNS[-1]
+    heights = (128, 64) if is_light and columns == _DECODING_COLUMNS[-1] else (64,)
+    tile = _largest_that_fills(problem, target, [(rows, columns, depth) for rows in heights])
+    line_bytes = BANKS_BYTES if target.shared_bytes > _WIDEST_TILE_SHARED_BYTES else _SHORT_TABLE_LINE
+    config = MmaConfig(tile, 2, problem.method, True, True, span=problem.span, table_line_bytes=line_bytes)
+    config = _with_stages(config, target, pinned)
+    _add(builder, problem, config, epilogue, pinned, config.stages, why)
+
+
+def _with_stages(config: MmaConfig, target: Target, pinned: Config) -> MmaConfig:
+    """Half of the shared memory leaves room for a second block, whose main loop hides this one's epilogue."""
+    if target.generation < 80:
+        return config
+    most = (target.shared_bytes - config.table_bytes) // config.stage_bytes
+    return replace(config, stages=pinned.stages or max(2, min(_ENOUGH_STAGES, most, max(_FEWEST_STAGES, most // 2))))
 
 
 def tile_count(problem: Problem, tile: Tile) -> int:
@@ -126,6 +154,10 @@ def _operands(problem: Problem) -> tuple[Operand, Operand]:
     )
 
 
+def _source(a: Tensor, rows: int, depth: int) -> Struct:
+    return CodedSource(matrix(a), coding_params(a, rows, depth)) if a.coding else matrix(a)
+
+
 def _add(
     builder: PlanBuilder,
     problem: Problem,
@@ -144,7 +176,9 @@ def _add(
     config = replace(config, ragged=problem.ragged)
     order, blocks = order_of_tiles(problem, tile)
     partials = reserve_partials(builder, problem, config.part)
-    operands = [params.Operands(matrix(a), matrix(b), k, problem.split_k.length) for a, b, k in problem.products]
+    operands = [
+        params.Operands(_source(a, problem.m, k), matrix(b), k, problem.split_k.length) for a, b, k in problem.products
+    ]
     own = epilogue_params(epilogue, problem, partials)
     parameters = pack(params.PointerParams(operands, params.Sizes(problem.m, problem.n), order, own))
     notes = [str(problem), f"tile {'x'.join(map(str, config.tile))}", counted(stages, "stage")]

@@ -10,6 +10,7 @@ from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import FLOAT32, DType
 from tilemm.kernels.common.methods import Form, Method
 from tilemm.kernels.kernel import VECTOR_BYTES
+from tilemm.plan.codings import with_aligned_codes
 from tilemm.plan.copies import Lines, add_realign, add_repack, plane_length
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.problem import Operands, Problem
@@ -18,6 +19,8 @@ from tilemm.plan.tensors import Tensor
 
 def majors(problem: Problem) -> tuple[bool, bool]:
     """For A and for B, whether to treat k as the contiguous axis. It is the same in all the products."""
+    if problem.is_coded:
+        return True, True
     if problem.ragged is Ragged.DEPTH:  # a group starts at any k, and a line must start on a vector
         return False, False
     return (
@@ -36,19 +39,22 @@ def _is_k_major(operands: Sequence[tuple[Tensor, int]], rows: int) -> bool:
 
 def prepared(builder: PlanBuilder, problem: Problem, method: Method, by_tma: bool = True) -> Problem:
     """The problem on operands that the method can read. Without TMA their lines must also end on a vector."""
-    if method.size == problem.a.dtype.size == 2:
+    if method.size == problem.a.dtype.size == 2 and not problem.is_coded:
         problem = _with_interleaved_columns(problem)
     form = Form.SAME if by_tma and method.form is Form.TF32 else method.form  # TMA rounds as it loads
+    rewritten = method.needs_k_major or method.size != problem.a.dtype.size or problem.is_coded
     amax: dict[Tensor, Tensor] = {}  # of each copy that is in halves
 
     @cache
     def readable(operand: Tensor, rows: int, depth: int, k_major: bool, dtype: DType) -> Tensor:
+        if operand.coding:
+            return with_aligned_codes(builder, operand, problem.operand_batch, rows, depth, by_tma)
         source, count, length = (operand, rows, depth) if k_major else (operand.transposed(), depth, rows)
         lines = Lines.of(source, problem.operand_batch, count, length)
         if form is Form.SAME and dtype is operand.dtype:
             if source.suits_tma(count, length) and (by_tma or length * dtype.size % VECTOR_BYTES == 0):
                 return operand
-            if source.runs_along_rows or not method.needs_k_major:
+            if source.runs_along_rows or not rewritten:
                 copy = add_realign(builder, lines)
                 return copy if k_major else copy.transposed()
         copy, amax_of_rows = add_repack(builder, lines, form, dtype)
@@ -56,7 +62,6 @@ def prepared(builder: PlanBuilder, problem: Problem, method: Method, by_tma: boo
             amax[copy] = amax_of_rows
         return copy
 
-    rewritten = method.needs_k_major or method.size != problem.a.dtype.size
     a_k_major, b_k_major = (True, True) if rewritten else majors(problem)
     products = tuple(
         Operands(

@@ -34,6 +34,7 @@ def _is_plain(problem: Problem, workspace: int) -> bool:
 
 def _touches_results(problem: Problem, other: Problem) -> bool:
     operands: list[Tensor] = [operand for a, b, _ in problem.products for operand in (a, b)]
+    operands += [part for operand in operands if operand.coding for part in operand.coding.parts]
     operands += problem.groups.arrays if problem.groups else []
     touched = {tensor.buffer for tensor in (*operands, *problem.inputs, *problem.results)}
     # An `out` may be the very array that its epilogue reads: see runtime/overlap.py.

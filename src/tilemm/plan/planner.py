@@ -8,6 +8,7 @@ from functools import partial
 from tilemm.fusion.chain import Chain
 from tilemm.options import Options
 from tilemm.plan import ladder
+from tilemm.plan.codings import with_codings
 from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.families import choose_family
 from tilemm.plan.folding import fold
@@ -70,6 +71,8 @@ def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Choos
         for part in taken_apart(builder, problem):
             _add(builder, part, options, choose)
         return
+    if problem.is_coded:
+        problem, method = with_codings(builder, problem, family, method, options.kernel)
     if problem.gathered_side is not None and not loader_can_gather(problem, family, method):
         problem = with_rows_copied(builder, problem)
     if method:

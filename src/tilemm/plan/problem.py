@@ -15,6 +15,7 @@ from tilemm.kernels.kernel import ceil_div
 from tilemm.plan.tensors import Tensor
 
 Problemlike = TypeVar("Problemlike", bound="Elementwise")
+_TRANSPOSED = {Ragged.ROWS: Ragged.COLUMNS, Ragged.COLUMNS: Ragged.ROWS}
 
 
 class Operands(NamedTuple):
@@ -112,6 +113,14 @@ class Problem(Elementwise):
     def k(self) -> int:
         return self.products[0].k
 
+    def operands(self, side: int) -> list[Tensor]:
+        """A of each product for side 0, and B for 1."""
+        return [(product.a, product.b)[side] for product in self.products]
+
+    @property
+    def is_coded(self) -> bool:
+        return bool(self.products and (self.a.coding or self.b.coding))
+
     @property
     def ragged(self) -> Ragged:
         return self.groups.ragged if self.groups else Ragged.NONE
@@ -133,7 +142,7 @@ class Problem(Elementwise):
     @property
     def operand_batch(self) -> tuple[int, int]:
         """With ragged rows, B has a matrix for each group along the inner axis, where all else has size 1."""
-        return (self.batch[0], self.group_count) if self.ragged is Ragged.ROWS else self.batch
+        return (self.batch[0], self.group_count) if self.ragged in _TRANSPOSED else self.batch
 
     @cached_property
     def k_blocks(self) -> list[int]:
@@ -156,7 +165,7 @@ class Problem(Elementwise):
     @property
     def heads(self) -> int:
         """The inner batches, if they all have the same A. Their tiles are then visited as those of one wide matrix."""
-        share_a = self.products and not self.groups and not any(a.strides[1] for a, _, _ in self.products)
+        share_a = self.products and not (self.groups or self.is_coded or any(a.strides[1] for a in self.operands(0)))
         return self.batch[1] if share_a else 1
 
     @property
@@ -170,8 +179,8 @@ class Problem(Elementwise):
 
     def transposed(self) -> Problem:
         """The same work, written as the transposed result of the swapped operands."""
-        assert not self.interleaved and self.ragged is not Ragged.ROWS
-        groups = self.groups
+        assert not self.interleaved
+        groups = self.groups and self.groups._replace(ragged=_TRANSPOSED.get(self.ragged, self.ragged))
         if groups and groups.gather:
             groups = groups._replace(gather=groups.gather._replace(side=1 - groups.gather.side))
         products = tuple(Operands(b, a, k) for a, b, k in self.products)
@@ -204,7 +213,7 @@ class Problem(Elementwise):
         if self.batches > 1:
             sizes = f"{self.batches} of {sizes}"
         if self.groups:
-            along = "M" if self.ragged is Ragged.ROWS else "K"
+            along = {Ragged.ROWS: "M", Ragged.COLUMNS: "N"}.get(self.ragged, "K")
             gathered = "" if self.gathered_side is None else f", with {'AB'[self.gathered_side]} gathered"
             sizes = f"{sizes}, in {self.group_count} groups along {along}{gathered},"
         if self.head_columns:

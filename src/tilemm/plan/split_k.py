@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tilemm.fusion.formula import Formula
 from tilemm.kernels.kernel import ceil_div
+from tilemm.plan.codings import code_bytes
 from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.problem import Operands, Problem, SplitK
@@ -28,9 +29,14 @@ def partials_problem(problem: Problem, split_k: SplitK, partials: Tensor | None 
     formula, sizes = Formula.product_alone(partials.dtype), ((split_k.splits, problem.batch[1]), problem.m, problem.n)
     products = problem.products
     if split_k.length:
-        a, b = (x._replace(strides=(split_k.length * x.column_stride, *x.strides[1:])) for x in (problem.a, problem.b))
-        products = (Operands(a, b, problem.k),)
+        products = (Operands(_in_pieces(problem.a, split_k.length), _in_pieces(problem.b, split_k.length), problem.k),)
     return Problem(*sizes, (), (partials,), formula, (), products, split_k=split_k, prepared_for=problem.prepared_for)
+
+
+def _in_pieces(operand: Tensor, length: int) -> Tensor:
+    """Along its outer batch axis. A kernel finds a piece's scales itself."""
+    step = code_bytes(operand, length) if operand.coding else length * operand.column_stride
+    return operand._replace(strides=(step, *operand.strides[1:]))
 
 
 def add_split_k(builder: PlanBuilder, problem: Problem, split_k: SplitK, add_main: Callable[[Problem], None]) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+from tilemm.fusion.codings import Coding
 from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
 from tilemm.kernels.kernel import VECTOR_BYTES
@@ -52,6 +54,15 @@ class Tensor(NamedTuple):
     indexed: tuple[int, int] | None = None  # of a gather's table: the size and the stride of one more axis
     padded: bool = False  # see fusion/views.py
     has_room_after: bool = False  # its buffer goes on for a run of 4, so a load may pass its last element
+    coding: Coding[Tensor] | None = None  # if it has the codes of a quantised operand. Its parts' blocks are `indexed`.
+
+    @property
+    def value_type(self) -> DType:
+        return self.coding.dtype if self.coding else self.dtype
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> Tensor:
+        """With the arrays of its coding too."""
+        return change(self)._replace(coding=self.coding.changed(change)) if self.coding else change(self)
 
     @property
     def row_stride(self) -> int:

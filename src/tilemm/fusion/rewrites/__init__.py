@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from tilemm.fusion.rewrites.comparisons import compare_with_rounded_numbers
+from tilemm.fusion.rewrites.decoding import decode_in_products
 from tilemm.fusion.rewrites.gathers import mask_products, push_gathers
 from tilemm.fusion.rewrites.gradient_marks import drop_gradient_marks
 from tilemm.fusion.rewrites.joins import sink_joins
@@ -32,6 +33,7 @@ _SIZED: dict[SizedIdentity, tuple[type | tuple[type, ...], int]] = {
     spread_in_one_pass: (Reduce, 1),
     sink_joins: (Assemble, 1),
     select_parts: (Dequantize, 1),
+    decode_in_products: (Dequantize, 1),
     expand_in_chunks: (Dequantize, 1),
     expand_whole: (Dequantize, 1),
     gather_in_loaders: (Dispatch, 1),

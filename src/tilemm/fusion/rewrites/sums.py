@@ -13,6 +13,7 @@ from tilemm.fusion.rewrites.sized import Uses, args_of, keeps_values, node_of, r
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.ir.graph import without_views
 from tilemm.ir.primitives import Convert, Gram, GroupedMatmul, Matmul, Pointwise, ProductSum, Reshape
+from tilemm.ir.primitives.quantized import Coded
 from tilemm.ir.values import NumberValue
 
 MAX_TERMS = 4  # each has two tensor maps among the kernel's parameters
@@ -95,6 +96,6 @@ def _can_join(term: Any, total: Any, uses: Uses) -> bool:
     if not isinstance(op, Matmul | Gram | GroupedMatmul) or term.sizes != total.sizes or not uses.only_one(term):
         return False
     operands = [nodes[without_views(nodes, arg.node)] for arg in args_of(term)]
-    is_chunked = any(operand.op == Convert(chunked=True) for operand in operands)
+    is_special = any(operand.op == Convert(chunked=True) or isinstance(operand.op, Coded) for operand in operands)
     are_matrices = all(arg.ndim > 1 and 0 not in arg.sizes for arg in args_of(term)[:2])
-    return are_matrices and operands[0].dtype.size == 2 and not (is_chunked or op.recomputed)
+    return are_matrices and operands[0].dtype.size == 2 and not (is_special or op.recomputed)

@@ -134,3 +134,17 @@ class Dequantize(Primitive):
             blocks = slice(taken.start // height, -(-taken.stop // height) if taken else 0)
         by_name = {"scales": blocks, "zeros": blocks, "places": everything}
         return {name: (*batch, by_name.get(name, rows)) for name in self.part_types}
+
+
+@dataclass(frozen=True)
+class Coded(Primitive):
+    """A Dequantize that only products read, and that is never stored.
+
+    Only the cut sees it, so it is not in the table: see fusion/rewrites/decoding.py.
+    """
+
+    name, arity = "coded", range(2, 5)
+    op: Dequantize
+
+    def shape(self, *args: Argument) -> Shape:
+        return self.op.shape(*args)

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from tilemm.ir.dtypes import DType
 from tilemm.kernels.common.methods import Form
 from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, KernelConfig, Part
+from tilemm.kernels.quantized.config import CodingForm
 from tilemm.kernels.structs import Constant
 
 
@@ -110,6 +111,25 @@ class RealignConfig(KernelConfig):
 
     def constants(self) -> dict[str, Constant]:
         return {"Element": self.dtype, "block_m": self.tile[0], "block_n": self.tile[1]}
+
+
+@dataclass(frozen=True)
+class ExpandConfig(KernelConfig):
+    family = "expand"
+    header = "auxiliary/expand.cuh"
+    struct = "Expand"
+    tile = 32, 8 * WARP_SIZE
+
+    dtype: DType
+    coding: CodingForm
+
+    @property
+    def threads(self) -> int:
+        return 256
+
+    def constants(self) -> dict[str, Constant]:
+        sizes = {"block_m": self.tile[0], "block_n": self.tile[1]}
+        return {"Element": self.dtype, "CodingA": self.coding, "has_levels": self.coding.code.bits == 4, **sizes}
 
 
 class Along(Enum):

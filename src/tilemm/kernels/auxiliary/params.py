@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from tilemm.kernels.common.params import Address, Divisor, Matrix, Sizes, TileOrder
+from tilemm.kernels.quantized.params import CodingParams
 from tilemm.kernels.structs import U32, U64, Struct
 
 
@@ -59,6 +60,15 @@ class FinishParams(Struct):
 @dataclass
 class RealignParams(Struct):
     source: Annotated[Matrix, "Matrix<T>"]
+    copy: Annotated[Matrix, "Matrix<T>"]
+    sizes: Sizes
+    order: TileOrder
+
+
+@dataclass
+class ExpandParams(Struct):
+    codes: Annotated[Matrix, "Matrix<u8>"]
+    coding: CodingParams
     copy: Annotated[Matrix, "Matrix<T>"]
     sizes: Sizes
     order: TileOrder

@@ -8,8 +8,9 @@ namespace tilemm {
 // What the groups divide.
 enum class Ragged {
   none,
-  rows,   // M. Each group has its own B, which is an inner batch.
-  depth,  // K. Each group has its own result, which is an inner batch.
+  rows,     // M. Each group has its own B, which is an inner batch.
+  columns,  // N: the same, computed as its transpose
+  depth,    // K. Each group has its own result, which is an inner batch.
 };
 
 struct Groups {

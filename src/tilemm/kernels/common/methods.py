@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tilemm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, DType, Kind
+from tilemm.kernels.quantized.config import CodingForm
 from tilemm.kernels.structs import Constant
 
 LINE_BYTES = 128  # of a swizzled tile
@@ -42,6 +43,12 @@ class Method:
     form: Form = Form.SAME
     planes: int = 1
     mirrored: bool = False  # its operands are swapped, and it must still add in the same order
+    codings: tuple[CodingForm | None, CodingForm | None] = (None, None)  # of operands that stay quantised
+
+    @property
+    def decodes(self) -> bool:
+        """Whether one operand is decoded in registers. Two are float8, which the tensor cores take."""
+        return self.codings.count(None) == 1
 
     @property
     def size(self) -> int:
@@ -73,7 +80,8 @@ class Method:
         return _SPAN * (_COARSE_SPANS if coarse else 1) if truncates and depth > _LONGEST_PLAIN_SUM else 0
 
     def swapped(self) -> Method:
-        return replace(self, a=self.b, b=self.a, mirrored=self.summing is Summing.HALVES and not self.mirrored)
+        mirrored = self.summing is Summing.HALVES and not self.mirrored
+        return replace(self, a=self.b, b=self.a, mirrored=mirrored, codings=self.codings[::-1])
 
     def constants(self) -> dict[str, Constant]:
         types = {"A": self.a, "B": self.b, "Accumulator": self.accumulator_type}
@@ -85,7 +93,8 @@ class Method:
         if self.planes > 1:
             return f"as {self.terms} products of bytes"
         names = dict.fromkeys("tf32" if dtype is FLOAT32 else dtype.name for dtype in (self.a, self.b))
-        return f"in {' by '.join(names)}"
+        decoded = "".join(f", decoding {coding.name}" for coding in self.codings if coding)
+        return f"in {' by '.join(names)}{', with block scales' if all(self.codings) else decoded}"
 
 
 class Lack(NamedTuple):

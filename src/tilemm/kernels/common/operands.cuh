@@ -4,7 +4,7 @@
 
 namespace tilemm {
 
-template <class Cfg>
+template <class Cfg, class SourceA = Matrix<typename Cfg::A>>
 struct Operands {
   TM_FIELDS(Operands);
 
@@ -13,18 +13,18 @@ struct Operands {
   }
 };
 
-template <class Cfg, class Epilogue, int MainLoops = Epilogue::products>
+template <class Cfg, class Epilogue, int MainLoops = Epilogue::products, class SourceA = Matrix<typename Cfg::A>>
 struct PointerParams {
   using Order = Choose<Cfg::ragged == Ragged::none, TileOrder, GroupedOrder>;
   TM_FIELDS(PointerParams);
 };
 
 // A tile, and the problem as that tile sees it: with groups, the rows or the depth end where its group does.
-template <class Cfg, int MainLoops>
+template <class Cfg, int MainLoops, class SourceA>
 struct Share {
   Tile tile;
   Sizes sizes;
-  Operands<Cfg> operands[MainLoops];
+  Operands<Cfg, SourceA> operands[MainLoops];
   bool exists;  // the grid has blocks for the most tiles that ragged rows could have
 
   // A sum of no terms needs no main loop. Only groups have such sums.
@@ -32,19 +32,20 @@ struct Share {
 };
 
 // The opening of such a kernel.
-template <class Cfg, class Epilogue, int MainLoops>
-TM_DEVICE Share<Cfg, MainLoops> begin_share(const PointerParams<Cfg, Epilogue, MainLoops>& p) {
-  Share<Cfg, MainLoops> own{{}, p.sizes, {}, true};
+template <class Cfg, class Epilogue, int MainLoops, class SourceA>
+TM_DEVICE Share<Cfg, MainLoops, SourceA> begin_share(const PointerParams<Cfg, Epilogue, MainLoops, SourceA>& p) {
+  Share<Cfg, MainLoops, SourceA> own{{}, p.sizes, {}, true};
 #pragma unroll
   for (int i = 0; i < MainLoops; ++i) own.operands[i] = p.operands[i];
   if constexpr (Cfg::ragged == Ragged::none) {
     own.tile = begin_block(p.order);
-  } else if constexpr (Cfg::ragged == Ragged::rows) {
+  } else if constexpr (Cfg::ragged != Ragged::depth) {
     begin_block(p.order.tiles);
     RowTiles tiles(p.order);
     own.exists = tiles.reach(ptx::block_index());
     if (own.exists) own.tile = tiles.locate(ptx::block_index());
-    own.sizes.m = tiles.end_of_rows();
+    if constexpr (Cfg::ragged == Ragged::rows) own.sizes.m = tiles.end_of_rows();
+    else own.sizes.n = tiles.end_of_rows(), own.tile = own.tile.transposed();
 #pragma unroll
     for (int i = 0; i < MainLoops; ++i) own.operands[i].k *= !tiles.is_past_the_groups();
   } else {
@@ -52,7 +53,7 @@ TM_DEVICE Share<Cfg, MainLoops> begin_share(const PointerParams<Cfg, Epilogue, M
     own.tile = begin_block(p.order.tiles);
     Group group;
     group.move_to(p.order.groups, own.tile.batch.inner);
-    Operands<Cfg>& operands = own.operands[0];
+    auto& operands = own.operands[0];
     operands.a.data = operands.a.at({}, 0, group.start);
     operands.b.data = operands.b.at({}, 0, group.start);
     operands.k = group.end - group.start;

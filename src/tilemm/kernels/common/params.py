@@ -123,7 +123,7 @@ class GroupedOrder(Struct):
 
 @dataclass
 class Operands(Struct):
-    a: Annotated[Matrix, "Matrix<typename Cfg::A>"]  # m x k
+    a: Annotated[Struct, "SourceA"]  # m x k: a Matrix, unless it is quantised
     b: Annotated[Matrix, "Matrix<typename Cfg::B>"]  # n x k: both have k along their rows, so one loader serves both
     k: U32
     split_length: U32  # under split-K, the outer batch axis counts splits of this length. Otherwise 0.
@@ -131,7 +131,7 @@ class Operands(Struct):
 
 @dataclass
 class PointerParams(Struct):
-    operands: Annotated[Sequence[Operands], "Operands<Cfg>", "MainLoops"]
+    operands: Annotated[Sequence[Operands], "Operands<Cfg, SourceA>", "MainLoops"]
     sizes: Sizes
     order: Annotated[Struct, "Order"]
     epilogue: Annotated[Struct, "Epilogue"]

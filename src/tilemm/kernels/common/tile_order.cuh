@@ -23,6 +23,8 @@ struct Divisor {
 struct Tile {
   Batch batch;
   u32 row, column;  // of its first element
+
+  TM_DEVICE Tile transposed() const { return {batch, column, row}; }
 };
 
 // Narrow heads can be tiled as one wide matrix, in which they lie side by side. This turns a place in that matrix

@@ -16,15 +16,19 @@ class MmaFragments {
 
  public:
   // `row` and `column` are the warp's first in the tile.
-  TM_DEVICE void load(const u8* stage, int step, u32 row, u32 column) {
+  TM_DEVICE void load_a(const u8* tile, int step, u32 row) {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i)
-      load_square<LayoutA, Cfg::a_k_major, true>(a_[i], stage, row + 16 * i, Steps<Cfg>::a_k(step));
+      load_square<LayoutA, Cfg::a_k_major, true>(a_[i], tile, row + 16 * i, Steps<Cfg>::a_k(step));
+  }
+
+  TM_DEVICE void load_b(const u8* tile, int step, u32 column) {
 #pragma unroll
     for (int j = 0; j < kColumnPairs; ++j)
-      load_square<LayoutB, Cfg::b_k_major, false>(b_[j], stage + LayoutA::bytes, column + 16 * j,
-                                                  Steps<Cfg>::b_k(step));
+      load_square<LayoutB, Cfg::b_k_major, false>(b_[j], tile, column + 16 * j, Steps<Cfg>::b_k(step));
   }
+
+  TM_DEVICE Square& a(int strip) { return a_[strip]; }
 
   template <int First, class Operands, class Accumulators>
   TM_DEVICE void multiply_into(Accumulators& acc) const {

@@ -3,29 +3,29 @@
 #pragma once
 #include "common/operands.cuh"
 #include "epilogue/fragments.cuh"
-#include "mma/fragments.cuh"
-#include "mma/loader.cuh"
+#include "mma/operand_a.cuh"
 
 namespace tilemm {
 
-template <class Cfg, class Epilogue>
+template <class Cfg, class Epilogue, class OperandA>
 struct MmaGemm {
   // Two products take a main loop each, unless they are the even and the odd columns of one.
   static constexpr int kSpread = Cfg::interleaved ? 2 : 1, kMainLoops = Epilogue::products / kSpread;
-  using Params = PointerParams<Cfg, Epilogue, kMainLoops>;
+  using Params = PointerParams<Cfg, Epilogue, kMainLoops, typename OperandA::Source>;
+  using OwnOperands = Operands<Cfg, typename OperandA::Source>;
   using Fragments = MmaFragments<Cfg>;
-  using LoaderA = MmaLoader<Cfg, typename Cfg::A, Cfg::block_m, Cfg::a_k_major>;
   using LoaderB = MmaLoader<Cfg, typename Cfg::B, Cfg::block_n, Cfg::b_k_major>;
   static constexpr int kStrips = Cfg::warp_m / 16, kSteps = Steps<Cfg>::count;
-  static constexpr int kStageBytes = LoaderA::Layout::bytes + LoaderB::Layout::bytes;
+  static constexpr int kStageBytes = OperandA::stage_bytes + LoaderB::Layout::bytes;
   static constexpr int kLoopAccumulators = Cfg::warp_n / 2;
   using Accumulators = typename Cfg::Accumulator[kStrips][kMainLoops * kLoopAccumulators];
-  static_assert(Cfg::stages * kStageBytes == Cfg::shared_bytes);
+  static_assert(Cfg::stages * kStageBytes + OperandA::fixed_bytes == Cfg::shared_bytes);
 
   // A ring of stages, of which all but one are being filled while that one is read.
   struct Pipeline {
-    LoaderA a;
+    typename OperandA::Loader a;
     LoaderB b;
+    typename OperandA::Reader a_reader;
     u8* memory;
     u32 filling = 0, reading = Cfg::stages - 1;
 
@@ -34,7 +34,7 @@ struct MmaGemm {
     template <bool Checked>
     TM_DEVICE void start_next_load() {
       a.template start<Checked>(stage(filling));
-      b.template start<Checked>(stage(filling) + LoaderA::Layout::bytes);
+      b.template start<Checked>(stage(filling) + OperandA::stage_bytes);
       if constexpr (TM_ARCH >= 80) ptx::commit_copies();
       filling = filling + 1 == Cfg::stages ? 0 : filling + 1;
     }
@@ -46,10 +46,15 @@ struct MmaGemm {
         ptx::wait_copies<Cfg::stages - 2>();
       } else {
         a.land(stage(reading));
-        b.land(stage(reading) + LoaderA::Layout::bytes);
+        b.land(stage(reading) + OperandA::stage_bytes);
       }
       ptx::sync_block();
       return stage(reading);
+    }
+
+    TM_DEVICE void read(Fragments& to, const u8* stage, int step, u32 column) {
+      a_reader.read(to, stage, step);
+      to.load_b(stage + OperandA::stage_bytes, step, column);
     }
   };
 
@@ -69,7 +74,7 @@ struct MmaGemm {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step == kSteps - 1) stage = pipeline.await_next_stage();
-      fragments[(step + 1) % 2].load(stage, (step + 1) % kSteps, at.row, at.column);
+      pipeline.read(fragments[(step + 1) % 2], stage, (step + 1) % kSteps, at.column);
       if (step == 0) pipeline.template start_next_load<Checked>();
       if constexpr (Steps<Cfg>::promoted) fragments[step % 2].template multiply_into<0, Pairing>(partial);
       else fragments[step % 2].template multiply_into<First, Pairing>(acc);
@@ -84,11 +89,13 @@ struct MmaGemm {
 
   // Sets the accumulators from `First` on to the product of `depth` of each operand's k, from `a_k` and `b_k` on.
   template <int First, class Pairing, class Held>
-  static TM_DEVICE void multiply(Held& acc, const Operands<Cfg>& operands, u32 a_k, u32 b_k, u32 depth,
-                                 const Place& at) {
+  static TM_DEVICE void multiply(Held& acc, const OwnOperands& operands, u32 a_k, u32 b_k, u32 depth, const Place& at) {
     const Tile tile = at.tile;
-    Pipeline pipeline{{operands.a, tile.batch, tile.row, at.sizes.m, a_k, depth},
-                      {operands.b, tile.batch, tile.column, at.sizes.n, b_k, depth}, at.shared};
+    const Window of_a{tile.batch, tile.row, at.sizes.m, a_k, depth, tile.batch.outer * operands.split_length};
+    Pipeline pipeline{{operands.a, of_a},
+                      {operands.b, tile.batch, tile.column, at.sizes.n, b_k, depth},
+                      {operands.a, of_a, at.row, at.shared + Cfg::stages * kStageBytes},
+                      at.shared};
     if (kMainLoops > 1 || (a_k | b_k)) ptx::sync_block();  // the loop before is done with the stages
 #pragma unroll 1
     for (int ahead = 0; ahead < Cfg::stages - 1; ++ahead) pipeline.template start_next_load<true>();
@@ -96,7 +103,7 @@ struct MmaGemm {
 
     Fragments fragments[2];
     const u8* stage = pipeline.await_next_stage();
-    fragments[0].load(stage, 0, at.row, at.column);
+    pipeline.read(fragments[0], stage, 0, at.column);
     // Without bounds checks the loop has no branch, and the compiler spreads the loads among the mmas.
     u32 k = 0;
     if (tile.row + Cfg::block_m <= at.sizes.m && tile.column + Cfg::block_n <= at.sizes.n) {
@@ -109,7 +116,7 @@ struct MmaGemm {
   }
 
   template <int First>
-  static TM_DEVICE void sum_product(Accumulators& acc, const Operands<Cfg>& operands, const Place& at) {
+  static TM_DEVICE void sum_product(Accumulators& acc, const OwnOperands& operands, const Place& at) {
     const u32 k = operands.depth(at.tile.batch), plane = operands.k;
     if constexpr (Cfg::summing == Summing::bytes) {
       const u32 k_blocks = (k + Cfg::block_k - 1) / Cfg::block_k;
@@ -129,6 +136,7 @@ struct MmaGemm {
     u8* const shared = ptx::shared_memory();
     const auto own = begin_share(p);
     if (!own.exists) return;
+    OperandA::prepare(shared + Cfg::stages * kStageBytes);
     const Tile tile = own.tile;
     const u32 warp = ptx::thread_index() / kWarpSize;
     constexpr int warps_across = Cfg::block_n / Cfg::warp_n;

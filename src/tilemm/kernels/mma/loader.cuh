@@ -8,16 +8,16 @@ namespace tilemm {
 
 // The operand's lines are contiguous and aligned, and filled up to whole vectors with zeros.
 // Whatever lies outside it becomes zero.
-template <class Cfg, class T, int Rows, bool KMajor>
+template <class Cfg, class T, int Rows, bool KMajor, int Depth = Cfg::block_k>
 class MmaLoader {
   static constexpr int kVectorLength = sizeof(Vector128) / sizeof(T);
-  static constexpr int kLines = KMajor ? Rows : Cfg::block_k, kLength = KMajor ? Cfg::block_k : Rows;
+  static constexpr int kLines = KMajor ? Rows : Depth, kLength = KMajor ? Depth : Rows;
   static constexpr int kVectorsPerLine = kLength / kVectorLength;
   static constexpr int kLinesPerRound = Cfg::threads / kVectorsPerLine, kRounds = kLines / kLinesPerRound;
   static_assert(kLinesPerRound * kVectorsPerLine == Cfg::threads && kRounds * kLinesPerRound == kLines);
 
  public:
-  using Layout = OperandTile<T, Rows, Cfg::block_k, KMajor>;
+  using Layout = OperandTile<T, Rows, Depth, KMajor>;
 
   TM_DEVICE MmaLoader(const Matrix<T>& from, Batch batch, u32 first_row, u32 rows, u32 first_k, u32 depth)
       : from_(from), rows_left_(rows - first_row), k_left_(depth) {
@@ -34,8 +34,8 @@ class MmaLoader {
 #pragma unroll
       for (int round = 0; round < kRounds; ++round) fetch(tile, round, int(line(round)) < lines && length > 0);
     }
-    next_ += Cfg::block_k * (KMajor ? 1 : pitch());
-    k_left_ -= Cfg::block_k;
+    next_ += Depth * (KMajor ? 1 : pitch());
+    k_left_ -= Depth;
   }
 
   // Turing only: moves what `start` loaded into shared memory.

@@ -152,6 +152,18 @@ TM_DEVICE void wgmma(Accumulator* d, u64 a, u64 b, bool accumulate) {
   TM_FOR_EACH_PAIR(TM_WGMMA)
 #undef TM_WGMMA
 }
+
+// The same with A in registers, laid out as for mma. They too belong to the hardware until the wait. B is K-major.
+template <class T, int N>
+TM_DEVICE void wgmma_from_registers(float* d, const u32 (&a)[4], u64 b, bool accumulate) {
+#define TM_WGMMA(Type, names)                                                                           \
+  if constexpr (is_same<T, Type>)                                                                        \
+    asm volatile(TM_WGMMA_TEXT("k16.f32" names) : TM_WGMMA_ACCUMULATORS("+f", d)                         \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(accumulate)));
+  TM_WGMMA(f16, ".f16.f16")
+  TM_WGMMA(bf16, ".bf16.bf16")
+#undef TM_WGMMA
+}
 #endif
 
 }  // namespace tilemm::ptx

@@ -53,6 +53,13 @@ TM_DEVICE void copy_async(Vector128* to, const void* from, bool exists = true) {
                :: "r"(shared_address(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 
+// The same for 4, 8 or 16 bytes, through L1. Only the first `existing` are read, and the others arrive as zeros.
+template <class Piece>
+TM_DEVICE void copy_piece_async(Piece* to, const void* from, u32 existing) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+               :: "r"(shared_address(to)), "l"(from), "n"(sizeof(Piece)), "r"(existing) : "memory");
+}
+
 // Closes a group of this thread's copies. An empty group counts too.
 TM_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -18,6 +18,10 @@ TM_DEVICE u32 warp_index() { return shuffle(threadIdx.x / kWarpSize, 0); }
 TM_DEVICE void sync_warp() { __syncwarp(); }
 TM_DEVICE void sync_block() { __syncthreads(); }
 
+// Among so many of the block's threads, in whole warps.
+template <int Count>
+TM_DEVICE void sync_first_threads() { asm volatile("bar.sync 1, %0;" ::"n"(Count) : "memory"); }
+
 // From sm_90 a kernel is launched while the one before it still runs. No global access may come before this.
 TM_DEVICE void wait_for_previous_kernel() {
 #if TM_ARCH >= 90

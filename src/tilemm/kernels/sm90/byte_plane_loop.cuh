@@ -9,9 +9,10 @@ struct BytePlaneLoop : PlainLoop {
   static_assert(!Cfg::ping_pong);
 
   template <int First, class Callback>
-  static TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, u32 k_blocks, u32 first_row,
+  static TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, const Work& work, u32 first_row,
                                  Callback) {
-    sum_byte_products<Cfg, First, kLoopAccumulators<Cfg>>(acc, k_blocks, [&](auto& partial, Term term, auto types) {
+    constexpr int kCount = kLoopAccumulators<Cfg>;
+    sum_byte_products<Cfg, First, kCount>(acc, work.k_blocks, [&](auto& partial, Term term, auto types) {
       multiply_pipelined<0, decltype(types)>(partial, pipeline, term.count, first_row, [] {});
     });
   }

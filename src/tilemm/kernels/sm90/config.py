@@ -12,6 +12,7 @@ from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import DType, Kind
 from tilemm.kernels.common.methods import LINE_BYTES, Method, Summing
 from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part, ceil_div
+from tilemm.kernels.quantized.config import CodingForm
 from tilemm.kernels.structs import Constant
 
 MAX_STAGES, MAX_FETCH_SLOTS = 32, 7  # their barriers must fit _BARRIER_BYTES
@@ -20,7 +21,8 @@ GROUP_WARPS = 4
 PANEL_ROWS, PANEL_COLUMNS = 16, 64
 MAX_ACCUMULATOR_REGISTERS = 208  # of a thread's 240
 _PRODUCER_WARPS = 2
-_BARRIER_BYTES = 1024
+_BARRIER_BYTES = _SWIZZLE_PERIOD = 1024
+_DEEP_UP_TO = 64  # columns. Beside so few, a k-block of 4-bit codes can be a whole line.
 _MAIN_LOOPS = {  # the header, and the struct
     Summing.WHOLE: ("pipelined_loop", "PipelinedLoop"),
     Summing.PROMOTED: ("promoting_loop", "PromotingLoop"),
@@ -30,6 +32,7 @@ _MAIN_LOOPS = {  # the header, and the struct
 _SCHEDULERS = {
     Ragged.NONE: ("dense_scheduler", "DenseScheduler"),
     Ragged.ROWS: ("ragged_rows", "RaggedRowsScheduler"),
+    Ragged.COLUMNS: ("ragged_columns", "RaggedColumnsScheduler"),
     Ragged.DEPTH: ("ragged_depth", "RaggedDepthScheduler"),
 }
 
@@ -37,6 +40,8 @@ _SCHEDULERS = {
 _MOST_REGISTERS, _EVEN_SHARE = 255, 168
 _GROWN_SHARE, _LARGEST_SHARE = 232, 240  # which leave the producers 40, and the least that they can have, 24
 _FITS_EVEN_SHARE, _FITS_GROWN_SHARE = 64, 160  # accumulators that leave any epilogue its room
+_BATCH_STEPS = 4  # that are decoded together: see decoding_loop.cuh
+_DECODING_REGISTERS = 2 * 4 * _BATCH_STEPS
 
 
 class Store(Enum):
@@ -154,6 +159,7 @@ class WgmmaConfig(KernelConfig):
     heads: Heads = NO_HEADS
     ragged: Ragged = Ragged.NONE
     gathered_side: int | None = None  # 0 for A
+    rows_sharing_scales: int = 1  # of a block-scaled B: see plan/codings.py
     span: int = 0
     conditional: bool = False
 
@@ -166,6 +172,20 @@ class WgmmaConfig(KernelConfig):
     def loop_n(self) -> int:
         """The columns of one wgmma."""
         return self.tiling.n // self.products.loops
+
+    @property
+    def decoded(self) -> CodingForm | None:
+        return self.method.codings[0] if self.method.decodes else None
+
+    @cached_property
+    def block_k(self) -> int:
+        if not (coding := self.decoded):
+            return self.method.line
+        return LINE_BYTES * (coding.code.per_byte if self.loop_n <= _DEEP_UP_TO else 1)
+
+    @property
+    def columns_share_scales(self) -> bool:
+        return self.rows_sharing_scales % self.tile_n == 0 and self.ragged is not Ragged.COLUMNS
 
     @cached_property
     def store(self) -> Store:
@@ -191,6 +211,8 @@ class WgmmaConfig(KernelConfig):
     @property
     def loop_registers(self) -> int:
         """And with the partial sums of the main loop."""
+        if self.method.decodes:
+            return self.accumulator_registers + _DECODING_REGISTERS
         if not self.method.promotes:
             return self.accumulator_registers
         strips = self.tiling.strips if self.method.summing is Summing.BYTES else 1
@@ -217,19 +239,25 @@ class WgmmaConfig(KernelConfig):
 
     @property
     def threads(self) -> int:
-        # Only a whole warpgroup can give its registers away, and a loader that gathers needs two warps.
-        is_whole = self.moves_registers or self.gathered_side is not None
+        # Only a whole warpgroup can give its registers away, and a loader that is not TMA's alone needs two warps.
+        is_whole = self.moves_registers or self.gathered_side is not None or any(self.method.codings)
         return (self.tiling.warps + (GROUP_WARPS if is_whole else _PRODUCER_WARPS)) * WARP_SIZE
 
     @cached_property
     def stage_bytes(self) -> int:
-        return (self.tiling.m + self.loop_n) * LINE_BYTES
+        depth, total = self.block_k, 0
+        for rows, coding in zip((self.tiling.m, self.loop_n), self.method.codings, strict=True):
+            total += rows * (
+                coding.code_bytes(depth) + coding.part_bytes(depth) if coding else depth * self.method.size
+            )
+        return ceil_div(total, _SWIZZLE_PERIOD) * _SWIZZLE_PERIOD
 
     @cached_property
     def fixed_bytes(self) -> int:
         """The shared memory before the stages, whose number is chosen at launch."""
         slot_bytes = self.store_slots * self.result_bytes + self.fetch_slots * self.fetched_bytes
-        return _BARRIER_BYTES + self.tiling.warps * PANEL_ROWS * PANEL_COLUMNS * slot_bytes
+        table_bytes = self.decoded.table_bytes() if self.decoded else 0
+        return _BARRIER_BYTES + self.tiling.warps * PANEL_ROWS * PANEL_COLUMNS * slot_bytes + table_bytes
 
     def stages_within(self, shared_bytes: int) -> int:
         return min(MAX_STAGES, (shared_bytes - self.fixed_bytes) // self.stage_bytes)
@@ -238,7 +266,7 @@ class WgmmaConfig(KernelConfig):
         tiling = self.tiling
         registers = self.registers if self.moves_registers else 0
         return {
-            **{"block_m": tiling.m, "block_n": tiling.n, "block_k": self.method.line, "strips": tiling.strips},
+            **{"block_m": tiling.m, "block_n": tiling.n, "block_k": self.block_k, "strips": tiling.strips},
             **{
                 "consumers": tiling.consumers,
                 "ping_pong": tiling.ping_pong,
@@ -261,10 +289,20 @@ class WgmmaConfig(KernelConfig):
             **{"head_columns": self.heads.columns, "heads_share_fetches": self.heads.share_fetches},
             **{"ragged": self.ragged, "gathers": self.gathered_side is not None},
             **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
+            **self._coding_constants(),
         }
+
+    def _coding_constants(self) -> dict[str, Constant]:
+        a, b = self.method.codings
+        plain: dict[str, Constant] = {"a_bits": a.code.bits if a else 8 * self.method.size, "table_bytes": 0}
+        if a and b:
+            return plain | {"CodingA": a, "CodingB": b, "columns_share_scales": self.columns_share_scales}
+        return plain | a.decoder_constants() | {"batch_steps": _BATCH_STEPS} if a else plain
 
     @property
     def _main_loop(self) -> tuple[str, str]:
+        if any(self.method.codings):
+            return ("decoding_loop", "DecodingLoop") if self.decoded else ("block_scaled_loop", "BlockScaledLoop")
         return ("joined", "ScalingLoop") if self.terms.first_is_scaled else _MAIN_LOOPS[self.method.summing]
 
     def headers(self) -> list[str]:
@@ -276,6 +314,9 @@ class WgmmaConfig(KernelConfig):
     def instance(self, has_epilogue: bool) -> str:
         depth = ", RaggedDepth" * (self.ragged is Ragged.DEPTH)
         loaders = [f"TmaLoader<Cfg, Shared{operand}<Cfg>{depth}>" for operand in "AB"]
+        for number, operand in enumerate("AB"):
+            if self.method.codings[number]:
+                loaders[number] = f"CodedLoader<Cfg, Shared{operand}<Cfg>, Cfg::Coding{operand}>"
         if (side := self.gathered_side) is not None:
             loaders[side] = f"GatheringLoader<Cfg, Shared{'AB'[side]}<Cfg>>"
         if self.terms.number > 1:
@@ -292,7 +333,10 @@ class WgmmaConfig(KernelConfig):
         registers = ", ".join(f"%{i}" for i in range(count))
         # Floats have a sign for each operand, and those of 16 bits its layout too.
         flags = ", 1, 1" if self.method.a.kind is Kind.FLOAT else ""
-        if self.method.size == 2:
+        if self.decoded:
+            a = f"{{{', '.join(f'%{count + i}' for i in range(4))}}}"
+            b, accumulate, flags = f"%{count + 4}", f"%{count + 5}", f"{flags}, 0"
+        elif self.method.size == 2:
             flags += f", {a_transposed}, {b_transposed}"
         return (
             f'#define TM_WGMMA_TEXT(types) "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; " \\\n'

@@ -13,9 +13,10 @@ class GatheringLoader {
   static constexpr int kWarps = 2, kLanesALine = Layout::line_bytes / sizeof(Vector128);
   static constexpr int kLinesARound = kWarpSize / kLanesALine, kVectorLength = sizeof(Vector128) / sizeof(T);
   // A warp's lines come in batches of 32, for which each lane holds one index.
-  static constexpr int kBatches = (Shared::k_major ? Shared::rows : Cfg::block_k) / (kWarps * kWarpSize);
+  static constexpr int kLines = (Shared::k_major ? Shared::rows : Cfg::block_k) / kWarps;
+  static constexpr int kBatches = ceil_div(kLines, kWarpSize);
   static constexpr u32 kMissing = ~0u;
-  static_assert(Shared::arrays == 1 && Shared::k_major == (Cfg::ragged == Ragged::rows) && kBatches > 0);
+  static_assert(Shared::arrays == 1 && Shared::k_major == (Cfg::ragged != Ragged::depth) && kLines % 8 == 0);
 
  public:
   struct Params { TM_FIELDS(GatheringLoaderParams); };
@@ -26,15 +27,16 @@ class GatheringLoader {
   static TM_DEVICE const u32& multicast(const Params& params) { return params.multicast; }
 
   TM_DEVICE GatheringLoader(const Params& params, const TensorMap*, const Sizes& sizes, const SplitK&, u32 warp)
-      : params_(params), sizes_(sizes), first_line_(warp * kBatches * kWarpSize) {}
+      : params_(params), sizes_(sizes), first_line_(warp * kLines) {}
 
   TM_DEVICE void load(Pipeline<Cfg>& pipeline, int, const Work& work) const {
     if constexpr (Shared::k_major) {
       u32 indices[kBatches];
 #pragma unroll
       for (int batch = 0; batch < kBatches; ++batch) {
-        const u32 row = work.tile.row + first_line_ + batch * kWarpSize + ptx::lane_index();
-        indices[batch] = index_at(row, row < sizes_.m);
+        const u32 first_row = (Shared::is_a ? work.tile.row : work.tile.column) + first_line_;
+        const u32 row = first_row + batch * kWarpSize + ptx::lane_index();
+        indices[batch] = index_at(row, row < (Shared::is_a ? sizes_.m : sizes_.n));
       }
 #pragma unroll 1
       for (u32 block = 0; block < work.k_blocks; ++block) copy_block(pipeline, indices, block * Cfg::block_k);
@@ -72,7 +74,7 @@ class GatheringLoader {
     u8* const tile = pipeline.stage() + Shared::offset + first_line_ * Layout::line_bytes;
     Mbarrier* full = pipeline.acquire();
 #pragma unroll
-    for (int line = 0; line < kBatches * kWarpSize; line += kLinesARound) {
+    for (int line = 0; line < kLines; line += kLinesARound) {
       const u32 index = ptx::shuffle(indices[line / kWarpSize], line % kWarpSize + own_line);
       const T* const from = in_line_0 + u64(smaller(index, params_.lines - 1)) * params_.pitch;
       u8* const to = tile + line / 8 * 8 * Layout::line_bytes + Layout::offset(line % 8 + own_line, position);

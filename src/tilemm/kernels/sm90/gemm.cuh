@@ -30,15 +30,17 @@ struct WgmmaGemm {
 
   static constexpr int kConsumerWarps = Cfg::consumers * kGroupWarps;
 
-  // Shared memory holds the barriers, each consumer warp's panels, and then as many stages as were launched.
+  // Shared memory holds the barriers, each consumer warp's panels, any table of the main loop's, and then as many
+  // stages as were launched.
   struct Barriers {
     PipelineBarriers<Cfg::max_stages> pipeline;
     Turns turns;
     typename TileEpilogue::Barriers epilogues[kConsumerWarps];
   };
-  static constexpr int kPanelsAt = 1024, kStagesAt = kPanelsAt + kConsumerWarps * TileEpilogue::shared_bytes;
+  static constexpr int kPanelsAt = 1024, kTableAt = kPanelsAt + kConsumerWarps * TileEpilogue::shared_bytes;
+  static constexpr int kStagesAt = kTableAt + Cfg::table_bytes;
   static_assert(sizeof(Barriers) <= kPanelsAt && kStagesAt == Cfg::fixed_bytes &&
-                LoaderA::stage_bytes + LoaderB::stage_bytes == Cfg::stage_bytes);
+                ceil_div(LoaderA::stage_bytes + LoaderB::stage_bytes, 1024) * 1024 == Cfg::stage_bytes);
 
   static TM_DEVICE void run(const Params& p) {
     u8* shared = ptx::shared_memory();
@@ -76,6 +78,7 @@ struct WgmmaGemm {
       }
     } else {
       if constexpr (Cfg::consumer_registers) ptx::grow_registers<Cfg::consumer_registers>();
+      if constexpr (Cfg::table_bytes > 0) MainLoop::prepare(shared + kTableAt);
       consume(p, pipeline, barriers, shared + kPanelsAt + warp * TileEpilogue::shared_bytes, warp);
     }
   }
@@ -110,10 +113,9 @@ struct WgmmaGemm {
 
     for (u32 visited = 0; !scheduler.done(); scheduler.advance(), ++visited) {
       const Work work = scheduler.current();
-      const u32 second = Cfg::main_loops > 1 ? p.split_k.second_loop(work, p.second_k_blocks).k_blocks : 0;
-      const u32 k_blocks[2] = {work.k_blocks, is_empty(work) ? 0 : second};
+      const Work works[2] = {work, p.split_k.second_loop(work, p.second_k_blocks)};
       if (Cfg::ping_pong && visited % 2 != group) {
-        pipeline.skip(k_blocks[0] + k_blocks[1]);
+        pipeline.skip(work.k_blocks + (Cfg::main_loops > 1 && !is_empty(work) ? works[1].k_blocks : 0));
         continue;
       }
       const u32 row = work.tile.row + group_row + warp % kGroupWarps * kWarpRows;
@@ -128,7 +130,7 @@ struct WgmmaGemm {
           if constexpr (ends_turn) turns.pass(group);
         };
         if (is_empty(work)) clear_accumulators<first, kLoopAccumulators<Cfg>>(acc), all_issued();
-        else p.main_loop.template multiply<first>(acc, pipeline, k_blocks[loop.value], group_row, all_issued);
+        else p.main_loop.template multiply<first>(acc, pipeline, works[loop.value], group_row, all_issued);
       });
 
       if constexpr (Cfg::splits_in_cluster)

@@ -37,7 +37,7 @@ struct ScalingLoop {
   TM_FIELDS(ScalingLoop);
 
   template <int First, class Callback>
-  TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, u32 k_blocks, u32 first_row,
+  TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, const Work& work, u32 first_row,
                           Callback all_issued) const {
     multiply_pipelined<0, OwnTypes<Cfg>>(acc, pipeline, scaled_blocks, first_row, [] {});
 #pragma unroll
@@ -45,7 +45,7 @@ struct ScalingLoop {
 #pragma unroll
       for (float& sum : strip) sum *= scale.value;
     pin_accumulators<0, kLoopAccumulators<Cfg>>(acc);
-    multiply_pipelined<0, OwnTypes<Cfg>, true>(acc, pipeline, k_blocks - scaled_blocks, first_row, all_issued);
+    multiply_pipelined<0, OwnTypes<Cfg>, true>(acc, pipeline, work.k_blocks - scaled_blocks, first_row, all_issued);
   }
 };
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from tilemm.kernels.common.params import Address, Batch, Divisor, Scalar, Sizes
+from tilemm.kernels.quantized.params import CodingParams
 from tilemm.kernels.structs import I64, U32, Struct
 
 
@@ -31,6 +32,12 @@ class GatheringLoaderParams(Struct):
 
 
 @dataclass
+class CodedLoaderParams(Struct):
+    codes: Annotated[Struct, "typename CodeLoader::Params"]
+    codings: Annotated[Sequence[CodingParams], "CodingParams", "Cfg::main_loops"]
+
+
+@dataclass
 class JoinedLoaderParams(Struct):
     terms: Annotated[Struct, "typename TermLoader::Params"]
     k_blocks: Annotated[Sequence[int], "u32", "Cfg::a_arrays"]
@@ -51,6 +58,12 @@ class PlainLoop(Struct):
 class ScalingLoop(Struct):
     scale: Annotated[Scalar, "Scalar<float>"]
     scaled_blocks: U32
+
+
+@dataclass
+class DecodingLoop(Struct):
+    codings: Annotated[Sequence[CodingParams], "CodingParams", "Cfg::main_loops"]
+    splits: U32
 
 
 @dataclass

@@ -10,8 +10,8 @@
 //     stage_bytes, uses_tma, and the `arrivals` with which it signals a stage's full barrier. It has up to two warps,
 //     and takes_part(warp) chooses its threads among them.
 //   MainLoop      how a warpgroup turns one product's k-blocks into its rows of the accumulators. It is its own Params.
-//     multiply<First>(acc, pipeline, k_blocks, first_row, all_issued) sets those from `First` on, and releases each
-//     stage. It calls `all_issued` when the tensor cores have their last work.
+//     multiply<First>(acc, pipeline, work, first_row, all_issued) sets those from `First` on, and releases each stage.
+//     It calls `all_issued` when the tensor cores have their last work. One with a table fills it in prepare(table).
 //   TileEpilogue  what becomes of a warp's accumulators
 //     Function, TileEpilogue(function, sizes, maps, barriers, memory), prefetch(origin), finish(inputs, acc) or
 //     abandon(), drain(), Barriers, shared_bytes, uses_tma

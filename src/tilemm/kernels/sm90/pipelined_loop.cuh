@@ -31,8 +31,9 @@ TM_DEVICE void multiply_pipelined(Held& acc, Pipeline<Cfg>& pipeline, u32 k_bloc
 template <class Cfg>
 struct PipelinedLoop : PlainLoop {
   template <int First, class Callback>
-  static TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, u32 k_blocks, u32 first_row,
+  static TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, const Work& work, u32 first_row,
                                  Callback all_issued) {
+    const u32 k_blocks = work.k_blocks;
     sum_in_spans<Cfg::span / Cfg::block_k, First, kLoopAccumulators<Cfg>>(acc, k_blocks, [&](u32 first, u32 count) {
       multiply_pipelined<First, OwnTypes<Cfg>>(acc, pipeline, count, first_row, [&] {
         if (first + count == k_blocks) all_issued();

@@ -11,12 +11,12 @@ struct PromotingLoop : PlainLoop {
   static constexpr int kCount = kLoopAccumulators<Cfg>;
 
   template <int First, class Callback>
-  static TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, u32 k_blocks, u32 first_row,
+  static TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, const Work& work, u32 first_row,
                                  Callback) {
     clear_accumulators<First, kCount>(acc);
     float partial[1][kCount];
 #pragma unroll 1
-    for (u32 block = 0; block < k_blocks; ++block, pipeline.advance()) {
+    for (u32 block = 0; block < work.k_blocks; ++block, pipeline.advance()) {
       const KBlock<Cfg> k_block(pipeline, first_row);
 #pragma unroll
       for (int strip = 0; strip < Cfg::strips; ++strip) {

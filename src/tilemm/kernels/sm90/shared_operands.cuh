@@ -7,9 +7,10 @@
 namespace tilemm {
 
 // One operand's part of a stage, from byte `Offset` on. It holds `Arrays` arrays, one below the other.
-template <class Cfg, int Rows, bool KMajor, int Offset, int Arrays = 1>
+template <class Cfg, int Rows, bool KMajor, int Offset, int Bits, int Arrays = 1>
 struct SharedOperand {
-  using Layout = OperandTile<typename Cfg::A, Rows, Cfg::block_k, KMajor>;
+  static constexpr int packed = ceil_div(8, Bits);  // codes in an element of the tile
+  using Layout = OperandTile<Choose<(Bits > 8), typename Cfg::A, u8>, Rows, Cfg::block_k / packed, KMajor>;
   static constexpr bool is_a = Offset == 0, k_major = KMajor;
   static constexpr u32 rows = Rows, offset = Offset, arrays = Arrays;
 
@@ -29,10 +30,10 @@ struct SharedOperand {
   }
 };
 
-template <class Cfg> using SharedA = SharedOperand<Cfg, Cfg::block_m, Cfg::a_k_major, 0>;
+template <class Cfg> using SharedA = SharedOperand<Cfg, Cfg::block_m, Cfg::a_k_major, 0, Cfg::a_bits>;
 template <class Cfg>
 using SharedB = SharedOperand<Cfg, Cfg::block_n / Cfg::main_loops, Cfg::b_k_major, SharedA<Cfg>::Layout::bytes,
-                              Cfg::products == Products::stacked ? 2 : 1>;
+                              8 * sizeof(typename Cfg::B), Cfg::products == Products::stacked ? 2 : 1>;
 
 // The k-block in the pipeline's current stage, once it is there.
 template <class Cfg>

@@ -14,13 +14,15 @@ struct WholeDepth {
 
 template <class Cfg, class Shared, class Depth = WholeDepth>
 class TmaLoader {
-  static constexpr u32 kRowBytes = Shared::Layout::bytes / Shared::rows, kArrayRows = Shared::rows / Shared::arrays;
+  using Layout = typename Shared::Layout;
+  static constexpr u32 kRowBytes = Layout::bytes / Shared::rows, kArrayRows = Shared::rows / Shared::arrays;
+  static constexpr u32 kLines = Shared::k_major ? Layout::slabs : 1;  // of a row, each of which takes a box
   static constexpr u32 kSpread = !Shared::is_a && Cfg::products == Products::interleaved ? 2 : 1;
   static constexpr u32 kHeadRows = Shared::is_a ? 0 : kSpread * Cfg::head_columns;  // no box crosses a head's end
 
  public:
   struct Params { TM_FIELDS(TmaLoaderParams); };
-  static constexpr int stage_bytes = Shared::Layout::bytes, arrivals = 1;
+  static constexpr int stage_bytes = Layout::bytes, arrivals = 1;
   static constexpr bool uses_tma = true;
 
   TM_DEVICE TmaLoader(const Params& params, const TensorMap* maps, const Sizes& sizes, const SplitK& split_k, u32)
@@ -60,12 +62,14 @@ class TmaLoader {
     const auto load_block = [&](u32 k) {
       Mbarrier* full = pipeline.acquire(Shared::arrays * loaded * kRowBytes);
 #pragma unroll
-      for (u32 i = 0; i < Shared::arrays; ++i)
+      for (u32 piece = 0; piece < Shared::arrays * kLines; ++piece)
 #pragma unroll 1
-        for (u32 row = Multicasts ? (pipeline.rank() ^ i) * box : 0; row < loaded; row += Multicasts ? 2 * box : box) {
-          u8* to = pipeline.stage() + Shared::offset + (i * kArrayRows + row) * kRowBytes;
+        for (u32 row = Multicasts ? (pipeline.rank() ^ piece % 2) * box : 0; row < loaded;
+             row += Multicasts ? 2 * box : box) {
+          const u32 i = piece / kLines, line = piece % kLines, own_k = k / Shared::packed + line * Layout::slab_length;
+          u8* to = pipeline.stage() + Shared::offset + (piece * kArrayRows + row) * (kRowBytes / kLines);
           const Tile place = in_its_head<kHeadRows>({batches[i], 0, first_row + row});
-          const ptx::Coordinates at = Depth::template coordinates<Shared::k_major>(work, place, k);
+          const ptx::Coordinates at = Depth::template coordinates<Shared::k_major>(work, place, own_k);
           if constexpr (Multicasts) ptx::tma_load_multicast(to, &maps_[product + i], at, full, 0b11, policy);
           else ptx::tma_load(to, &maps_[product + i], at, full, policy);
         }

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import Kind
 from tilemm.kernels.epilogue.generator import Role
 from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
@@ -37,11 +38,18 @@ TILINGS: Tilings = (
     *(Tiling(64, n, 2, ping_pong=True) for n in (256, 128)),
     *(Tiling(64, n, 1) for n in (128, 64, 32, 16)),
 )
+DECODING_TILINGS: Tilings = (
+    *(Tiling(128, n, 2) for n in (256, 192, 128, 64, 32, 16, 8)),
+    *(Tiling(64, n, 1) for n in (128, 64, 32, 16, 8)),
+)
 _SWAP_UP_TO = 96  # rows. With more, a tile of 64 or 128 wastes little.
+_UNEVEN_GROUPS = 2  # a large group's size, over the mean
+_SCALE_BLOCK = 128
 _LARGE_CLUSTER_SHARE = 0.91  # of the SMs: a cluster must fit one GPC, and their sizes differ
 _INVARIANT_COLUMNS = 128  # the width that the most tilings have
 _PINNED_ROWS, _WIDEST_WGMMA = (64, 128, 192, 256), 256
 _NARROW_COLUMNS = 32  # a tile is never too wide up to here, and an integer wgmma can have any multiple of 8
+_FEWEST_GATHERED = 16  # rows: eight for each of the loader's warps
 _FEWEST_STAGES = 3  # that are worth choosing. A pinned tile can have 2.
 _CLUSTER_SPLITS = 2, 4, 8  # clusters of 3 or 6 gain nothing
 _LEAST_K_BLOCKS_IN_CLUSTER, _LEAST_K_BLOCKS_IN_WORKSPACE = 2, 4  # of one split, to pay for adding it
@@ -80,7 +88,9 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
     # A batch-invariant reduction must cut a row into the same parts whatever M is.
     fixed_parts = batch_invariant and bool(problem.mergings)
     tilings = _tilings_of(pinned, target, problem.method.line) if pinned.tile else TILINGS
-    if fixed_parts and not pinned.tile:
+    if problem.method.decodes:
+        tilings = tuple(one for one in DECODING_TILINGS if one.m == 2 * GROUP_ROWS or not fixed_parts)
+    elif fixed_parts and not pinned.tile:
         tilings = tuple(tiling for tiling in tilings if tiling.n == _INVARIANT_COLUMNS)
     may_split = not batch_invariant and not problem.fixed_order and not problem.joined and not problem.groups
     may_swap = (
@@ -124,6 +134,9 @@ def _forms(
     problem: Problem, tilings: Tilings, may_swap: bool, may_split: bool
 ) -> Iterator[tuple[Problem, bool, bool, Tilings]]:
     """Each problem that the main kernel could run: whether it is swapped, whether it writes partial sums, its tiles."""
+    if problem.method.decodes:
+        yield problem.transposed(), True, False, tilings
+        return
     if wide := side_by_side(problem):
         across_heads = tuple(tiling for tiling in tilings if suits(tiling, wide))
         yield wide, False, False, across_heads
@@ -149,6 +162,8 @@ def _broken_limit(config: WgmmaConfig, traits: Traits, target: Target, pinned: C
     tiling = config.tiling
     if config.loop_registers > MAX_ACCUMULATOR_REGISTERS:
         return f"its accumulators take {config.loop_registers} registers, and the limit is {MAX_ACCUMULATOR_REGISTERS}"
+    if config.gathered_side == 1 and config.loop_n < _FEWEST_GATHERED:
+        return f"its tile's N must be at least {_FEWEST_GATHERED} where B is gathered"
     if tiling.ping_pong and config.method.promotes:
         return "these types need both consumers at each tile"
     if config.method.a.kind is Kind.INTEGER and config.loop_n > _NARROW_COLUMNS and config.loop_n % 16:
@@ -185,13 +200,21 @@ def _spare_registers(config: WgmmaConfig, traits: Traits) -> int:
     for reducer in epilogue.reductions:
         registers += (2 * tiling.strips + 1 if reducer.across else _COLUMN_STATES) * reducer.state_bytes // 4
     held = 2 * tiling.strips * epilogue.registers(Role.ROW) + 2 * panels * epilogue.registers(Role.COLUMN)
-    in_main_loop = config.loop_registers + 2 * _WORKING_REGISTERS + held if config.method.promotes else 0
+    in_main_loop = (
+        config.loop_registers + 2 * _WORKING_REGISTERS + held
+        if config.loop_registers > config.accumulator_registers
+        else 0
+    )
     return config.registers - max(registers + held, in_main_loop)
 
 
 def _is_wasteful(config: WgmmaConfig, problem: Problem, swap: bool, fixed_n: bool) -> bool:
     """Whether a tile of half the size, or of a head's width, would do as well. The smallest ones are always kept."""
     m, n = config.tiling.m, config.tile_n
+    if config.method.decodes:
+        return n > _FEWEST_GATHERED and n >= 2 * problem.n * (_UNEVEN_GROUPS if config.ragged is Ragged.COLUMNS else 1)
+    if all(config.method.codings) and config.rows_sharing_scales % _SCALE_BLOCK == 0 and _SCALE_BLOCK % n:
+        return True  # it would need a scale for each column
     if swap and not problem.n <= n <= _SWAP_UP_TO:
         return True
     if config.tiling.ping_pong and n % PANEL_COLUMNS and problem.results and problem.mergings:
@@ -211,7 +234,9 @@ def _clusters(
         multicasts.append(Multicast.B)
     if across > 1 and config.gathered_side != 0:
         multicasts.append(Multicast.A)
-    k_blocks = min(problem.k_blocks)
+    if config.method.decodes:  # the codes are small, and ragged columns have no neighbours
+        multicasts = multicasts[: 2 if Multicast.B in multicasts and config.ragged is Ragged.NONE else 1]
+    k_blocks = min(ceil_div(product.k, config.block_k) for product in problem.products)
     room = target.sms / (problem.batches * down * across)  # how many splits would run at once
 
     if config.method.planes > 1 and room < 2 and len(multicasts) > 1:

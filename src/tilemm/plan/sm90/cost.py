@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilemm.fusion.chain import Ragged
+from tilemm.plan.sm90 import decoding_cost
 from tilemm.plan.sm90.candidates import Candidate
 from tilemm.plan.sm90.schedules import Multicast
 from tilemm.plan.sm90.work import Work, count_work
@@ -117,6 +118,8 @@ def fitted() -> tuple[Rates, dict[str, NDArray[Any]]]:
 
 def predict(candidates: Sequence[Candidate], target: Target) -> NDArray[Any]:
     """For all of a problem's candidates."""
+    if candidates[0].config.decoded:
+        return np.array([decoding_cost.microseconds(candidate, target) for candidate in candidates])
     times, work = _times(candidates, target)
     if times.min() < _POWER_LIMITED:
         return times
@@ -126,6 +129,8 @@ def predict(candidates: Sequence[Candidate], target: Target) -> NDArray[Any]:
 
 def predict_some(candidates: Sequence[Candidate], target: Target) -> NDArray[Any] | None:
     """The same for only some of them. None if the others are needed, to tell whether the power limit applies."""
+    if candidates[0].config.decoded:
+        return predict(candidates, target)
     times, _ = _times(candidates, target)
     return times if times.min() < _POWER_LIMITED else None
 

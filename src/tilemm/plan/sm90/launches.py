@@ -13,9 +13,12 @@ from tilemm.kernels.common.methods import LINE_BYTES
 from tilemm.kernels.common.params import Batch, Divisor, Scalar, ScalarSlot, Sizes
 from tilemm.kernels.epilogue.generator import Epilogue
 from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, ceil_div
+from tilemm.kernels.quantized.params import CodingParams
 from tilemm.kernels.sm90.config import PANEL_ROWS, Products, Store, Tiling, WgmmaConfig, slab_length
 from tilemm.kernels.sm90.params import (
+    CodedLoaderParams,
     ConditionalParams,
+    DecodingLoop,
     GatheringLoaderParams,
     JoinedLoaderParams,
     PlainLoop,
@@ -26,6 +29,7 @@ from tilemm.kernels.sm90.params import (
 )
 from tilemm.kernels.structs import Struct
 from tilemm.plan import problem as problems
+from tilemm.plan.codings import code_bytes, coding_params
 from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partials
 from tilemm.plan.groups import evenly_grouped, lines_of, order_of_tiles
 from tilemm.plan.launch import Launch, PlanBuilder
@@ -87,12 +91,12 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     overlaps = starts_beside_the_last(builder, problem)
     params = WgmmaParams(
         *_tensor_maps(problem, config, box_rows, traits.epilogue),
-        *_loaders(problem, schedule, box_rows, one_wave=tiles == clusters),
+        *_loaders(problem, schedule, config, box_rows, one_wave=tiles == clusters),
         stages=Divisor.of(stages),
         split_k=SplitK(split_k.splits, *divmod(k_blocks[0], split_k.splits), cluster_splits),
         second_k_blocks=k_blocks[-1],
         overlaps_previous=overlaps,
-        main_loop=_main_loop(problem),
+        main_loop=_main_loop(problem, config),
         sizes=Sizes(problem.m, problem.n),
         scheduler=ConditionalParams(order, address_of(condition)) if condition else order,
         epilogue=epilogue_params(traits.epilogue, problem, partials),
@@ -139,6 +143,9 @@ def _tensor_maps(
         if side == problem.gathered_side:
             return None
         operand, depth = (product.a, product.b)[side], product.k * config.method.planes
+        if coding := config.method.codings[side]:
+            box = min(LINE_BYTES, coding.code_bytes(config.block_k)), box_rows[side]
+            return TensorMap.of(operand, problem.operand_batch, rows, code_bytes(operand, depth), box)
         whole = _operand_map(operand, problem.operand_batch, rows, depth, box_rows[side], k_major)
         return _in_windows(whole) if problem.ragged is Ragged.DEPTH else whole
 
@@ -151,7 +158,9 @@ def _tensor_maps(
     )
 
 
-def _loaders(problem: Problem, schedule: Schedule, box_rows: tuple[int, int], one_wave: bool) -> tuple[Struct, Struct]:
+def _loaders(
+    problem: Problem, schedule: Schedule, config: WgmmaConfig, box_rows: tuple[int, int], one_wave: bool
+) -> tuple[Struct, Struct]:
     sizes = operand_bytes(problem)
 
     def loader(side: int, operand: Multicast) -> Struct:
@@ -166,6 +175,8 @@ def _loaders(problem: Problem, schedule: Schedule, box_rows: tuple[int, int], on
             moves=[Batch(tensor.strides[0] != 0, tensor.strides[1] != 0) for tensor in tensors],
             box_rows=Divisor.of(box_rows[side]),
         )
+        if config.method.codings[side]:
+            return CodedLoaderParams(params, _codings(problem, side))
         return JoinedLoaderParams(params, problem.k_blocks) if problem.joined else params
 
     return loader(0, Multicast.A), loader(1, Multicast.B)
@@ -179,7 +190,14 @@ def _gathering_loader(problem: Problem) -> Struct:
     return GatheringLoaderParams(address_of(table), indices, stride, table.row_stride, gather.lines, length)
 
 
-def _main_loop(problem: Problem) -> Struct:
+def _codings(problem: Problem, side: int) -> list[CodingParams]:
+    pairs = zip(problem.operands(side), problem.products, strict=True)
+    return [coding_params(operand, (problem.m, problem.n)[side], product.k) for operand, product in pairs]
+
+
+def _main_loop(problem: Problem, config: WgmmaConfig) -> Struct:
+    if config.decoded:
+        return DecodingLoop(_codings(problem, 0), problem.split_k.splits)
     if not problem.joined or problem.joined.scale is None:
         return PlainLoop()
     return ScalingLoop(Scalar(ScalarSlot(problem.joined.scale, FLOAT32)), problem.k_blocks[0])
@@ -187,7 +205,7 @@ def _main_loop(problem: Problem) -> Struct:
 
 def _loop_blocks(problem: Problem, config: WgmmaConfig) -> list[int]:
     """The k-blocks of each of a tile's main loops."""
-    blocks = problem.k_blocks
+    blocks = [ceil_div(product.k, config.block_k) for product in problem.products]
     return [sum(blocks)] if problem.joined else blocks[: config.products.loops]
 
 
@@ -201,7 +219,8 @@ def operand_bytes(problem: Problem) -> tuple[int, int]:
 
     def size(operand: Tensor, rows: int, depth: int) -> int:
         batches = math.prod(operand.own_batch(problem.operand_batch))
-        return batches * rows * depth * problem.method.planes * operand.dtype.size
+        row_bytes = code_bytes(operand, depth) if operand.coding else depth * operand.dtype.size
+        return batches * rows * row_bytes * problem.method.planes
 
     return (
         sum(size(a, problem.m, k) for a, _, k in problem.products[: 1 if problem.shares_a else None]),

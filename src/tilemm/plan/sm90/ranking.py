@@ -111,7 +111,9 @@ def _placeless(problem: Problem) -> Problem:
 
 def _anywhere(tensor: Tensor, buffer: int = 0) -> Tensor:
     """Only the alignment of its place matters, so the chunks and the layers of a chain share one ranking."""
-    return tensor._replace(buffer=None if tensor.buffer is None else buffer, offset=tensor.offset % VECTOR_BYTES)
+    buffer_or_none = None if tensor.buffer is None else buffer
+    coding = tensor.coding and tensor.coding._replace(parts=tuple(map(_anywhere, tensor.coding.parts)))
+    return tensor._replace(buffer=buffer_or_none, offset=tensor.offset % VECTOR_BYTES, coding=coding)
 
 
 def _with_m(problem: Problem, m: int) -> Problem:

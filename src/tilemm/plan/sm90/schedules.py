@@ -24,6 +24,7 @@ from tilemm.kernels.sm90.config import (
     WgmmaConfig,
     slab_length,
 )
+from tilemm.plan.codings import rows_sharing_scales
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.operands import majors
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
@@ -82,20 +83,22 @@ class Traits:
     heads: Heads
     ragged: Ragged
     gathered_side: int | None
+    rows_sharing_scales: int
 
     @staticmethod
     def of(problem: Problem) -> Traits:
         head_columns, problem = problem.head_columns, head_by_head(problem)
         products = Products.INTERLEAVED if problem.interleaved else Products.ONE
         if len(problem.products) > 1 and not problem.joined:
-            products = Products.STACKED if problem.shares_a else Products.IN_TURN
+            products = Products.STACKED if problem.shares_a and not problem.is_coded else Products.IN_TURN
         stores = tuple(_best_store(problem, result, bool(head_columns)) for result in problem.results)
         terms = Terms(len(problem.products), problem.joined.scale is not None) if problem.joined else ONE_TERM
-        epilogue = epilogue_for(problem, width=2, fetch=True)
+        epilogue = epilogue_for(problem, width=2, fetch=not problem.method.decodes)
         repeats = not any(tensor.strides[1] for tensor in fetched(problem, epilogue))
         heads = Heads(head_columns, repeats and head_columns > 0 and PANEL_COLUMNS % head_columns == 0)
         grouping = problem.ragged, problem.gathered_side
-        return Traits(problem.method, *majors(problem), products, stores, epilogue, terms, heads, *grouping)
+        sharing = rows_sharing_scales(problem.operands(1)) if all(problem.method.codings) else 1
+        return Traits(problem.method, *majors(problem), products, stores, epilogue, terms, heads, *grouping, sharing)
 
     def config(self, tiling: Tiling, target: Target, stages: int | None = None) -> WgmmaConfig:
         return _config(self, tiling, target.shared_bytes, stages)
@@ -112,6 +115,8 @@ def fetched(problem: Problem, epilogue: Epilogue) -> list[Tensor]:
 
 
 def _best_store(problem: Problem, result: Tensor, across_heads: bool) -> Store:
+    if problem.method.decodes:  # the result runs down its columns, and the stages need the room
+        return Store.DIRECT
     ends_on_a_vector = result.padded or problem.n * result.dtype.size % VECTOR_BYTES == 0
     if result.suits_tma(problem.m, problem.n) and ends_on_a_vector:  # TMA clips whole vectors only
         return Store.TMA
@@ -137,7 +142,7 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
         WgmmaConfig(
             tiling, traits.method, traits.a_k_major, traits.b_k_major, products,
             ways, stores, fetches, result_bytes, epilogue.fetched_bytes,
-            traits.terms, traits.heads, traits.ragged, traits.gathered_side,
+            traits.terms, traits.heads, traits.ragged, traits.gathered_side, traits.rows_sharing_scales,
         )
         for fetches in fetch_slots
         for stores in store_slots

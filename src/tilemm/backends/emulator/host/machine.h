@@ -38,6 +38,7 @@ const char* launch(const Launch& what);
 
 // threads.cpp
 void sync_block(Site site);
+void sync_first_threads(u32 count, Site site);
 void sync_cluster(Site site);
 u32 shuffle(u32 value, u32 from_lane, Site site);
 u32 ballot(bool vote, Site site);
@@ -52,7 +53,7 @@ void check_global(const void* pointer, u64 bytes, u64 alignment, bool writing, S
 void check_shared(const void* pointer, u64 bytes, u64 alignment, Site site);
 void store_shared(void* to, const void* value, u32 bytes, u32 alignment, Site site);
 void store_peer(Vector128* to, u32 rank, const Vector128& value, Site site);
-void copy_async(Vector128* to, const void* from, u32 bytes, Site site);
+void copy_async(void* to, const void* from, u32 bytes, u32 existing, Site site);
 
 // tma.cpp
 void mbarrier_init(Mbarrier* bar, u32 arrivals, Site site);
@@ -81,6 +82,7 @@ struct Wgmma {
   Type a_type, b_type;
   int n;
   bool a_k_major, b_k_major, accumulate;
+  const u32* a_registers;  // in place of its descriptor
 };
 void load_matrices(u32* registers, const void* row, bool transpose, Site site);
 void store_matrices(void* row, const u32* registers, Site site);

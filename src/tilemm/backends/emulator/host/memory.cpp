@@ -71,13 +71,13 @@ void store_peer(Vector128* to, u32 rank, const Vector128& value, Site site) {
   *in_peer(to, live_peer(rank, site)) = value;
 }
 
-void copy_async(Vector128* to, const void* from, u32 bytes, Site site) {
-  check_shared(to, sizeof(Vector128), sizeof(Vector128), site);
-  if (bytes) check_global(from, bytes, sizeof(Vector128), false, site);
-  memset(to, kPoison, sizeof(Vector128));
+void copy_async(void* to, const void* from, u32 bytes, u32 existing, Site site) {
+  check_shared(to, bytes, bytes, site);
+  if (existing) check_global(from, existing, bytes, false, site);
+  memset(to, kPoison, bytes);
   defer(Queue::copies, [=] {
-    *to = {};
-    memcpy(to, from, bytes);
+    memset(to, 0, bytes);
+    memcpy(to, from, existing);
   });
 }
 

@@ -58,6 +58,7 @@ inline u32 lowest_bit(u32 lanes) { return __builtin_ctz(lanes); }
 inline u32 warp_index(TM_HERE) { return emu::shuffle(thread_index() / kWarpSize, 0, site); }
 inline void sync_warp(TM_HERE) { emu::shuffle(0, 0, site); }
 inline void sync_block(TM_HERE) { emu::sync_block(site); }
+template <int Count> void sync_first_threads(TM_HERE) { emu::sync_first_threads(Count, site); }
 inline void wait_for_previous_kernel() { emu::self->may_touch_global = true; }
 inline void overlap_previous_kernel() { emu::self->may_touch_global = true; }
 inline void allow_next_kernel() {}
@@ -77,7 +78,11 @@ void store_global(T* to, const T& value, TM_HERE) {
 }
 
 inline void copy_async(Vector128* to, const void* from, bool exists = true, TM_HERE) {
-  emu::copy_async(to, from, exists ? sizeof(Vector128) : 0, site);
+  emu::copy_async(to, from, sizeof(Vector128), exists ? sizeof(Vector128) : 0, site);
+}
+template <class Piece>
+void copy_piece_async(Piece* to, const void* from, u32 existing, TM_HERE) {
+  emu::copy_async(to, from, sizeof(Piece), existing, site);
 }
 inline void commit_copies() { emu::commit(emu::Queue::copies); }
 template <int Pending> void wait_copies() { emu::wait_groups(emu::Queue::copies, Pending); }
@@ -98,6 +103,27 @@ template <class T>
 Pair<T> round_pair(float low, float high) {
   using Bits = decltype(T::bits);
   return {{{Bits(emu::encode(low, kType<T>))}, {Bits(emu::encode(high, kType<T>))}}};
+}
+inline u32 choose_bytes(u32 low, u32 high, u32 selector) {
+  u32 chosen = 0;
+  for (int i = 0; i < 4; ++i) chosen |= u32(u8((u64(high) << 32 | low) >> 8 * (selector >> 4 * i & 7))) << 8 * i;
+  return chosen;
+}
+inline u32 and_or(u32 value, u32 mask, u32 set) { return value & mask | set; }
+inline u32 dot_bytes(u32 a, u32 b, u32 sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += u8(a >> shift) * u8(b >> shift);
+  return sum;
+}
+template <class T>
+u32 fma_pair(u32 a, u32 b, u32 c) {
+  const auto half = [&](int shift) {
+    const auto of = [&](u32 both) { return emu::decode(u16(both >> shift), kType<T>); };
+    return emu::encode(of(a) * of(b) + of(c), kType<T>) << shift;
+  };
+  return half(0) | half(16);
+}
+inline Pair<f16> widen_e4m3_pair(u16 both) {
+  return round_pair<f16>(emu::decode(u8(both), kType<e4m3>), emu::decode(both >> 8, kType<e4m3>));
 }
 template <class T>
 T truncate_to_byte(float value) {
@@ -174,6 +200,10 @@ template <int Pending> void wgmma_wait(TM_HERE) { emu::wgmma_wait(Pending, site)
 template <class A, class B, int N, bool AIsKMajor, bool BIsKMajor, class Accumulator>
 void wgmma(Accumulator* d, u64 a, u64 b, bool accumulate, TM_HERE) {
   emu::wgmma({d, a, b, kType<A>, kType<B>, N, AIsKMajor, BIsKMajor, accumulate}, site);
+}
+template <class T, int N>
+void wgmma_from_registers(float* d, const u32 (&a)[4], u64 b, bool accumulate, TM_HERE) {
+  emu::wgmma({d, 0, b, kType<T>, kType<T>, N, true, true, accumulate, a}, site);
 }
 #endif
 

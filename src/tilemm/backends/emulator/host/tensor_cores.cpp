@@ -96,6 +96,13 @@ static void read_operand(Row* to, u64 descriptor, bool k_major, int first, int c
     }
 }
 
+// As late as shared memory is read, so a fragment that is overwritten too soon gives a wrong result.
+static void read_registers(Row* to, const std::vector<const u32*>& registers, Type type) {
+  for (int lane = 0; lane < kWarpSize; ++lane)
+    for (int i = 0; i < 8; ++i)
+      to[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] = decode(registers[lane][i / 2] >> i % 2 * 16, type);
+}
+
 void wgmma_fence(Site site) {
   shuffle(0, 0, site);
   me().wgmma_fenced = true;
@@ -106,15 +113,18 @@ void wgmma(Wgmma instruction, Site site) {
   if (!me().wgmma_fenced) fault(site, "a wgmma comes with no wgmma_fence before it");
   as_warp(instruction, site, [&](auto of) {
     std::vector<void*> acc;
+    std::vector<const u32*> registers;
     for (int lane = 0; lane < kWarpSize; ++lane) {
       if (of(lane).a != instruction.a || of(lane).b != instruction.b)
         fault(site, "its warp's lanes have different descriptors");
       acc.push_back(of(lane).d);
+      registers.push_back(of(lane).a_registers);
     }
     Thread& first_lane = *(&me() - me().thread % kWarpSize);
     first_lane.queues[int(Queue::wgmma)].open.push_back([=, w = instruction] {
       static Row a[16], b[256];
-      read_operand(a, w.a, w.a_k_major, me().thread / kWarpSize % kGroupWarps * 16, 16, w.a_type, site);
+      if (w.a_registers) read_registers(a, registers, w.a_type);
+      else read_operand(a, w.a, w.a_k_major, me().thread / kWarpSize % kGroupWarps * 16, 16, w.a_type, site);
       read_operand(b, w.b, w.b_k_major, 0, w.n, w.b_type, site);
       for (int lane = 0; lane < kWarpSize; ++lane) {
         if (!w.accumulate) memset(acc[lane], 0, w.n / 2 * sizeof(u32));

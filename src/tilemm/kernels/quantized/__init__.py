@@ -1,0 +1,1 @@
+"""What both tensor-core rungs need to read a quantised operand."""

@@ -1,0 +1,44 @@
+"""Predicts the microseconds of a Hopper schedule that decodes its operand, from the limits of the hardware."""
+
+from __future__ import annotations
+
+from tilemm.kernels.kernel import ceil_div
+from tilemm.kernels.quantized.config import Way
+from tilemm.plan.groups import evenly_grouped
+from tilemm.plan.sm90.candidates import Candidate
+from tilemm.plan.sm90.launches import tile_blocks
+from tilemm.plan.sm90.schedules import Multicast
+from tilemm.plan.target import Target
+
+_CLOCKS_A_MICROSECOND = 1700
+_STEP_DEPTH = 16
+# Clocks of an SM for one step of a warpgroup: decoding it, and for each column multiplying it.
+_DECODING = {Way.ARITHMETIC: 28, Way.SHORT_TABLE: 32, Way.TABLE: 48, Way.CONVERSION: 48}
+_A_COLUMN, _SHARPNESS = 0.52, 3
+_LONE_GROUP = 1.6  # its latencies are not hidden by a second one
+_MEMORY_BYTES, _SM_BYTES = 2.8e6, 60e3  # a microsecond: of the device, and into one SM
+_LAUNCH, _CLUSTER_SUM, _A_RESULT = 2.5, 0.8, 1.2e-4  # microseconds
+_MULTICAST = 0.98
+
+
+def microseconds(candidate: Candidate, target: Target) -> float:
+    schedule, config, problem = candidate.schedule, candidate.config, evenly_grouped(candidate.problem)
+    tiling, splits, coding = schedule.tiling, schedule.split_k.splits, config.decoded
+    assert coding
+    rows, columns = schedule.cluster_tile(config)
+    across = max(1, problem.n / columns + 0.5) if candidate.problem.groups else ceil_div(problem.n, columns)
+    tiles = round(problem.batches * ceil_div(problem.m, rows) * across)
+    waves = ceil_div(tiles, schedule.resident_clusters(target))
+
+    step = (_DECODING[coding.way] ** _SHARPNESS + (_A_COLUMN * config.loop_n) ** _SHARPNESS) ** (1 / _SHARPNESS)
+    step = step * 2 if tiling.consumers == 2 else step * _LONE_GROUP
+    row_bytes = coding.code_bytes(config.block_k) + coding.part_bytes(config.block_k)
+    arriving = tiling.m * row_bytes + min(problem.n, config.loop_n) * config.block_k * config.method.size
+    k_block = max(config.block_k / _STEP_DEPTH * step / _CLOCKS_A_MICROSECOND, arriving / _SM_BYTES)
+    epilogue = tiling.m * min(problem.n, config.tile_n) * _A_RESULT * max(1, len(problem.results))
+    computing = waves * (tile_blocks(problem, schedule, config) * k_block + epilogue)
+
+    weights = problem.batches * problem.m * sum(k for _, _, k in problem.products) * row_bytes / config.block_k
+    slowest = (computing**8 + (weights / _MEMORY_BYTES) ** 8) ** (1 / 8)
+    time = _LAUNCH + slowest + (_CLUSTER_SUM if splits > 1 else 0)
+    return float(time * (1 if schedule.multicast is Multicast.NONE else _MULTICAST))
