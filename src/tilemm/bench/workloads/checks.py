@@ -32,11 +32,11 @@ def reference(workload: Workload, inputs: Inputs) -> list[Tensor]:
             result.backward(None if inputs.upstream is None else inputs.upstream[chunk].to(result.dtype))
         parts.append(result.detach())
     whole = torch.cat(parts) if parts[0].ndim else torch.stack(parts).sum()
-    return [exact.float() for exact in (whole, *(x.grad for x in wide if x.requires_grad))]
+    return [exact.float() for exact in (whole, *(x.grad for x in Inputs(tuple(wide)).trained))]
 
 
 def _widened(argument: Tensor) -> Tensor:
-    if not argument.is_floating_point():
+    if not (isinstance(argument, torch.Tensor) and argument.is_floating_point() and argument.itemsize > 1):
         return argument
     return argument.detach().double().requires_grad_(argument.requires_grad)
 

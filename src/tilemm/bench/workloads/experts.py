@@ -67,7 +67,7 @@ def exact_layer(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: 
     return (results[order.argsort()].view(*ids.shape, -1) * weights[..., None]).sum(1)
 
 
-def _layer_inputs(trains: bool, source: Source, tokens: int, width: int, hidden: int) -> Inputs:
+def layer_inputs(trains: bool, source: Source, tokens: int, width: int, hidden: int) -> Inputs:
     ids, weights = _routed(source, tokens, EXPERTS, CHOICES)
     params = _stacked(source, EXPERTS, 2 * hidden, width), _stacked(source, EXPERTS, width, hidden)
     x, *others = (one.requires_grad_(trains) for one in (source.normal(tokens, width), weights, *params))
@@ -81,7 +81,7 @@ def _product(groups: int, choices: int, sizes: tuple[int, ...]) -> Workload:
 
 def _layer(name: str, sizes: tuple[int, ...], trains: bool = False) -> Workload:
     name, products = f"{name}{', with gradients' * trains}", 3 * CHOICES * (3 if trains else 1)
-    inputs = partial(_layer_inputs, trains)
+    inputs = partial(layer_inputs, trains)
     return Workload(name, layer, inputs, sizes, products, peers_function=torchs_layer, exact_function=exact_layer)
 
 

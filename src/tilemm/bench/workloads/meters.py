@@ -81,7 +81,7 @@ class GpuMeter(HostMeter):
         torch.cuda.empty_cache()
 
     def set_count(self, inputs: Inputs) -> int:
-        return set_count(sum(argument.nbytes for argument in inputs.arguments))
+        return set_count(inputs.fewest_bytes or sum(argument.nbytes for argument in inputs.arguments))
 
     def with_peak_bytes(self, call: Callable[[], list[Tensor]]) -> tuple[list[Tensor], int | None]:
         """Above what was in use before, so the results count."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from tilemm.bench.workloads.contest import cause_of, kernels_of, row_of
 from tilemm.bench.workloads.meters import HostMeter
 from tilemm.bench.workloads.models import Built, Model
 from tilemm.bench.workloads.workload import EAGER, Tensor
+from tilemm.quant.quantized import Quantized
 
 # In the Frobenius norm. Two bfloat16 runs of a deep model differ by the first. Dropout adds what two eager runs show.
 _ROUNDING, _TIMES_THE_CHANCE = 0.05, 1.5
@@ -44,9 +46,20 @@ def steps_of(row: Model, meter: HostMeter) -> dict[str, Step]:
     with torch.device(meter.torch_device):
         built = row.build(row)
     model = built.model.to(getattr(torch, row.dtype)).train(row.trains)
-    compiled = partial(torch.compile, model, dynamic=False, mode=row.mode)
-    forms = {OURS: compiled(backend=tilemm.torch.backend(device=meter.device)), EAGER: model, row.peers[1]: compiled()}
+    compiled = partial(torch.compile, dynamic=False, mode=row.mode)
+    ours = _quantized_twin(model, row.format) if row.format else model
+    backend = tilemm.torch.backend(device=meter.device)
+    forms = {OURS: compiled(ours, backend=backend), EAGER: model, row.peers[1]: compiled(model)}
     return {name: partial(_step, built, form, row.trains) for name, form in forms.items()}
+
+
+def _quantized_twin(model: Any, format: str) -> Any:
+    """The model itself takes the dequantised values."""
+    twin = tilemm.torch.quantize(copy.deepcopy(model), format)
+    for name, weight in twin.named_modules():
+        if isinstance(weight, Quantized):
+            model.get_parameter(name).data.copy_(weight.dequantize())
+    return twin
 
 
 def _step(built: Built, form: Any, trains: bool) -> list[Tensor]:

@@ -30,6 +30,7 @@ class Model:
     trains: bool = False
     mode: str | None = None  # torch.compile's
     size_limit: int | None = None
+    format: str | None = None  # of tilemm's weights. The peers get the same values in bfloat16.
     dtype = "bfloat16"
     peers = (EAGER, COMPILED)
     flops = 0  # most of a model's are not tilemm's
@@ -91,7 +92,7 @@ def _vit(row: Model) -> Built:
     return Built(model, lambda call: call(images))
 
 
-def _decoding(row: Model) -> Built:
+def decoding(row: Model) -> Built:
     import transformers
 
     model = _llama_model(row).bfloat16()
@@ -121,7 +122,7 @@ WORKLOADS = [
         for trains in (True, False)
     ),
     *(
-        Model(f"decoding {batch}{where}", _decoding, batch, 1, 4, mode=mode)
+        Model(f"decoding {batch}{where}", decoding, batch, 1, 4, mode=mode)
         for where, mode in ((" in a CUDA graph", "reduce-overhead"), (" with no graph", None))
         for batch in (1, 16)
     ),

@@ -25,10 +25,11 @@ PEERS: Mapping[str, Callable[[Function], Function]] = {
 class Inputs(NamedTuple):
     arguments: tuple[Tensor, ...]
     upstream: Tensor | None = None  # the gradient of a result that is no scalar
+    fewest_bytes: int | None = None  # that a contender reads, where each reads only some of the arguments
 
     @property
     def trained(self) -> list[Tensor]:
-        return [argument for argument in self.arguments if argument.requires_grad]
+        return [argument for argument in self.arguments if getattr(argument, "requires_grad", False)]
 
     def run(self, function: Function) -> list[Tensor]:
         """The result, and then the gradient of each argument that requires one."""
