@@ -13,7 +13,9 @@ from functools import cached_property
 from torch.fx import Graph, Node
 
 from tilemm.frameworks.torch.backend import torch_compiler
-from tilemm.frameworks.torch.backend.nodes import Role, is_widening, role_of
+from tilemm.frameworks.torch.backend.nodes import Role, elements_of, has_example, is_widening, role_of
+
+_SMALL = 64  # times smaller than the first product
 
 
 class Outline:
@@ -64,3 +66,27 @@ class Outline:
 
     def in_order(self, nodes: set[Node]) -> list[Node]:
         return sorted(nodes, key=self.position.__getitem__)
+
+
+def hoist_early_products(graph: Graph) -> None:
+    """Inductor moves each node down to its first reader, and so a rotary embedding's angles to after the first Q.
+
+    A small product that waits for no other goes back up, so that what follows from it can be that Q's epilogue.
+    """
+    outline = Outline(graph)
+    for product in outline.products[1:]:
+        first = outline.products[0]
+        is_small = has_example(product) and has_example(first) and elements_of(product) * _SMALL <= elements_of(first)
+        if is_small and (late := _late_sources(product, first, outline)):
+            for node in outline.in_order(late):
+                first.prepend(node)
+
+
+def _late_sources(product: Node, first: Node, outline: Outline) -> set[Node] | None:
+    """With the product itself. None if they cannot all move before `first`."""
+    found = [product]
+    for node in found:
+        found += {arg for arg in node.all_input_nodes if outline.position[arg] >= outline.position[first]} - set(found)
+        if node is not product and not outline.role[node].is_fusible:
+            return None
+    return set(found) if outline.latest_write[product] is outline.latest_write[first] else None

@@ -121,7 +121,8 @@ class _Growth:
                 fits = len(args) == len(node.all_input_nodes) and reduced.isdisjoint(args)
             else:
                 sizes = [elements_of(outline.source(arg)) for arg in args]
-                fits = elements_of(node) <= (min(sizes) if reduced.intersection(args) else max(*sizes, self._elements))
+                largest = max(*sizes, elements_of(outline.anchor[node]))
+                fits = elements_of(node) <= (min(sizes) if reduced.intersection(args) else largest)
             if fits:
                 found.add(node)
                 reduced |= {node} if role is Role.REDUCTION or reduced.intersection(args) else set()
