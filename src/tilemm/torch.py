@@ -9,10 +9,8 @@ import os
 from collections.abc import Callable, Collection
 from typing import Any
 
-import wrapt
-
-import tilemm.frameworks.torch.op  # noqa: F401
-from tilemm import transformers_experts
+import tilemm.frameworks.torch.op
+import tilemm.transformers_experts  # noqa: F401
 from tilemm.frameworks.torch.backend.entry import DEFAULT, Backend
 from tilemm.interop.torch_internals import register_backend
 from tilemm.options import Options
@@ -58,4 +56,3 @@ def load_quantized(folder: str | os.PathLike[str], *, device: Any = "cpu", dtype
 
 
 register_backend("tilemm", DEFAULT)
-wrapt.register_post_import_hook(transformers_experts.register, "transformers.integrations.moe")

@@ -6,6 +6,7 @@ import copy
 from typing import Any
 
 import torch
+import wrapt
 
 from tilemm.api import fuse
 from tilemm.built_ins import mixture
@@ -14,10 +15,6 @@ _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 _STACKED = (*_WEIGHTS, *(f"{name}_bias" for name in _WEIGHTS))
 # Modules with no tensors, which keep no model alive. Their texts select traces, so alike layers share one.
 _OUTLINES: dict[str, Any] = {}
-
-
-def register(moe: Any) -> None:
-    moe.ALL_EXPERTS_FUNCTIONS.register("tilemm", forward)
 
 
 def forward(module: Any, hidden_states: Any, top_k_index: Any, top_k_weights: Any) -> Any:
@@ -77,3 +74,10 @@ def _layer(outline: str, x: Any, ids: Any, weights: Any, stacked: dict[str, Any]
 
     numbers = torch.arange(stacked["down_proj"].shape[0], device=x.device)
     return mixture(expert, x, ids, weights, numbers, *stacked.values()).to(x.dtype)
+
+
+def _register(moe: Any) -> None:
+    moe.ALL_EXPERTS_FUNCTIONS.register("tilemm", forward)
+
+
+wrapt.register_post_import_hook(_register, "transformers.integrations.moe")  # importing it here would take seconds

@@ -156,8 +156,5 @@ def test_a_layer_is_never_written_out(generation, rows):
     w = weight("int4", 32, 256, dtype=F16)._with_parts(
         [blank(14336, 2048, dtype=tm.uint8), blank(14336, 32, dtype=F16)]
     )
-    assert set(families(dense, blank(rows, 4096, dtype=F16), w, target=TYPICAL[generation])) <= {
-        "wgmma",
-        "mma",
-        "pointwise",
-    }
+    launched = families(dense, blank(rows, 4096, dtype=F16), w, target=TYPICAL[generation])
+    assert launched in (["wgmma"], ["mma"], ["mma", "pointwise"])

@@ -95,16 +95,16 @@ def test_it_is_an_array_like_any_other(name, variant, in_chunks, monkeypatch):
 
 def test_only_what_is_used_is_expanded_and_a_large_weight_in_chunks():
     w = weight("int4", 2, 37, 201)
-    assert workspace_elements(gated, X, w) == 16 * 201
+    assert workspace_elements(gated, X.astype(tm.float32), w) == 16 * 201
     large = weight("int4", 32, 256)._with_parts([blank(14336, 2048, dtype=tm.uint8), blank(14336, 32)])
-    assert plan_of(dense, (blank(16, 4096), large)).workspace_bytes < 34 << 20
+    assert plan_of(lambda g, w: g @ w, (blank(16, 14336), large)).workspace_bytes < 34 << 20
 
 
-@pytest.mark.parametrize("function", [dense, lambda x, w: tm.relu(w @ x.T)], ids=["right", "left"])
+@pytest.mark.parametrize("function", [lambda x, w: x @ w, lambda x, w: tm.relu(w.T @ x.T)], ids=["right", "left"])
 @pytest.mark.on("wgmma")
 def test_kernels_take_chunks(backend, function, monkeypatch):
     monkeypatch.setattr(chunks, "SMALLEST_BYTES", 6400)
-    x, w = normal(5, 201), weight("int4-zeros", 37, 201, dtype=tm.float16)
+    x, w = normal(5, 37), weight("int4-zeros", 37, 201, dtype=tm.float16)
     assert workspace_elements(function, x, w) == 15 * 201
     assert_close(backend.fuse(function)(x, w), tm.fuse(function)(wide(x), wide(meaning(w))), 1e-3)
 

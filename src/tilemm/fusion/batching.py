@@ -43,4 +43,11 @@ def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
         return tuple(buffer._replace(shape=(size, *buffer.shape)) for buffer in old)
 
     fusions = tuple(map(fusion, chain.fusions)) if size else ()
-    return replace(chain, results=buffers(chain.results), temporaries=buffers(chain.temporaries), fusions=fusions)
+    lodgings = tuple(one._replace(start=size * one.start) for one in chain.lodgings)
+    return replace(
+        chain,
+        lodgings=lodgings,
+        results=buffers(chain.results),
+        temporaries=buffers(chain.temporaries),
+        fusions=fusions,
+    )

@@ -8,84 +8,116 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
-from tilemm.fusion.chain import Buffer, Chain, Fusion, Maths
+from tilemm.fusion.chain import Buffer, Chain, Fusion, Lodging, Maths
 from tilemm.fusion.views import Access
 
 SMALLEST_BYTES = 8 << 20  # less is not worth another order of launches
+_LODGING_ALIGNMENT = 256
 _MOST_FUSIONS = 64  # the search for an order is quadratic
 
 
 def with_borrowed_results(chain: Chain) -> Chain:
     buffers = dict(enumerate((*chain.results, *chain.temporaries), chain.arrays))
-    first_temporary = chain.arrays + len(chain.results)
-    pairs = [
-        (temporary, result)
-        for temporary in buffers
-        if temporary >= first_temporary and _bytes(buffers[temporary]) >= SMALLEST_BYTES
-        for result in range(chain.arrays, first_temporary)
-        if _form(buffers[temporary]) == _form(buffers[result])
-    ]
+    results = range(chain.arrays, chain.arrays + len(chain.results))
+    large = [buffer for buffer in buffers if buffer not in results and _bytes(buffers[buffer]) >= SMALLEST_BYTES]
+    pairs = [(one, result) for one in large for result in results if _bytes(buffers[one]) <= _bytes(buffers[result])]
     if not pairs or len(chain.fusions) > _MOST_FUSIONS:
         return chain
-    orders = chain.fusions, _largest_first(chain.fusions, buffers)
-    fusions, loans = max(
-        ((order, _loans(order, pairs)) for order in orders),
-        key=lambda found: sum(_bytes(buffers[temporary]) for temporary in found[1]),
-    )
-    return replace(chain, fusions=tuple(map(partial(_moved, loans=loans), fusions)))
+
+    def in_this_order(fusions: Sequence[Fusion]) -> Chain:
+        loans = _loans(fusions, [pair for pair in pairs if _form(buffers[pair[0]]) == _form(buffers[pair[1]])])
+        moved = tuple(_moved(fusion, loans) for fusion in fusions)
+        return replace(chain, fusions=moved, lodgings=_lodgings(moved, pairs, buffers))
+
+    def workspace_bytes(one: Chain) -> int:
+        lives = _lives(one.fusions)
+        own = [buffer for buffer in large if buffer in lives and all(buffer != x.temporary for x in one.lodgings)]
+        return max(sum(_bytes(buffers[x]) for x in own if at in lives[x]) for at in range(len(one.fusions)))
+
+    sizes = [sum(_bytes(buffers[buffer]) for buffer in _written(fusion)) for fusion in chain.fusions]
+    # With the largest first, small results stay free longest. With temporaries' readers first, the others' results do.
+    largest_first = [(0, -size) for size in sizes]
+    readers_first = [
+        (int(not any(access.buffer in large for access in fusion.accesses)), size)
+        for fusion, size in zip(chain.fusions, sizes, strict=True)
+    ]
+    orders = chain.fusions, _ordered(chain.fusions, largest_first), _ordered(chain.fusions, readers_first)
+    return min(map(in_this_order, orders), key=workspace_bytes)
 
 
 def _bytes(buffer: Buffer) -> int:
-    return math.prod(buffer.shape) * buffer.dtype.size
+    return math.prod(buffer.shape[:1]) * math.prod(buffer.strides[:1]) * buffer.dtype.size
 
 
 def _form(buffer: Buffer) -> tuple[object, ...]:
     return buffer.shape, buffer.strides, buffer.dtype
 
 
-def _written(fusion: Fusion) -> set[int | None]:
-    return {access.buffer for maths in (fusion.maths, *(f.maths for f in fusion.finishes)) for access in maths.outputs}
+def _written(fusion: Fusion) -> set[int]:
+    outputs = (access for maths in (fusion.maths, *(f.maths for f in fusion.finishes)) for access in maths.outputs)
+    return {access.buffer for access in outputs if access.buffer is not None}
 
 
-def _largest_first(fusions: Sequence[Fusion], buffers: Mapping[int, Buffer]) -> list[Fusion]:
-    """Those that write the most come first, each straight after what it needs. So small results stay free longest."""
+def _ordered(fusions: Sequence[Fusion], ranks: Sequence[tuple[int, int]]) -> list[Fusion]:
+    """By their ranks, but each straight after what it needs."""
     written = list(map(_written, fusions))
     used = [{access.buffer for access in fusion.accesses} for fusion in fusions]
-    sizes = [sum(_bytes(buffers[buffer]) for buffer in own if buffer is not None) for own in written]
-    by_size = sorted(range(len(fusions)), key=lambda number: -sizes[number])
+    ranked = sorted(range(len(fusions)), key=ranks.__getitem__)
     order: dict[int, Fusion] = {}
 
     def place(number: int) -> None:
-        for other in by_size:
+        for other in ranked:
             conflicts = written[other] & used[number] or used[other] & written[number]
             if other < number and other not in order and conflicts:
                 place(other)
         order.setdefault(number, fusions[number])
 
-    for number in by_size:
+    for number in ranked:
         place(number)
     return list(order.values())
 
 
-def _loans(fusions: Sequence[Fusion], pairs: Sequence[tuple[int, int]]) -> dict[int, int]:
-    """The result in which each temporary can live."""
-    first: dict[int | None, int] = {}
-    last: dict[int | None, int] = {}
+def _lives(fusions: Sequence[Fusion]) -> dict[int | None, range]:
+    """Of each buffer: from the first fusion that touches it to the last."""
+    lives: dict[int | None, range] = {}
     for number, fusion in enumerate(fusions):
         for access in fusion.accesses:
-            first.setdefault(access.buffer, number)
-            last[access.buffer] = number
-    loans: dict[int, int] = {}
+            lives[access.buffer] = range(lives[access.buffer].start if access.buffer in lives else number, number + 1)
+    return lives
+
+
+def _meet(one: range, other: range) -> bool:
+    return one.start < other.stop and other.start < one.stop
+
+
+def _loans(fusions: Sequence[Fusion], pairs: Sequence[tuple[int, int]]) -> dict[int, int]:
+    """The result of its own form that each temporary can become."""
+    lives, loans = _lives(fusions), dict[int, int]()
     for temporary, result in pairs:
-        if temporary in loans or temporary not in first or result not in first:
+        if temporary in loans or temporary not in lives or result not in lives:
             continue
-        end, others = last[temporary], [other for other, lender in loans.items() if lender == result]
-        in_time = end < first[result] or (end == first[result] and _is_in_place(fusions[end], temporary, result))
-        if in_time and all(last[other] < first[temporary] or end < first[other] for other in others):
+        end, first = lives[temporary][-1], lives[result].start
+        in_time = end < first or (end == first and _is_in_place(fusions[end], temporary, result))
+        if in_time and not any(_meet(lives[x], lives[temporary]) for x, lender in loans.items() if lender == result):
             loans[temporary] = result
     return loans
+
+
+def _lodgings(
+    fusions: Sequence[Fusion], pairs: Sequence[tuple[int, int]], buffers: Mapping[int, Buffer]
+) -> tuple[Lodging, ...]:
+    """For the other temporaries: any part of a result that is written only after their last reader."""
+    lives, found = _lives(fusions), dict[int, Lodging]()
+    for temporary, result in sorted(pairs, key=lambda pair: (-_bytes(buffers[pair[0]]), _bytes(buffers[pair[1]]))):
+        if temporary in found or not {temporary, result} <= lives.keys() or lives[temporary].stop > lives[result].start:
+            continue
+        others = [x for x in found.values() if x.result == result and _meet(lives[x.temporary], lives[temporary])]
+        start = max((x.start + _bytes(buffers[x.temporary]) for x in others), default=0)
+        start += -start % _LODGING_ALIGNMENT
+        if start + _bytes(buffers[temporary]) <= _bytes(buffers[result]):
+            found[temporary] = Lodging(temporary, result, start)
+    return tuple(found.values())
 
 
 def _is_in_place(fusion: Fusion, temporary: int, result: int) -> bool:

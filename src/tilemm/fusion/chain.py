@@ -62,6 +62,7 @@ class TileProduct(NamedTuple):
     scatters: bool = False  # `a` has an index for each k, and stands for the matrix with a 1 in that row
     groups: Groups[Access] | None = None
     group_axis: int | None = None  # where they divide the depth
+    symmetry: int = 0  # 1 or -1, if it is known to be so many times its transpose although a is not b
 
     def with_accesses(self, change: Callable[[Access], Access]) -> TileProduct:
         groups = self.groups and self.groups.changed(change)
@@ -139,6 +140,14 @@ class Buffer(NamedTuple):
         return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
 
 
+class Lodging(NamedTuple):
+    """A temporary that lives in a result's memory: see borrowing.py."""
+
+    temporary: int
+    result: int
+    start: int  # in bytes
+
+
 @dataclass(frozen=True)
 class Chain:
     """Its buffers are numbered in this order: the call's arrays, the results, the temporaries."""
@@ -148,3 +157,4 @@ class Chain:
     temporaries: tuple[Buffer, ...]
     fusions: tuple[Fusion, ...]
     scalars: tuple[tuple[int, DType], ...]  # the program's number nodes, and the types they are used in
+    lodgings: tuple[Lodging, ...] = ()

@@ -65,6 +65,7 @@ LOWERINGS: dict[type[Primitive], Lowering] = {
     # A product or a reduction is the kernel's own work, and is given to `emit_terms`. One over no elements is here.
     primitives.Matmul: _ZEROS,
     primitives.Gram: _ZEROS,
+    primitives.Symmetric: _ZEROS,
     **dict.fromkeys((primitives.GroupedMatmul, primitives.GroupedGram, primitives.Gathering), _ZEROS),
     primitives.Sorted: _ZEROS,
     primitives.Scatter: _ZEROS,

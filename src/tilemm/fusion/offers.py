@@ -25,6 +25,7 @@ from tilemm.ir.primitives import (
     ProductSum,
     Reduce,
     Scatter,
+    Symmetric,
     Take,
 )
 from tilemm.ir.reductions import REDUCTIONS, axes_at_once
@@ -158,7 +159,10 @@ def _product(jobs: Jobs, term: Term, fusion_axes: int) -> TileProduct:
         a_view = (*views.broadcast(tuple(batch), a_shape[:-2]), *row, *summed)
         b_view = (*views.broadcast(tuple(batch), b_shape[:-2]), *summed, *column)
     a, b = jobs.operand(position, 0, a_view), jobs.operand(position, 1, b_view)
-    return TileProduct(a, b, depth, row[0].axis if row else None, column[0].axis if column else None, op.precision)
+    product = TileProduct(a, b, depth, row[0].axis if row else None, column[0].axis if column else None, op.precision)
+    if isinstance(op, Symmetric) and all(x == views.along(x.axis or 0, a_shape[-2]) for x in (*row, *column)):
+        return product._replace(symmetry=op.sign)
+    return product
 
 
 def _grouped_product(jobs: Jobs, term: Term, op: Grouped, summed: Walk) -> TileProduct:

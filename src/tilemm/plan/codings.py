@@ -12,13 +12,13 @@ from tilemm.fusion.codings import Coding, part_blocks
 from tilemm.ir.dtypes import ARRAY_TYPES, E4M3, FLOAT32
 from tilemm.kernels.auxiliary.config import ExpandConfig
 from tilemm.kernels.auxiliary.params import ExpandParams
-from tilemm.kernels.common.methods import Method, Summing
+from tilemm.kernels.common.codings import CodingForm, PartForm
+from tilemm.kernels.common.methods import Form, Method, Summing
 from tilemm.kernels.common.params import Matrix, Position, Sizes, Strides
 from tilemm.kernels.kernel import VECTOR_BYTES, Kernel, ceil_div
-from tilemm.kernels.quantized.config import CodingForm, PartForm
 from tilemm.kernels.quantized.params import CodingParams, PartParams
 from tilemm.options import Config
-from tilemm.plan.copies import Lines, add_realign, pitch_for
+from tilemm.plan.copies import Lines, add_realign, add_repack, pitch_for
 from tilemm.plan.launch import Launch, PlanBuilder
 from tilemm.plan.parameters import address_of, matrix, pack, tile_order
 from tilemm.plan.problem import Operands, Problem
@@ -26,6 +26,7 @@ from tilemm.plan.tensors import Tensor
 
 _PART_NAMES = ("scales", "zeros", "row_scales")
 _WORD = 4
+_WORTH_A_COPY = 2e10  # multiplications, which take some 30 microseconds
 
 
 def coding_of(operand: Tensor) -> Coding[Tensor]:
@@ -55,11 +56,29 @@ def with_codings(
     if not kept or not method:
         return problem, method
     if len(kept) == 2:
-        method = Method(E4M3, E4M3, FLOAT32, Summing.PROMOTED)
+        method, problem = Method(E4M3, E4M3, FLOAT32, Summing.PROMOTED), _with_scales_down_rows(builder, problem)
     elif kept == [0]:
         problem = problem.transposed()
     a, b = (form_of(problem.operands(side)) if problem.operands(side)[0].coding else None for side in (0, 1))
     return problem, replace(method, codings=(a, b))
+
+
+def _with_scales_down_rows(builder: PlanBuilder, problem: Problem) -> Problem:
+    """A k-block's scales are then neighbours. Scattered ones take shared memory's time, which float8 cannot spare."""
+
+    @cache
+    def transposed(operand: Tensor, rows: int, depth: int) -> Tensor:
+        coding = coding_of(operand)
+        (scales,), (height, length) = coding.parts, coding.op.block
+        if height != 1 or problem.batches * problem.m * problem.n * depth < _WORTH_A_COPY:
+            return operand
+        lines = Lines.of(scales.transposed(), problem.operand_batch, ceil_div(depth, length or depth), rows)
+        return operand._replace(
+            coding=coding._replace(parts=(add_repack(builder, lines, Form.SAME, FLOAT32)[0].transposed(),))
+        )
+
+    products = (Operands(transposed(a, problem.m, k), transposed(b, problem.n, k), k) for a, b, k in problem.products)
+    return replace(problem, products=tuple(products))
 
 
 def _loader_can_read(operand: Tensor) -> bool:

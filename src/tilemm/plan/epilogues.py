@@ -10,7 +10,7 @@ from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import UINT8
 from tilemm.kernels.auxiliary.config import FinishConfig, PointwiseConfig
 from tilemm.kernels.auxiliary.params import FinishParams, PointwiseParams
-from tilemm.kernels.common.params import Batch, Scalar, ScalarSlot, Sizes
+from tilemm.kernels.common.params import Batch, Mirror, Scalar, ScalarSlot, Sizes
 from tilemm.kernels.epilogue.generator import Epilogue, Input, Reducer, Role
 from tilemm.kernels.epilogue.params import Generated, Partials, Reduction
 from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, Part, ceil_div
@@ -33,11 +33,14 @@ class States(NamedTuple):
     reduced: tuple[bool, ...]
 
 
-def epilogue_params(epilogue: Epilogue, problem: Elementwise, states: Sequence[States] = ()) -> Generated:
-    """`states` are those that it writes, or for a finishing kernel those that it merges."""
+def epilogue_params(
+    epilogue: Epilogue, problem: Elementwise, states: Sequence[States] = (), square: int = 0
+) -> Generated:
+    """`states` are those that it writes, or for a finishing kernel merges. For `square`, see triangles.py."""
+    own = len(problem.results) - epilogue.mirrors
     written, merged = (states, ()) if epilogue.reductions else ((), states)
     return epilogue.params(
-        result=list(map(matrix, problem.results)),
+        result=[*map(matrix, problem.results[:own]), *(Mirror(matrix(x), square) for x in problem.results[own:])],
         input=list(map(epilogue_input, problem.inputs)),
         reduction=[Reduction(matrix(tensor), Batch(*reduced[:2])) for tensor, reduced in written],
         partials=[Partials(address_of(tensor)) for tensor, _ in merged],
@@ -71,8 +74,9 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
             role = Role.IN_RUNS
         inputs.append(Input(tensor.dtype, role, tensor.buffer is None, bool(tensor.indexed)))
     widths = tuple(width if comes_in_runs(result, width) else 1 for result in problem.results)
-    reducers = _reducers(problem) if isinstance(problem, Problem) else ()
-    return Epilogue(problem.formula, tuple(inputs), widths, reducers)
+    if not isinstance(problem, Problem):
+        return Epilogue(problem.formula, tuple(inputs), widths)
+    return Epilogue(problem.formula, tuple(inputs), widths, _reducers(problem), mirrors=problem.mirrors)
 
 
 def _rows_come_in_runs(table: Tensor, columns: int) -> bool:

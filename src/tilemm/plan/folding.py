@@ -36,14 +36,20 @@ def fold(chain: Chain, layouts: Sequence[Layout]) -> Iterator[tuple[Problem, int
     `layouts` are the arrays' and the results'. A temporary's memory is used again after its last reader.
     """
     places = dict(enumerate(places_of(layouts)))
+
+    def layout_of(temporary: int) -> Layout:
+        buffer = chain.temporaries[temporary - len(layouts)]
+        return Layout(buffer.shape, buffer.strides, buffer.dtype)
+
+    for temporary, result, start in chain.lodgings:
+        places[temporary] = Place(result, start // layout_of(temporary).dtype.size, layout_of(temporary))
     used = [[access.buffer for access in fusion.accesses if access.buffer is not None] for fusion in chain.fusions]
     last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
     live: dict[int, tuple[int, int]] = {}
     for number, fusion in enumerate(chain.fusions):
         for buffer in used[number]:
             if buffer not in places:
-                temporary = chain.temporaries[buffer - len(layouts)]
-                layout = Layout(temporary.shape, temporary.strides, temporary.dtype)
+                layout = layout_of(buffer)
                 size = ceil_div(layout.span[1], WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
                 start = _first_gap(sorted(live.values()), size)
                 live[buffer] = start, start + size
@@ -147,6 +153,8 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor], p
             "joined": fusion.joined,
             "groups": groups,
         }
+        if all(p.symmetry and main["m"] == fusion.shape[p.row_axis or 0] for p in fusion.products):
+            main["symmetry"] = tuple(product.symmetry for product in fusion.products)
     main["sorts_among"] = fusion.sorts_among
     return Problem(
         **main, only_if=next(tensors, None), products=products, mergings=tuple(mergings), fixed_order=fusion.fixed_order

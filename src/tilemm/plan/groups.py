@@ -18,10 +18,14 @@ from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.parameters import address_of, tile_order
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.tensors import Tensor
+from tilemm.plan.triangles import triangular_order
 
 
 def order_of_tiles(problem: Problem, tile: tuple[int, int], band: int = 8) -> tuple[Struct, int]:
     """The kernel's parameter, and the most tiles that there can be."""
+    if problem.mirrors:
+        triangle = triangular_order(problem, tile, band)
+        return triangle, triangle.tiles.count
     if problem.ragged is Ragged.COLUMNS:
         return order_of_tiles(problem.transposed(), tile[::-1], band)
     if problem.ragged is not Ragged.ROWS:

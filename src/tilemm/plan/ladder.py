@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from tilemm.errors import counted
 from tilemm.kernels.common import params
+from tilemm.kernels.common.codings import BANKS_BYTES
 from tilemm.kernels.epilogue.generator import Epilogue, Role
 from tilemm.kernels.kernel import VECTOR_BYTES, Kernel, ceil_div
 from tilemm.kernels.mma.config import MmaConfig, depths, largest_warp_tile
 from tilemm.kernels.mma.params import CodedSource
-from tilemm.kernels.quantized.config import BANKS_BYTES
 from tilemm.kernels.simt.config import NaiveConfig, Operand, RegisterConfig, SharedConfig
 from tilemm.kernels.structs import Struct
 from tilemm.options import Config, Options
@@ -24,6 +24,7 @@ from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.split_k import most_splits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import RUN, Tensor
+from tilemm.plan.triangles import mirrored
 
 Tile = tuple[int, int, int]
 
@@ -36,6 +37,7 @@ _FEWEST_UNITS = 4  # of k, below which the second launch costs more than split-K
 _LEAN_INPUTS, _MMA_INPUTS = 4, 6
 _WIDEST_TILE_SHARED_BYTES = 128 << 10  # a card with less has no room for the stages of 128x256
 _FEWEST_STAGES, _ENOUGH_STAGES = 3, 4  # of cp.async, to cover the latency of memory
+_WORTH_A_MIRROR = 128  # of k
 _DECODING_COLUMNS = 16, 32, 64
 _SHORT_TABLE_LINE = 32  # bytes. Its lanes meet in banks, but a card with little shared memory has time to spare.
 
@@ -68,6 +70,13 @@ def split_k_for(problem: Problem, family: str, target: Target, options: Options)
         return NO_SPLIT
     length = ceil_div(problem.k, splits * unit) * unit
     return SplitK(ceil_div(problem.k, length), length=length)
+
+
+def with_half_the_tiles(problem: Problem, family: str, target: Target, options: Options) -> Problem:
+    """Only a triangle of a symmetric product, if that still fills the device and the mirror's stores are worth it."""
+    is_large = tile_count(problem, SMALL_TILE) >= 2 * target.sms and problem.k >= _WORTH_A_MIRROR
+    is_free = family in _BUSY_BLOCKS and not (options.kernel.tile or options.batch_invariant)
+    return (mirrored(problem) if is_large and is_free else None) or problem
 
 
 def add_register(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:
@@ -179,7 +188,7 @@ def _add(
     operands = [
         params.Operands(_source(a, problem.m, k), matrix(b), k, problem.split_k.length) for a, b, k in problem.products
     ]
-    own = epilogue_params(epilogue, problem, partials)
+    own = epilogue_params(epilogue, problem, partials, square=max(tile))
     parameters = pack(params.PointerParams(operands, params.Sizes(problem.m, problem.n), order, own))
     notes = [str(problem), f"tile {'x'.join(map(str, config.tile))}", counted(stages, "stage")]
     if problem.split_k.splits > 1:

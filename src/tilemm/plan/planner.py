@@ -84,4 +84,6 @@ def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Choos
         add_wgmma(builder, problem, schedule, f"{why}; {reason}")
     else:
         add_main = partial(_LOWER_RUNGS[family], builder, pinned=options.kernel, why=why)
-        add_split_k(builder, problem, ladder.split_k_for(problem, family, target, options), add_main)
+        if (split_k := ladder.split_k_for(problem, family, target, options)).splits == 1:
+            problem = ladder.with_half_the_tiles(problem, family, target, options)
+        add_split_k(builder, problem, split_k, add_main)

@@ -88,11 +88,13 @@ class Problem(Elementwise):
     interleaved: bool = False  # `products` has one entry, with 2 n columns: two products, column by column in turn
     split_k: SplitK = NO_SPLIT
     precision: str | None = None  # its own, which overrides the option
-    scatters: bool = False  # see fusion/chain.py, for this and the next four
+    scatters: bool = False  # see fusion/chain.py, for this and the next five
     joined: Joined | None = None
     only_if: Tensor | None = None
     groups: Groups[Tensor] | None = None  # they are its inner batch axis, but for ragged rows see `operand_batch`
     sorts_among: int | None = None
+    symmetry: tuple[int, ...] = ()  # of each product, or of none
+    mirrors: int = 0  # of its results, where only a triangle is computed: see triangles.py
     head_columns: int = 0  # if its columns are those of all its heads: see sm90/heads.py
     prepared_for: Method | None = None  # once its operands are as the tensor cores read them
 
@@ -216,6 +218,8 @@ class Problem(Elementwise):
             along = {Ragged.ROWS: "M", Ragged.COLUMNS: "N"}.get(self.ragged, "K")
             gathered = "" if self.gathered_side is None else f", with {'AB'[self.gathered_side]} gathered"
             sizes = f"{sizes}, in {self.group_count} groups along {along}{gathered},"
+        if self.mirrors:
+            sizes = f"{sizes}, one triangle,"
         if self.head_columns:
             sizes = f"{sizes}, across heads of {self.head_columns},"
         return f"{sizes} {method}" if method else sizes

@@ -42,6 +42,8 @@ def _matrix_for_groups(draft: Draft, x: str) -> tuple[int, int, int]:
         or types.product != types.a
     ):
         raise Rejected
+    if draft.aim.kernel in ("mma", "wgmma") and types.a == "float32":
+        raise Rejected  # these rungs refuse groups along K in that type, as a gradient has them
     draft.know(grouped=grouped, mixed=mixed)
     return shape[0], shape[1], draft.rng.choice((1, 2, 3, 7))
 

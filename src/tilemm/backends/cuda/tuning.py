@@ -20,6 +20,7 @@ from tilemm.plan.planner import plan, trust_the_model
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
 from tilemm.plan.tensors import Layout
+from tilemm.plan.triangles import mirrored
 
 RECORD_VERSION = 1
 _CANDIDATES = 8
@@ -46,6 +47,7 @@ def _key(device: Device, problem: Problem, options: Options) -> str:
             [[reducer.kind, reducer.down, reducer.across] for reducer in epilogue.reductions],
             [[step.op for step in epilogue.formula.steps], [[i.dtype.name, i.role.value] for i in epilogue.inputs]],
             [options.batch_invariant, problem.fixed_order, options.kernel.tile, options.kernel.stages],
+            *["symmetric"] * bool(mirrored(problem)),
         ]
     )
 
@@ -59,7 +61,7 @@ def stored_form(schedule: Schedule) -> dict[str, Any]:
         "swap": schedule.swap,
         "cluster": cluster,
         "slices": schedule.split_k.splits,
-    }
+    } | ({"triangular": True} if schedule.triangular else {})
 
 
 def _winners(key: str) -> list[dict[str, Any]]:

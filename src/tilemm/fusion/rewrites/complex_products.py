@@ -12,16 +12,19 @@ alternate along M and N instead. The (2M, 2N) product then holds the four real o
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any
 
 from tilemm.fusion.rewrites.complex_values import EVEN, ODD, Complex, doubled, signed, stored
+from tilemm.fusion.rewrites.sized import args_of, node_of
 from tilemm.ir.graph import without_views
 from tilemm.ir.ops.on_parts import Parts
-from tilemm.ir.primitives import Array, Gram, Matmul, Product, Take
+from tilemm.ir.primitives import Array, Gram, Matmul, Pointwise, Product, Symmetric, Take, Transpose
 from tilemm.ir.subscripts import WHOLE
 
 _WORTHWHILE = 2  # times fewer elements must move, for a form that costs the main kernel some efficiency or its epilogue
+WORTH_A_TRIANGLE = 512  # rows, and k
 _EXPANSION_PASSES = 4  # one read, two writes, and one more read by the product
 
 
@@ -49,6 +52,8 @@ def _of_matrices(op: Matmul, a: Complex, b: Complex, wish: Wish, any_sizes: bool
     may_interleave = wish is not Wish.PARTS
     if a.parts.is_real or b.parts.is_real:
         return _with_a_real_operand(op, a, b, may_interleave)
+    if not any_sizes and (sign := _symmetry(a, b)):
+        return _by_expanding((Symmetric(op.precision, op.recomputed, own) for own in (1, sign)), a, b, False)
     if not any_sizes:
         usual = _copying(a, -1) + _EXPANSION_PASSES * math.prod(b.sizes)
         mirrored = _copying(b, -2) + _EXPANSION_PASSES * math.prod(a.sizes)
@@ -57,15 +62,32 @@ def _of_matrices(op: Matmul, a: Complex, b: Complex, wish: Wish, any_sizes: bool
         if _WORTHWHILE * apart < min(usual, mirrored):
             return _as_four_products(op, a, b)
         if mirrored < _WORTHWHILE * usual if wish is Wish.INTERLEAVED_COLUMNS else _WORTHWHILE * mirrored < usual:
-            return _by_expanding(op, b.mT, a.mT, may_interleave).mT
-    return _by_expanding(op, a, b, may_interleave)
+            return _by_expanding((op, op), b.mT, a.mT, may_interleave).mT
+    return _by_expanding((op, op), a, b, may_interleave)
+
+
+def _symmetry(a: Complex, b: Complex) -> int:
+    """Of the imaginary part: 1 for `x @ x.T` and -1 for `x @ x.mH`. 0 for others, and where it would not pay."""
+    rows, depth = a.sizes[-2:]
+    (a_real, a_imag), (b_real, b_imag) = (map(_beneath, x.parts[:2]) for x in (a, b.mT))
+    is_mirror = a_real == b_real and a_imag[:2] == b_imag[:2] and a.sizes == b.mT.sizes
+    return a_imag[2] * b_imag[2] if is_mirror and min(rows, depth) >= WORTH_A_TRIANGLE else 0
+
+
+def _beneath(part: Any) -> tuple[int, tuple[int, ...], int]:
+    """A node, with the order of its axes and the sign that give this part."""
+    op = node_of(part).op
+    if not (isinstance(op, Transpose) or op == Pointwise("negative")):
+        return part.node, tuple(range(part.ndim)), 1
+    node, axes, sign = _beneath(args_of(part)[0])
+    return (node, tuple(axes[axis] for axis in op.axes), sign) if isinstance(op, Transpose) else (node, axes, -sign)
 
 
 def _copying(x: Complex, axis: int) -> int:
     return 0 if x.is_interleaved_along(axis) else 2 * math.prod(x.sizes)
 
 
-def _times(op: Matmul, a: Any, b: Any) -> Any:
+def _times(op: Product, a: Any, b: Any) -> Any:
     return a.sibling(op, a, b)
 
 
@@ -92,11 +114,13 @@ def _interleaved(x: Complex, axis: int) -> tuple[Any, bool]:
     return stored(doubled(x.sizes, x.ndim + axis), dict(zip(places, x.together(), strict=True))), False
 
 
-def _by_expanding(op: Matmul, a: Complex, b: Complex, may_interleave: bool) -> Complex:
+def _by_expanding(ops: Iterable[Product], a: Complex, b: Complex, may_interleave: bool) -> Complex:
+    """`ops` are the products for the real and for the imaginary part."""
+    op, of_imag = ops
     left, is_conjugated = _interleaved(a, -1)
     columns = b.sizes[-1]
     halves = _expanded(b, is_conjugated, (0, columns, None), (columns, None, None))
-    found = Complex.of(Parts(_times(op, left, halves[..., :columns]), _times(op, left, halves[..., columns:])))
+    found = Complex.of(Parts(_times(op, left, halves[..., :columns]), _times(of_imag, left, halves[..., columns:])))
     if not may_interleave:
         return found
     return found._replace(interleaved=_times(op, left, _expanded(b, is_conjugated, EVEN, ODD)))

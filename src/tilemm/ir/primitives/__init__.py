@@ -20,7 +20,7 @@ from tilemm.ir.primitives.inputs import Array, Input, Literal, Number, Size, Zer
 from tilemm.ir.primitives.places import Assemble, Index, Reshape, Transpose
 from tilemm.ir.primitives.quantized import Dequantize
 from tilemm.ir.primitives.routing import Combine, Dispatch, OneExpert, Sorted
-from tilemm.ir.primitives.sums import PRECISIONS, Gram, Matmul, Product, ProductSum, Reduce
+from tilemm.ir.primitives.sums import PRECISIONS, Gram, Matmul, Product, ProductSum, Reduce, Symmetric
 from tilemm.ir.primitives.table import PRIMITIVES
 
 __all__ = [
@@ -57,6 +57,7 @@ __all__ = [
     "Scatter",
     "Size",
     "Sorted",
+    "Symmetric",
     "Take",
     "Transpose",
     "Upstream",

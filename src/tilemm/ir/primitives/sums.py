@@ -128,6 +128,23 @@ class Gram(Product):
 
 
 @dataclass(frozen=True)
+class Symmetric(Product):
+    """A Matmul that is known to equal its own transpose, times `sign`.
+
+    Only the cut sees it, so it is not in the table. It is no Matmul, so that no rewrite changes its operands.
+    """
+
+    name = "symmetric"
+    sign: int = 1
+
+    def depth(self, a: Shape) -> Shape:
+        return a[-1:]
+
+    def shape(self, *args: Argument) -> Shape:
+        return Matmul().shape(*args)
+
+
+@dataclass(frozen=True)
 class ProductSum(Primitive):
     """The sum of some products, of which the first is scaled by a last argument if that is a number.
 

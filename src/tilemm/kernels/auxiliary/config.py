@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tilemm.ir.dtypes import DType
+from tilemm.kernels.common.codings import CodingForm
 from tilemm.kernels.common.methods import Form
 from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, KernelConfig, Part
-from tilemm.kernels.quantized.config import CodingForm
 from tilemm.kernels.structs import Constant
 
 

@@ -81,6 +81,13 @@ struct TableInRuns : Table<T> {
 template <class T, int Width>
 struct Result : Matrix<T> {};
 
+// The transpose of a symmetric product's result. The squares on the diagonal are computed whole, and skip it.
+template <class T>
+struct Mirror {
+  using Element = T;
+  TM_FIELDS(Mirror);
+};
+
 template <class T>
 struct Scalar { TM_FIELDS(Scalar); };
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tilemm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, UINT8, DType, Kind
-from tilemm.kernels.quantized.config import CodingForm
+from tilemm.kernels.common.codings import CodingForm
 from tilemm.kernels.structs import Constant
 
 LINE_BYTES = 128  # of a swizzled tile

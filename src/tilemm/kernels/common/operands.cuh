@@ -1,6 +1,7 @@
 // The parameters of every kernel that reads its operands through pointers, and one block's share of them.
 #pragma once
 #include "common/groups.cuh"
+#include "common/triangle.cuh"
 
 namespace tilemm {
 
@@ -15,7 +16,7 @@ struct Operands {
 
 template <class Cfg, class Epilogue, int MainLoops = Epilogue::products, class SourceA = Matrix<typename Cfg::A>>
 struct PointerParams {
-  using Order = Choose<Cfg::ragged == Ragged::none, TileOrder, GroupedOrder>;
+  using Order = Choose<Cfg::ragged != Ragged::none, GroupedOrder, Choose<Epilogue::mirrors, TriangularOrder, TileOrder>>;
   TM_FIELDS(PointerParams);
 };
 
@@ -25,7 +26,7 @@ struct Share {
   Tile tile;
   Sizes sizes;
   Operands<Cfg, SourceA> operands[MainLoops];
-  bool exists;  // the grid has blocks for the most tiles that ragged rows could have
+  bool exists;  // the grid has blocks for the most tiles that ragged rows could have, or for whole squares
 
   // A sum of no terms needs no main loop. Only groups have such sums.
   TM_DEVICE bool has_terms() const { return Cfg::ragged == Ragged::none || operands[0].k > 0; }
@@ -39,6 +40,7 @@ TM_DEVICE Share<Cfg, MainLoops, SourceA> begin_share(const PointerParams<Cfg, Ep
   for (int i = 0; i < MainLoops; ++i) own.operands[i] = p.operands[i];
   if constexpr (Cfg::ragged == Ragged::none) {
     own.tile = begin_block(p.order);
+    if constexpr (Epilogue::mirrors) own.exists = own.tile.row < own.sizes.m && own.tile.column < own.sizes.n;
   } else if constexpr (Cfg::ragged != Ragged::depth) {
     begin_block(p.order.tiles);
     RowTiles tiles(p.order);

@@ -58,6 +58,12 @@ class Matrix(Struct):
 
 
 @dataclass
+class Mirror(Struct):
+    result: Annotated[Matrix, "Result<T, 1>"]
+    square: U32
+
+
+@dataclass
 class Position(Struct):
     start: I64
     strides: Strides
@@ -103,6 +109,14 @@ class TileOrder(Struct):
     per_band: Divisor
     band_height: Divisor
     last_band_height: Divisor
+
+
+@dataclass
+class TriangularOrder(Struct):
+    tiles: TileOrder
+    square: U32  # a power of two
+    upper_rows: U32  # those above the rectangle
+    last_column: U32  # where its last square starts
 
 
 @dataclass

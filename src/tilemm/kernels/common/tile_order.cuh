@@ -38,6 +38,8 @@ TM_DEVICE Tile in_its_head(Tile place) {
 struct TileOrder {
   TM_FIELDS(TileOrder);
 
+  TM_DEVICE bool has(u32 index) const { return index < count; }
+
   TM_DEVICE Tile locate(u32 index) const {
     u32 inner = per_batch.take_quotient(index);
     const u32 outer = inner_batches.take_quotient(inner);
@@ -50,7 +52,8 @@ struct TileOrder {
 };
 
 // The opening of a kernel that gives each block one tile.
-TM_DEVICE Tile begin_block(const TileOrder& order) {
+template <class Order>
+TM_DEVICE Tile begin_block(const Order& order) {
   const Tile tile = order.locate(ptx::block_index());
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();

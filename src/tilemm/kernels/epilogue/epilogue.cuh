@@ -31,6 +31,11 @@ TM_DEVICE void store_run(Result<T, Width> result, Sizes sizes, Batch batch, u32 
   }
 }
 
+template <class T, int N>
+TM_DEVICE void store_run(const Mirror<T>& mirror, Sizes sizes, Batch batch, u32 row, u32 column, Vector<T, N> run) {
+  if ((row ^ column) >= mirror.square) store_run(mirror.result, sizes, batch, row, column, run);
+}
+
 // Rounds and stores each result of N neighbours.
 template <class Epilogue, int N>
 TM_DEVICE void store_results(const Epilogue& epilogue, Sizes sizes, Batch batch, u32 row, u32 column,

@@ -114,8 +114,8 @@ class FragmentEpilogue {
   }
 
   // Straight from registers: right for any layout, but a warp's store touches 8 rows.
-  template <class T, int Width>
-  TM_DEVICE void store_direct(const Result<T, Width>& to, const PanelResults<T>& results, int strip, int panel) const {
+  template <class To, class T>
+  TM_DEVICE void store_direct(const To& to, const PanelResults<T>& results, int strip, int panel) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (row_of(strip, half) >= sizes_.m) continue;

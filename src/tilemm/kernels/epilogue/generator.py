@@ -80,6 +80,7 @@ class Epilogue:
     store_widths: tuple[int, ...] = ()  # of each result
     reductions: tuple[Reducer, ...] = ()
     partials: tuple[Reducer, ...] = ()  # that a finishing kernel merges
+    mirrors: int = 0  # so many of the last results are a symmetric product's transposes
 
     @property
     def products(self) -> int:
@@ -126,8 +127,12 @@ class Epilogue:
     @cached_property
     def _fields(self) -> dict[str, list[Field]]:
         results = zip(self.formula.outputs, self.store_widths, strict=True)
+        own = len(self.store_widths) - self.mirrors
         kinds = {
-            "result": [f"Result<{output.dtype.cuda}, {width}>" for output, width in results],
+            "result": [
+                f"Result<{output.dtype.cuda}, {width}>" if number < own else f"Mirror<{output.dtype.cuda}>"
+                for number, (output, width) in enumerate(results)
+            ],
             "input": [self._field_type(number) for number in range(len(self.inputs))],
             "reduction": [
                 f"Reduction<{r.cuda}, {str(r.down).lower()}, {str(r.across).lower()}>" for r in self.reductions
@@ -149,6 +154,7 @@ class Epilogue:
         fetched = len(self._numbers(Role.FETCHED))
         traits = {
             "reduces_down": any(reducer.down and not reducer.across for reducer in self.reductions),
+            "mirrors": self.mirrors > 0,
             "has_columns": bool(self._numbers(Role.COLUMN)),
         }
         values = [[step for step, _ in given] for given in (formula.outputs, formula.reductions)]

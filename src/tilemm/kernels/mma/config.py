@@ -99,7 +99,7 @@ class MmaConfig(KernelConfig):
             **self.method.constants(),
             **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
             **{"stages": self.stages, "shared_bytes": self.shared_bytes},
-            **{"interleaved": self.interleaved, "span": self.span, "ragged": self.ragged},
+            **{"interleaved": self.interleaved, "span": self.span, "ragged": self.ragged, "vectors_ahead": 1},
             **(coding.decoder_constants(self.table_line_bytes) if (coding := self.method.codings[0]) else {}),
         }
 

@@ -10,28 +10,32 @@ TM_DEVICE void pin_register(u32& value) { asm volatile("" : "+r"(value)::"memory
 
 // Each of the selector's low four digits names one of the eight bytes.
 TM_DEVICE u32 choose_bytes(u32 low, u32 high, u32 selector) {
-  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
-  return low;
+  u32 chosen;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(chosen) : "r"(low), "r"(high), "r"(selector));
+  return chosen;
 }
 
 // One instruction, where the compiler would take one for each constant.
 TM_DEVICE u32 and_or(u32 value, u32 mask, u32 set) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(set));
-  return value;
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(set));
+  return result;
 }
 
 // `sum` plus the products of the four pairs of unsigned bytes.
 TM_DEVICE u32 dot_bytes(u32 a, u32 b, u32 sum) {
-  asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
-  return sum;
+  u32 result;
+  asm("dp4a.u32.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(sum));
+  return result;
 }
 
 // a b + c on two 16-bit floats at once, with subnormals. bfloat16 from sm_80.
 template <class T>
 TM_DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
-  if constexpr (is_same<T, f16>) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  else asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
+  u32 result;
+  if constexpr (is_same<T, f16>) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
 }
 
 // From sm_89.

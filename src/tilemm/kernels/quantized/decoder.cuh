@@ -20,7 +20,8 @@ class Decoder {
   using Rounded = typename Coding::Rounded;
   using T = typename Cfg::A;
   static constexpr bool kIsShort = Cfg::way == Way::arithmetic || Cfg::way == Way::short_table;
-  static constexpr int kStepsAVector = 8 / Code::bits;
+  static constexpr int kStepsAVector = 8 / Code::bits, kVectors = Cfg::block_k / 16 / kStepsAVector;
+  static constexpr int kAhead = Cfg::vectors_ahead;  // of a row's, that are loaded before they are needed
 
  public:
   using Codes = SwizzledTile<u8, Cfg::block_m, Cfg::block_k * Code::bits / 8>;
@@ -44,6 +45,8 @@ class Decoder {
 #pragma unroll
     for (int i = 0; i < 2 * Strips; ++i) {
       Row& row = rows_[i];
+#pragma unroll
+      for (int vector = 0; vector < kAhead; ++vector) load(i, vector);
       row.scales = Parts::Scales::read(parts, row_ + 8 * i, row.scales_excess, k);
       if constexpr (Coding::Zeros::exists)
         row.zeros = Parts::Zeros::read(parts + Parts::zeros_at, row_ + 8 * i, row.zeros_excess, k);
@@ -57,27 +60,30 @@ class Decoder {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       Row& row = rows_[2 * strip + half];
-      if (step % kStepsAVector == 0) {
-        const u32 offset = Codes::offset(row_, step / kStepsAVector * 16) + (2 * strip + half) * 8 * Codes::line_bytes;
-        row.codes = ptx::load_shared(reinterpret_cast<const Vector128*>(codes_ + offset));
-      }
 #pragma unroll
       for (int i = 0; i < 2; ++i) fragment[2 * i + half] = pair_of(row, 16 * step + 8 * i);
+      if ((step + 1) % kStepsAVector == 0) load(2 * strip + half, step / kStepsAVector + kAhead);
     }
   }
 
  private:
   struct Row {
-    Vector128 codes;
+    Vector128 codes[kAhead];
     typename Parts::Scales::Held scales;
     typename Parts::Zeros::Held zeros;
     typename Parts::RowScales::Held row_scales;
     u32 scales_excess, zeros_excess;
   };
 
+  TM_DEVICE void load(int row, int vector) {
+    if (vector >= kVectors) return;
+    const u32 offset = Codes::offset(row_, vector * sizeof(Vector128)) + row * 8 * Codes::line_bytes;
+    rows_[row].codes[vector % kAhead] = ptx::load_shared(reinterpret_cast<const Vector128*>(codes_ + offset));
+  }
+
   // The lane's two of the eight elements from `k` on. The compiler does what they share with others only once.
   TM_DEVICE u32 pair_of(const Row& row, int k) const {
-    const u32* const words = &row.codes.at[k * Code::bits / 32 % 4];
+    const u32* const words = &row.codes[k * Code::bits / 128 % kAhead].at[k * Code::bits / 32 % 4];
     if constexpr (kIsShort) {
       u32 zero = 0;
       if constexpr (Coding::Zeros::exists) zero = row.zeros.code(k) % 256;
@@ -85,7 +91,7 @@ class Decoder {
       const u32 scale = is_same<typename Coding::Scales::Code, PowerOfTwo>
                             ? ptx::choose_bytes(bit_cast<u32>(row.scales.value(k)), 0, 0x3232)
                             : ptx::choose_bytes(row.scales.code(k), 0, 0x1010);
-      const u32 scaled = ptx::fma_pair<Rounded>(pairs_.short_values(words[0], zero), scale, 0x80008000);
+      const u32 scaled = pairs_.scaled(words[0], zero, scale);
       const auto pair = bit_cast<Pair<Rounded>>(scaled);
       return is_same<T, Rounded> ? scaled : rounded_pair<T, T>(widen(pair.at[0]), widen(pair.at[1]));
     } else {

@@ -1,29 +1,40 @@
 // The ways from two neighbouring codes to one register of a fragment. All give the same bits.
 //
-// A 4-bit way is made by each lane for its byte of every word. It has `values`, in float32, and perhaps `short_values`
-// in a 16-bit type, where one instruction then scales both.
+// A 4-bit way is made by each lane for its byte of every word. It gives their `values` in float32, or else
+// both `scaled` at once, in a 16-bit type.
 #pragma once
 #include "quantized/codes.cuh"
 
 namespace tilemm {
 
-// A code in the low bits of the float 2^7 or 2^10 is an integer there. Subtracting its zero first is exact, which one
-// fma with the scale would not be.
+constexpr u32 kSigns = 0x80008000;  // as two floats, -0: adding that changes no product
+
+// The lane's byte goes to both halves of a word, and a mask leaves one code in each. Read as floats, they are linear
+// in the codes, so an fma gives each code less its zero, exactly. One fma with the scale folded in would round twice.
+//
+// In float16 they lie in the low bits of 2^10. bfloat16 has one bit too few for the high code, which is a subnormal
+// there: it comes out a quarter of its size, and its scale makes up for that.
 template <class Short>
 class ByArithmetic {
   static constexpr bool kHalf = is_same<Short, f16>;
-  static constexpr u32 kBases = kHalf ? 0x64006400 : 0x43004300, kOnes = kHalf ? 0x3c003c00 : 0x3f803f80;
+  static constexpr u32 kBases = kHalf ? 0x64006400 : 0x00004300;
+  static constexpr u32 kFactors = kHalf ? 0x2c003c00 : 0x7f003f80;  // 1, and 2^-4 or 2^127
 
  public:
-  TM_DEVICE explicit ByArithmetic(const u8*) : selector_(0x4440 + ptx::lane_index() % 4) {}
+  // The shuffles keep these in registers. The assembler would make each again for every use.
+  TM_DEVICE explicit ByArithmetic(const u8*)
+      : selector_(ptx::shuffle(0x4040 + ptx::lane_index() % 4 * 0x0101, ptx::lane_index())),
+        factors_(ptx::shuffle(kFactors + ptx::lane_index(), 0)) {}
 
-  TM_DEVICE u32 short_values(u32 word, u32 zero) const {
-    const u32 spread = ptx::choose_bytes(word, 0, selector_) * 0x1001;
-    return ptx::fma_pair<Short>(ptx::and_or(spread, 0x000f000f, kBases), kOnes, zero * 0x10001 + (kBases | 0x80008000));
+  TM_DEVICE u32 scaled(u32 word, u32 zero, u32 scales) const {
+    const u32 offsets = kHalf ? zero * 0x100001 + 0xd400e400 : bit_cast<u32>(-0.25f * zero) + zero + 0xc300;
+    if constexpr (!kHalf) scales = ptx::fma_pair<Short>(scales, 0x40803f80, kSigns);  // by 1 and 4
+    const u32 codes = ptx::and_or(ptx::choose_bytes(word, 0, selector_), 0x00f0000f, kBases);
+    return ptx::fma_pair<Short>(ptx::fma_pair<Short>(codes, factors_, offsets), scales, kSigns);
   }
 
  private:
-  const u32 selector_;
+  const u32 selector_, factors_;
 };
 
 // A table in shared memory has both values for each byte. Its lines repeat an entry, so that lanes share no bank.
@@ -54,7 +65,9 @@ class ByTable {
     return ptx::load_shared(reinterpret_cast<const Pair<Entry>*>(table_ + ptx::dot_bytes(word, factor_, own_)));
   }
 
-  TM_DEVICE u32 short_values(u32 word, u32) const { return bit_cast<u32>(values(word)); }
+  TM_DEVICE u32 scaled(u32 word, u32, u32 scales) const {
+    return ptx::fma_pair<Entry>(bit_cast<u32>(values(word)), scales, kSigns);
+  }
 
  private:
   const u8* const table_;

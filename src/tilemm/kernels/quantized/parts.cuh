@@ -22,7 +22,7 @@ struct CodingParams {
   }
 };
 
-// One part's share of a stage. quantized/config.py derives the same sizes.
+// One part's share of a stage. common/codings.py derives the same sizes.
 template <class Form, int Rows, int Depth>
 class PartTile {
   static constexpr u32 kBlockDepth = Form::block_depth ? Form::block_depth : 1u << 31;
@@ -54,14 +54,16 @@ class PartTile {
   // How far a row starts into its first piece.
   static TM_DEVICE u32 excess(const u8* row) { return Form::alignment < 4 ? u32(reinterpret_cast<u64>(row)) % 4 : 0; }
 
-  // What lies past the row's `length` arrives as zeros: the next row's scales could be NaN.
-  static TM_DEVICE void copy(u8* tile, u32 own_row, const u8* row, u32 length, u32 k) {
+  // What lies past the row's end arrives as zeros: the next row's scales could be NaN. Only whole words, taken one at
+  // a time, need not be contiguous.
+  static TM_DEVICE void copy(u8* tile, u32 own_row, const u8* row, const PartParams& part, u32 k) {
+    if constexpr (count == 1 && Form::size == 4) row += k / kBlockDepth * (part.firsts.strides.column - 4);
     const i32 start = first_byte(k) - (kGrain < 4 ? (excess(row) + first_byte(k)) % 4 : 0);
 #pragma unroll
     for (int i = 0; i < kPieces; ++i) {
       const i32 at = start + i * kPiece;
       Piece* const to = reinterpret_cast<Piece*>(tile) + own_row * kPieces + i;
-      const u32 existing = smaller(larger(i32(length) - at, 0), kPiece);
+      const u32 existing = smaller(larger(i32(part.length) - at, 0), kPiece);
       if constexpr (TM_ARCH >= 80) {
         ptx::copy_piece_async(to, row + at, existing);
       } else {
@@ -109,7 +111,7 @@ struct PartTiles {
         using Form = decltype(form);
         if constexpr (Form::exists)
           PartTile<Form, Rows, Depth>::copy(tiles + offset, own, params.row_of<Form>(part, batch, first_row + own),
-                                            part.length, k);
+                                            part, k);
       };
       copy_part(typename Coding::Scales{}, params.scales, 0);
       copy_part(typename Coding::Zeros{}, params.zeros, zeros_at);

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import DType, Kind
+from tilemm.kernels.common.codings import CodingForm
 from tilemm.kernels.common.methods import LINE_BYTES, Method, Summing
 from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part, ceil_div
-from tilemm.kernels.quantized.config import CodingForm
 from tilemm.kernels.structs import Constant
 
 MAX_STAGES, MAX_FETCH_SLOTS = 32, 7  # their barriers must fit _BARRIER_BYTES
@@ -41,6 +41,8 @@ _MOST_REGISTERS, _EVEN_SHARE = 255, 168
 _GROWN_SHARE, _LARGEST_SHARE = 232, 240  # which leave the producers 40, and the least that they can have, 24
 _FITS_EVEN_SHARE, _FITS_GROWN_SHARE = 64, 160  # accumulators that leave any epilogue its room
 _BATCH_STEPS = 4  # that are decoded together: see decoding_loop.cuh
+_VECTORS_AHEAD = 2
+_SKIPS = 1
 _DECODING_REGISTERS = 2 * 4 * _BATCH_STEPS
 
 
@@ -160,6 +162,7 @@ class WgmmaConfig(KernelConfig):
     ragged: Ragged = Ragged.NONE
     gathered_side: int | None = None  # 0 for A
     rows_sharing_scales: int = 1  # of a block-scaled B: see plan/codings.py
+    triangular: bool = False
     span: int = 0
     conditional: bool = False
 
@@ -288,6 +291,7 @@ class WgmmaConfig(KernelConfig):
             **{"main_loops": self.products.loops, "tile_n": self.tile_n, "span": self.span},
             **{"head_columns": self.heads.columns, "heads_share_fetches": self.heads.share_fetches},
             **{"ragged": self.ragged, "gathers": self.gathered_side is not None},
+            **{"skips_last_strip": self.ragged is Ragged.ROWS and tiling.m > GROUP_ROWS and bool(_SKIPS)},
             **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
             **self._coding_constants(),
         }
@@ -297,7 +301,11 @@ class WgmmaConfig(KernelConfig):
         plain: dict[str, Constant] = {"a_bits": a.code.bits if a else 8 * self.method.size, "table_bytes": 0}
         if a and b:
             return plain | {"CodingA": a, "CodingB": b, "columns_share_scales": self.columns_share_scales}
-        return plain | a.decoder_constants() | {"batch_steps": _BATCH_STEPS} if a else plain
+        return (
+            plain | a.decoder_constants() | {"batch_steps": _BATCH_STEPS, "vectors_ahead": _VECTORS_AHEAD}
+            if a
+            else plain
+        )
 
     @property
     def _main_loop(self) -> tuple[str, str]:
@@ -321,7 +329,7 @@ class WgmmaConfig(KernelConfig):
             loaders[side] = f"GatheringLoader<Cfg, Shared{'AB'[side]}<Cfg>>"
         if self.terms.number > 1:
             loaders = [f"JoinedLoader<Cfg, {loader}>" for loader in loaders]
-        scheduler = f"{_SCHEDULERS[self.ragged][1]}<Cfg>"
+        scheduler = f"{_SCHEDULERS[self.ragged][1]}<Cfg{', TriangularOrder' * self.triangular}>"
         scheduler = f"ConditionalScheduler<{scheduler}>" if self.conditional else scheduler
         parts = scheduler, *loaders, f"{self._main_loop[1]}<Cfg>", "WarpEpilogue<Cfg, Epilogue>"
         return f"{self.struct}<Cfg, {', '.join(parts)}>"

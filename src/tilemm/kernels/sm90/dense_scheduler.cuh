@@ -1,19 +1,20 @@
-// The Scheduler for a whole matrix: the clusters take its tiles in turn. A tile outside the matrix stores nothing.
+// The Scheduler for a whole matrix, or a triangle: the clusters take its tiles in turn. One outside it stores nothing.
 #pragma once
+#include "common/triangle.cuh"
 #include "sm90/parts.cuh"
 
 namespace tilemm {
 
-template <class Cfg>
+template <class Cfg, class Order = TileOrder>
 class DenseScheduler {
  public:
-  using Params = TileOrder;
+  using Params = Order;
   static constexpr bool is_ragged = false;
 
   TM_DEVICE DenseScheduler(const Params& order, const Sizes& sizes, const SplitK& split_k, Multicast multicast)
       : order_(order), sizes_(sizes), split_k_(split_k), multicast_(multicast), index_(ptx::cluster_index()) {}
 
-  TM_DEVICE bool done() const { return index_ >= order_.count; }
+  TM_DEVICE bool done() const { return !order_.has(index_); }
   TM_DEVICE const Sizes& sizes() const { return sizes_; }
   TM_DEVICE void advance() { index_ += ptx::cluster_count(); }
 

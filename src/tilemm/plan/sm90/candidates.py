@@ -28,6 +28,7 @@ from tilemm.plan.sm90.launches import inbox_bytes
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
 from tilemm.plan.split_k import most_splits, partials_problem
 from tilemm.plan.target import Target
+from tilemm.plan.triangles import can_tile, mirrored
 
 Tilings = tuple[Tiling, ...]
 
@@ -101,7 +102,10 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
 
     found: dict[int, list[Candidate]] = {}  # by the registers that they lack
     limit = None
-    for seen, swap, through_workspace, own_tilings in _forms(problem, tilings, may_swap, may_split):
+    forms = list(_forms(problem, tilings, may_swap, may_split))
+    if not batch_invariant and (triangle := mirrored(problem)):
+        forms.append((triangle, False, False, tilings))
+    for seen, swap, through_workspace, own_tilings in forms:
         traits, workspace_splits = Traits.of(seen), most_splits(problem) if through_workspace else 0
         typical = evenly_grouped(seen)
         for tile in _tiles(traits, own_tilings, target, pinned):
@@ -110,7 +114,7 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
                 limit = limit if pinned.tile and limit else tile.broken_limit
             elif pinned.tile or not _is_wasteful(config, typical, swap, fixed_parts):
                 for multicast, split_k in _clusters(typical, tile, target, workspace_splits, may_split):
-                    schedule = Schedule(config.tiling, swap, multicast, split_k, pinned.stages)
+                    schedule = Schedule(config.tiling, swap, multicast, split_k, pinned.stages, config.triangular)
                     found.setdefault(tile.missing_registers, []).append(Candidate(schedule, seen, traits, config))
     if not found:
         raise refusal(pinned, "wgmma", target, limit or "no tile suits it")
@@ -162,6 +166,8 @@ def _broken_limit(config: WgmmaConfig, traits: Traits, target: Target, pinned: C
     tiling = config.tiling
     if config.loop_registers > MAX_ACCUMULATOR_REGISTERS:
         return f"its accumulators take {config.loop_registers} registers, and the limit is {MAX_ACCUMULATOR_REGISTERS}"
+    if config.triangular and not can_tile((tiling.m, config.tile_n)):
+        return "its tile's sides must be powers of two for a triangle"
     if config.gathered_side == 1 and config.loop_n < _FEWEST_GATHERED:
         return f"its tile's N must be at least {_FEWEST_GATHERED} where B is gathered"
     if tiling.ping_pong and config.method.promotes:
@@ -237,7 +243,8 @@ def _clusters(
     if config.method.decodes:  # the codes are small, and ragged columns have no neighbours
         multicasts = multicasts[: 2 if Multicast.B in multicasts and config.ragged is Ragged.NONE else 1]
     k_blocks = min(ceil_div(product.k, config.block_k) for product in problem.products)
-    room = target.sms / (problem.batches * down * across)  # how many splits would run at once
+    share = 0.5 + 0.5 / max(down, across) if problem.mirrors else 1
+    room = target.sms / (problem.batches * down * across * share)  # how many splits would run at once
 
     if config.method.planes > 1 and room < 2 and len(multicasts) > 1:
         # L2 is the limit for planes of bytes, and the cost model was not fitted to them.

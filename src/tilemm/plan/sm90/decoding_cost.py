@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tilemm.kernels.common.codings import Way
 from tilemm.kernels.kernel import ceil_div
-from tilemm.kernels.quantized.config import Way
 from tilemm.plan.groups import evenly_grouped
 from tilemm.plan.sm90.candidates import Candidate
 from tilemm.plan.sm90.launches import tile_blocks

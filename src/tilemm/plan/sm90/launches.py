@@ -41,6 +41,7 @@ from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits, fetched
 from tilemm.plan.split_k import add_split_k
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
+from tilemm.plan.triangles import mirrored
 
 Maps = Sequence[TensorMap | None]
 
@@ -63,7 +64,9 @@ def add_wgmma(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     """The operands must be prepared already."""
 
     def add_main(main: Problem) -> None:
-        if schedule.swap:
+        if schedule.triangular:
+            main = mirrored(main) or main
+        elif schedule.swap:
             main = main.transposed()
         elif not schedule.split_k.through_workspace and (wide := side_by_side(main)) and suits(schedule.tiling, wide):
             main = wide
@@ -99,7 +102,7 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
         main_loop=_main_loop(problem, config),
         sizes=Sizes(problem.m, problem.n),
         scheduler=ConditionalParams(order, address_of(condition)) if condition else order,
-        epilogue=epilogue_params(traits.epilogue, problem, partials),
+        epilogue=epilogue_params(traits.epilogue, problem, partials, square=max(tile)),
     )
     size = schedule.cluster_size
     notes = [*_notes(problem, schedule, config, stages), *["beside the launch before"] * overlaps]

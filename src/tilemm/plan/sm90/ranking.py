@@ -21,6 +21,7 @@ from tilemm.plan.sm90.candidates import Candidate, candidates
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
+from tilemm.plan.triangles import mirrored
 
 _MENU_KERNELS = 9  # with the one that adds splits, and two at most for M = 1, that makes 12
 _MENU_ROWS = (8, 24, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096)
@@ -62,7 +63,7 @@ def ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bo
 @lru_cache(maxsize=1024)
 def _ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> Ranking:
     listed = candidates(problem, target, pinned, batch_invariant)
-    has_menu = 1 < problem.m <= _MENU_ROWS[-1] and not (pinned.tile or problem.groups)
+    has_menu = 1 < problem.m <= _MENU_ROWS[-1] and not (pinned.tile or problem.groups or mirrored(problem))
     return Ranking(listed, _menu(_with_any_m(problem), target, pinned, batch_invariant) if has_menu else (), target)
 
 
@@ -123,9 +124,11 @@ def _with_m(problem: Problem, m: int) -> Problem:
 
 def _with_rounded_m(problem: Problem) -> Problem:
     """Heights that need the same tiles share a ranking, which is most of the time that a new M takes."""
-    if problem.m <= 2 * GROUP_ROWS:  # it may be swapped, and the kernel then depends on M's alignment
+    # Few rows may be swapped, and the kernel then depends on M's alignment. A square may be symmetric.
+    if problem.m <= 2 * GROUP_ROWS or problem.m == problem.n:
         return problem
-    return _with_m(problem, ceil_div(problem.m, GROUP_ROWS) * GROUP_ROWS)
+    rounded = ceil_div(problem.m, GROUP_ROWS) * GROUP_ROWS
+    return problem if rounded == problem.n else _with_m(problem, rounded)
 
 
 def _with_any_m(problem: Problem) -> Problem:

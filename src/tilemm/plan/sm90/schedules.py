@@ -50,6 +50,7 @@ class Schedule(NamedTuple):
     multicast: Multicast = Multicast.NONE
     split_k: SplitK = NO_SPLIT  # a cluster serves either this or multicast
     stages: int | None = None
+    triangular: bool = False
 
     @property
     def cluster_size(self) -> int:
@@ -92,6 +93,7 @@ class Traits:
         if len(problem.products) > 1 and not problem.joined:
             products = Products.STACKED if problem.shares_a and not problem.is_coded else Products.IN_TURN
         stores = tuple(_best_store(problem, result, bool(head_columns)) for result in problem.results)
+        stores = (*stores[: len(stores) - problem.mirrors], *[Store.DIRECT] * problem.mirrors)
         terms = Terms(len(problem.products), problem.joined.scale is not None) if problem.joined else ONE_TERM
         epilogue = epilogue_for(problem, width=2, fetch=not problem.method.decodes)
         repeats = not any(tensor.strides[1] for tensor in fetched(problem, epilogue))
@@ -143,6 +145,7 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
             tiling, traits.method, traits.a_k_major, traits.b_k_major, products,
             ways, stores, fetches, result_bytes, epilogue.fetched_bytes,
             traits.terms, traits.heads, traits.ragged, traits.gathered_side, traits.rows_sharing_scales,
+            triangular=epilogue.mirrors > 0,
         )
         for fetches in fetch_slots
         for stores in store_slots

@@ -20,6 +20,7 @@ from tilemm.plan.sm90.launches import ENOUGH_STAGES, a_box, b_array_rows, b_box,
 from tilemm.plan.sm90.schedules import Multicast, Traits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
+from tilemm.plan.triangles import folded_sizes
 
 _SECTOR_BYTES = 32
 _STORE_INSTRUCTIONS = 3
@@ -80,7 +81,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
         (_straddling_share(problem.a, unit), _straddling_share(problem.b, unit)) for unit in (LINE_BYTES, _SECTOR_BYTES)
     )
     straddling_results = max((_straddling_share(result, _SECTOR_BYTES) for result in results), default=0)
-    million_elements = batches * m * n / 1e6
+    million_elements = batches * m * n / (2e6 if problem.mirrors else 1e6)
     result_bytes = sum(result.dtype.size for result in results)
 
     for schedule, _, _, config in candidates:
@@ -90,6 +91,9 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
         down, across = ceil_div(m, rows), ceil_div(n, columns)
         if config.ragged is Ragged.ROWS:  # a group ends anywhere in its last tile
             down = max(1, m / rows + 0.5)  # type: ignore[assignment]
+        if problem.mirrors:
+            height, width = folded_sizes(m, (rows, columns))
+            down, across = height // rows, width // columns
         workspace_splits = split_k.splits if split_k.through_workspace else 0
         units = batches * down * across * (workspace_splits or 1)
         size, resident = schedule.cluster_size, schedule.resident_clusters(target)
@@ -108,8 +112,8 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
             tile_n=loop_n,
             down=down,
             across=across * heads,
-            filled_m=m / (down * rows),
-            filled_n=n / (across * columns),
+            filled_m=min(1, m / (down * rows)),
+            filled_n=min(1, n / (across * columns)),
             waves=waves,
             last_wave=(units - (waves - 1) * resident) * size / target.sms,
             busy=units * size / waves / target.sms,

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+import tilemm.transformers_experts  # noqa: F401
 from tilemm.errors import DTypeError, Error, OptionError
 from tilemm.quant import checkpoints, quantized
 from tilemm.quant.checkpoints import portable
@@ -199,7 +200,7 @@ def mark_as_quantized(model: Any) -> None:
         model.config.quantization_config = portable.config()
         model._weight_conversions = []  # or saving would split the experts' parts as if they were dense weights
         if any(name.endswith(_EXPERTS_WEIGHTS) for name in held):
-            model.set_experts_implementation("eager")  # the others hand the weights to torch's own kernels
+            model.set_experts_implementation("tilemm")  # all but its own loop hand the weights to torch's kernels
     elif held:
         for child in model.children():
             mark_as_quantized(child)

@@ -14,7 +14,7 @@ _WORD, _VECTOR = 4, 16
 
 
 class Way(Enum):
-    """From codes to values: see pairs.cuh."""
+    """From codes to values: see quantized/pairs.cuh."""
 
     ARITHMETIC = auto()
     SHORT_TABLE = auto()
@@ -23,7 +23,7 @@ class Way(Enum):
 
 
 class PartForm(NamedTuple):
-    """See codes.cuh."""
+    """See quantized/codes.cuh."""
 
     code: Code | DType
     block_rows: int
