@@ -71,19 +71,19 @@ def test_the_reference_is_the_same_in_chunks(workload, monkeypatch):
 def test_the_check_passes_torch_and_sees_small_faults_in_each_result(workload):
     inputs = workload.make_inputs("cpu", 0)
     results, expected = inputs.run(workload.function), checks.reference(workload, inputs)
-    assert checks.compare(results, expected, workload.dtype).right
+    assert checks.compare(results, expected, workload.eps).right
     for got, exact in zip(results, expected, strict=True):
         faults = [got * 1.02, got.clone(), got.clone(), got[None]]
         faults[1].view(-1)[-1] = torch.nan
         faults[2].view(-1)[-1] += got.float().square().mean().sqrt()
-        assert not any(checks.compare([fault], [exact], workload.dtype).right for fault in faults)
+        assert not any(checks.compare([fault], [exact], workload.eps).right for fault in faults)
 
 
 def test_the_check_sees_a_fault_in_the_gradient_of_a_word_that_is_no_label():
     inputs = LOSS.make_inputs("cpu", 0)
     results = inputs.run(LOSS.function)
     results[2][min(set(range(LIMIT)) - set(inputs.arguments[2].tolist()))] *= 1.1
-    assert not checks.compare(results, checks.reference(LOSS, inputs), LOSS.dtype).right
+    assert not checks.compare(results, checks.reference(LOSS, inputs), LOSS.eps).right
 
 
 def test_a_wrong_row_is_not_timed(run, monkeypatch):

@@ -10,6 +10,7 @@ from harness import ROOT, python
 from tilemm.backends.cuda import driver
 
 NEEDS = {"llama_mlp": "transformers", "token_loss": "torch", "kmeans_digits": "sklearn", "rbf_kernel": "sklearn"}
+NEEDS["muon"] = "numpy"
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -19,7 +19,7 @@ _SCALAR_EPS = 1 / 16  # the roundings of a loss's terms average out
 
 
 def reference(workload: Workload, inputs: Inputs) -> list[Tensor]:
-    """As `inputs.run` gives them. They are kept in float32, to leave the contenders room."""
+    """As `inputs.run` gives them. For a 16-bit type they are kept in float32, to leave the contenders room."""
     wide = [_widened(argument) for argument in inputs.arguments]
     rows = len(wide[workload.by_rows[0]]) if workload.by_rows else 1
     parts, function = [], workload.exact_function or workload.function
@@ -32,27 +32,31 @@ def reference(workload: Workload, inputs: Inputs) -> list[Tensor]:
             result.backward(None if inputs.upstream is None else inputs.upstream[chunk].to(result.dtype))
         parts.append(result.detach())
     whole = torch.cat(parts) if parts[0].ndim else torch.stack(parts).sum()
-    return [exact.float() for exact in (whole, *(x.grad for x in Inputs(tuple(wide)).trained))]
+    exact = [whole, *(x.grad for x in Inputs(tuple(wide)).trained)]
+    return [one.float() for one in exact] if getattr(torch, workload.dtype).itemsize == 2 else exact
 
 
 def _widened(argument: Tensor) -> Tensor:
-    if not (isinstance(argument, torch.Tensor) and argument.is_floating_point() and argument.itemsize > 1):
+    if not (
+        isinstance(argument, torch.Tensor) and argument.dtype.to_real().is_floating_point and argument.itemsize > 1
+    ):
         return argument
-    return argument.detach().double().requires_grad_(argument.requires_grad)
+    return (
+        argument.detach().to(torch.promote_types(argument.dtype, torch.float64)).requires_grad_(argument.requires_grad)
+    )
 
 
-def compare(results: Sequence[Tensor], expected: Sequence[Tensor], dtype: str) -> Accuracy:
-    eps = torch.finfo(getattr(torch, dtype)).eps
+def compare(results: Sequence[Tensor], expected: Sequence[Tensor], eps: float) -> Accuracy:
     return worst([_compare(got, exact, eps) for got, exact in zip(results, expected, strict=True)])
 
 
 def _compare(got: Tensor, exact: Tensor, eps: float) -> Accuracy:
-    if got.shape != exact.shape or not got.float().isfinite().all():
+    if got.shape != exact.shape or not got.isfinite().all():
         return Accuracy(math.inf, math.inf)
-    error = (got.float() - exact).abs_()
+    error, exact = (got.to(exact.dtype) - exact).abs(), exact.abs()
     relative = float(error.norm(dtype=torch.float64) / exact.norm(dtype=torch.float64))
     if not exact.ndim:
         return Accuracy(relative / (_SCALAR_EPS * eps), relative)
     typical = exact.square().mean(-1, keepdim=True).sqrt()
-    allowed = (eps * (exact.abs() + _ELEMENT_EPS * typical)).clamp_min_(torch.finfo(torch.float32).tiny)
+    allowed = (eps * (exact + _ELEMENT_EPS * typical)).clamp_min_(torch.finfo(torch.float32).tiny)
     return Accuracy(max(float((error / allowed).max()), relative / (_NORM_EPS * eps)), relative)

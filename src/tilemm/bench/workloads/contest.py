@@ -36,7 +36,7 @@ def run_workload(workload: Workload, meter: HostMeter, peers: Sequence[str], pro
 
 
 def row_of(workload: Workload | Model, runs: dict[str, Run], times: dict[str, float]) -> Row:
-    problem = workload.name, workload.shape, workload.dtype, "ieee", "NT"
+    problem = workload.name, workload.shape, workload.dtype, workload.precision, workload.layout
     peer_times = {name: time for name, time in times.items() if name != OURS}
     right = runs[OURS].failure is None
     return Row(*problem, "auto", workload.flops, right, None, None, times.get(OURS), peer_times, runs=runs)
@@ -59,7 +59,7 @@ def _contest(
         torch.compiler.reset()
     inputs = workload.make_inputs(meter.torch_device, seed=0)
     checked = partial(_checked, workload, meter, inputs, checks.reference(workload, inputs))
-    functions: dict[str, Function] = {OURS: fuse(workload.function, device=meter.device)}
+    functions: dict[str, Function] = {OURS: fuse(workload.function, device=meter.device, precision=workload.precision)}
     runs[OURS] = checked(functions[OURS], lenience=1)
     if runs[OURS].failure:
         return {}
@@ -86,7 +86,7 @@ def _checked(
     try:
         _poison(inputs.run(function))
         results, peak_bytes = meter.with_peak_bytes(partial(inputs.run, function))
-        found = checks.compare(results, expected, workload.dtype)
+        found = checks.compare(results, expected, workload.eps)
     except Exception as error:
         return Run(failure=cause_of(error))
     failure = None if found.share_of_bound <= lenience else f"wrong, by {found.share_of_bound:.3g} times the bound"

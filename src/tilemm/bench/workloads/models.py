@@ -31,7 +31,7 @@ class Model:
     mode: str | None = None  # torch.compile's
     size_limit: int | None = None
     format: str | None = None  # of tilemm's weights. The peers get the same values in bfloat16.
-    dtype = "bfloat16"
+    dtype, precision, layout = "bfloat16", "ieee", "NT"
     peers = (EAGER, COMPILED)
     flops = 0  # most of a model's are not tilemm's
 

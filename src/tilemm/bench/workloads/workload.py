@@ -67,6 +67,8 @@ class Workload:
     # The reference takes them a chunk at a time.
     by_rows: tuple[int, ...] = ()
     dtype: str = "bfloat16"
+    precision: str = "ieee"
+    layout: str = "NT"
     peers: Mapping[str, Callable[[Function], Function]] = field(default_factory=lambda: PEERS)
     # Where `function` calls tilemm, torch's own best way to the same result, and a plain one for float64.
     peers_function: Function | None = None
@@ -79,6 +81,12 @@ class Workload:
     @property
     def flops(self) -> int:
         return 2 * self.products * math.prod(self.sizes)
+
+    @property
+    def eps(self) -> float:
+        """The unit of its bounds. In a wide type no last rounding hides the error of a long sum."""
+        own = torch.finfo(getattr(torch, self.dtype))
+        return float(own.eps * (1 if own.bits == 16 else math.sqrt(self.sizes[-1])))
 
     def make_inputs(self, device: str, seed: int) -> Inputs:
         return self.inputs(Source(self.dtype, device, seed), *self.sizes)
