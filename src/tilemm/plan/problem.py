@@ -222,4 +222,4 @@ class Problem(Elementwise):
             sizes = f"{sizes}, one triangle,"
         if self.head_columns:
             sizes = f"{sizes}, across heads of {self.head_columns},"
-        return f"{sizes} {method}" if method else sizes
+        return f"{sizes} {method}" if method else sizes.removesuffix(",")
