@@ -12,6 +12,7 @@ from tilemm.autodiff.preparing import prepared, products_and_operands
 from tilemm.autodiff.saved_softmax import SavedSoftmax, candidates
 from tilemm.errors import TraceError
 from tilemm.fusion.rewrites.scales import is_scaled_array
+from tilemm.fusion.squares import large_squares
 from tilemm.ir.dtypes import DType
 from tilemm.ir.graph import Node, Program, pointwise_sources, sources
 from tilemm.ir.ops import OPS, Rule
@@ -71,10 +72,13 @@ class Gradient:
         if not any_size:
             self._save_softmaxes(scope, candidates(scope, self._unsaved & self._active, used))
         self._unsaved -= pointwise_sources(nodes, results) - {softmax.product for softmax in self._softmaxes}
+        squares = large_squares(nodes, scope.shapes, results) & used
+        self._recomputed = self._unsaved | (squares & products)
         self._start = _snapshot(scope, results)
         joint, gradients = self._joint(self.differentiable)
         forced = [position for softmax in self._softmaxes for position in softmax.saved]
-        self._saved = _choose_saved(joint, len(nodes), gradients.values(), results, operands, self._unsaved, forced)
+        unsaved = self._unsaved | squares
+        self._saved = _choose_saved(joint, len(nodes), gradients.values(), results, operands, unsaved, forced)
 
         stored = [p if dtype is nodes[p].dtype else scope.convert(p, dtype) for p, dtype in self._saved.items()]
         returned = [*results, *(position for position in stored if position not in results)]
@@ -124,7 +128,7 @@ class Gradient:
 
     def _reading_what_is_saved(self, scope: Scope, gradients: dict[int, int], upstream_arrays: int) -> Backward:
         nodes = scope.nodes
-        for position in self._unsaved:
+        for position in self._recomputed:
             product = nodes[position].op
             assert isinstance(product, Product)
             nodes[position] = replace(nodes[position], op=replace(product, recomputed=True))

@@ -17,6 +17,7 @@ from tilemm.backends.cpu_product import multiply, scatter
 from tilemm.errors import OptionError
 from tilemm.fusion.chain import Chain, Ragged
 from tilemm.fusion.formula import Formula
+from tilemm.fusion.recomputing import within_bounds
 from tilemm.ir.dtypes import BOOL, DType, Kind
 from tilemm.ir.ops import OPS
 from tilemm.ir.primitives.gathers import is_inside
@@ -40,7 +41,7 @@ class CpuBackend:
                 f"kernel={options.kernel.kernel!r} chooses a GPU kernel, but this call runs on the CPU. "
                 "Add device='cuda' or device='emulator', or leave kernel out."
             )
-        return CpuExecutable(list(fold(chain, layouts)), options)
+        return CpuExecutable(list(fold(within_bounds(chain), layouts)), options)
 
     def explain(self, chain: Chain, layouts: Sequence[Layout], options: Options) -> str:
         lines = ["On the CPU, since that is where the arrays are or what was asked for"]

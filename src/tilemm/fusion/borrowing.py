@@ -5,11 +5,10 @@ The results must be new arrays: an `out` could be one of the inputs.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tilemm.fusion.chain import Buffer, Chain, Fusion, Lodging, Maths
+from tilemm.fusion.chain import Buffer, Chain, Fusion, Lodging
 from tilemm.fusion.views import Access
 
 SMALLEST_BYTES = 8 << 20  # less is not worth another order of launches
@@ -20,9 +19,9 @@ _MOST_FUSIONS = 64  # the search for an order is quadratic
 def with_borrowed_results(chain: Chain) -> Chain:
     buffers = dict(enumerate((*chain.results, *chain.temporaries), chain.arrays))
     results = range(chain.arrays, chain.arrays + len(chain.results))
-    large = [buffer for buffer in buffers if buffer not in results and _bytes(buffers[buffer]) >= SMALLEST_BYTES]
-    pairs = [(one, result) for one in large for result in results if _bytes(buffers[one]) <= _bytes(buffers[result])]
-    if not pairs or len(chain.fusions) > _MOST_FUSIONS:
+    large = [buffer for buffer in buffers if buffer not in results and buffers[buffer].bytes >= SMALLEST_BYTES]
+    pairs = [(one, result) for one in large for result in results if buffers[one].bytes <= buffers[result].bytes]
+    if not pairs or chain.squares or len(chain.fusions) > _MOST_FUSIONS:
         return chain
 
     def in_this_order(fusions: Sequence[Fusion]) -> Chain:
@@ -33,9 +32,9 @@ def with_borrowed_results(chain: Chain) -> Chain:
     def workspace_bytes(one: Chain) -> int:
         lives = _lives(one.fusions)
         own = [buffer for buffer in large if buffer in lives and all(buffer != x.temporary for x in one.lodgings)]
-        return max(sum(_bytes(buffers[x]) for x in own if at in lives[x]) for at in range(len(one.fusions)))
+        return max(sum(buffers[x].bytes for x in own if at in lives[x]) for at in range(len(one.fusions)))
 
-    sizes = [sum(_bytes(buffers[buffer]) for buffer in _written(fusion)) for fusion in chain.fusions]
+    sizes = [sum(buffers[buffer].bytes for buffer in _written(fusion)) for fusion in chain.fusions]
     # With the largest first, small results stay free longest. With temporaries' readers first, the others' results do.
     largest_first = [(0, -size) for size in sizes]
     readers_first = [
@@ -46,17 +45,12 @@ def with_borrowed_results(chain: Chain) -> Chain:
     return min(map(in_this_order, orders), key=workspace_bytes)
 
 
-def _bytes(buffer: Buffer) -> int:
-    return math.prod(buffer.shape[:1]) * math.prod(buffer.strides[:1]) * buffer.dtype.size
-
-
 def _form(buffer: Buffer) -> tuple[object, ...]:
     return buffer.shape, buffer.strides, buffer.dtype
 
 
 def _written(fusion: Fusion) -> set[int]:
-    outputs = (access for maths in (fusion.maths, *(f.maths for f in fusion.finishes)) for access in maths.outputs)
-    return {access.buffer for access in outputs if access.buffer is not None}
+    return {access.buffer for access in fusion.outputs if access.buffer is not None}
 
 
 def _ordered(fusions: Sequence[Fusion], ranks: Sequence[tuple[int, int]]) -> list[Fusion]:
@@ -109,13 +103,13 @@ def _lodgings(
 ) -> tuple[Lodging, ...]:
     """For the other temporaries: any part of a result that is written only after their last reader."""
     lives, found = _lives(fusions), dict[int, Lodging]()
-    for temporary, result in sorted(pairs, key=lambda pair: (-_bytes(buffers[pair[0]]), _bytes(buffers[pair[1]]))):
+    for temporary, result in sorted(pairs, key=lambda pair: (-buffers[pair[0]].bytes, buffers[pair[1]].bytes)):
         if temporary in found or not {temporary, result} <= lives.keys() or lives[temporary].stop > lives[result].start:
             continue
         others = [x for x in found.values() if x.result == result and _meet(lives[x.temporary], lives[temporary])]
-        start = max((x.start + _bytes(buffers[x.temporary]) for x in others), default=0)
+        start = max((x.start + buffers[x.temporary].bytes for x in others), default=0)
         start += -start % _LODGING_ALIGNMENT
-        if start + _bytes(buffers[temporary]) <= _bytes(buffers[result]):
+        if start + buffers[temporary].bytes <= buffers[result].bytes:
             found[temporary] = Lodging(temporary, result, start)
     return tuple(found.values())
 
@@ -133,13 +127,4 @@ def _moved(fusion: Fusion, loans: Mapping[int, int]) -> Fusion:
     def moved(access: Access) -> Access:
         return access if access.buffer is None else access._replace(buffer=loans.get(access.buffer, access.buffer))
 
-    def with_moved(maths: Maths) -> Maths:
-        return maths._replace(inputs=tuple(map(moved, maths.inputs)), outputs=tuple(map(moved, maths.outputs)))
-
-    return replace(
-        fusion,
-        products=tuple(product.with_accesses(moved) for product in fusion.products),
-        maths=with_moved(fusion.maths),
-        finishes=tuple(finish._replace(maths=with_moved(finish.maths)) for finish in fusion.finishes),
-        only_if=fusion.only_if and moved(fusion.only_if),
-    )
+    return fusion.with_accesses(moved)

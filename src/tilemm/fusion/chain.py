@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Generic, NamedTuple
 
@@ -86,6 +86,9 @@ class Maths(NamedTuple):
     outputs: tuple[Access, ...]
     scalars: tuple[int, ...]  # which of the chain's
 
+    def with_accesses(self, change: Callable[[Access], Access]) -> Maths:
+        return self._replace(inputs=tuple(map(change, self.inputs)), outputs=tuple(map(change, self.outputs)))
+
 
 class Finish(NamedTuple):
     """Merges the partials of the fusion's reductions over these axes, and does the maths that follows them."""
@@ -125,6 +128,26 @@ class Fusion:
             operands + (self.groups.arrays if self.groups else []) + others + ([self.only_if] if self.only_if else [])
         )
 
+    @property
+    def outputs(self) -> list[Access]:
+        return [*self.maths.outputs, *(access for finish in self.finishes for access in finish.maths.outputs)]
+
+    @property
+    def reads(self) -> list[Access]:
+        reads = self.accesses
+        for output in self.outputs:
+            reads.remove(output)
+        return reads
+
+    def with_accesses(self, change: Callable[[Access], Access]) -> Fusion:
+        return replace(
+            self,
+            products=tuple(product.with_accesses(change) for product in self.products),
+            maths=self.maths.with_accesses(change),
+            finishes=tuple(finish._replace(maths=finish.maths.with_accesses(change)) for finish in self.finishes),
+            only_if=self.only_if and change(self.only_if),
+        )
+
 
 class Buffer(NamedTuple):
     shape: Shape
@@ -138,6 +161,10 @@ class Buffer(NamedTuple):
         if self.is_operand and sizes:
             sizes[-1] += -sizes[-1] % (ALIGNMENT // self.dtype.size)
         return tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape[:1]) * math.prod(self.strides[:1]) * self.dtype.size
 
 
 class Lodging(NamedTuple):
@@ -158,3 +185,9 @@ class Chain:
     fusions: tuple[Fusion, ...]
     scalars: tuple[tuple[int, DType], ...]  # the program's number nodes, and the types they are used in
     lodgings: tuple[Lodging, ...] = ()
+    # The temporaries that a backend may make only as they are read: see recomputing.py. So what they are made from
+    # can be read later than the order of the fusions says.
+    squares: tuple[int, ...] = ()
+
+    def temporary(self, buffer: int) -> Buffer:
+        return self.temporaries[buffer - self.arrays - len(self.results)]

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilemm.fusion import chunks, limits, views
+from tilemm.fusion import chunks, limits, squares, views
 from tilemm.fusion.assembly import OpenFusion, finish_all
 from tilemm.fusion.chain import Chain, Fusion
 from tilemm.fusion.emitter import Scalars, Term
@@ -31,6 +31,8 @@ def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> 
     jobs = Jobs(program, shapes, strides)
     chunked = chunks.find_chunked_operands(jobs)
     too_large = {*chunked, *(job for job in jobs.all if job.is_guess or job.only_if)}  # to be stored unrounded too
+    large = squares.large_squares(jobs.nodes, shapes, program.results)
+    too_large |= {job for job in jobs.all if job.node in large}
     writes = (job.node for job in jobs.all if job.target and job.node is not None and job not in too_large)
     guesses = (job.node for job in jobs.all if job.is_guess and job.node is not None)
     on_their_way_to_memory = pointwise_sources(jobs.nodes, writes) - pointwise_sources(jobs.nodes, guesses)
@@ -78,7 +80,10 @@ def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> 
         number = operand.buffer - jobs.arrays
         fusions = chunks.in_chunks(fusions, operand)
         buffers[number] = buffers[number]._replace(shape=operand.chunk)
-    return Chain(jobs.arrays, tuple(buffers[:results]), tuple(buffers[results:]), tuple(fusions), tuple(scalars))
+    most = squares.most_elements(jobs.nodes, shapes, program.results)
+    found = {number for number, buffer in enumerate(buffers, jobs.arrays) if math.prod(buffer.shape) > most}
+    parts = tuple(buffers[:results]), tuple(buffers[results:]), tuple(fusions), tuple(scalars)
+    return Chain(jobs.arrays, *parts, squares=tuple(sorted(found)))
 
 
 def _offers(progress: Progress) -> list[Offer]:

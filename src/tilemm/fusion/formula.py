@@ -43,12 +43,25 @@ class Reduced(NamedTuple):
     kind: str
 
 
+class Pruned(NamedTuple):
+    """A part of a formula, with the numbers that its inputs, scalars and sums had in the whole."""
+
+    formula: Formula
+    inputs: list[int]
+    scalars: list[int]
+    sums: list[int]  # its products, or the reductions that it finishes
+
+
+_NUMBERED = {"input": "input", "gather": "input", "scalar": "scalar", "product": "sum", "reduced": "sum"}
+
+
 @dataclass(frozen=True)
 class Formula:
     steps: tuple[Step, ...]
     outputs: tuple[Output, ...]
     reductions: tuple[Reduced, ...] = ()
     fast: bool = False  # all that comes of it is short enough to hide the error of the approximate instructions
+    exact: bool = False  # it uses none of them, since a copy of it with other outputs must give the same bits
 
     @staticmethod
     def product_alone(accumulator_type: DType) -> Formula:
@@ -81,6 +94,8 @@ class Formula:
     @cached_property
     def approximable(self) -> set[int]:
         """The steps whose every use is short enough to hide the error of the approximate instructions."""
+        if self.exact:
+            return set()
         long = [step for step, dtype in self.outputs if not dtype.is_short_float]
         exact = set() if self.fast else steps_behind(self.steps, [*long, *(step for step, _ in self.reductions)])
         return set(range(len(self.steps))) - exact - self.deciding
@@ -102,7 +117,24 @@ class Formula:
         steps = (change(step._replace(args=tuple(arg + count for arg in step.args))) for step in self.steps)
         outputs = tuple(output._replace(step=output.step + count) for output in self.outputs)
         reductions = tuple(reduction._replace(step=reduction.step + count) for reduction in self.reductions)
-        return Formula((*first, *steps), outputs, reductions, self.fast)
+        return Formula((*first, *steps), outputs, reductions, self.fast, self.exact)
+
+    def only(self, outputs: Sequence[int], reductions: Sequence[int]) -> Pruned:
+        """With these of its outputs and reductions, and the steps that they need."""
+        kept, reduced = [self.outputs[n] for n in outputs], [self.reductions[n] for n in reductions]
+        behind = sorted(steps_behind(self.steps, [step for step, _ in (*kept, *reduced)]))
+        place, steps = {old: new for new, old in enumerate(behind)}, []
+        used: dict[str, list[int]] = {"input": [], "scalar": [], "sum": []}
+        for step in (self.steps[old] for old in behind):
+            if kind := _NUMBERED.get(step.op):
+                used[kind] += [] if step.detail in used[kind] else [int(step.detail)]
+                step = step._replace(detail=used[kind].index(int(step.detail)))
+            steps.append(step._replace(args=tuple(place[arg] for arg in step.args)))
+        own = (
+            tuple(x._replace(step=place[x.step]) for x in kept),
+            tuple(x._replace(step=place[x.step]) for x in reduced),
+        )
+        return Pruned(Formula(tuple(steps), *own, self.fast, self.exact), *used.values())
 
     def with_products_exchanged(self) -> Formula:
         steps = (step._replace(detail=1 - int(step.detail)) if step.op == "product" else step for step in self.steps)

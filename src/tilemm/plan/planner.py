@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from tilemm.errors import ShapeError
 from tilemm.fusion.chain import Chain
+from tilemm.fusion.recomputing import within_bounds
 from tilemm.options import Options
 from tilemm.plan import ladder
 from tilemm.plan.codings import with_codings
@@ -17,6 +20,7 @@ from tilemm.plan.joined import stays_joined, taken_apart
 from tilemm.plan.launch import Plan, PlanBuilder
 from tilemm.plan.operands import prepared, rounded_to_tf32
 from tilemm.plan.pairs import with_paired_results
+from tilemm.plan.partials import in_pieces
 from tilemm.plan.problem import Problem
 from tilemm.plan.scatters import add_scatter
 from tilemm.plan.sm90 import ranking
@@ -47,11 +51,21 @@ def plan(
 ) -> Plan:
     """`layouts` are the arrays' and the results'."""
     builder = PlanBuilder(target, len(layouts), options.batch_invariant)
-    for problem, temporaries in fold(chain, layouts):
-        builder.release_workspace(keep=temporaries)
+
+    def workspace_of(problem: Problem) -> int:
+        trial = PlanBuilder(target, len(layouts), options.batch_invariant)
+        try:
+            _add(trial, problem, options, trust_the_model)
+        except ShapeError:  # it has too many tiles
+            return sys.maxsize
+        return trial.finish().workspace_bytes
+
+    for problem, temporaries in fold(within_bounds(chain), layouts):
         if not (options.batch_invariant and problem.mergings):  # the layouts at M = 1 must not change the order
             problem = problem.row_major()
-        _add(builder, with_paired_results(problem), options, choose)
+        for piece in in_pieces(with_paired_results(problem), workspace_of):
+            builder.release_workspace(keep=temporaries)
+            _add(builder, piece, options, choose)
     return builder.finish()
 
 

@@ -62,7 +62,7 @@ class Hazards:
 def _in_place_distance(chain: Chain, layouts: Sequence[Layout], array: int, out: int) -> int | None:
     """The distance of `out` from the array at which each element is read only by the thread that then writes it."""
     fusion = chain.fusions[-1]
-    if len(fusion.maths.outputs) != 1 or fusion.finishes or fusion.maths.outputs[0].buffer != out:
+    if chain.squares or len(fusion.maths.outputs) != 1 or fusion.finishes or fusion.maths.outputs[0].buffer != out:
         return None
     reads = [access for access in fusion.accesses if access.buffer == array]
     written_earlier = any(access.buffer == out for earlier in chain.fusions[:-1] for access in earlier.accesses)

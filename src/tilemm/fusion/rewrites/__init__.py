@@ -1,8 +1,10 @@
 """Identities of the graph that are applied ahead of the cut. Each has a file, which states its conditions."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
+from tilemm.fusion import squares
 from tilemm.fusion.rewrites.comparisons import compare_with_rounded_numbers
 from tilemm.fusion.rewrites.decoding import decode_in_products
 from tilemm.fusion.rewrites.gathers import mask_products, push_gathers
@@ -16,6 +18,7 @@ from tilemm.fusion.rewrites.routes import expand_routes, gather_in_loaders
 from tilemm.fusion.rewrites.scales import move_scales
 from tilemm.fusion.rewrites.sized import SizedIdentity, with_sized_identity
 from tilemm.fusion.rewrites.sums import join_products
+from tilemm.fusion.rewrites.thin_sums import for_squares_above
 from tilemm.fusion.rewrites.transposes import merge_transposes
 from tilemm.fusion.rewrites.variances import spread_in_one_pass
 from tilemm.ir.graph import Node, Program
@@ -60,12 +63,16 @@ def rewritten_for(program: Program, array_shapes: Sequence[Shape]) -> tuple[Prog
     """For these sizes alone. It comes with the shape of each node."""
     program = rewritten(program)
     shapes = infer_shapes(program, array_shapes)
-    if not any(_can_apply(identity, program.nodes) for identity in _SIZED):
+    most = squares.most_elements(program.nodes, shapes, program.results)
+    for_squares = for_squares_above(most) if max(map(math.prod, shapes), default=0) > most else []
+    if not for_squares and not any(_can_apply(identity, program.nodes) for identity in _SIZED):
         return program, shapes
     # No rewrite looks at a number that a call supplies.
     unknown = {position: 1 for position, node in enumerate(program.nodes) if node.dtype.is_number}
     scope = Scope.continuing(program, shapes, unknown | Numbers.of(program, shapes).fixed)
     results: Sequence[int] = program.results
+    for identity in for_squares:
+        results = with_sized_identity(scope, results, identity)
     for identity in _SIZED:
         if _can_apply(identity, scope.nodes):
             results = with_sized_identity(scope, results, identity)
