@@ -180,3 +180,18 @@ def test_on_the_gpu(mode):
         torch.compiler.cudagraph_mark_step_begin()
         for got, exact in zip(gradients(compiled, x + step), gradients(wide, (x + step).double()), strict=True):
             assert (got - exact).norm() < 0.01 * exact.norm()
+
+
+def test_an_input_keeps_the_layout_that_its_region_was_planned_for(monkeypatch):
+    """Inductor would lay the cosines out as their transposed angles are."""
+
+    def rotated(x, w, angles):
+        return (x @ w) * angles.T.contiguous().cos()
+
+    seen, direct = [], torch.ops.tilemm.fused_directly
+    monkeypatch.setattr(torch.ops.tilemm, "fused_directly", lambda *args: seen.extend(args[0]) or direct(*args))
+    args = torch.randn(3, 32, 8), torch.randn(8, 16), torch.randn(16, 32)
+    torch.testing.assert_close(
+        torch.compile(rotated, backend=tilemm.torch.backend(device="cpu"))(*args), rotated(*args)
+    )
+    assert [x.stride() for x in seen if x.shape == (32, 16)] == [(16, 1)]

@@ -14,8 +14,9 @@ from torch.fx.node import map_arg
 from tilemm.frameworks.torch.backend import torch_compiler
 from tilemm.frameworks.torch.backend.arguments import Arguments
 from tilemm.frameworks.torch.backend.lowering import axes_in_memory
-from tilemm.frameworks.torch.backend.nodes import aten, tensors_of, value_of
+from tilemm.frameworks.torch.backend.nodes import aten, has_example, strides_of, tensors_of, value_of
 from tilemm.frameworks.torch.backend.regions import Region
+from tilemm.kernels.kernel import VECTOR_BYTES
 
 
 def replace(graph: Graph, region: Region, text: str) -> None:
@@ -24,6 +25,7 @@ def replace(graph: Graph, region: Region, text: str) -> None:
     add = partial(added, graph, place)
     with graph.inserting_before(place):
         call = add(torch.ops.tilemm.fused.default, Arguments(region.inputs).nodes(add), [], [], text)
+        _keep_layouts(call)
         results = iter([add(operator.getitem, call, i) for i in range(len(value_of(call)))])
         for output in region.outputs:
             parts = [_in_torchs_order(add, next(results), tensor) for tensor in tensors_of(output)]
@@ -44,6 +46,16 @@ def replace(graph: Graph, region: Region, text: str) -> None:
     for node in sorted({*region.nodes, *items}, reverse=True):
         if not node.users:
             graph.erase_node(node)
+
+
+def _keep_layouts(call: Node) -> None:
+    """Those that the region was planned for. Inductor would be free to transpose an input that it computes.
+
+    Where a pitch is odd it stays free, since it may pad that.
+    """
+    pitches = (stride * x.itemsize for x in map(value_of, call.args[0]) for stride in strides_of(x) if stride > 1)
+    if all(map(has_example, call.args[0])) and all(pitch % VECTOR_BYTES == 0 for pitch in pitches):
+        torch_compiler.hold_to_strides(call, map_arg(call.args, value_of))
 
 
 def added(graph: Graph, model: Node, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:

@@ -32,6 +32,11 @@ def wraps_in_cpp() -> bool:
     return bool(config.cpp_wrapper)
 
 
+def hold_to_strides(call: Node, examples: Any) -> None:
+    """Inductor does so by itself only for the calls that torch has traced."""
+    call.meta["eager_input_vals"] = examples, {}
+
+
 def fake_mode_of(example: Any) -> Any:
     return example.fake_mode
 
