@@ -190,3 +190,20 @@ def test_source_is_what_would_be_compiled():
 def test_only_the_wrapper_layer_knows_the_gpu():
     for header in set(KERNEL_HEADERS.rglob("*.cuh")) - set(GPU_WRAPPERS.iterdir()):
         assert not re.search(r"\basm\b|threadIdx|blockIdx|__shared__|#include <|#if", header.read_text()), header.name
+
+
+def quantized(format, **options):
+    return tm.quantize(np.ones((1024, 1024), tm.bfloat16), format, **options)
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "generation"), [("int4", 4096, 90), ("nvfp4", 1, 90), ("mxfp4", 16, 89), ("int8", 512, 80)]
+)
+def test_decoding(format, rows, generation):
+    assert_clean(plan_of(CALLS["gelu"][0], (blank(rows, 1024), quantized(format), VECTOR), TYPICAL[generation]))
+
+
+def test_block_scales_and_a_triangle():
+    operands = quantized("float8", block=(1, 128)), quantized("float8", block=(128, 128))
+    assert check_tiling(Tiling(256, 128, 2), CALLS["NT"][0], operands)
+    assert check_tiling(Tiling(128, 256, 2), lambda x: x @ x.T, (A,), lambda schedule: schedule.triangular)

@@ -6,15 +6,17 @@
 namespace tilemm {
 
 template <class Cfg>
-struct BlockScaledLoop : PlainLoop {
+struct BlockScaledLoop {
+  TM_FIELDS(BlockScaledLoop);
+
   static_assert(!Cfg::ping_pong);
   using PartsA = SharedParts<Cfg, SharedA<Cfg>, typename Cfg::CodingA>;
   using PartsB = SharedParts<Cfg, SharedB<Cfg>, typename Cfg::CodingB>;
   static constexpr int kCount = kLoopAccumulators<Cfg>;
 
   template <int First, class Callback>
-  static TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, const Work& work, u32 first_row,
-                                 Callback) {
+  TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, const Work& work, u32 first_row,
+                          Callback) const {
     const u32 lane = ptx::lane_index();
     const u32 row = first_row + ptx::thread_index() / kWarpSize % kGroupWarps * kWarpRows + lane / 4;
     clear_accumulators<First, kCount>(acc);
@@ -27,21 +29,23 @@ struct BlockScaledLoop : PlainLoop {
 #pragma unroll
       for (int strip = 0; strip < Cfg::strips; ++strip) {
         k_block.template issue<OwnTypes<Cfg>, 0, 1>(partial, strip, false);
-        float scales[2];
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          scales[half] = ptx::load_shared(of_rows + strip * kGroupRows + 8 * half);
-          if constexpr (Cfg::columns_share_scales) scales[half] *= ptx::load_shared(of_columns->at);
-          ptx::pin_register(scales[half]);
-        }
+        const float* const own = of_rows + strip * kGroupRows;
+        float scales[2] = {ptx::load_shared(own), ptx::load_shared(own + 8)};
+        const u32 shared_scale = bit_cast<u32>(ptx::load_shared(of_columns->at));
         ptx::wgmma_wait<0>();
-        const bool is_last = strip == Cfg::strips - 1;
-        if (is_last && Cfg::columns_share_scales) pipeline.release(pipeline.index());
         pin_accumulators<0, kCount>(partial);
+        const bool is_last = strip == Cfg::strips - 1;
+        if constexpr (Cfg::columns_share_scales) {
+          // Made to follow from a sum, or the assembler would wait for these slow loads between the wgmmas.
+          const float late = bit_cast<float>(ptx::and_or(bit_cast<u32>(partial[0][0]), zero, shared_scale));
+          for (float& scale : scales) scale *= late;
+          if (is_last) pipeline.release(pipeline.index());
+        }
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           float scale = scales[i / 2 % 2];
-          if constexpr (!Cfg::columns_share_scales) scale *= ptx::load_shared(of_columns + i / 4 * 4 + lane % 4).at[i % 2];
+          if constexpr (!Cfg::columns_share_scales)
+            scale *= ptx::load_shared(of_columns + i / 4 * 4 + lane % 4).at[i % 2];
           acc[strip][First + i] = fma(partial[0][i], scale, acc[strip][First + i]);
         }
         if (is_last && !Cfg::columns_share_scales) ptx::sync_warp(), pipeline.release(pipeline.index());

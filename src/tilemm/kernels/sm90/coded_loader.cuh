@@ -7,9 +7,9 @@ namespace tilemm {
 
 // The parts lie behind both operands' tiles: A's first, and B's at the stage's end.
 template <class Cfg, class Shared, class Coding>
-struct SharedParts : PartTiles<Coding, Shared::rows, Cfg::block_k> {
+struct SharedParts : PartTiles<Coding, Shared::is_a || !Cfg::columns_share_scales ? Shared::rows : 1, Cfg::block_k> {
   static constexpr int offset = Shared::is_a ? SharedB<Cfg>::offset + SharedB<Cfg>::Layout::bytes
-                                             : Cfg::stage_bytes - SharedParts::bytes;
+                                             : Cfg::stage_bytes - ceil_div(SharedParts::bytes, 16) * 16;
 };
 
 template <class Cfg, class Shared, class Coding>

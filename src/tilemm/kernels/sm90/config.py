@@ -42,7 +42,6 @@ _GROWN_SHARE, _LARGEST_SHARE = 232, 240  # which leave the producers 40, and the
 _FITS_EVEN_SHARE, _FITS_GROWN_SHARE = 64, 160  # accumulators that leave any epilogue its room
 _BATCH_STEPS = 4  # that are decoded together: see decoding_loop.cuh
 _VECTORS_AHEAD = 2
-_SKIPS = 1
 _DECODING_REGISTERS = 2 * 4 * _BATCH_STEPS
 
 
@@ -248,11 +247,10 @@ class WgmmaConfig(KernelConfig):
 
     @cached_property
     def stage_bytes(self) -> int:
-        depth, total = self.block_k, 0
-        for rows, coding in zip((self.tiling.m, self.loop_n), self.method.codings, strict=True):
-            total += rows * (
-                coding.code_bytes(depth) + coding.part_bytes(depth) if coding else depth * self.method.size
-            )
+        depth, (a, b) = self.block_k, self.method.codings
+        total = self.tiling.m * (a.code_bytes(depth) + a.part_bytes(depth) if a else depth * self.method.size)
+        total += self.loop_n * depth * self.method.size
+        total += b.part_bytes(depth) * (1 if self.columns_share_scales else self.loop_n) if b else 0
         return ceil_div(total, _SWIZZLE_PERIOD) * _SWIZZLE_PERIOD
 
     @cached_property
@@ -291,7 +289,7 @@ class WgmmaConfig(KernelConfig):
             **{"main_loops": self.products.loops, "tile_n": self.tile_n, "span": self.span},
             **{"head_columns": self.heads.columns, "heads_share_fetches": self.heads.share_fetches},
             **{"ragged": self.ragged, "gathers": self.gathered_side is not None},
-            **{"skips_last_strip": self.ragged is Ragged.ROWS and tiling.m > GROUP_ROWS and bool(_SKIPS)},
+            **{"skips_last_strip": self.ragged is Ragged.ROWS and tiling.m > GROUP_ROWS},
             **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
             **self._coding_constants(),
         }
@@ -299,8 +297,9 @@ class WgmmaConfig(KernelConfig):
     def _coding_constants(self) -> dict[str, Constant]:
         a, b = self.method.codings
         plain: dict[str, Constant] = {"a_bits": a.code.bits if a else 8 * self.method.size, "table_bytes": 0}
+        plain["columns_share_scales"] = self.columns_share_scales
         if a and b:
-            return plain | {"CodingA": a, "CodingB": b, "columns_share_scales": self.columns_share_scales}
+            return plain | {"CodingA": a, "CodingB": b}
         return (
             plain | a.decoder_constants() | {"batch_steps": _BATCH_STEPS, "vectors_ahead": _VECTORS_AHEAD}
             if a

@@ -67,6 +67,11 @@ class DecodingLoop(Struct):
 
 
 @dataclass
+class BlockScaledLoop(Struct):
+    zero: U32 = 0  # which the compiler cannot know
+
+
+@dataclass
 class SplitK(Struct):
     splits: U32
     k_blocks: U32  # of each

@@ -24,7 +24,7 @@ from tilemm.plan.groups import evenly_grouped
 from tilemm.plan.launch import refusal, shared_memory_limit
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.sm90.heads import side_by_side, suits
-from tilemm.plan.sm90.launches import inbox_bytes
+from tilemm.plan.sm90.launches import inbox_bytes, operand_bytes
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
 from tilemm.plan.split_k import most_splits, partials_problem
 from tilemm.plan.target import Target
@@ -45,7 +45,10 @@ DECODING_TILINGS: Tilings = (
 )
 _SWAP_UP_TO = 96  # rows. With more, a tile of 64 or 128 wastes little.
 _UNEVEN_GROUPS = 2  # a large group's size, over the mean
+_SHARE = 1
 _SCALE_BLOCK = 128
+_L2_BYTES = 50 << 20
+_LARGE_TRIANGLE = 2048  # rows, which fill the device with tiles of 128
 _LARGE_CLUSTER_SHARE = 0.91  # of the SMs: a cluster must fit one GPC, and their sizes differ
 _INVARIANT_COLUMNS = 128  # the width that the most tilings have
 _PINNED_ROWS, _WIDEST_WGMMA = (64, 128, 192, 256), 256
@@ -219,6 +222,8 @@ def _is_wasteful(config: WgmmaConfig, problem: Problem, swap: bool, fixed_n: boo
     m, n = config.tiling.m, config.tile_n
     if config.method.decodes:
         return n > _FEWEST_GATHERED and n >= 2 * problem.n * (_UNEVEN_GROUPS if config.ragged is Ragged.COLUMNS else 1)
+    if config.triangular and problem.m >= _LARGE_TRIANGLE and min(m, config.tiling.n) == GROUP_ROWS:
+        return True
     if all(config.method.codings) and config.rows_sharing_scales % _SCALE_BLOCK == 0 and _SCALE_BLOCK % n:
         return True  # it would need a scale for each column
     if swap and not problem.n <= n <= _SWAP_UP_TO:
@@ -236,7 +241,8 @@ def _clusters(
     config, tiling = tile.config, tile.config.tiling
     down, across = ceil_div(problem.m, tiling.m), ceil_div(problem.n, config.tile_n)
     multicasts = [Multicast.NONE]
-    if down > 1 and config.gathered_side != 1:
+    is_square = problem.mirrors and tiling.m == config.tile_n  # either would do, and A is a little faster
+    if down > 1 and config.gathered_side != 1 and not is_square:
         multicasts.append(Multicast.B)
     if across > 1 and config.gathered_side != 0:
         multicasts.append(Multicast.A)
@@ -246,14 +252,16 @@ def _clusters(
     share = 0.5 + 0.5 / max(down, across) if problem.mirrors else 1
     room = target.sms / (problem.batches * down * across * share)  # how many splits would run at once
 
-    if config.method.planes > 1 and room < 2 and len(multicasts) > 1:
-        # L2 is the limit for planes of bytes, and the cost model was not fitted to them.
+    is_a_long_triangle = problem.mirrors and operand_bytes(problem)[0] > _L2_BYTES
+    if (config.method.planes > 1 or is_a_long_triangle) and room < 2 and len(multicasts) > 1:
+        # L2 is the limit for these, and the cost model was not fitted to them.
         multicasts.remove(Multicast.NONE)
 
     if workspace_splits:
         splits = min(int(room), k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
         return [(multicast, SplitK(splits)) for multicast in multicasts] if splits > 1 and not tiling.ping_pong else []
     found = [(multicast, NO_SPLIT) for multicast in multicasts]
+    room *= _SHARE if config.decoded else 1
     for split_k in tile.cluster_splits if may_split else ():
         splits = split_k.splits
         if splits <= min(room * (_LARGE_CLUSTER_SHARE if splits > 2 else 1), k_blocks // _LEAST_K_BLOCKS_IN_CLUSTER):

@@ -29,9 +29,11 @@ LARGEST_CORRECTION = 0.25  # of the time's logarithm
 # A launch of so many microseconds is longer than any that was fitted. It meets the card's power limit, so of two
 # schedules that are nearly as fast, the one that moves less data wins.
 _POWER_LIMITED, _ENERGY_OF_A_LINE = 3000, 2.0
-# Measured on the products of suite `experts`. Multicast saves less where tiles end unevenly, and a loader that gathers
-# with the fewest registers waits for each copy's address in turn.
-_RAGGED_MULTICAST, _STARVED_GATHER = 1.08, 1.25
+# Measured on the products of suite `experts`. Multicast saves less where tiles end unevenly, unless a cluster's tiles
+# have the same rows, and are so large that power is the limit. A loader that gathers with the fewest registers
+# waits for each copy's address in turn.
+_RAGGED_MULTICAST, _SAME_ROWS, _STARVED_GATHER = 1.08, 1.02, 1.25
+_TRUST_IN_A_TRIANGLE = 0.2  # of the correction, which has seen none
 
 
 class Rates(NamedTuple):
@@ -143,14 +145,18 @@ def _times(candidates: Sequence[Candidate], target: Target) -> tuple[NDArray[Any
     inputs = features(counts, layer["lowest"], layer["highest"])
     units = np.tanh(np.einsum("ci,ui->cu", inputs, layer["weights"], optimize=False) + layer["biases"])
     correction = LARGEST_CORRECTION * np.tanh((units * layer["outputs"]).sum(axis=1))
+    correction *= [_TRUST_IN_A_TRIANGLE if candidate.config.triangular else 1 for candidate in candidates]
     work = Work(*counts.T)
     return np.asarray(formula(work, rates) * np.exp(correction) * list(map(_slowdown_in_groups, candidates))), work
 
 
 def _slowdown_in_groups(candidate: Candidate) -> float:
     """The model was fitted to dense products."""
-    config, multicasts = candidate.config, candidate.schedule.multicast is not Multicast.NONE
+    config, multicast = candidate.config, candidate.schedule.multicast
     if config.ragged is Ragged.NONE:
         return 1.0
     is_starved = config.gathered_side is not None and config.producers_have_the_least
-    return (_RAGGED_MULTICAST if multicasts else 1) * (_STARVED_GATHER if is_starved else 1)
+    has_same_rows = multicast is Multicast.A and config.ragged is Ragged.ROWS
+    is_hot = config.tiling.ping_pong and config.producers_have_the_least
+    sharing = 1 if multicast is Multicast.NONE else _SAME_ROWS if has_same_rows and is_hot else _RAGGED_MULTICAST
+    return sharing * (_STARVED_GATHER if is_starved else 1)

@@ -13,11 +13,11 @@ from tilemm.plan.target import Target
 _CLOCKS_A_MICROSECOND = 1700
 _STEP_DEPTH = 16
 # Clocks of an SM for one step of a warpgroup: decoding it, and for each column multiplying it.
-_DECODING = {Way.ARITHMETIC: 28, Way.SHORT_TABLE: 32, Way.TABLE: 48, Way.CONVERSION: 48}
-_A_COLUMN, _SHARPNESS = 0.52, 3
-_LONE_GROUP = 1.6  # its latencies are not hidden by a second one
+_DECODING = {Way.ARITHMETIC: 37, Way.SHORT_TABLE: 41, Way.TABLE: 58, Way.CONVERSION: 58}
+_A_COLUMN, _SHARPNESS = 0.54, 1.8
+_LONE_GROUP = 1.25  # its latencies are not hidden by a second one
 _MEMORY_BYTES, _SM_BYTES = 2.8e6, 60e3  # a microsecond: of the device, and into one SM
-_LAUNCH, _CLUSTER_SUM, _A_RESULT = 2.5, 0.8, 1.2e-4  # microseconds
+_LAUNCH, _CLUSTER_SUM, _A_RESULT = 2.5, 1.5, 1.2e-4  # microseconds
 _MULTICAST = 0.98
 
 

@@ -16,6 +16,7 @@ from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, ceil_div
 from tilemm.kernels.quantized.params import CodingParams
 from tilemm.kernels.sm90.config import PANEL_ROWS, Products, Store, Tiling, WgmmaConfig, slab_length
 from tilemm.kernels.sm90.params import (
+    BlockScaledLoop,
     CodedLoaderParams,
     ConditionalParams,
     DecodingLoop,
@@ -49,6 +50,7 @@ _STAYS_IN_L2 = 12 << 20  # bytes: a line is held in both halves of L2, and other
 _BOX_CLOCKS, _ROW_CLOCKS, _OUTSIDE_ROW_CLOCKS = 60, 2, 6.5  # of the copy engine, roughly
 _FLAT_BAND = 3  # rows of tiles
 _FEWEST_COLUMNS = 4  # of tiles that run together, so that a row of A serves several
+_CODES_IN_FLIGHT = 64 << 10  # bytes. More only delay the first k-block, and keep the next launch off the SM.
 ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest tiles
 
 
@@ -84,7 +86,7 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     clusters = tiles if split_k.in_cluster else min(tiles, resident)
 
     useful_stages = max(2, tile_blocks(problem, schedule, config) * ceil_div(tiles, clusters))
-    stages = schedule.stages or min(config.stages_within(target.shared_bytes), useful_stages, ENOUGH_STAGES)
+    stages = schedule.stages or min(config.stages_within(target.shared_bytes), useful_stages, _enough_stages(config))
     shared_bytes = config.fixed_bytes + max(stages * config.stage_bytes, inbox_bytes(schedule.split_k, config))
 
     partials, k_blocks = reserve_partials(builder, problem, config.part), _loop_blocks(problem, config)
@@ -109,6 +111,12 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     description = f"{', '.join(notes)}\n   why: {why}"
     builder.launches.append(Launch(kernel, clusters * size, pack(params), description, shared_bytes, size, overlaps))
     add_finishes(builder, problem, config.part, partials)
+
+
+def _enough_stages(config: WgmmaConfig) -> int:
+    if not (coding := config.decoded):
+        return ENOUGH_STAGES
+    return _CODES_IN_FLIGHT // (config.tiling.m * coding.code_bytes(config.block_k))
 
 
 @lru_cache(maxsize=1024)
@@ -199,6 +207,8 @@ def _codings(problem: Problem, side: int) -> list[CodingParams]:
 
 
 def _main_loop(problem: Problem, config: WgmmaConfig) -> Struct:
+    if all(config.method.codings):
+        return BlockScaledLoop()
     if config.decoded:
         return DecodingLoop(_codings(problem, 0), problem.split_k.splits)
     if not problem.joined or problem.joined.scale is None:
