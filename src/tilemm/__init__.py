@@ -20,6 +20,7 @@ from tilemm.built_ins import (
     stack,
     std,
     take_along_axis,
+    topk,
     var,
 )
 from tilemm.errors import DeviceError, DTypeError, Error, OptionError, ShapeError, TraceError
@@ -161,6 +162,7 @@ __all__ = [
     "sum",
     "take_along_axis",
     "tanh",
+    "topk",
     "uint8",
     "var",
     "where",

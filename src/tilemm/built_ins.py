@@ -10,7 +10,7 @@ from tilemm.api import _kept_from_autograph, built_in, call_built_in
 from tilemm.higher_order import call_around
 from tilemm.ir.dtypes import INT64, Kind
 from tilemm.ir.values import ArrayValue
-from tilemm.tracing import arranging, contracting, experts, functions, gathering, statistics, training
+from tilemm.tracing import arranging, contracting, experts, functions, gathering, ordering, statistics, training
 from tilemm.tracing.reducing import Axis
 from tilemm.tracing.trace import result_type
 
@@ -73,6 +73,15 @@ def stack(arrays: Sequence[Any], axis: int, *, out: Any = None, **options: Any) 
 def take_along_axis(z: Any, indices: Any, axis: int, *, out: Any = None, **options: Any) -> Any:
     """z's elements at these positions along one axis. One out of range reads NaN, or 0 for integers."""
     return call_built_in("take_along_axis", (z, indices, axis), out, options)
+
+
+@built_in(ordering.topk)
+def topk(z: Any, k: int, axis: int = -1, largest: bool = True, *, out: Any = None, **options: Any) -> Any:
+    """The k largest or smallest along an axis, in order, as a named pair of `values` and `indices`.
+
+    NaN is the largest value, and the lowest index wins a tie. z is rounded to its type first.
+    """
+    return call_built_in("topk", (z, k, axis, largest), out, options)
 
 
 @built_in(functions.real)

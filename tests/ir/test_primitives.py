@@ -90,6 +90,7 @@ def test_a_primitive_has_every_rule_and_an_example(name):
 
     A guess has a condition on its arguments: see autodiff/test_saved_softmax.py. So has a quantised array: see
     quant/test_primitive.py. The sort and the stand-in for one expert exist only in a mixture: see experts/.
+    A top-k is not linear: see streams/test_topk.py.
     """
     assert missing_rules(PRIMITIVES[name]) == []
     assert name in {
@@ -101,6 +102,7 @@ def test_a_primitive_has_every_rule_and_an_example(name):
         "guessed",
         "dequantize",
         "sorted",
+        "top",
         "one_expert",
         *(op.name for op, *_ in EXAMPLES),
     }

@@ -11,7 +11,7 @@ from tilemm.autodiff.saved_softmax import SavedSoftmax
 from tilemm.errors import DTypeError
 from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import Node
-from tilemm.ir.primitives import Array, Assemble, Broadcast, Convert, Detach, Product, Reduce
+from tilemm.ir.primitives import Array, Assemble, Broadcast, Convert, Detach, Product, Reduce, Top
 from tilemm.ir.rules import Piece
 from tilemm.ir.subscripts import Shape, are_disjoint
 from tilemm.ir.values import ArrayValue, Scope
@@ -121,7 +121,7 @@ def active_nodes(nodes: Sequence[Node], used: Collection[int], wanted: Collectio
     for position in sorted(used):
         node = nodes[position]
         is_wanted = isinstance(node.op, Array) and node.op.number in wanted
-        deciding = node.dtype.kind is Kind.BOOL or (isinstance(node.op, Reduce) and not node.dtype.is_inexact)
+        deciding = node.dtype.kind is Kind.BOOL or (isinstance(node.op, Reduce | Top) and not node.dtype.is_inexact)
         if isinstance(node.op, Detach) or deciding or not (is_wanted or touched.intersection(node.reads)):
             continue
         touched.add(position)

@@ -8,6 +8,7 @@ from typing import Any
 from tilemm.fusion.rewrites.gathers import push_single_gathers
 from tilemm.fusion.rewrites.norms import move_row_scales
 from tilemm.fusion.rewrites.powers import multiply_out_powers
+from tilemm.fusion.rewrites.ranks import narrow_sorts
 from tilemm.fusion.rewrites.rewriting import with_identity
 from tilemm.fusion.rewrites.sized import with_sized_identity
 from tilemm.fusion.rewrites.slices import push_slices
@@ -27,7 +28,8 @@ def prepared(program: Program, array_shapes: Sequence[Shape], numbers: Sequence[
     values = Numbers.of(program, shapes).evaluate(numbers)
     assert values is not None, "the call has passed the same guards"
     scope = Scope.continuing(program, shapes, values)
-    results = with_sized_identity(scope, push_slices(scope, program.results), push_single_gathers)
+    results = with_sized_identity(scope, program.results, narrow_sorts)
+    results = with_sized_identity(scope, push_slices(scope, results), push_single_gathers)
     # A moved scale's gradient needs the product. Only one that leads to another is saved anyway.
     _, operands = products_and_operands(scope.nodes, results)
     return scope, with_sized_identity(scope, results, move_row_scales, only=pointwise_sources(scope.nodes, operands))

@@ -15,12 +15,13 @@ from tilemm.backends.cpu_codings import CpuCoded
 from tilemm.backends.cpu_groups import CpuGroups
 from tilemm.backends.cpu_product import multiply, scatter
 from tilemm.errors import OptionError
-from tilemm.fusion.chain import Chain, Ragged
+from tilemm.fusion.chain import Chain, Ragged, Selection
 from tilemm.fusion.formula import Formula
 from tilemm.fusion.recomputing import within_bounds
 from tilemm.ir.dtypes import BOOL, DType, Kind
 from tilemm.ir.ops import OPS
 from tilemm.ir.primitives.gathers import is_inside
+from tilemm.ir.primitives.ranks import first_in_order
 from tilemm.ir.primitives.routing import sorted_parts
 from tilemm.ir.reductions import REDUCTIONS, State
 from tilemm.ir.rounding import convert, round_to_tf32
@@ -63,6 +64,8 @@ class CpuExecutable:
             for problem in self.problems:
                 if problem.sorts_among is not None:
                     _sort(problem, problem.sorts_among, addresses)
+                elif problem.selects:
+                    _select(problem, problem.selects, addresses)
                 elif not problem.only_if or _view(problem.only_if, (1,) * 4, addresses).item():
                     self._run(problem, addresses, scalars)
 
@@ -121,6 +124,15 @@ def _sort(problem: Problem, experts: int, addresses: Sequence[int]) -> None:
     ids = _view(problem.inputs[0], problem.sizes, addresses)[0, 0]
     for result, part in zip(problem.results, sorted_parts(ids, experts).values(), strict=True):
         _view(result._replace(strides=(1,)), (part.size,), addresses)[:] = part.ravel()
+
+
+def _select(problem: Problem, selection: Selection, addresses: Sequence[int]) -> None:
+    rows = _view(problem.inputs[0], problem.sizes, addresses)
+    results = [_view(result, (*problem.sizes[:3], 1), addresses)[:, :, :, 0] for result in problem.results]
+    for part in _blocks(_whole(problem.sizes[:3]), (1, 1, max(1, _EPILOGUE_ELEMENTS // problem.n))):
+        indices = first_in_order(rows[part], selection.kept, selection.descends, selection.last_wins)
+        for name, result in zip(selection.parts, results, strict=True):
+            result[part] = indices if name == "indices" else np.take_along_axis(rows[part], indices, -1)
 
 
 class _Maths:

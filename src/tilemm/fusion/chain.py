@@ -78,6 +78,15 @@ class Joined(NamedTuple):
     scale: int | None  # which of the chain's scalars multiplies the first
 
 
+class Selection(NamedTuple):
+    """A top-k along a fusion's last axis: see ir/primitives/ranks.py. Its outputs run along their indexed axis."""
+
+    kept: int
+    descends: bool
+    last_wins: bool
+    parts: tuple[str, ...] = ("values", "indices")  # that its outputs have
+
+
 class Maths(NamedTuple):
     """A formula, with what it reads and writes."""
 
@@ -108,6 +117,7 @@ class Fusion:
     joined: Joined | None = None
     only_if: Access | None = None  # a bool. Where it is false, a backend may skip the fusion.
     sorts_among: int | None = None  # experts. It has no formula: its input has ids, and its outputs their sorted parts.
+    selects: Selection | None = None  # it has no formula either
 
     @property
     def groups(self) -> Groups[Access] | None:

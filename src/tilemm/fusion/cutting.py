@@ -81,9 +81,9 @@ def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> 
         fusions = chunks.in_chunks(fusions, operand)
         buffers[number] = buffers[number]._replace(shape=operand.chunk)
     most = squares.most_elements(jobs.nodes, shapes, program.results)
-    found = {number for number, buffer in enumerate(buffers, jobs.arrays) if math.prod(buffer.shape) > most}
+    found = [n for n, buffer in enumerate(buffers[results:], jobs.arrays + results) if math.prod(buffer.shape) > most]
     parts = tuple(buffers[:results]), tuple(buffers[results:]), tuple(fusions), tuple(scalars)
-    return Chain(jobs.arrays, *parts, squares=tuple(sorted(found)))
+    return Chain(jobs.arrays, *parts, squares=tuple(found))
 
 
 def _offers(progress: Progress) -> list[Offer]:

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
+from tilemm.errors import TraceError
 from tilemm.fusion import views
 from tilemm.fusion.agenda import bits_of
-from tilemm.fusion.chain import ALIGNMENT, Buffer, Fusion, Maths
+from tilemm.fusion.chain import ALIGNMENT, Buffer, Fusion, Maths, Selection
 from tilemm.fusion.formula import Formula
 from tilemm.fusion.lowering import arguments_of
 from tilemm.fusion.views import Access, View, coded_access
-from tilemm.ir.dtypes import BOOL, INT32, DType
+from tilemm.ir.dtypes import BOOL, INT32, INT64, DType
 from tilemm.ir.graph import Node, Program, pointwise_sources, without_views
 from tilemm.ir.primitives import (
     Array,
@@ -31,10 +32,12 @@ from tilemm.ir.primitives import (
     Scatter,
     Sorted,
     Take,
+    Top,
     Transpose,
     Zeros,
 )
 from tilemm.ir.primitives.quantized import Coded
+from tilemm.ir.primitives.ranks import LONGEST_SORT, MOST_SELECTED
 from tilemm.ir.primitives.routing import SORTED_PARTS
 from tilemm.ir.shapes import Shape
 from tilemm.ir.subscripts import WHOLE
@@ -84,7 +87,7 @@ class Jobs:
         self.users: dict[int, list[int]] = {}  # the products of each computed operand
         self._operands: dict[tuple[int, bool], Home] = {}  # by node, and whether its leading axes must merge
         self._tables: dict[int, Home] = {}  # of each gather
-        self._sorts: dict[tuple[int, ...], Job] = {}  # by their arguments
+        self._sorts: dict[tuple[object, ...], Job] = {}  # by their arguments
         self._read: set[int] = set()
         self._always_in_memory: set[int] = set()  # of the required nodes, those that no job computes in registers
 
@@ -107,6 +110,8 @@ class Jobs:
         node = self.nodes[position]
         if isinstance(node.op, Reduce):
             return any(self.shapes[node.args[0]][axis] == 0 for axis in node.op.axes)
+        if isinstance(node.op, Top):
+            return 0 in self.shapes[position]
         if isinstance(node.op, Sorted) or (isinstance(node.op, Grouped) and self.shapes[node.args[2]] == (0,)):
             return isinstance(node.op, Grouped) or 0 in self.shapes[node.args[0]]
         return isinstance(node.op, Product | Scatter) and 0 in self.depth(position)
@@ -226,7 +231,7 @@ class Jobs:
         elif isinstance(node.op, Reduce):
             job = self.reductions[position] = self._add(node.args[0], self.shapes[node.args[0]])
             job.reduction = position, node.op
-        elif isinstance(node.op, Sorted):
+        elif isinstance(node.op, Sorted | Top):
             self._place_sorted(position)
         elif isinstance(node.op, Assemble):
             self.require(position)
@@ -246,6 +251,8 @@ class Jobs:
     def _place_sorted(self, position: int) -> None:
         """One job writes all the parts of a sort."""
         node = self.nodes[position]
+        if isinstance(node.op, Top) and not self.is_empty_sum(position):
+            self._place_top(position, node.op)
         if not isinstance(node.op, Sorted) or self.is_empty_sum(position):
             return
         if node.args not in self._sorts:
@@ -259,8 +266,35 @@ class Jobs:
         job = self._sorts[node.args]
         assert job.sort
         written = job.sort.maths.outputs[SORTED_PARTS.index(node.op.part)]
-        home = Home(written._replace(view=views.identity(self.shapes[position])), job.bit)
-        self.required[position] = self.rounded[position, INT32] = home
+        self._comes_from(position, job, written)
+
+    def _place_top(self, position: int, op: Top) -> None:
+        """One job writes the values and their indices."""
+        node, kept = self.nodes[position], self.shapes[position][op.axis]
+        source, shape = self.nodes[node.args[0]], self.shapes[node.args[0]]
+        if shape[op.axis] > LONGEST_SORT and kept > MOST_SELECTED:
+            raise TraceError(
+                f"{node.place}: a fused function can put {LONGEST_SORT} elements in order, or the first "
+                f"{MOST_SELECTED} of any number, and this takes {kept} of {shape[op.axis]}. "
+                "Use tm.topk, or sort before or after the call."
+            )
+        if (key := (op, node.args[0])) not in self._sorts:
+            rows = self._place_operand(node.args[0], False)
+            order = [*(axis for axis in range(len(shape)) if axis != op.axis), op.axis]
+            view = [views.along(order.index(axis), size) for axis, size in enumerate(shape)]
+            read, view[op.axis] = rows.access.through(tuple(view)), views.along(views.INDEXED, kept)
+            parts = (self.new_buffer(position, dtype).through(tuple(view)) for dtype in (source.dtype, INT64))
+            maths = Maths(Formula((), ()), (read,), tuple(part._replace(indexed=kept) for part in parts), ())
+            job = self._sorts[key] = self._add(None, shape, after=rows.jobs)
+            selection = Selection(kept, op.descends, op.last_wins)
+            job.sort = Fusion(tuple(shape[axis] for axis in order), (), maths, selects=selection)
+        job = self._sorts[key]
+        assert job.sort
+        self._comes_from(position, job, job.sort.maths.outputs[len(node.args) == 1])
+
+    def _comes_from(self, position: int, sort: Job, written: Access) -> None:
+        home = Home(Access(written.buffer, written.dtype, views.identity(self.shapes[position])), sort.bit)
+        self.required[position] = self.rounded[position, written.dtype] = home
         self._always_in_memory.add(position)
 
     # ---- Views of what is in memory

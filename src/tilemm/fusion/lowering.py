@@ -68,6 +68,7 @@ LOWERINGS: dict[type[Primitive], Lowering] = {
     primitives.Symmetric: _ZEROS,
     **dict.fromkeys((primitives.GroupedMatmul, primitives.GroupedGram, primitives.Gathering), _ZEROS),
     primitives.Sorted: _ZEROS,
+    primitives.Top: _ZEROS,
     primitives.Scatter: _ZEROS,
     primitives.ProductSum: _ZEROS,
     primitives.Reduce: Lowering(

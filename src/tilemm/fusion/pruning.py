@@ -21,6 +21,10 @@ def with_outputs(fusion: Fusion, is_wanted: Callable[[Access], bool]) -> Fusion 
     def wanted(maths: Maths) -> list[int]:
         return [number for number, output in enumerate(maths.outputs) if is_wanted(output)]
 
+    if fusion.selects:
+        (number,) = wanted(fusion.maths)
+        selects = fusion.selects._replace(parts=(fusion.selects.parts[number],))
+        return replace(fusion, maths=fusion.maths._replace(outputs=(fusion.outputs[number],)), selects=selects)
     finishes, reductions = [], list[int]()
     for finish in fusion.finishes:
         if outputs := wanted(finish.maths):

@@ -105,6 +105,8 @@ class _Recomputing:
 
     def _compares(self, fusion: Fusion) -> bool:
         """Whether it needs the very bits that another reader of the square saw."""
+        if fusion.selects and self._of_squares(fusion.outputs):
+            return True
         maths, steps = fusion.maths, fusion.maths.formula.steps
         compared = (steps[number] for number in maths.formula.compared)
         return any(

@@ -23,6 +23,8 @@ def free_axes(fusion: Fusion) -> list[int]:
     if fusion.groups or fusion.sorts_among is not None:
         return []
     fixed = {axis for finish in fusion.finishes for axis in finish.axes}
+    if fusion.selects:
+        fixed.add(len(fusion.shape) - 1)
     for coded in (operand[0] for operand in fusion.operands if operand[0].coding):
         fixed |= views.axes_of(coded.view)
     return [axis for axis in range(len(fusion.shape)) if axis not in fixed]

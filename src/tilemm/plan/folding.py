@@ -155,7 +155,7 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor], p
         }
         if all(p.symmetry and main["m"] == fusion.shape[p.row_axis or 0] for p in fusion.products):
             main["symmetry"] = tuple(product.symmetry for product in fusion.products)
-    main["sorts_among"] = fusion.sorts_among
+    main |= {"sorts_among": fusion.sorts_among, "selects": fusion.selects}
     return Problem(
         **main, only_if=next(tensors, None), products=products, mergings=tuple(mergings), fixed_order=fusion.fixed_order
     )

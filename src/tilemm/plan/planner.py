@@ -23,6 +23,7 @@ from tilemm.plan.pairs import with_paired_results
 from tilemm.plan.partials import in_pieces
 from tilemm.plan.problem import Problem
 from tilemm.plan.scatters import add_scatter
+from tilemm.plan.selections import add_selection
 from tilemm.plan.sm90 import ranking
 from tilemm.plan.sm90.launches import add_wgmma
 from tilemm.plan.sm90.schedules import Schedule
@@ -72,6 +73,9 @@ def plan(
 def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Chooser) -> None:
     if problem.sorts_among is not None:
         add_sort(builder, problem)
+        return
+    if problem.selects:
+        add_selection(builder, problem)
         return
     if not problem.products:
         add_pointwise(builder, problem, f"{problem}, with no product")

@@ -29,6 +29,7 @@ from tilemm.ir.primitives import (
     Scatter,
     Sorted,
     Take,
+    Top,
     Zeros,
 )
 from tilemm.ir.reductions import REDUCTIONS
@@ -103,6 +104,9 @@ class Allowance:
             return Bounded(*(np.broadcast_to(part, args[0].value.shape).reshape(shape) for part in args[0]))
         if isinstance(op, Take):
             return bounds.taken(op, *args)
+        if isinstance(op, Top):
+            keys = self._converted(args[0], self._type(self._nodes[node.args[0]]))
+            return bounds.ranked(op, keys, gives_values=len(node.args) > 1)
         if isinstance(op, Sorted):
             return Bounded(op.numpy(args[0].value, np.empty(self._sample.shape(node.args[1]))))
         if isinstance(op, Dispatch | Combine):

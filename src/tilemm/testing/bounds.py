@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from tilemm.ir.dtypes import BOOL, DType, Kind
-from tilemm.ir.primitives import Reduce, Scatter, Take
+from tilemm.ir.primitives import Reduce, Scatter, Take, Top
 from tilemm.ir.reductions import REDUCTIONS
 from tilemm.ir.rounding import convert
 from tilemm.testing import accuracy
@@ -125,6 +125,13 @@ def taken(op: Take, table: Bounded, indices: Bounded) -> Bounded:
     return Bounded(
         op.numpy(table.value, indices.value), np.where(indices.error, np.inf, np.nan_to_num(error, posinf=np.inf))
     )
+
+
+def ranked(op: Top, given: Bounded, gives_values: bool) -> Bounded:
+    """No rank's value moves further than any element does. Unless none moves, any index may take its place."""
+    error = np.broadcast_to(given.error, given.value.shape).max(op.axis, keepdims=True, initial=0)
+    found = op.numpy(*[given.value] * (1 + gives_values))
+    return Bounded(found, np.broadcast_to(error if gives_values else np.where(error, np.inf, 0), found.shape))
 
 
 def scattered(op: Scatter, dtype: DType, rows: Bounded, indices: Bounded, size: int) -> Bounded:

@@ -1,40 +1,45 @@
-"""Sorting a short axis, by counting the elements that come before each. NaN is the largest. It is stable."""
+"""Sorts, top-k and quantiles. NaN is the largest value, and the lowest index wins a tie."""
 
 from __future__ import annotations
 
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
-from tilemm.errors import TraceError
+from tilemm.errors import DTypeError, ShapeError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import INT64
-from tilemm.tracing import arranging, gathering, reducing
-from tilemm.tracing.functions import detach, floor, where
+from tilemm.ir.dtypes import INT64, Kind
+from tilemm.ir.primitives import Top
+from tilemm.ir.values import array_argument
+from tilemm.tracing import arranging, gathering
+from tilemm.tracing.functions import floor, where
 
-_LONGEST_AXIS = 2**12  # the time grows with its square
+
+class TopK(NamedTuple):
+    values: Any
+    indices: Any
 
 
 def is_before(low: Any, high: Any) -> Any:
     return (low < high) | ((low == low) & (high != high))
 
 
-def ranked(x: Any, axis: Any, ranks: Any = None, descends: bool = False) -> tuple[Any, Any]:
-    """The values and the indices of the elements with these ranks, which are a vector, or of all."""
-    axis, scope = arranging.axis_of(x, axis), x.scope
-    if x.shape[axis] > _LONGEST_AXIS:
-        raise TraceError(
-            f"{user_place()}: a fused function can put {_LONGEST_AXIS} elements in order, and that axis has "
-            f"{x.sizes[axis]}. Sort before or after the call."
-        )
-    ranks = scope.positions(x.shape[axis]) if ranks is None else ranks
-    rows = arranging.move_axis(x, axis, -1)
-    places = scope.positions(rows.shape[-1], x.ndim - 1, x.ndim)
-    keys = gathering.stored(detach(rows), x.ndim - 1)
-    own, other = keys[..., None], keys[..., None, :]
-    is_tied = (own == other) | ((own != own) & (other != other))
-    comes_first = is_before(own, other) if descends else is_before(other, own)
-    found = reducing.sum(comes_first | (is_tied & (places[..., None, :] < places[..., None])), -1)
-    indices = reducing.sum(where(found[..., None, :] == ranks[:, None], places[..., None, :], 0), -1)
-    return tuple(arranging.move_axis(one, -1, axis) for one in (gathering.take_along_axis(rows, indices, -1), indices))
+def ranked(x: Any, axis: Any, count: int | None = None, descends: bool = False) -> tuple[Any, Any]:
+    """The values and the indices of the first so many elements in order, or of all."""
+    if x.type_.kind is Kind.COMPLEX:
+        raise DTypeError(f"{user_place()}: {x.label} is complex, and so has no order. Take its .real or abs() first.")
+    return Top(arranging.axis_of(x, axis), count, bool(descends)).of(x)
+
+
+def topk(z: Any, k: Any, axis: Any = -1, largest: bool = True) -> TopK:
+    z = array_argument("topk", z)
+    try:
+        count = operator.index(k)
+    except TypeError:
+        raise ShapeError(f"{user_place()}: k is {k!r}. Give an int.") from None
+    size = z.shape[arranging.axis_of(z, axis)]
+    if not 0 <= count <= size:
+        raise ShapeError(f"{user_place()}: k is {count}, and that axis of {z.label} has {size} elements. Lower it.")
+    return TopK(*ranked(z, axis, count, largest))
 
 
 def as_rows(x: Any, axes: tuple[int, ...]) -> Any:

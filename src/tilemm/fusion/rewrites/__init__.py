@@ -13,6 +13,7 @@ from tilemm.fusion.rewrites.joins import sink_joins
 from tilemm.fusion.rewrites.norms import move_row_scales
 from tilemm.fusion.rewrites.powers import multiply_out_powers
 from tilemm.fusion.rewrites.quantized import expand_in_chunks, expand_whole, select_parts
+from tilemm.fusion.rewrites.ranks import narrow_sorts, select_in_segments
 from tilemm.fusion.rewrites.rewriting import with_identity
 from tilemm.fusion.rewrites.routes import expand_routes, gather_in_loaders
 from tilemm.fusion.rewrites.scales import move_scales
@@ -23,13 +24,15 @@ from tilemm.fusion.rewrites.transposes import merge_transposes
 from tilemm.fusion.rewrites.variances import spread_in_one_pass
 from tilemm.ir.graph import Node, Program
 from tilemm.ir.host_numbers import Numbers
-from tilemm.ir.primitives import Assemble, Combine, Dispatch, Product, Reduce, Take
+from tilemm.ir.primitives import Assemble, Combine, Dispatch, Product, Reduce, Take, Top
 from tilemm.ir.primitives.quantized import Dequantize
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.values import Scope
 
 # In their order, each with what a program must have for it. They run for each new shape, and most programs need none.
 _SIZED: dict[SizedIdentity, tuple[type | tuple[type, ...], int]] = {
+    narrow_sorts: (Top, 1),
+    select_in_segments: (Top, 1),
     push_gathers: (Take, 1),
     mask_products: (Take, 1),
     move_row_scales: (Reduce, 1),

@@ -12,7 +12,7 @@ from typing import Any
 
 from tilemm.ir.builder import Builder
 from tilemm.ir.graph import Node
-from tilemm.ir.primitives import Convert, Detach, GroupedMatmul, Index, Matmul, Pointwise, Reduce
+from tilemm.ir.primitives import Convert, Detach, GroupedMatmul, Index, Matmul, Pointwise, Reduce, Top
 from tilemm.ir.shapes import Shape
 from tilemm.ir.subscripts import WHOLE
 
@@ -37,7 +37,7 @@ def push_slices(builder: Builder, results: Sequence[int]) -> list[int]:
         pointwise = passes_on(node) and not isinstance(node.op, Matmul | GroupedMatmul)
         return [
             (arg, _broadcast(cut, shapes[position], shapes[arg]) if pointwise else whole(arg))
-            if not nodes[arg].dtype.is_number and (arg in node.reads or isinstance(node.op, Reduce))
+            if not nodes[arg].dtype.is_number and (arg in node.reads or isinstance(node.op, Reduce | Top))
             else None
             for arg in node.args
         ]

@@ -11,7 +11,7 @@ from tilemm.ir.dtypes import INT32
 from tilemm.ir.values import ArrayValue
 from tilemm.tracing import arranging, gathering, making, reducing
 from tilemm.tracing.functions import detach, where
-from tilemm.tracing.ordering import is_before, quantiles, ranked
+from tilemm.tracing.ordering import is_before, quantiles, ranked, topk
 
 
 def _size(x: Any, dim: Any, needed: Any = 0) -> Any:
@@ -28,14 +28,14 @@ def sort(x: Any, dim: Any, descending: bool, *, stable: bool | None = None) -> A
 
 @entry("topk.default")
 def top(x: Any, count: Any, dim: Any, largest: bool, is_sorted: bool) -> Any:
-    _size(x, dim, count)
-    return ranked(x, dim, x.scope.positions(count), largest)
+    return tuple(topk(x, count, dim, largest))
 
 
 @entry("kthvalue.default")
 def kth_smallest(x: Any, k: Any, dim: Any, keepdim: bool) -> Any:
     _size(x, dim, k if k > 0 else -1)
-    found = ranked(x, dim, x.scope.positions(1) + (k - 1), descends=False)
+    rank = (x.scope.positions(1) + (k - 1)).reshaped([1] * x.ndim)
+    found = tuple(gathering.take_along_axis(one, rank, dim) for one in ranked(x, dim))
     return found if keepdim else tuple(along(one, dim, 0) for one in found)
 
 

@@ -55,7 +55,7 @@ def _sort(equation: Equation, *operands: Any, dimension: int, num_keys: int) -> 
 
 @entry("top_k")
 def _top(equation: Equation, x: Any, k: int, axis: int = -1) -> list[Any]:
-    return [*ordering.ranked(x, axis, x.scope.positions(k), descends=True)]
+    return [*ordering.ranked(x, axis, k, descends=True)]
 
 
 @entry("lt_to", "le_to")

@@ -19,6 +19,7 @@ from tilemm.ir.primitives.groups import Gathering, Grouped, GroupedGram, Grouped
 from tilemm.ir.primitives.inputs import Array, Input, Literal, Number, Size, Zeros
 from tilemm.ir.primitives.places import Assemble, Index, Reshape, Transpose
 from tilemm.ir.primitives.quantized import Dequantize
+from tilemm.ir.primitives.ranks import Top
 from tilemm.ir.primitives.routing import Combine, Dispatch, OneExpert, Sorted
 from tilemm.ir.primitives.sums import PRECISIONS, Gram, Matmul, Product, ProductSum, Reduce, Symmetric
 from tilemm.ir.primitives.table import PRIMITIVES
@@ -59,6 +60,7 @@ __all__ = [
     "Sorted",
     "Symmetric",
     "Take",
+    "Top",
     "Transpose",
     "Upstream",
     "Zeros",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tilemm.ir.dtypes import DType
+from tilemm.ir.dtypes import DType, Kind
 from tilemm.kernels.common.codings import CodingForm
 from tilemm.kernels.common.methods import Form
 from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, KernelConfig, Part
@@ -77,6 +77,28 @@ class SortConfig(KernelConfig):
 
     def constants(self) -> dict[str, Constant]:
         return {"Id": self.ids, "shared_bytes": self.shared_bytes}
+
+
+@dataclass(frozen=True)
+class SelectConfig(KernelConfig):
+    family = "select"
+    header = "auxiliary/select.cuh"
+    struct = "Select"
+
+    dtype: DType
+    width: int  # the neighbours in one load
+
+    @property
+    def threads(self) -> int:
+        return WARP_SIZE
+
+    @property
+    def candidate_bytes(self) -> int:
+        return 2 * max(4, self.dtype.size)
+
+    def constants(self) -> dict[str, Constant]:
+        kinds = {"is_float": self.dtype.kind is Kind.FLOAT, "is_signed": self.dtype.numpy.kind == "i"}
+        return {"T": self.dtype, "width": self.width, **kinds}
 
 
 @dataclass(frozen=True)

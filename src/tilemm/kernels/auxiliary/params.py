@@ -82,3 +82,16 @@ class RepackParams(Struct):
     sizes: Sizes
     padded_k: U32  # of one plane, which is filled up with zeros
     order: TileOrder
+
+
+@dataclass
+class SelectParams(Struct):
+    rows: Annotated[Matrix, "Matrix<T>"]
+    values: Annotated[Matrix, "Matrix<T>"]  # either result can be absent
+    indices: Annotated[Matrix, "Matrix<i64>"]
+    order: TileOrder
+    length: U32  # of a row
+    count: U32  # of those that are wanted
+    most_held: U32  # candidates. With more, they are sorted.
+    descends: U32
+    last_wins: U32

@@ -1,0 +1,32 @@
+"""Plans the launch of a top-k or a sort."""
+
+from __future__ import annotations
+
+from tilemm.kernels.auxiliary.config import SelectConfig
+from tilemm.kernels.auxiliary.params import SelectParams
+from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel
+from tilemm.plan.launch import Launch, PlanBuilder
+from tilemm.plan.parameters import matrix, pack, tile_order
+from tilemm.plan.problem import Problem
+
+_FEWEST_HELD = 48  # a warp sorts 64 candidates in the time that it takes for fewer
+
+
+def add_selection(builder: PlanBuilder, problem: Problem) -> None:
+    assert problem.selects
+    (rows,), (count, descends, last_wins, parts) = problem.inputs, problem.selects
+    width = VECTOR_BYTES // rows.dtype.size
+    config = SelectConfig(rows.dtype, width if problem.n % width == 0 and rows.has_aligned_rows(problem.n) else 1)
+    most_held = max(_FEWEST_HELD, 3 << (count - 1).bit_length() >> 1)  # so that most sorts are of twice the count
+    results = {
+        part: result._replace(strides=(*result.strides[:3], result.indexed[1]))
+        for part, result in zip(parts, problem.results, strict=True)
+        if result.indexed
+    }
+    order = tile_order(problem.batch, problem.m, 1, (1, 1), band=1)
+    arrays = matrix(rows), matrix(results.get("values")), matrix(results.get("indices"))
+    params = SelectParams(*arrays, order, problem.n, count, most_held, descends, last_wins)
+    shared_bytes = min(problem.n, most_held + WARP_SIZE * config.width) * config.candidate_bytes
+    why = f"the {count} {'largest' if descends else 'smallest'} of each row of {problem}"
+    kernel = Kernel(config, None, builder.target.generation)
+    builder.launches.append(Launch(kernel, order.count, pack(params), why, shared_bytes))
