@@ -20,7 +20,7 @@ _NUMBER_BITS = 128  # so that 9 ** 9 ** 9 is refused, and not worked out
 
 # These need what an expression lacks: strings, lists, arrays of indices, or a generator.
 _LEFT_OUT: tuple[str, ...] = ("fuse", "einsum", "concatenate", "stack", "take_along_axis", "cross_entropy", "dropout")
-_LEFT_OUT += ("grouped_matmul", "mixture", "topk")
+_LEFT_OUT += ("grouped_matmul", "mixture", "quantize", "topk")
 _LEFT_OUT += ("real", "imag", "conj")  # or complex numbers
 FUNCTIONS = {
     name: value

@@ -134,9 +134,9 @@ def _through_the_stored_form() -> contextlib.AbstractContextManager[Any]:
     """torch.compile and export store each pass's program, so every one must load again."""
     rewritten_for = lowered.rewritten_for
 
-    def checked(program: Program, shapes: Any) -> Any:
+    def checked(program: Program, *args: Any) -> Any:
         from_json(to_json(program))
-        return rewritten_for(program, shapes)
+        return rewritten_for(program, *args)
 
     return mock.patch.object(lowered, "rewritten_for", checked)
 

@@ -107,6 +107,31 @@ class Finish(NamedTuple):
     maths: Maths
 
 
+class Weighing(Enum):
+    """What turns a stream's scores into the operand of its second product."""
+
+    PLAIN = auto()
+    SOFTMAX = auto()
+    SAFE_SOFTMAX = auto()  # a row of minus infinities gives zeros
+
+
+class Stream(NamedTuple):
+    """Stands for the A of a fusion's product, which is maths after a first product: see streams.py.
+
+    Its columns run along that product's summed axis, and its own summed axis is numbered after that.
+    """
+
+    a: Access
+    b: Access
+    depth: int
+    maths: Maths
+    weighing: Weighing
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.a, self.b, *self.maths.inputs]
+
+
 @dataclass(frozen=True)
 class Fusion:
     shape: Shape
@@ -118,6 +143,7 @@ class Fusion:
     only_if: Access | None = None  # a bool. Where it is false, a backend may skip the fusion.
     sorts_among: int | None = None  # experts. It has no formula: its input has ids, and its outputs their sorted parts.
     selects: Selection | None = None  # it has no formula either
+    stream: Stream | None = None
 
     @property
     def groups(self) -> Groups[Access] | None:
@@ -134,9 +160,8 @@ class Fusion:
         parts = (self.maths, *(finish.maths for finish in self.finishes))
         operands = [access for operand in self.operands for access in operand]
         others = [access for maths in parts for access in (*maths.inputs, *maths.outputs)]
-        return (
-            operands + (self.groups.arrays if self.groups else []) + others + ([self.only_if] if self.only_if else [])
-        )
+        others += self.stream.accesses if self.stream else [self.only_if] if self.only_if else []
+        return operands + (self.groups.arrays if self.groups else []) + others
 
     @property
     def outputs(self) -> list[Access]:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilemm.fusion import chunks, limits, squares, views
+from tilemm.fusion import chunks, limits, squares, streams, views
 from tilemm.fusion.assembly import OpenFusion, finish_all
 from tilemm.fusion.chain import Chain, Fusion
 from tilemm.fusion.emitter import Scalars, Term
@@ -32,7 +32,8 @@ def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> 
     chunked = chunks.find_chunked_operands(jobs)
     too_large = {*chunked, *(job for job in jobs.all if job.is_guess or job.only_if)}  # to be stored unrounded too
     large = squares.large_squares(jobs.nodes, shapes, program.results)
-    too_large |= {job for job in jobs.all if job.node in large}
+    middles = streams.find_middles(jobs, len(program.results))
+    too_large |= {*middles, *(job for job in jobs.all if job.node in large)}
     writes = (job.node for job in jobs.all if job.target and job.node is not None and job not in too_large)
     guesses = (job.node for job in jobs.all if job.is_guess and job.node is not None)
     on_their_way_to_memory = pointwise_sources(jobs.nodes, writes) - pointwise_sources(jobs.nodes, guesses)
@@ -83,7 +84,7 @@ def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> 
     most = squares.most_elements(jobs.nodes, shapes, program.results)
     found = [n for n, buffer in enumerate(buffers[results:], jobs.arrays + results) if math.prod(buffer.shape) > most]
     parts = tuple(buffers[:results]), tuple(buffers[results:]), tuple(fusions), tuple(scalars)
-    return Chain(jobs.arrays, *parts, squares=tuple(found))
+    return Chain(jobs.arrays, *parts, squares=tuple(sorted({*found, *middles.values()})))
 
 
 def _offers(progress: Progress) -> list[Offer]:

@@ -33,8 +33,8 @@ def with_outputs(fusion: Fusion, is_wanted: Callable[[Access], bool]) -> Fusion 
             reductions += [finish.reductions[number] for number in merged]
     maths, used = pruned(fusion.maths, wanted(fusion.maths), reductions)
     products = fusion.products if fusion.joined and used else tuple(fusion.products[number] for number in used)
-    joined = fusion.joined if used else None
-    return replace(fusion, products=products, maths=maths, finishes=tuple(finishes), joined=joined)
+    joined, stream = (fusion.joined, fusion.stream) if used else (None, None)
+    return replace(fusion, products=products, maths=maths, finishes=tuple(finishes), joined=joined, stream=stream)
 
 
 def pruned(maths: Maths, outputs: Sequence[int], reductions: Sequence[int]) -> tuple[Maths, list[int]]:

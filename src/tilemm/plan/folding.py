@@ -106,7 +106,9 @@ def _fold_fusion(fusion: Fusion, places: dict[int, Place]) -> Iterator[Problem]:
             summed = zip(depth, tensors[-1].strides[len(fusion.shape) :], strict=True)
             depth_strides.append([0, *(stride for size, stride in summed if size > 1)][-1])
     operands = len(tensors)
-    tensors += [tensor_of(access, places, fusion.shape) for access in fusion.accesses[operands:]]
+    sizes = (*fusion.shape, *fusion.products[0].depth, fusion.stream.depth) if fusion.stream else fusion.shape
+    tensors += [tensor_of(access, places, sizes) for access in fusion.accesses[operands:]]
+    streamed = len(tensors) - len(fusion.stream.accesses if fusion.stream else ())
     if not fusion.products and fusion.sorts_among is None:
         for number, access in enumerate(fusion.maths.inputs):
             if access.buffer is not None:
@@ -120,6 +122,9 @@ def _fold_fusion(fusion: Fusion, places: dict[int, Place]) -> Iterator[Problem]:
             strides = [axis.strides[i] for axis in axes]
             if i < operands:
                 strides[2:] = strides[2 + sides[i]], depth_strides[i]
+            elif i >= streamed:  # the first product's A, its B, and the inputs of its maths
+                down, (across, deep) = strides[2], tensor.strides[-2:]
+                strides[2:] = [(down, deep), (across, deep), (down, across)][min(i - streamed, 2)]
             offset = tensor.offset + sum(at * axis.strides[i] for at, axis in zip(position, looped, strict=True))
             folded.append(tensor._replace(offset=offset, strides=tuple(strides)))
         yield _problem(fusion, axes, iter(folded), places)
@@ -156,6 +161,10 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor], p
         if all(p.symmetry and main["m"] == fusion.shape[p.row_axis or 0] for p in fusion.products):
             main["symmetry"] = tuple(product.symmetry for product in fusion.products)
     main |= {"sorts_among": fusion.sorts_among, "selects": fusion.selects}
+    if stream := fusion.stream:
+        first = Operands(next(tensors), next(tensors), stream.depth)
+        middle = fields(stream.maths, axes[0].size, axes[1].size, main["m"], products[0].k)
+        main["stream"] = Problem(**middle, products=(first,)), stream.weighing
     return Problem(
         **main, only_if=next(tensors, None), products=products, mergings=tuple(mergings), fixed_order=fusion.fixed_order
     )
@@ -196,6 +205,8 @@ def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor], sides: Sequence[int]
 
     def can_be_rows(axis: _Axis) -> bool:
         """Any axis along which B stays the same can serve as M."""
+        if fusion.stream and axis.strides[1 - len(fusion.stream.accesses)]:  # so must the first product's
+            return False
         return not moves(1, axis) and not any(p.scatters or p.groups for p in products)
 
     def regroups(axis: _Axis) -> bool:
@@ -203,7 +214,7 @@ def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor], sides: Sequence[int]
 
     def can_be_columns(axis: _Axis) -> bool:
         """Such as heads that were split off them."""
-        return bool(products) and column.size > 1 and not (moves(0, axis) or regroups(axis))
+        return bool(products) and column.size > 1 and not (fusion.stream or moves(0, axis) or regroups(axis))
 
     batch: list[_Axis] = []
     for axis in reversed(axes.values()):

@@ -22,7 +22,7 @@ _ROWS, _COLUMNS = 2, 3
 def in_pieces(problem: Problem, workspace_of: Callable[[Problem], int]) -> Iterator[Problem]:
     """The kernel decides how many partials there are, so `workspace_of` plans a problem, and gives its bytes."""
     most = _most_bytes(problem)
-    if most <= PARTIAL_BYTES or problem.groups or problem.scatters or problem.is_coded:
+    if most <= PARTIAL_BYTES or problem.groups or problem.scatters or problem.is_coded or problem.stream:
         yield problem
         return
     free = [axis for axis in range(4) if problem.sizes[axis] > 1 and not any(m.reduced[axis] for m in problem.mergings)]

@@ -9,6 +9,7 @@ from functools import partial
 from tilemm.errors import ShapeError
 from tilemm.fusion.chain import Chain
 from tilemm.fusion.recomputing import within_bounds
+from tilemm.fusion.streams import with_streams
 from tilemm.options import Options
 from tilemm.plan import ladder
 from tilemm.plan.codings import with_codings
@@ -29,6 +30,7 @@ from tilemm.plan.sm90.launches import add_wgmma
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.sorts import add_sort
 from tilemm.plan.split_k import add_split_k
+from tilemm.plan.streams import add_stream, can_stream, splits_for
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Layout
 
@@ -61,6 +63,8 @@ def plan(
             return sys.maxsize
         return trial.finish().workspace_bytes
 
+    if can_stream(target, options):
+        chain = with_streams(chain, lambda *sizes: splits_for(target, *sizes) > 1)
     for problem, temporaries in fold(within_bounds(chain), layouts):
         if not (options.batch_invariant and problem.mergings):  # the layouts at M = 1 must not change the order
             problem = problem.row_major()
@@ -76,6 +80,9 @@ def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Choos
         return
     if problem.selects:
         add_selection(builder, problem)
+        return
+    if problem.stream:
+        add_stream(builder, problem)
         return
     if not problem.products:
         add_pointwise(builder, problem, f"{problem}, with no product")

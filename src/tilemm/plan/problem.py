@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from tilemm.fusion.chain import Gather, Groups, Joined, Ragged, Selection
+from tilemm.fusion.chain import Gather, Groups, Joined, Ragged, Selection, Weighing
 from tilemm.fusion.formula import Formula
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import Method, Summing
@@ -88,12 +88,13 @@ class Problem(Elementwise):
     interleaved: bool = False  # `products` has one entry, with 2 n columns: two products, column by column in turn
     split_k: SplitK = NO_SPLIT
     precision: str | None = None  # its own, which overrides the option
-    scatters: bool = False  # see fusion/chain.py, for this and the next six
+    scatters: bool = False  # see fusion/chain.py, for this and the next seven
     joined: Joined | None = None
     only_if: Tensor | None = None
     groups: Groups[Tensor] | None = None  # they are its inner batch axis, but for ragged rows see `operand_batch`
     sorts_among: int | None = None
     selects: Selection | None = None
+    stream: tuple[Problem, Weighing] | None = None  # its one result stands for A
     symmetry: tuple[int, ...] = ()  # of each product, or of none
     mirrors: int = 0  # of its results, where only a triangle is computed: see triangles.py
     head_columns: int = 0  # if its columns are those of all its heads: see sm90/heads.py
@@ -201,7 +202,7 @@ class Problem(Elementwise):
 
     def row_major(self) -> Problem:
         """Kernels store, load and reduce best along rows, so a problem that runs down columns is transposed."""
-        if self.selects:
+        if self.selects or self.stream:
             return self
         full = [tensor for tensor in (*self.results, *self.inputs) if tensor.row_stride and tensor.column_stride]
         if self.results or not self.products:

@@ -13,7 +13,6 @@ from typing import Any
 
 from tilemm.autodiff.passes import Gradient
 from tilemm.errors import ShapeError, TraceError
-from tilemm.fusion.rewrites.complexes import has_complex_values
 from tilemm.interop.base import QuickReader
 from tilemm.interop.registry import ADAPTERS
 from tilemm.ir.primitives import Number
@@ -133,10 +132,10 @@ class Dispatcher:
         self, args: Any, kwargs: Any, out: Any, flat: Flattened | None = None, dialect: Dialect | None = None
     ) -> Binding:
         binding = self.binder.bind(args, kwargs, out, self.options.out_dtype, flat, dialect)
-        if not (self.options.batch_invariant and has_complex_values(program := binding.trace.program)):
+        if not self.options.batch_invariant:
             return binding
         arrays, outs = binding.lowered.arrays, binding.lowered.results[: len(outs_of(out))]
-        return replace(binding, lowered=Lowered.of(program, arrays, outs, batch_invariant=True))
+        return replace(binding, lowered=Lowered.of(binding.trace.program, arrays, outs, batch_invariant=True))
 
     def explain(
         self, args: Any, kwargs: Any, out: Any, dialect: Dialect | None = None, target: Target | None = None

@@ -45,10 +45,10 @@ class Lowered(NamedTuple):
     ) -> Lowered:
         """Results beyond the `outs` are newly allocated."""
         if not has_complex_values(program):
-            return Lowered._of_reals(program, arrays, outs)
+            return Lowered._of_reals(program, arrays, outs, batch_invariant)
         stored = [Stored(x.shape, x.strides, x.conjugated) for x in (*arrays, *outs)]
         real = in_real_arithmetic(program, stored[: len(arrays)], stored[len(arrays) :], batch_invariant)
-        lowered = Lowered._of_reals(real, [*map(as_reals, arrays)], [*map(as_reals, outs)])
+        lowered = Lowered._of_reals(real, [*map(as_reals, arrays)], [*map(as_reals, outs)], batch_invariant)
         declared = [*arrays, *outs]
         for result, layout in zip(program.results[len(outs) :], lowered.layouts[len(declared) :], strict=True):
             node = program.nodes[result]
@@ -70,8 +70,8 @@ class Lowered(NamedTuple):
         return Lowered(chain, [*map(as_reals, declared)], lowered.numbers, declared)
 
     @staticmethod
-    def _of_reals(program: Program, arrays: Sequence[Layout], outs: Sequence[Layout]) -> Lowered:
-        program, shapes = rewritten_for(program, [layout.shape for layout in arrays])
+    def _of_reals(program: Program, arrays: Sequence[Layout], outs: Sequence[Layout], batch_invariant: bool) -> Lowered:
+        program, shapes = rewritten_for(program, [layout.shape for layout in arrays], batch_invariant)
         chain = cut(program, shapes, [layout.strides for layout in (*arrays, *outs)])
         chain = chain if outs else with_borrowed_results(chain)
         results = [Layout.contiguous(result.shape, result.dtype) for result in chain.results[len(outs) :]]

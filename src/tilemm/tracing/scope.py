@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -105,6 +106,8 @@ class TracingScope(Scope):
         if _is_spelled_out(value):
             return self.literal(value)
         self.worked_out.append(value)  # which also keeps its id its own
+        if value == -math.inf:  # a mask's, which the planner must see
+            return self.literal(value)
         key = id(value) if type(value) is float else repr(value)
         if not (self.numbers_can_change or self._guards) or (len(self._slots) == _MAX_SLOTS and key not in self._slots):
             return self.literal(value)

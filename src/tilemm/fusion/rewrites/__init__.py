@@ -62,12 +62,16 @@ def rewritten(program: Program) -> Program:
     return program
 
 
-def rewritten_for(program: Program, array_shapes: Sequence[Shape]) -> tuple[Program, list[Shape]]:
+def rewritten_for(
+    program: Program, array_shapes: Sequence[Shape], batch_invariant: bool = False
+) -> tuple[Program, list[Shape]]:
     """For these sizes alone. It comes with the shape of each node."""
     program = rewritten(program)
     shapes = infer_shapes(program, array_shapes)
     most = squares.most_elements(program.nodes, shapes, program.results)
-    for_squares = for_squares_above(most) if max(map(math.prod, shapes), default=0) > most else []
+    # The number of rows decides what is a square, and these identities change the order of sums.
+    has_squares = not batch_invariant and max(map(math.prod, shapes), default=0) > most
+    for_squares = for_squares_above(most) if has_squares else []
     if not for_squares and not any(_can_apply(identity, program.nodes) for identity in _SIZED):
         return program, shapes
     # No rewrite looks at a number that a call supplies.

@@ -18,7 +18,7 @@ struct Select {
   struct alignas(2 * sizeof(Key)) Candidate {
     Key key, tie;
 
-    TM_DEVICE bool beats(const Candidate& other) const { return key > other.key || (key == other.key && tie > other.tie); }
+    TM_DEVICE bool beats(const Candidate& other) const { return key != other.key ? key > other.key : tie > other.tie; }
   };
 
   // Rises with the value. Both zeros have one key, and every NaN has the largest.
@@ -98,7 +98,8 @@ struct Select {
     sort(candidates, held);
     for (u32 rank = lane; rank < p.count; rank += kWarpSize) {
       const u32 index = u32(ptx::load_shared(candidates + rank).tie) ^ tie_mask;
-      if (p.values.data) ptx::store_global(p.values.at(tile.batch, tile.row, rank), p.rows.load(tile.batch, tile.row, index));
+      const T value = p.rows.load(tile.batch, tile.row, index);
+      if (p.values.data) ptx::store_global(p.values.at(tile.batch, tile.row, rank), value);
       if (p.indices.data) ptx::store_global(p.indices.at(tile.batch, tile.row, rank), i64(index));
     }
   }

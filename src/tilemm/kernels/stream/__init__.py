@@ -1,0 +1,1 @@
+"""Two products back to back on Hopper, with the matrix between them in registers."""
