@@ -9,8 +9,10 @@ from typing import Any
 from unittest import mock
 
 from tilemm.autodiff import saved_softmax
-from tilemm.fusion import chunks, rewrites
+from tilemm.fusion import chunks, rewrites, squares, streams
+from tilemm.fusion.rewrites import pairwise, ranks, thin_sums
 from tilemm.fusion.rewrites.sized import SizedIdentity, with_sized_identity
+from tilemm.plan import partials
 
 # Each is taken where its function gives something other than None.
 _FUNCTIONS = {"saved softmax": (saved_softmax.SavedSoftmax, "operand_gradients"), "chunks": (chunks, "_restricted")}
@@ -45,6 +47,25 @@ def watching_paths(rng: random.Random, taken: set[str], elements: int) -> Iterat
             patches.enter_context(mock.patch.object(saved_softmax, "SMALLEST_BYTES", 1))
         if rng.random() < 0.5:  # a few chunks, whatever the size
             patches.enter_context(mock.patch.object(chunks, "LARGEST_BYTES", elements // rng.choice((1, 2))))
+        if rng.random() < 0.4:
+            for owner, attribute, value in _for_small_squares(rng, elements):
+                patches.enter_context(mock.patch.object(owner, attribute, value))
         for name, (owner, attribute) in _FUNCTIONS.items():
             patches.enter_context(mock.patch.object(owner, attribute, watched(name, getattr(owner, attribute))))
         yield
+
+
+def _for_small_squares(rng: random.Random, elements: int) -> list[tuple[Any, str, Any]]:
+    """Any large temporary then counts as a square, and runs in a few windows."""
+    return [
+        (squares, "_RATIO", rng.choice((0.01, 0.3, 1))),
+        (squares, "CHUNK_BYTES", elements // rng.choice((1, 2))),
+        (partials, "PARTIAL_BYTES", max(4096, elements // 8)),
+        (partials, "_OPERAND_MULTIPLE", 0),
+        (streams, "SHORTEST", 16),
+        (streams, "_FEWEST_ROWS", 2),
+        (thin_sums, "_SHORTEST_SUM", 8),
+        (pairwise, "FEWEST_ROWS", 2),
+        (ranks, "SHORTEST_SEGMENT", 16),
+        (ranks, "_SEGMENT_FOR_EACH", 2),
+    ]

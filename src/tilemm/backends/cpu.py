@@ -17,6 +17,7 @@ from tilemm.backends.cpu_product import multiply, scatter
 from tilemm.errors import OptionError
 from tilemm.fusion.chain import Chain, Ragged, Selection
 from tilemm.fusion.formula import Formula
+from tilemm.fusion.pairings import Pairing
 from tilemm.fusion.recomputing import within_bounds
 from tilemm.ir.dtypes import BOOL, DType, Kind
 from tilemm.ir.ops import OPS
@@ -48,7 +49,8 @@ class CpuBackend:
         lines = ["On the CPU, since that is where the arrays are or what was asked for"]
         for number, problem in enumerate(self.prepare(chain, layouts, options).problems, start=1):
             notes = [f"{number}. {problem} in blocks of {'x'.join(map(str, _block_of(problem)[2:]))}"]
-            notes += [f"summed in {dtype} by NumPy's BLAS" for dtype in problem.formula.accumulator_types[:1]]
+            how = "term by term" if problem.pairing else "by NumPy's BLAS"
+            notes += [f"summed in {dtype} {how}" for dtype in problem.formula.accumulator_types[:1]]
             lines.append(", ".join([*notes, *(f"reduced by {kind}" for _, kind in problem.formula.reductions)]))
         return "\n".join(lines)
 
@@ -78,7 +80,7 @@ class CpuExecutable:
         }
         operands = [_operands(problem, product, addresses) for product in problem.products]
         groups = problem.groups and CpuGroups(problem, lambda vector: _view(vector, (1,) * 4, addresses)[0, 0, 0, 0])
-        if problem.products and problem.precision_under(self._options.precision) == "tf32":
+        if problem.products and not problem.pairing and problem.precision_under(self._options.precision) == "tf32":
             operands = [(_rounded(a), _rounded(b)) for a, b in operands]
         accumulator_types = problem.formula.accumulator_types
         invariance = self._options.batch_invariant, problem.fixed_order
@@ -90,6 +92,8 @@ class CpuExecutable:
             if groups:
                 return groups.multiply(a, b, block, accumulator_types[0], dense)
             a, b = a[block[:3]], b[(*block[:2], block[3])]
+            if problem.pairing:
+                return _paired(a, b, problem.pairing)
             return scatter(a, b, accumulator_types[0], block[2], problem.m) if problem.scatters else dense(a, b)
 
         for block in _blocks(_whole(problem.sizes), _block_of(problem)):
@@ -118,6 +122,16 @@ def _operands(problem: Problem, product: Operands, addresses: Sequence[int]) -> 
         for operand, shape in zip((product.a, product.b), shapes, strict=True)
     )
     return a, b
+
+
+def _paired(a: NDArray[Any], b: NDArray[Any], pairing: Pairing) -> NDArray[Any]:
+    """The terms join in their order, as in the kernel."""
+    so_far: list[NDArray[Any]] = []
+    for k in range(a.shape[3]):
+        formula = pairing.inner_step if k else pairing.term
+        values = _evaluate(formula, [a[..., k, None], b[..., None, :, k]], so_far, ())
+        so_far = [values[formula.outputs[0].step]]
+    return so_far[0]
 
 
 def _sort(problem: Problem, experts: int, addresses: Sequence[int]) -> None:

@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple
 
 from tilemm.fusion.codings import Array
 from tilemm.fusion.formula import Formula
+from tilemm.fusion.pairings import Pairing
 from tilemm.fusion.views import Access
 from tilemm.ir.dtypes import DType
 from tilemm.ir.shapes import Shape
@@ -63,13 +64,15 @@ class TileProduct(NamedTuple):
     groups: Groups[Access] | None = None
     group_axis: int | None = None  # where they divide the depth
     symmetry: int = 0  # 1 or -1, if it is known to be so many times its transpose although a is not b
+    pairing: Pairing | None = None  # its inner step, if that is not a product's
 
     def with_accesses(self, change: Callable[[Access], Access]) -> TileProduct:
         groups = self.groups and self.groups.changed(change)
         return self._replace(a=self.a.changed(change), b=self.b.changed(change), groups=groups)
 
     def swapped(self) -> TileProduct:
-        return self._replace(a=self.b, b=self.a, row_axis=self.column_axis, column_axis=self.row_axis)
+        pairing = self.pairing and self.pairing.swapped()
+        return self._replace(a=self.b, b=self.a, row_axis=self.column_axis, column_axis=self.row_axis, pairing=pairing)
 
 
 class Joined(NamedTuple):

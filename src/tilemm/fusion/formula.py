@@ -24,6 +24,7 @@ class Step(NamedTuple):
     scalar    run-time scalar number `detail`
     literal   the number whose repr is `detail`
     convert   the argument, rounded to `dtype` and widened to that type's compute type
+    fma       the first argument times the second, plus the third, rounded once
     pair      the bits of both arguments, rounded to the 16-bit type that CUDA calls `detail`
     """
 

@@ -70,7 +70,7 @@ def slot_of(products: list[Accumulated], wanted: Accumulated) -> int | None:
     def form(one: Accumulated) -> tuple[object, ...]:
         product = one.product
         types = *map(_type_of, (product.a, product.b)), product.precision, one.dtype
-        return product.row_axis, product.column_axis, product.groups, *types
+        return product.row_axis, product.column_axis, product.groups, product.pairing, *types
 
     if (
         any(one.later or one.product.scatters or _ragged(one) is Ragged.DEPTH for one in (wanted, *products))

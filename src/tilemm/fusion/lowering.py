@@ -10,6 +10,7 @@ from tilemm.errors import TraceError
 from tilemm.fusion import views
 from tilemm.fusion.emitter import Emitter, Term
 from tilemm.fusion.formula import Step
+from tilemm.fusion.pairings import Pairwise
 from tilemm.fusion.views import Access, Misfit, View
 from tilemm.ir import primitives
 from tilemm.ir.dtypes import INT64, DType
@@ -66,6 +67,7 @@ LOWERINGS: dict[type[Primitive], Lowering] = {
     primitives.Matmul: _ZEROS,
     primitives.Gram: _ZEROS,
     primitives.Symmetric: _ZEROS,
+    Pairwise: _ZEROS,
     **dict.fromkeys((primitives.GroupedMatmul, primitives.GroupedGram, primitives.Gathering), _ZEROS),
     primitives.Sorted: _ZEROS,
     primitives.Top: _ZEROS,

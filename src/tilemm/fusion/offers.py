@@ -11,6 +11,7 @@ from tilemm.fusion.chain import Gather, Groups, Ragged, TileProduct
 from tilemm.fusion.emitter import Term
 from tilemm.fusion.jobs import Job, Jobs
 from tilemm.fusion.lowering import expand
+from tilemm.fusion.pairings import Pairwise
 from tilemm.fusion.progress import Progress
 from tilemm.fusion.views import Access, Misfit, View, Walk
 from tilemm.ir.dtypes import DType
@@ -160,6 +161,8 @@ def _product(jobs: Jobs, term: Term, fusion_axes: int) -> TileProduct:
         b_view = (*views.broadcast(tuple(batch), b_shape[:-2]), *summed, *column)
     a, b = jobs.operand(position, 0, a_view), jobs.operand(position, 1, b_view)
     product = TileProduct(a, b, depth, row[0].axis if row else None, column[0].axis if column else None, op.precision)
+    if isinstance(op, Pairwise):
+        return product._replace(pairing=op.pairing)
     if isinstance(op, Symmetric) and all(x == views.along(x.axis or 0, a_shape[-2]) for x in (*row, *column)):
         return product._replace(symmetry=op.sign)
     return product

@@ -65,7 +65,7 @@ def with_streams(chain: Chain, is_split: Callable[[int, int, int], bool]) -> Cha
 
 
 def _is_plain(product: TileProduct) -> bool:
-    is_special = product.groups or product.scatters or product.a.coding or product.b.coding
+    is_special = product.groups or product.scatters or product.pairing or product.a.coding or product.b.coding
     return not is_special and len(product.depth) == 1 and product.a.dtype is product.b.dtype in _TYPES
 
 

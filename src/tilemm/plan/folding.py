@@ -155,6 +155,7 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor], p
         main |= {
             "precision": fusion.products[0].precision,
             "scatters": fusion.products[0].scatters,
+            "pairing": fusion.products[0].pairing,
             "joined": fusion.joined,
             "groups": groups,
         }

@@ -76,6 +76,7 @@ def _with_one_merging(problem: Problem, number: int) -> Problem:
         scalars=tuple(problem.scalars[n] for n in scalars),
         products=problem.products if problem.joined and used else tuple(problem.products[n] for n in used),
         joined=problem.joined if used else None,
+        pairing=problem.pairing if used else None,
         mergings=(replace(merging, reductions=tuple(range(len(merging.reductions)))),),
         symmetry=(),
     )

@@ -21,6 +21,7 @@ from tilemm.plan.joined import stays_joined, taken_apart
 from tilemm.plan.launch import Plan, PlanBuilder
 from tilemm.plan.operands import prepared, rounded_to_tf32
 from tilemm.plan.pairs import with_paired_results
+from tilemm.plan.pairwise import add_pairwise
 from tilemm.plan.partials import in_pieces
 from tilemm.plan.problem import Problem
 from tilemm.plan.scatters import add_scatter
@@ -86,6 +87,9 @@ def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Choos
         return
     if not problem.products:
         add_pointwise(builder, problem, f"{problem}, with no product")
+        return
+    if problem.pairing:
+        add_pairwise(builder, problem, options.kernel)
         return
     if problem.scatters:
         add_scatter(builder, problem)

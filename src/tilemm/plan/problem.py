@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from tilemm.fusion.chain import Gather, Groups, Joined, Ragged, Selection, Weighing
 from tilemm.fusion.formula import Formula
+from tilemm.fusion.pairings import Pairing
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import Method, Summing
 from tilemm.kernels.kernel import ceil_div
@@ -88,12 +89,13 @@ class Problem(Elementwise):
     interleaved: bool = False  # `products` has one entry, with 2 n columns: two products, column by column in turn
     split_k: SplitK = NO_SPLIT
     precision: str | None = None  # its own, which overrides the option
-    scatters: bool = False  # see fusion/chain.py, for this and the next seven
+    scatters: bool = False  # see fusion/chain.py, for this and the next eight
     joined: Joined | None = None
     only_if: Tensor | None = None
     groups: Groups[Tensor] | None = None  # they are its inner batch axis, but for ragged rows see `operand_batch`
     sorts_among: int | None = None
     selects: Selection | None = None
+    pairing: Pairing | None = None
     stream: tuple[Problem, Weighing] | None = None  # its one result stands for A
     symmetry: tuple[int, ...] = ()  # of each product, or of none
     mirrors: int = 0  # of its results, where only a triangle is computed: see triangles.py
@@ -198,6 +200,7 @@ class Problem(Elementwise):
             mergings=mergings,
             prepared_for=method,
             groups=groups,
+            pairing=self.pairing and self.pairing.swapped(),
         )
 
     def row_major(self) -> Problem:

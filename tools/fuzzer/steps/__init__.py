@@ -1,6 +1,6 @@
 """The lines of a random function. A new feature of tilemm gets a step here."""
 
-from fuzzer.steps import arranging, basics, complexes, experts, gathering, named, products, quantized, training
+from fuzzer.steps import arranging, basics, complexes, experts, gathering, named, products, quantized, streams, training
 from fuzzer.steps.table import ENDINGS, STEPS
 
 NAMES = tuple(dict.fromkeys(one.__name__ for one in (*STEPS, *ENDINGS)))
@@ -17,5 +17,6 @@ __all__ = [
     "named",
     "products",
     "quantized",
+    "streams",
     "training",
 ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from tilemm.fusion import squares
 from tilemm.fusion.rewrites.comparisons import compare_with_rounded_numbers
@@ -11,6 +11,7 @@ from tilemm.fusion.rewrites.gathers import mask_products, push_gathers
 from tilemm.fusion.rewrites.gradient_marks import drop_gradient_marks
 from tilemm.fusion.rewrites.joins import sink_joins
 from tilemm.fusion.rewrites.norms import move_row_scales
+from tilemm.fusion.rewrites.pairwise import pair_in_tiles
 from tilemm.fusion.rewrites.powers import multiply_out_powers
 from tilemm.fusion.rewrites.quantized import expand_in_chunks, expand_whole, select_parts
 from tilemm.fusion.rewrites.ranks import narrow_sorts, select_in_segments
@@ -83,6 +84,8 @@ def rewritten_for(
     for identity in _SIZED:
         if _can_apply(identity, scope.nodes):
             results = with_sized_identity(scope, results, identity)
+    if has_squares:  # last, so that no other identity takes it for a product
+        results = with_sized_identity(scope, results, partial(pair_in_tiles, most))
     return scope.finish(results), scope.shapes
 
 

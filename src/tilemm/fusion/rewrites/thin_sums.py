@@ -12,6 +12,7 @@ from functools import partial, reduce
 from typing import Any
 
 from tilemm.fusion import squares
+from tilemm.fusion.pairings import MERGES
 from tilemm.fusion.rewrites.sized import SizedIdentity, Uses, args_of, node_of
 from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import pointwise_sources, without_views
@@ -22,7 +23,6 @@ _MOST_COLUMNS = 4
 _SHORTEST_SUM = 512
 _MOST_TERMS = 8  # each is an input of the kernel, for each array
 _ELEMENTS_A_PARTIAL = 1024  # at the least, where a product's whole tile is reduced
-_PAIRWISE = {"sum": "add", "max": "maximum", "min": "minimum"}
 
 
 def for_squares_above(most: int) -> list[SizedIdentity]:
@@ -31,7 +31,7 @@ def for_squares_above(most: int) -> list[SizedIdentity]:
 
 def _write_out_short_sums(most: int, value: Any, uses: Uses) -> Any:
     op, size = node_of(value).op, math.prod(value.sizes)
-    if not isinstance(op, Reduce) or op.kind not in _PAIRWISE or len(op.axes) != 1:
+    if not isinstance(op, Reduce) or op.kind not in MERGES or len(op.axes) != 1:
         return None
     x, (axis,), nodes = args_of(value)[0], op.axes, value.scope.nodes
     if size <= max(most, _SHORTEST_SUM**2) or not 1 < x.sizes[axis] <= _MOST_TERMS or x.type_.kind is not Kind.FLOAT:
@@ -39,7 +39,7 @@ def _write_out_short_sums(most: int, value: Any, uses: Uses) -> Any:
     if any(isinstance(nodes[position].op, Product) for position in pointwise_sources(nodes, [x.node])):
         return None
     terms = (x[(*[slice(None)] * axis, slice(at, at + 1))].retyped(value.type_) for at in range(x.sizes[axis]))
-    return reduce(getattr(x.ops, _PAIRWISE[op.kind]), terms)
+    return reduce(getattr(x.ops, MERGES[op.kind]), terms)
 
 
 def _multiply_by_rows(most: int, value: Any, uses: Uses) -> Any:
@@ -76,7 +76,7 @@ def _by_rows(most: int, square: Any, thin: Any, product: Any, uses: Uses, axis: 
 
 def _reduce_rows_first(most: int, value: Any, uses: Uses) -> Any:
     op = node_of(value).op
-    if not isinstance(op, Reduce) or op.kind not in (*_PAIRWISE, "logsumexp") or math.prod(value.sizes) > 1:
+    if not isinstance(op, Reduce) or op.kind not in (*MERGES, "logsumexp") or math.prod(value.sizes) > 1:
         return None
     x, scope = args_of(value)[0], value.scope
     axes, size = [axis for axis in op.axes if x.sizes[axis] > 1], math.prod(x.sizes)

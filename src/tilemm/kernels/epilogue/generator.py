@@ -233,6 +233,8 @@ class Epilogue:
                 return f"scalar{step.detail}.value"
             case "literal":
                 return _literal(str(step.detail), step.dtype)
+            case "fma":
+                return f"fma({args})"
             case "pair":
                 return f"bit_cast<u32>(convert_pair<{step.detail}>({args}))"
             case "convert":

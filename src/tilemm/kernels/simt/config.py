@@ -113,3 +113,15 @@ class RegisterConfig(NaiveConfig):
         if self.threads > most:
             return f"it needs {self.threads} threads a block, and an SM has registers for {most} in this type"
         return None
+
+
+@dataclass(frozen=True)
+class PairwiseConfig(RegisterConfig):
+    family = "pairwise"
+    header = "simt/pairwise.cuh"
+
+    kind: str = "sum"
+
+    def instance(self, has_epilogue: bool) -> str:
+        start = {"sum": "zero", "max": "lowest", "min": "highest"}[self.kind]
+        return f"{self.struct}<Cfg, Epilogue, Pairing<inner::Epilogue, Start::{start}>>"

@@ -8,7 +8,15 @@
 
 namespace tilemm {
 
-template <class Cfg, class Epilogue>
+// The inner step of a product. pairwise.cuh has others.
+template <class T>
+struct Multiplying {
+  static constexpr bool ignores_zeros = true;  // with which a short k-block is filled up
+
+  static TM_DEVICE T step(T a, T b, T sum) { return multiply_add(a, b, sum); }
+};
+
+template <class Cfg, class Epilogue, class Inner = Multiplying<typename Epilogue::Accumulator>>
 struct RegisterGemm {
   using Params = PointerParams<Cfg, Epilogue>;
   using Accumulator = typename Epilogue::Accumulator;
@@ -53,7 +61,7 @@ struct RegisterGemm {
 #pragma unroll
       for (int i = 0; i < 8; ++i)
 #pragma unroll
-        for (int j = 0; j < 8; ++j) acc[i][j] = multiply_add(a[i / 4].at[i % 4], b[j / 4].at[j % 4], acc[i][j]);
+        for (int j = 0; j < 8; ++j) acc[i][j] = Inner::step(a[i / 4].at[i % 4], b[j / 4].at[j % 4], acc[i][j]);
     }
   };
 
@@ -72,12 +80,14 @@ struct RegisterGemm {
     Fragments fragments[2];
     fragments[0].load(buffers[0], 0, row, column);
     u32 current = 0;
+    int padding = -first_k;  // steps
     const auto all_but_last_step = [&] {
 #pragma unroll
       for (int k = 0; k < Cfg::block_k - 1; ++k) {
         fragments[(k + 1) % 2].load(buffers[current], k + 1, row, column);
-        fragments[k % 2].multiply_into(acc);
+        if (Inner::ignores_zeros || k >= padding) fragments[k % 2].multiply_into(acc);
       }
+      padding = 0;
     };
 #pragma unroll 1
     for (u32 block = 1; block < k_blocks; ++block) {
@@ -106,6 +116,10 @@ struct RegisterGemm {
     const u32 row = warp / warps_across * WarpLayout::rows, column = warp % warps_across * WarpLayout::columns;
 
     Accumulator acc[Epilogue::products][8][8] = {};
+    if constexpr (!Inner::ignores_zeros) {
+#pragma unroll
+      for (int i = 0; i < Epilogue::products * 64; ++i) acc[i / 64][i / 8 % 8][i % 8] = Inner::start();
+    }
 #pragma unroll
     for (int i = 0; i < Epilogue::products && own.has_terms(); ++i) {
       if (i > 0) ptx::sync_block();  // the first product's buffers are free
