@@ -79,7 +79,7 @@ def take_along_axis(z: Any, indices: Any, axis: int, *, out: Any = None, **optio
 def topk(z: Any, k: int, axis: int = -1, largest: bool = True, *, out: Any = None, **options: Any) -> Any:
     """The k largest or smallest along an axis, in order, as a named pair of `values` and `indices`.
 
-    NaN is the largest value, and the lowest index wins a tie. z is rounded to its type first.
+    NaN is the largest value, and the lowest index wins a tie.
     """
     return call_built_in("topk", (z, k, axis, largest), out, options)
 

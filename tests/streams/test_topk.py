@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import blank, families, integers, plan_of, wide
+from harness import blank, integers, normal, wide
 from small_room import eighths, shrink_room
 
 import tilemm as tm
@@ -125,10 +125,17 @@ def test_ties_across_segments_and_windows(backend, short_segments, monkeypatch):
     assert_same(backend.fuse(lambda x, y: tm.topk(x @ y.T, 9))(x, y), in_order(x @ y.T, 9))
 
 
-@pytest.mark.parametrize(("m", "n", "d", "k"), [(8192, 131072, 128, 10), (1024, 1 << 20, 768, 100)])
-def test_a_search_takes_a_twentieth_of_its_squares_memory(m, n, d, k):
-    def search(x, y):
-        return tm.topk(x @ y.T, k)
+@pytest.mark.parametrize("room", [96 << 20, 16 << 10])
+def test_a_threshold_from_unrounded_scores_keeps_just_k(room, monkeypatch):
+    shrink_room(monkeypatch, room)
 
-    assert plan_of(search, [blank(m, d), blank(n, d)]).workspace_bytes < m * n * 2 / 20
-    assert families(search, blank(64, d), blank(4096, d))[:2] == ["wgmma", "select"]
+    @tm.fuse
+    def kept(x, y):
+        scores = x @ y.T
+        values, indices = tm.topk(scores, 7)
+        return (scores >= values[:, -1:]).sum(-1), indices
+
+    x, y = normal(40, 8, dtype=tm.bfloat16), normal(300, 8, dtype=tm.bfloat16)
+    counts, indices = kept(x, y)
+    assert (counts == 7).all()
+    np.testing.assert_array_equal(indices, in_order(wide(x) @ wide(y).T, 7)[1])

@@ -271,7 +271,7 @@ class Jobs:
     def _place_top(self, position: int, op: Top) -> None:
         """One job writes the values and their indices."""
         node, kept = self.nodes[position], self.shapes[position][op.axis]
-        source, shape = self.nodes[node.args[0]], self.shapes[node.args[0]]
+        shape = self.shapes[node.args[0]]
         if shape[op.axis] > LONGEST_SORT and kept > MOST_SELECTED:
             raise TraceError(
                 f"{node.place}: a fused function can put {LONGEST_SORT} elements in order, or the first "
@@ -279,11 +279,11 @@ class Jobs:
                 "Use tm.topk, or sort before or after the call."
             )
         if (key := (op, node.args[0])) not in self._sorts:
-            rows = self._place_operand(node.args[0], False)
+            rows = self._place_unrounded(node.args[0])
             order = [*(axis for axis in range(len(shape)) if axis != op.axis), op.axis]
             view = [views.along(order.index(axis), size) for axis, size in enumerate(shape)]
             read, view[op.axis] = rows.access.through(tuple(view)), views.along(views.INDEXED, kept)
-            parts = (self.new_buffer(position, dtype).through(tuple(view)) for dtype in (source.dtype, INT64))
+            parts = (self.new_buffer(position, dtype).through(tuple(view)) for dtype in (read.dtype, INT64))
             maths = Maths(Formula((), ()), (read,), tuple(part._replace(indexed=kept) for part in parts), ())
             job = self._sorts[key] = self._add(None, shape, after=rows.jobs)
             selection = Selection(kept, op.descends, op.last_wins)
@@ -357,6 +357,15 @@ class Jobs:
         home = self._viewed(position, beneath, self._place_operand(beneath, False))
         assert home
         return home
+
+    def _place_unrounded(self, position: int) -> Home:
+        """All readers of a computed value then see the same bits, as in `z >= topk(z).values[:, -1:]` they must."""
+        base = without_views(self.nodes, position)
+        if isinstance(self.nodes[base].op, Array | Convert):
+            return self._place_operand(position, False)
+        self._place_sorted(base)
+        self.require(base)
+        return self._viewed(position, base, self.required[base]) or self._place_table(position)
 
     def _place_table(self, position: int) -> Home:
         if home := self._view_of_an_array(position):

@@ -20,7 +20,7 @@ def most_elements(nodes: Sequence[Node], shapes: Sequence[Shape], results: Itera
     for node, shape in zip(nodes, shapes, strict=True):
         if isinstance(node.op, Top) and not isinstance(nodes[without_views(nodes, node.args[0])].op, Array):
             size = math.prod(shapes[node.args[0]])
-            if size * nodes[node.args[0]].dtype.size > CHUNK_BYTES and size > _RATIO * math.prod(shape):
+            if size * nodes[node.args[0]].dtype.compute.size > CHUNK_BYTES and size > _RATIO * math.prod(shape):
                 most = min(most, size - 1)
     return most
 

@@ -105,8 +105,7 @@ class Allowance:
         if isinstance(op, Take):
             return bounds.taken(op, *args)
         if isinstance(op, Top):
-            keys = self._converted(args[0], self._type(self._nodes[node.args[0]]))
-            return bounds.ranked(op, keys, gives_values=len(node.args) > 1)
+            return bounds.ranked(op, args[0], gives_values=len(node.args) > 1)
         if isinstance(op, Sorted):
             return Bounded(op.numpy(args[0].value, np.empty(self._sample.shape(node.args[1]))))
         if isinstance(op, Dispatch | Combine):

@@ -3,4 +3,4 @@
 Each suite is a module here with a list `WORKLOADS`. All of them need torch, so they are imported on demand.
 """
 
-SUITES = ("layers", "models", "experts", "quantised", "science")
+SUITES = ("layers", "models", "experts", "quantised", "science", "streams")

@@ -23,8 +23,7 @@ LONGEST_SORT, MOST_SELECTED = 4096, 2048  # a kernel keeps its candidates in sha
 class Top(Primitive):
     """The indices of the first `count` elements of a stable sort, or of all. NaN is the largest value.
 
-    It orders its argument as that is stored, and so rounded. With a second argument, which is that node of indices, it
-    gives the values.
+    With a second argument, which is that node of indices, it gives the values.
     """
 
     name, arity, sums = "top", (1, 2), True
