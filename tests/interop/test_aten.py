@@ -79,7 +79,7 @@ def test_nan_is_the_largest_and_ties_keep_their_order(descending):
         (lambda x: x + torch.randn(x.shape[0], 6), "random numbers"),
         (lambda x: x[x > 0], "shape depends on values. Use tm.where"),
         (lambda x: x if x.is_contiguous() else -x, r"Call \.contiguous\(\)"),
-        (lambda x: x.repeat(1, 1000).topk(2), "4096 elements"),
+        (lambda x: x.repeat(1, 1000).sort(), "4096 elements"),
         (lambda x: torch.distributions.Normal(x, 1.0, validate_args=True).log_prob(x), "validate_args=False"),
     ],
 )
