@@ -7,13 +7,19 @@ python tools/bench_side_by_side.py /tmp/tuning models:1,3 --layers 2 --profile  
 from __future__ import annotations
 
 import argparse
+import gc
 import multiprocessing
+import pkgutil
+import random
 import subprocess
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.connection import Connection
+from multiprocessing.synchronize import Lock
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -24,11 +30,14 @@ from tilemm.backends.cuda import driver
 from tilemm.backends.cuda.graphs import Stream
 from tilemm.bench import device_arrays, on_gpu, programs, report, suites, workloads
 from tilemm.bench.machine import describe_machine
-from tilemm.bench.results import Results, Row
+from tilemm.bench.results import OUT_OF_MEMORY, Results, Row
 
 TASKS = suites.SUITES | {"programs": programs.LAYERS}
-RACES = "on_gpu.race", "programs.race", "workloads.meters.race", "workloads.model_contest.race"
-READY = "ready"
+# Where a row waits until the card is its own. An eager model can take half of the memory, so that is before its check.
+GATES = "on_gpu.race", "programs.race", "workloads.meters.race", "workloads.model_contest.checked"
+HUNGRY = "workloads.model_contest._step", "workloads.contest._second_call", "workloads.checks.compare"
+READY, TRIES = "ready", 20
+PROCESSES = multiprocessing.get_context("spawn")
 
 
 @dataclass(frozen=True)
@@ -63,49 +72,76 @@ def row_count(suite: str) -> int:
     return len(Suite(suite, "cuda").workloads())
 
 
-def work(job: Job, parent: Connection) -> None:
-    """Stops before the first race, until the card is this process's alone."""
-    waits = [True]
+def free_memory() -> None:
+    import torch
 
-    def gated(race: Callable[..., Any]) -> Callable[..., Any]:
-        def wait_and_race(*args: Any, **options: Any) -> Any:
-            if waits and waits.pop():
-                if job.suite in workloads.SUITES:
-                    import torch
+    gc.collect()
+    torch.cuda.empty_cache()
 
-                    torch.cuda.empty_cache()
-                parent.send(READY)
-                parent.recv()
-            return race(*args, **options)
 
-        return wait_and_race
+def work(job: Job, parent: Connection, lock: Lock) -> None:
+    """Stops at the first gate. Before it, the rows take turns at what needs much memory."""
+    is_alone, uses_torch = False, job.suite in workloads.SUITES
 
+    def gated(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        nonlocal is_alone
+        if not is_alone:
+            if uses_torch:
+                free_memory()
+            parent.send(READY)
+            is_alone = parent.recv()
+        return call(*args, **options)
+
+    def in_turn(call: Callable[..., Any], *args: Any) -> Any:
+        with lock:
+            found = call(*args)
+            free_memory()
+        return found
+
+    def patient(call: Callable[..., Any], *args: Any) -> Any:
+        from tilemm.bench.workloads.contest import cause_of
+
+        for _ in range(0 if is_alone else TRIES):
+            try:
+                return call(*args)
+            except Exception as error:
+                if cause_of(error) != OUT_OF_MEMORY:
+                    raise
+            free_memory()
+            time.sleep(random.random())
+        return call(*args)
+
+    wrappers = dict.fromkeys(GATES if uses_torch else GATES[:2], gated)
+    if uses_torch:
+        wrappers["workloads.checks.reference"] = lambda call, *args: in_turn(patient, call, *args)
+        wrappers |= dict.fromkeys(HUNGRY, patient)
     with ExitStack() as patches:
-        for name in RACES if job.suite in workloads.SUITES else RACES[:2]:
-            place = patch(f"tilemm.bench.{name}")
-            patches.enter_context(patch(f"tilemm.bench.{name}", gated(place.get_original()[0])))
+        for name, wrapper in wrappers.items():
+            place = f"tilemm.bench.{name}"
+            patches.enter_context(patch(place, partial(wrapper, pkgutil.resolve_name(place))))
         parent.send(job.run())
 
 
 class Worker:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, lock: Lock, seconds: float, job: Job) -> None:
         """Returns when the row is ready to be timed, or has ended."""
-        context = multiprocessing.get_context("spawn")
-        self.job, (self._pipe, theirs) = job, context.Pipe()
-        self._process = context.Process(target=work, args=(job, theirs))
+        self.job, self._seconds, (self._pipe, theirs) = job, seconds, PROCESSES.Pipe()
+        self._process = PROCESSES.Process(target=work, args=(job, theirs, lock))
         self._process.start()
         theirs.close()
         self._message = self._receive()
 
     def _receive(self) -> Any:
         with suppress(EOFError):
-            return self._pipe.recv()
-        print(f"Row {self.job.number + 1} of {self.job.suite} died.", flush=True)
+            if self._pipe.poll(self._seconds):
+                return self._pipe.recv()
+        self._process.kill()
+        print(f"Row {self.job.number + 1} of {self.job.suite} died or hung.", flush=True)
         return []
 
     def rows(self) -> list[Row]:
         if self._message == READY:
-            self._pipe.send(None)
+            self._pipe.send(True)
             self._message = self._receive()
         self._process.kill()  # leaving politely takes seconds
         self._process.join()
@@ -120,6 +156,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="of each model")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--before-timing", metavar="COMMAND", help="such as one that waits for other users of the card")
+    parser.add_argument("--timeout", type=float, default=600, help="the seconds after which a row counts as hung")
     asked = parser.parse_args()
 
     jobs = []
@@ -127,7 +164,7 @@ def main() -> None:
         numbers = [int(row) - 1 for row in rows.split(",")] if rows else range(row_count(suite))
         jobs += [Job(suite, number, asked.layers, asked.profile) for number in numbers]
     with ThreadPoolExecutor(asked.at_once) as pool:
-        workers = list(pool.map(Worker, jobs))
+        workers = list(pool.map(partial(Worker, PROCESSES.Lock(), asked.timeout), jobs))
     if asked.before_timing:
         subprocess.run(asked.before_timing, shell=True, check=True)
 

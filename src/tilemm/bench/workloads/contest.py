@@ -84,13 +84,17 @@ def _checked(
 ) -> Run:
     meter.release()
     try:
-        _poison(inputs.run(function))
-        results, peak_bytes = meter.with_peak_bytes(partial(inputs.run, function))
+        results, peak_bytes = _second_call(meter, partial(inputs.run, function))
         found = checks.compare(results, expected, workload.eps)
     except Exception as error:
         return Run(failure=cause_of(error))
     failure = None if found.share_of_bound <= lenience else f"wrong, by {found.share_of_bound:.3g} times the bound"
     return Run(peak_bytes, found.relative_error if math.isfinite(found.relative_error) else None, failure)
+
+
+def _second_call(meter: HostMeter, call: Callable[[], list[Tensor]]) -> tuple[list[Tensor], int | None]:
+    _poison(call())
+    return meter.with_peak_bytes(call)
 
 
 def _poison(results: list[Tensor]) -> None:

@@ -31,7 +31,9 @@ def run_model(row: Model, meter: HostMeter, peers: Sequence[str], profile: bool)
     try:
         torch.compiler.reset()
         steps = steps_of(row, meter)
+        seconds = {name: first_call(steps[name], meter) for name in [OURS, *peers] if name != EAGER}
         runs = checked(steps, [OURS, *peers], meter)
+        runs = {name: replace(run, first_call_seconds=seconds.get(name)) for name, run in runs.items()}
         right = {name: steps[name] for name, run in runs.items() if not run.failure}
         times = race(right, meter) if OURS in right and meter.device != "emulator" else {}
         for name, step in right.items() if profile else ():
@@ -70,6 +72,18 @@ def _step(built: Built, form: Any, trains: bool) -> list[Tensor]:
     return [result.detach(), *(torch.autograd.grad(result, weights, materialize_grads=True) if trains else ())]
 
 
+def first_call(step: Step, meter: HostMeter) -> float | None:
+    """The seconds of the call that compiles. One that fails will fail again in the check, which records the cause."""
+    meter.release()
+    start = time.perf_counter()
+    try:
+        step()
+        meter.wait()
+    except Exception:
+        return None
+    return time.perf_counter() - start
+
+
 def checked(steps: dict[str, Step], names: Sequence[str], meter: HostMeter) -> dict[str, Run]:
     expected = steps[EAGER]()
     allowed = [_ROUNDING + _TIMES_THE_CHANCE * chance for chance in _errors(steps[EAGER](), expected)]
@@ -77,10 +91,7 @@ def checked(steps: dict[str, Step], names: Sequence[str], meter: HostMeter) -> d
     for name in names:
         meter.release()
         try:
-            start = time.perf_counter()
             steps[name]()
-            meter.wait()
-            seconds = time.perf_counter() - start
             results, peak_bytes = meter.with_peak_bytes(steps[name])
             errors = _errors(results, expected)
             del results
@@ -89,7 +100,7 @@ def checked(steps: dict[str, Step], names: Sequence[str], meter: HostMeter) -> d
             continue
         is_right = all(error <= bound for error, bound in zip(errors, allowed, strict=True))
         failure = None if is_right else f"wrong: it differs from eager torch by {max(errors):.3g}"
-        runs[name] = Run(peak_bytes, max(errors) if is_right else None, failure, first_call_seconds=seconds)
+        runs[name] = Run(peak_bytes, max(errors) if is_right else None, failure)
     return runs
 
 
