@@ -9,13 +9,17 @@ from typing import Any
 from unittest import mock
 
 from tilemm.autodiff import saved_softmax
-from tilemm.fusion import chunks, rewrites, squares, streams
+from tilemm.fusion import chunks, rewrites, searches, squares, streams
 from tilemm.fusion.rewrites import pairwise, ranks, thin_sums
 from tilemm.fusion.rewrites.sized import SizedIdentity, with_sized_identity
 from tilemm.plan import partials
 
 # Each is taken where its function gives something other than None.
-_FUNCTIONS = {"saved softmax": (saved_softmax.SavedSoftmax, "operand_gradients"), "chunks": (chunks, "_restricted")}
+_FUNCTIONS = {
+    "saved softmax": (saved_softmax.SavedSoftmax, "operand_gradients"),
+    "chunks": (chunks, "_restricted"),
+    "search": (searches, "_sieving"),
+}
 _IDENTITIES: dict[SizedIdentity, str] = {
     rewrites.push_gathers: "moved gather",
     rewrites.move_row_scales: "moved norm",
@@ -66,6 +70,8 @@ def _for_small_squares(rng: random.Random, elements: int) -> list[tuple[Any, str
         (streams, "_FEWEST_ROWS", 2),
         (thin_sums, "_SHORTEST_SUM", 8),
         (pairwise, "FEWEST_ROWS", 2),
+        (searches, "FEWEST_ROWS", 2),
+        (searches, "_FEWEST_CHUNKS", 1),
         (ranks, "SHORTEST_SEGMENT", 16),
         (ranks, "_SEGMENT_FOR_EACH", 2),
     ]

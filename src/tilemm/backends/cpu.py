@@ -19,6 +19,7 @@ from tilemm.fusion.chain import Chain, Ragged, Selection
 from tilemm.fusion.formula import Formula
 from tilemm.fusion.pairings import Pairing
 from tilemm.fusion.recomputing import within_bounds
+from tilemm.fusion.searches import with_searches
 from tilemm.ir.dtypes import BOOL, DType, Kind
 from tilemm.ir.ops import OPS
 from tilemm.ir.primitives.gathers import is_inside
@@ -43,7 +44,7 @@ class CpuBackend:
                 f"kernel={options.kernel.kernel!r} chooses a GPU kernel, but this call runs on the CPU. "
                 "Add device='cuda' or device='emulator', or leave kernel out."
             )
-        return CpuExecutable(list(fold(within_bounds(chain), layouts)), options)
+        return CpuExecutable(list(fold(within_bounds(with_searches(chain, sieves=False)), layouts)), options)
 
     def explain(self, chain: Chain, layouts: Sequence[Layout], options: Options) -> str:
         lines = ["On the CPU, since that is where the arrays are or what was asked for"]
@@ -143,10 +144,16 @@ def _sort(problem: Problem, experts: int, addresses: Sequence[int]) -> None:
 def _select(problem: Problem, selection: Selection, addresses: Sequence[int]) -> None:
     rows = _view(problem.inputs[0], problem.sizes, addresses)
     results = [_view(result, (*problem.sizes[:3], 1), addresses)[:, :, :, 0] for result in problem.results]
+    columns = selection.first + np.arange(problem.n)
     for part in _blocks(_whole(problem.sizes[:3]), (1, 1, max(1, _EPILOGUE_ELEMENTS // problem.n))):
-        indices = first_in_order(rows[part], selection.kept, selection.descends, selection.last_wins)
+        own = {"values": rows[part], "indices": np.broadcast_to(columns, rows[part].shape)}
+        if selection.first:  # equal values must be in the order of their indices
+            in_order = (..., slice(None, None, -1 if selection.last_wins else 1))
+            pairs = zip(own.items(), results, strict=True)
+            own = {name: np.concatenate([so_far[part][in_order], new], -1) for (name, new), so_far in pairs}
+        winners = first_in_order(own["values"], selection.kept, selection.descends, selection.last_wins)
         for name, result in zip(selection.parts, results, strict=True):
-            result[part] = indices if name == "indices" else np.take_along_axis(rows[part], indices, -1)
+            result[part] = np.take_along_axis(own[name], winners, -1)
 
 
 class _Maths:

@@ -88,6 +88,7 @@ class Selection(NamedTuple):
     descends: bool
     last_wins: bool
     parts: tuple[str, ...] = ("values", "indices")  # that its outputs have
+    first: int = 0  # its input starts at this column, and its outputs hold the winners of those before: see searches.py
 
 
 class Maths(NamedTuple):

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from tilemm.ir.dtypes import DType
 from tilemm.ir.ops import OPS, Rule
 
+SIEVE_COLUMNS = 64  # that share a flag: see searches.py
+
 
 class Step(NamedTuple):
     """`op` is an entry of the op table, or one of:
@@ -63,6 +65,7 @@ class Formula:
     reductions: tuple[Reduced, ...] = ()
     fast: bool = False  # all that comes of it is short enough to hide the error of the approximate instructions
     exact: bool = False  # it uses none of them, since a copy of it with other outputs must give the same bits
+    sieves: bool = False  # its second output says whether the first must be stored: see kernels/epilogue/sieve.cuh
 
     @staticmethod
     def product_alone(accumulator_type: DType) -> Formula:
@@ -118,7 +121,7 @@ class Formula:
         steps = (change(step._replace(args=tuple(arg + count for arg in step.args))) for step in self.steps)
         outputs = tuple(output._replace(step=output.step + count) for output in self.outputs)
         reductions = tuple(reduction._replace(step=reduction.step + count) for reduction in self.reductions)
-        return Formula((*first, *steps), outputs, reductions, self.fast, self.exact)
+        return replace(self, steps=(*first, *steps), outputs=outputs, reductions=reductions)
 
     def only(self, outputs: Sequence[int], reductions: Sequence[int]) -> Pruned:
         """With these of its outputs and reductions, and the steps that they need."""

@@ -21,7 +21,6 @@ from tilemm.fusion.windows import Box
 from tilemm.ir.dtypes import BOOL, INT64
 from tilemm.ir.shapes import Shape
 
-_TILE = 256  # windows start on multiples of it, while they are longer
 _NEGLIGIBLE = 16  # a square that takes less than one part in so many of the room stays whole
 
 
@@ -134,7 +133,7 @@ class _Recomputing:
             return *self._costs(reader, smaller), smaller
 
         while held > squares.CHUNK_BYTES:
-            options = [resized(axis, _halved(shape[axis])) for axis in free if resized(axis, 1)[1] < held]
+            options = [resized(axis, windows.halved(shape[axis])) for axis in free if resized(axis, 1)[1] < held]
             if not options:
                 raise _TooLarge({access.buffer for access in reader.reads})
             _, held, shape = min(options)
@@ -215,11 +214,6 @@ def _counted_from(indices: Access, rows: range, size: int) -> Formula:
         Step("where", (8, 3, 9), INT64),
     )
     return Formula(steps, (Output(len(steps) - 1, INT64),))
-
-
-def _halved(size: int) -> int:
-    half = -(-size // 2)
-    return half + -half % _TILE if size > _TILE else half
 
 
 def _repeatable(fusion: Fusion) -> Fusion:

@@ -12,10 +12,16 @@ from tilemm.fusion.views import Access, Walk
 from tilemm.ir.shapes import Shape
 
 Box = tuple[range, ...]  # one for each axis, of a fusion or of a buffer
+_TILE = 256  # windows start on multiples of it, while they are longer
 
 
 def whole(shape: Shape) -> Box:
     return tuple(map(range, shape))
+
+
+def halved(size: int) -> int:
+    half = -(-size // 2)
+    return half + -half % _TILE if size > _TILE else half
 
 
 def free_axes(fusion: Fusion) -> list[int]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from tilemm.fusion.windows import halved
 from tilemm.ir.reductions import REDUCTIONS
 from tilemm.kernels.kernel import ceil_div
 from tilemm.plan.problem import Merging, Problem, Problemlike
@@ -15,7 +16,6 @@ from tilemm.plan.tensors import Tensor
 PARTIAL_BYTES = 160 << 20  # with the chunks of fusion/squares.py, 256 MiB
 _OPERAND_MULTIPLE = 2  # partials within so many times the operands stay whole, as do a language model's loss's
 _SMALLEST_PART = (1, 1, 4, 32)  # that any kernel reduces to one partial
-_TILE = 256
 _ROWS, _COLUMNS = 2, 3
 
 
@@ -40,8 +40,7 @@ def _cut(problem: Problem, axis: int, workspace_of: Callable[[Problem], int]) ->
     size = step = problem.sizes[axis]
     needed = workspace_of(problem)
     while step > 1 and needed > PARTIAL_BYTES:
-        half = ceil_div(step, 2)
-        step = half + -half % _TILE if step > _TILE else half
+        step = halved(step)
         piece = _piece(problem, axis, 0, step)
         needed = min(_most_bytes(piece), workspace_of(piece))
     for start in range(0, size, step):

@@ -9,6 +9,7 @@ from functools import partial
 from tilemm.errors import ShapeError
 from tilemm.fusion.chain import Chain
 from tilemm.fusion.recomputing import within_bounds
+from tilemm.fusion.searches import with_searches
 from tilemm.fusion.streams import with_streams
 from tilemm.options import Options
 from tilemm.plan import ladder
@@ -66,7 +67,7 @@ def plan(
 
     if can_stream(target, options):
         chain = with_streams(chain, lambda *sizes: splits_for(target, *sizes) > 1)
-    for problem, temporaries in fold(within_bounds(chain), layouts):
+    for problem, temporaries in fold(within_bounds(with_searches(chain, sieves=True)), layouts):
         if not (options.batch_invariant and problem.mergings):  # the layouts at M = 1 must not change the order
             problem = problem.row_major()
         for piece in in_pieces(with_paired_results(problem), workspace_of):

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from tilemm.fusion.formula import SIEVE_COLUMNS
 from tilemm.kernels.auxiliary.config import SelectConfig
 from tilemm.kernels.auxiliary.params import SelectParams
-from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel
+from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, ceil_div
 from tilemm.plan.launch import Launch, PlanBuilder
 from tilemm.plan.parameters import matrix, pack, tile_order
 from tilemm.plan.problem import Problem
 
 _FEWEST_HELD = 48  # a warp sorts 64 candidates in the time that it takes for fewer
+_GROUP_BYTES = 4
 
 
 def add_selection(builder: PlanBuilder, problem: Problem) -> None:
     assert problem.selects
-    (rows,), (count, descends, last_wins, parts) = problem.inputs, problem.selects
+    (rows, *flags), (count, descends, last_wins, parts, first) = problem.inputs, problem.selects
     width = VECTOR_BYTES // rows.dtype.size
     config = SelectConfig(rows.dtype, width if problem.n % width == 0 and rows.has_aligned_rows(problem.n) else 1)
     most_held = max(_FEWEST_HELD, 3 << (count - 1).bit_length() >> 1)  # so that most sorts are of twice the count
@@ -24,9 +26,11 @@ def add_selection(builder: PlanBuilder, problem: Problem) -> None:
         if result.indexed
     }
     order = tile_order(problem.batch, problem.m, 1, (1, 1), band=1)
-    arrays = matrix(rows), matrix(results.get("values")), matrix(results.get("indices"))
-    params = SelectParams(*arrays, order, problem.n, count, most_held, descends, last_wins)
-    shared_bytes = min(problem.n, most_held + WARP_SIZE * config.width) * config.candidate_bytes
+    arrays = map(matrix, (rows, flags[0] if flags else None, results.get("values"), results.get("indices")))
+    capacity = min(problem.n + (count if first else 0), most_held + WARP_SIZE * config.width)
+    params = SelectParams(*arrays, order, first, problem.n, count, most_held, capacity, descends, last_wins)
+    shared_bytes = capacity * config.candidate_bytes + len(flags) * ceil_div(problem.n, SIEVE_COLUMNS) * _GROUP_BYTES
     why = f"the {count} {'largest' if descends else 'smallest'} of each row of {problem}"
+    why += ", and of the winners so far" if first else ""
     kernel = Kernel(config, None, builder.target.generation)
     builder.launches.append(Launch(kernel, order.count, pack(params), why, shared_bytes))

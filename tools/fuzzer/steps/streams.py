@@ -45,6 +45,16 @@ def top_k(draft: Draft, x: str) -> None:
 
 
 @step
+def search(draft: Draft, x: str) -> None:
+    """x has the queries, and the rows of scores are long enough for several chunks."""
+    rng, (*_, depth) = draft.rng, _matrices_of_floats(draft, x)
+    keys = draft.array(rng.choice((900, 2500, 4099)), depth, depth=depth)
+    draft.know(top=top)
+    both = f"top({as_operand(draft, x, keys)} @ {keys}.mT, {rng.choice((1, 5, 33))}, -1, {rng.random() < 0.5})"
+    draft.let(f"(lambda values, indices: values + indices % 3)(*{both})")
+
+
+@step
 def back_to_back(draft: Draft, x: str) -> None:
     """x has the queries."""
     rng, (*batch, _, depth) = draft.rng, _matrices_of_floats(draft, x)

@@ -10,7 +10,10 @@ from dataclasses import replace
 from typing import Any
 
 from tilemm.fusion.rewrites.sized import Uses, args_of, node_of
-from tilemm.ir.primitives import Assemble, Index, Take, Top
+from tilemm.fusion.searches import chunk_shape
+from tilemm.ir.graph import pointwise_sources, without_views
+from tilemm.ir.primitives import Assemble, Index, Matmul, Product, Take, Top
+from tilemm.ir.primitives.quantized import Dequantize
 from tilemm.ir.primitives.ranks import LONGEST_SORT, MOST_SELECTED
 from tilemm.ir.subscripts import WHOLE
 
@@ -57,7 +60,7 @@ def select_in_segments(value: Any, uses: Uses) -> Any:
     x, axis, count = args_of(value)[0], top.axis, top.count
     length = max(SHORTEST_SEGMENT, _SEGMENT_FOR_EACH << (count - 1).bit_length())
     segments, left = divmod(x.sizes[axis], length)
-    if segments < 2 or top.last_wins:
+    if segments < 2 or top.last_wins or _suits_a_search(x, top):
         return None
 
     def resized(*sizes: int) -> tuple[int, ...]:
@@ -72,6 +75,18 @@ def select_in_segments(value: Any, uses: Uses) -> Any:
     if len(args_of(value)) > 1:
         return values
     return best[1].sibling(Take(axis), best[1], places) + places // count * length
+
+
+def _suits_a_search(x: Any, top: Top) -> bool:
+    """See fusion/searches.py, which cannot cut groups or a quantised operand."""
+    nodes, rows = x.scope.nodes, (size for axis, size in enumerate(x.sizes) if axis != top.axis)
+    behind = [nodes[position] for position in pointwise_sources(nodes, [x.node])]
+    products = [node for node in behind if isinstance(node.op, Product)]
+    operands = (nodes[without_views(nodes, arg)].op for node in products for arg in node.args)
+    is_plain = not any(isinstance(op, Dequantize) for op in operands) and all(type(n.op) is Matmul for n in products)
+    assert top.count
+    chunk = chunk_shape((*rows, x.sizes[top.axis]), top.count, x.type_.compute.size)
+    return bool(products and is_plain and chunk)
 
 
 def _along(x: Any, axis: int, entry: slice) -> Any:

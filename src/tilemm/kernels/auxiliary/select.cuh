@@ -2,7 +2,9 @@
 //
 // The warp reads its row once. An element that beats the k-th best so far joins the candidates in shared memory. When
 // those grow too many they are sorted, and all but k are dropped. No two compare equal, since the index breaks ties.
+// In a search it starts from the winners so far, and reads only the flagged groups: see epilogue/sieve.cuh.
 #pragma once
+#include "epilogue/sieve.cuh"
 #include "common/tile_order.cuh"
 
 namespace tilemm {
@@ -55,37 +57,77 @@ struct Select {
       }
   }
 
+  // Appends the values of the lanes that are `joining` to a list, and returns how many those are.
+  template <class Value>
+  static TM_DEVICE u32 append(Value* end, Value own, bool is_joining) {
+    const u32 lane = ptx::lane_index(), joining = ptx::ballot(is_joining);
+    if (!joining) return 0;
+    if (is_joining) ptx::store_shared(end + count_bits(joining & ((1u << lane) - 1)), own);
+    return count_bits(joining);
+  }
+
+  // Lists the groups whose flags are raised, and lowers those. A search's first chunk has all its groups.
+  static TM_DEVICE u32 list_groups(u32* groups, const Params& p, Tile tile) {
+    u32* const flags = reinterpret_cast<u32*>(p.flags.at(tile.batch, tile.row, 0));
+    const u32 count = (p.length + kSieveColumns - 1) / kSieveColumns;
+    u32 listed = 0;
+    for (u32 first = 0; first < count; first += 4 * kWarpSize) {
+      const u32 own = first + 4 * ptx::lane_index();
+      const u32 four = own >= count ? 0 : p.first ? ptx::load_global(flags + own / 4) : ~0u;
+      if (four) ptx::store_global(flags + own / 4, 0u);
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) listed += append(groups + listed, own + i, four >> 8 * i & 1);
+    }
+    ptx::sync_warp();
+    return listed;
+  }
+
+  // A candidate's place counts the winners so far, in the order of their indices among equals, and then the columns.
+  static TM_DEVICE u32 earlier(const Params& p) { return p.first ? p.count : 0; }
+  static TM_DEVICE u32 place_of_rank(const Params& p, u32 rank) { return p.last_wins ? p.count - 1 - rank : rank; }
+  static TM_DEVICE u32 tie_mask(const Params& p) { return p.last_wins ? 0x80000000 : 0xffffffff; }
+  static TM_DEVICE Key key_in_order(const Params& p, T element) { return key_of(element) ^ (p.descends ? 0 : ~Key(0)); }
+
   static TM_DEVICE void run(const Params& p) {
     Candidate* const candidates = reinterpret_cast<Candidate*>(ptx::shared_memory());
+    u32* const groups = reinterpret_cast<u32*>(candidates + p.capacity);
     const Tile tile = begin_block(p.order);
-    const u32 lane = ptx::lane_index(), tie_mask = p.last_wins ? 0x80000000 : 0xffffffff;
-    const Key key_mask = p.descends ? 0 : ~Key(0);
-    Candidate bar{0, 0};  // that a new one must beat. An index is under 2^31, so no tie is 0.
-    u32 held = 0;
+    const u32 lane = ptx::lane_index(), length = p.flags.data ? list_groups(groups, p, tile) * kSieveColumns : p.length;
+    if (!length) return;
+
+    u32 held = earlier(p);
+    for (u32 rank = lane; rank < held; rank += kWarpSize) {
+      const Key key = key_in_order(p, p.values.load(tile.batch, tile.row, rank));
+      ptx::store_shared(candidates + rank, Candidate{key, place_of_rank(p, rank) ^ tie_mask(p)});
+    }
+    ptx::sync_warp();
+    // That a new one must beat. A place is under 2^31, so no tie is 0.
+    Candidate bar = held ? ptx::load_shared(candidates + held - 1) : Candidate{0, 0};
 
 #pragma unroll 1
-    for (u32 first = 0; first < p.length; first += kLoads * kWarpSize * kWidth) {
-      const auto column_of = [&](int load) { return first + (load * kWarpSize + lane) * kWidth; };
+    for (u32 first = 0; first < length; first += kLoads * kWarpSize * kWidth) {
+      u32 columns[kLoads];
       Vector<T, kWidth> runs[kLoads];
 #pragma unroll
       for (int load = 0; load < kLoads; ++load) {
-        const T* run = p.rows.at(tile.batch, tile.row, smaller(column_of(load), p.length - kWidth));
+        const u32 at = first + (load * kWarpSize + lane) * kWidth;
+        columns[load] = at < length ? at : p.length;
+        if (p.flags.data && at < length)
+          columns[load] = ptx::load_shared(groups + at / kSieveColumns) * kSieveColumns + at % kSieveColumns;
+        const T* run = p.rows.at(tile.batch, tile.row, smaller(columns[load], p.length - kWidth));
         runs[load] = ptx::load_global(reinterpret_cast<const Vector<T, kWidth>*>(run));
       }
 #pragma unroll
       for (int load = 0; load < kLoads; ++load) {
-        const bool exists = column_of(load) < p.length;
+        const bool exists = columns[load] < p.length;
         Key keys[kWidth], best = 0;
 #pragma unroll
-        for (int i = 0; i < kWidth; ++i) best = larger(best, keys[i] = key_of(runs[load].at[i]) ^ key_mask);
+        for (int i = 0; i < kWidth; ++i) best = larger(best, keys[i] = key_in_order(p, runs[load].at[i]));
         if (!ptx::ballot(exists && best >= bar.key)) continue;
 #pragma unroll
         for (int i = 0; i < kWidth; ++i) {
-          const Candidate own{keys[i], (column_of(load) + i) ^ tie_mask};
-          const u32 joining = ptx::ballot(exists && own.beats(bar));
-          if (!joining) continue;
-          if (joining >> lane & 1) ptx::store_shared(candidates + held + count_bits(joining & ((1u << lane) - 1)), own);
-          held += count_bits(joining);
+          const Candidate own{keys[i], (earlier(p) + columns[load] + i) ^ tie_mask(p)};
+          held += append(candidates + held, own, exists && own.beats(bar));
         }
         if (held > p.most_held) {
           sort(candidates, held);
@@ -94,13 +136,22 @@ struct Select {
         }
       }
     }
-
     sort(candidates, held);
-    for (u32 rank = lane; rank < p.count; rank += kWarpSize) {
-      const u32 index = u32(ptx::load_shared(candidates + rank).tie) ^ tie_mask;
-      const T value = p.rows.load(tile.batch, tile.row, index);
-      if (p.values.data) ptx::store_global(p.values.at(tile.batch, tile.row, rank), value);
-      if (p.indices.data) ptx::store_global(p.indices.at(tile.batch, tile.row, rank), i64(index));
+    store_winners(candidates, p, tile);
+  }
+
+  // From the last rank up, since an earlier winner can only move down.
+  static TM_DEVICE void store_winners(const Candidate* candidates, const Params& p, Tile tile) {
+    for (u32 step = (p.count + kWarpSize - 1) / kWarpSize; step-- > 0;) {
+      const u32 rank = step * kWarpSize + ptx::lane_index();
+      const u32 place = u32(ptx::load_shared(candidates + smaller(rank, p.count - 1)).tie) ^ tie_mask(p);
+      const bool is_new = place >= earlier(p);
+      const u32 at = is_new ? place - earlier(p) : place_of_rank(p, place);
+      const T value = is_new ? p.rows.load(tile.batch, tile.row, at) : p.values.load(tile.batch, tile.row, at);
+      const i64 index = is_new ? i64(p.first + at) : p.indices.load(tile.batch, tile.row, at);
+      ptx::sync_warp();
+      if (rank < p.count && p.values.data) ptx::store_global(p.values.at(tile.batch, tile.row, rank), value);
+      if (rank < p.count && p.indices.data) ptx::store_global(p.indices.at(tile.batch, tile.row, rank), index);
     }
   }
 };

@@ -79,7 +79,9 @@ struct TableInRuns : Table<T> {
 
 // A result. One store can hold `Width` neighbours of a row.
 template <class T, int Width>
-struct Result : Matrix<T> {};
+struct Result : Matrix<T> {
+  static constexpr bool runs_along_rows = Width > 1;
+};
 
 // The transpose of a symmetric product's result. The squares on the diagonal are computed whole, and skip it.
 template <class T>

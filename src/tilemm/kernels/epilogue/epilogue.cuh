@@ -11,6 +11,7 @@
 // So the user's function sees values and positions, and never which thread holds what.
 #pragma once
 #include "epilogue/reductions.cuh"
+#include "epilogue/sieve.cuh"
 #include "common/tile_order.cuh"
 
 namespace tilemm {
@@ -40,7 +41,13 @@ TM_DEVICE void store_run(const Mirror<T>& mirror, Sizes sizes, Batch batch, u32 
 template <class Epilogue, int N>
 TM_DEVICE void store_results(const Epilogue& epilogue, Sizes sizes, Batch batch, u32 row, u32 column,
                              const typename Epilogue::Values (&values)[N]) {
-  for_each_index<Epilogue::results>([&](auto which) {
+  if constexpr (Epilogue::sieves) {
+#pragma unroll
+    for (int i = 0; i < N; ++i)
+      if (values[i].result1 && column + i < sizes.n)
+        raise_flag(epilogue, epilogue.result0.strides.offset(batch, row, column + i));
+  }
+  for_each_index<Epilogue::results - Epilogue::sieves>([&](auto which) {
     using T = ResultElement<Epilogue, decltype(which)::value>;
     Vector<T, N> run;
 #pragma unroll

@@ -100,8 +100,13 @@ class FragmentEpilogue {
 
   // Rounds each result, and calls `store(which, results)`.
   template <class Store>
-  TM_DEVICE void for_each_result(const Panel& values, int panel, Store store) const {
-    for_each_index<Epilogue::results>([&](auto which) {
+  TM_DEVICE void for_each_result(const Panel& values, int strip, int panel, Store store) const {
+    if constexpr (Epilogue::sieves) {
+      if constexpr (Columns % kSieveColumns == 0 && !HeadColumns && decltype(Epilogue::result0)::runs_along_rows)
+        return store_passing_groups(values, strip, panel);
+      else raise_flags(values, strip, panel);
+    }
+    for_each_index<Epilogue::results - Epilogue::sieves>([&](auto which) {
       using T = ResultElement<Epilogue, decltype(which)::value>;
       PanelResults<T> results;
 #pragma unroll
@@ -138,6 +143,34 @@ class FragmentEpilogue {
     Tile at;
     int block, half, neighbour;
   };
+
+  // For a panel whose rows are each a group of sieve.cuh. The chunk has room for whole groups.
+  TM_DEVICE void store_passing_groups(const Panel& values, int strip, int panel) const {
+    using T = ResultElement<Epilogue, 0>;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      bool passes = false;
+#pragma unroll
+      for (int j = 0; j < Layout::patch_columns; ++j) passes |= values[half][j].result1;
+      const u32 in_quad = ptx::ballot(passes) >> ptx::lane_index() / 4 * 4 & 0xf, row = row_of(strip, half);
+      if (!in_quad || row >= sizes_.m || corner(strip, panel).column >= sizes_.n) continue;
+      const i64 offset = epilogue_.result0.strides.offset(origin_.batch, row, 0) + column_of(panel, 0);
+      raise_flag(epilogue_, offset);
+#pragma unroll
+      for (int block = 0; block < kPanelBlocks; ++block)
+        ptx::store_global(reinterpret_cast<Pair<T>*>(epilogue_.result0.data + offset + 8 * block),
+                          convert_pair<T>(values[half][2 * block].result0, values[half][2 * block + 1].result0));
+    }
+  }
+
+  TM_DEVICE void raise_flags(const Panel& values, int strip, int panel) const {
+#pragma unroll
+    for (int i = 0; i < 4 * blocks_in(panel); ++i) {
+      const u32 half = i % 2, j = i / 2, row = row_of(strip, half), column = column_of(panel, j / 2) + j % 2;
+      if (const Tile at = nearest(row, column); values[half][j].result1 && row < sizes_.m && column < sizes_.n)
+        raise_flag(epilogue_, epilogue_.result0.strides.offset(at.batch, at.row, at.column));
+    }
+  }
 
   template <class Input, class FetchedPanel>
   static TM_DEVICE auto read(const Input& input, Place place, FetchedPanel) {

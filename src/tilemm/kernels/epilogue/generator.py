@@ -155,6 +155,7 @@ class Epilogue:
         traits = {
             "reduces_down": any(reducer.down and not reducer.across for reducer in self.reductions),
             "mirrors": self.mirrors > 0,
+            "sieves": formula.sieves,
             "has_columns": bool(self._numbers(Role.COLUMN)),
         }
         values = [[step for step, _ in given] for given in (formula.outputs, formula.reductions)]

@@ -158,7 +158,7 @@ struct MmaGemm {
       if constexpr (Cfg::interleaved) separate_columns(acc[strip]);
       typename Finisher::Panel values;
       finisher.compute(values, acc[strip], strip, 0);
-      finisher.for_each_result(values, 0, [&](auto which, const auto& results) {
+      finisher.for_each_result(values, strip, 0, [&](auto which, const auto& results) {
         finisher.store_direct(p.epilogue.result(which), results, strip, 0);
       });
       finisher.reduce(values, strip, 0);

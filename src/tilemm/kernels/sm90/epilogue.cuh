@@ -53,7 +53,7 @@ class WarpEpilogue {
       if constexpr (kFetches > 0 && number.value % kPanelsAFetch == 0) fetcher_.await(fetch);
       typename Fragments::Panel values;
       fragments.compute(values, acc[strip], strip, panel, fetcher_.slot(fetch));
-      fragments.for_each_result(values, panel, [&](auto which, const auto& results) {
+      fragments.for_each_result(values, strip, panel, [&](auto which, const auto& results) {
         // A last, narrower panel does not fill the tensor map's box.
         constexpr int own = Fragments::blocks_in(panel) == kPanelBlocks ? 1 << which.value : 0;
         if constexpr (Cfg::tma_results & own)

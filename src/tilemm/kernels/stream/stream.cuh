@@ -231,7 +231,7 @@ struct Stream {
     for_each_index<Fragments::panels>([&](auto panel) {
       typename Fragments::Panel values;
       fragments.compute(values, sums, 0, panel.value);
-      fragments.for_each_result(values, panel.value, [&](auto which, const auto& results) {
+      fragments.for_each_result(values, 0, panel.value, [&](auto which, const auto& results) {
         fragments.store_direct(p.epilogue.result(which), results, 0, panel.value);
       });
       fragments.reduce(values, 0, panel.value);

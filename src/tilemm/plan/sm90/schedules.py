@@ -119,6 +119,8 @@ def fetched(problem: Problem, epilogue: Epilogue) -> list[Tensor]:
 def _best_store(problem: Problem, result: Tensor, across_heads: bool) -> Store:
     if problem.method.decodes:  # the result runs down its columns, and the stages need the room
         return Store.DIRECT
+    if problem.formula.sieves:
+        return Store.DIRECT
     ends_on_a_vector = result.padded or problem.n * result.dtype.size % VECTOR_BYTES == 0
     if result.suits_tma(problem.m, problem.n) and ends_on_a_vector:  # TMA clips whole vectors only
         return Store.TMA

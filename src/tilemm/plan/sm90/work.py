@@ -75,7 +75,8 @@ def count_work(candidates: Iterable[Candidate], target: Target) -> list[Work]:
 
 
 def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, target: Target) -> Iterator[Work]:
-    m, n, batches, heads, results = problem.m, problem.n, problem.batches, problem.heads, problem.results
+    m, n, batches, heads = problem.m, problem.n, problem.batches, problem.heads
+    results = () if problem.formula.sieves else problem.results  # few of those are stored
     a_bytes, b_bytes = operand_bytes(problem)
     (a_lines, b_lines), (a_sectors, b_sectors) = (
         (_straddling_share(problem.a, unit), _straddling_share(problem.b, unit)) for unit in (LINE_BYTES, _SECTOR_BYTES)
