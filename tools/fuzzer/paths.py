@@ -18,7 +18,7 @@ from tilemm.plan import partials
 _FUNCTIONS = {
     "saved softmax": (saved_softmax.SavedSoftmax, "operand_gradients"),
     "chunks": (chunks, "_restricted"),
-    "search": (searches, "_sieving"),
+    "search": (searches._Search, "chain"),
 }
 _IDENTITIES: dict[SizedIdentity, str] = {
     rewrites.push_gathers: "moved gather",
