@@ -172,7 +172,7 @@ def test_a_bad_option_gets_one_line(tilemm, line, message):
 def test_explain_for_any_architecture(tilemm):
     assert "1. wgmma: 4096x4096x4096" in tilemm("explain 'relu(a @ b + bias)'").out
     done = tilemm("explain 'relu(a @ b + bias)' --arch sm_75 --dtype int8 --shape 99999x99999x99999 --source")
-    assert all(part in done.out for part in ("// 3. mma", "T4 (sm_75)", "#define TM_ARCH 75", "MmaGemm<Cfg, Epilogue>"))
+    assert all(part in done.out for part in ("// 3. mma", "T4 (sm_75)", "#define TM_ARCH 75", "MmaGemm<Cfg, Epilogue,"))
     assert "NumPy's BLAS" in tilemm("explain a@b --device cpu").out
 
 

@@ -167,7 +167,7 @@ def assert_close(got, expected, tolerance=2e-5):
 @pytest.fixture(autouse=True)
 def every_program_can_be_stored(monkeypatch):
     rewritten_for = lowered.rewritten_for
-    monkeypatch.setattr(lowered, "rewritten_for", lambda p, shapes: rewritten_for(from_json(to_json(p)), shapes))
+    monkeypatch.setattr(lowered, "rewritten_for", lambda p, *rest: rewritten_for(from_json(to_json(p)), *rest))
     with jax.default_matmul_precision("highest"):
         yield
 

@@ -123,8 +123,28 @@ def test_these_tests_reach_every_op(backend):
         "mix",
         "draw",
         "copysign",
+        "e4m3_code",
+        "quotient",
         *(f"{name}_slope" for name in SLOPED),
     }
+
+
+@pytest.mark.on("cpu", "emulator-register", "gpu-register", "gpu-mma80")
+def test_the_float8_code_of_every_16_bit_value(backend):
+    x = np.arange(2**16, dtype=np.uint16).view(tm.float16)
+    codes = backend.fuse(lambda x: apply("e4m3_code", x.astype("float32")).astype("uint8"))(x)
+    exact = np.clip(x.astype(np.float32), -448, 448).astype(tm.float8_e4m3fn)
+    np.testing.assert_array_equal(codes.view(exact.dtype).astype(np.float32), exact.astype(np.float32))
+    assert not codes[x == 0].any()
+
+
+@pytest.mark.on("emulator-register", "gpu-register")
+def test_a_quotient_of_moderate_size_is_rounded_as_a_division(backend):
+    random = np.random.default_rng(0)
+    y = np.ldexp(random.uniform(1, 2, (500, 1)), random.integers(-85, 64, (500, 1))).astype(np.float32)
+    y[:3, 0] = np.nextafter(np.float32([2, -1, 2**-80]), 0)
+    x = (y * random.uniform(-500, 500, (500, 200))).astype(np.float32)
+    np.testing.assert_array_equal(backend.fuse(lambda x, y: apply("quotient", x, y, 1 / y))(x, y), x / y)
 
 
 @pytest.mark.parametrize("dtype", [tm.float16, tm.bfloat16], ids=str)

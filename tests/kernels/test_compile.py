@@ -184,7 +184,7 @@ def test_source_is_what_would_be_compiled():
     assert "my_own" not in source
     assert "my own" not in source
     assert nvrtc.compile_source(source, "sm_90a").cubin.startswith(b"\x7fELF")
-    assert "MmaGemm<Cfg, Epilogue>" in secret.source(A, A, "", arch="sm_80")
+    assert "MmaGemm<Cfg, Epilogue," in secret.source(A, A, "", arch="sm_80")
 
 
 def test_only_the_wrapper_layer_knows_the_gpu():

@@ -16,7 +16,7 @@ def projections(x, q, k, v):
     [
         (projections, [False, True, True]),
         (lambda x, q, k, v: (z := x @ q.T, z @ q), [False, False]),
-        (lambda x, q, k, v: (x @ q.T @ q, x @ v.T), [False, False, True]),
+        (lambda x, q, k, v: (x @ k.T @ k, x @ v.T), [False, False, True]),
         (lambda x, q, k, v: (z := x @ k.T, x @ v.T, z @ k), [False, True, False]),
         (lambda x, q, k, v: ((x @ q.T).sum(-1), x @ v.T), [False, False, False]),
         (lambda x, q, k, v: (x @ v.T, q @ x[:256] + x), [False, False]),  # its `out` could be x

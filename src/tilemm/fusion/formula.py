@@ -21,6 +21,7 @@ class Step(NamedTuple):
 
     product   the finished sum of product number `detail`. Arguments are the amax by which each operand was scaled.
     reduced   the finished value of reduction number `detail`, after its partials are merged
+    of_row    the finished value of row reduction number `detail`
     input     input number `detail`, widened to its compute type
     gather    the element of input number `detail` that the argument indexes, or else NaN or 0
     scalar    run-time scalar number `detail`
@@ -66,6 +67,7 @@ class Formula:
     fast: bool = False  # all that comes of it is short enough to hide the error of the approximate instructions
     exact: bool = False  # it uses none of them, since a copy of it with other outputs must give the same bits
     sieves: bool = False  # its second output says whether the first must be stored: see kernels/epilogue/sieve.cuh
+    row_reductions: tuple[Reduced, ...] = ()  # that the kernel finishes itself: see whole_rows.py
 
     @staticmethod
     def product_alone(accumulator_type: DType) -> Formula:
@@ -93,7 +95,8 @@ class Formula:
     def deciding(self) -> set[int]:
         """The steps on which a comparison or an extreme rests. No rounding would hide an error in them."""
         comparisons = [number for number, step in enumerate(self.steps) if is_comparison(step)]
-        return steps_behind(self.steps, [*comparisons, *(r.step for r in self.reductions if r.kind != "sum")])
+        extremes = (step for step, kind in (*self.reductions, *self.row_reductions) if kind != "sum")
+        return steps_behind(self.steps, [*comparisons, *extremes])
 
     @cached_property
     def approximable(self) -> set[int]:
@@ -101,7 +104,8 @@ class Formula:
         if self.exact:
             return set()
         long = [step for step, dtype in self.outputs if not dtype.is_short_float]
-        exact = set() if self.fast else steps_behind(self.steps, [*long, *(step for step, _ in self.reductions)])
+        reduced = (step for step, _ in (*self.reductions, *self.row_reductions))
+        exact = set() if self.fast else steps_behind(self.steps, [*long, *reduced])
         return set(range(len(self.steps))) - exact - self.deciding
 
     def with_scaled_products(self, first_input: int) -> Formula:
@@ -120,8 +124,10 @@ class Formula:
         count = len(first)
         steps = (change(step._replace(args=tuple(arg + count for arg in step.args))) for step in self.steps)
         outputs = tuple(output._replace(step=output.step + count) for output in self.outputs)
-        reductions = tuple(reduction._replace(step=reduction.step + count) for reduction in self.reductions)
-        return replace(self, steps=(*first, *steps), outputs=outputs, reductions=reductions)
+        reductions, of_rows = (
+            tuple(Reduced(step + count, kind) for step, kind in own) for own in (self.reductions, self.row_reductions)
+        )
+        return replace(self, steps=(*first, *steps), outputs=outputs, reductions=reductions, row_reductions=of_rows)
 
     def only(self, outputs: Sequence[int], reductions: Sequence[int]) -> Pruned:
         """With these of its outputs and reductions, and the steps that they need."""

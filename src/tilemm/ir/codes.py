@@ -107,6 +107,8 @@ class SmallFloat(Code):
     def encoded(self, x: Any) -> Any:
         """To nearest, and a tie to the even code. NaN is left to the scale."""
         f, one = x.ops, 1 << self.mantissa_bits
+        if self is E4M3:  # which is one instruction
+            return f.e4m3_code(x).converted(UINT8)
         size = f.minimum(abs(x), self.largest)
         power = f.maximum(f.binade(size), 2.0**self.lowest_exponent)
         code = (_exponent_of(power) - self.lowest_exponent) * one + f.round(size / power * one)

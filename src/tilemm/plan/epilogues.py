@@ -62,8 +62,8 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
 
     if isinstance(problem, Problem) and problem.ragged is Ragged.COLUMNS:  # a tile starts on any column
         width, fetch = 1, False
-    inputs = []
-    room = _FETCHED_BYTES if fetch else 0
+    inputs, has_whole_rows = [], bool(problem.formula.row_reductions)
+    room = _FETCHED_BYTES if fetch and not has_whole_rows else 0  # a fetched panel can be read only once
     for tensor in problem.inputs:
         role = Role.ROW if tensor.column_stride == 0 else Role.COLUMN if tensor.row_stride == 0 else Role.ELEMENT
         size = tensor.dtype.size
@@ -74,6 +74,8 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
             role = Role.IN_RUNS
         inputs.append(Input(tensor.dtype, role, tensor.buffer is None, bool(tensor.indexed)))
     widths = tuple(width if comes_in_runs(result, width) else 1 for result in problem.results)
+    if has_whole_rows:
+        widths = tuple(own if result.column_stride else 0 for own, result in zip(widths, problem.results, strict=True))
     if not isinstance(problem, Problem):
         return Epilogue(problem.formula, tuple(inputs), widths)
     return Epilogue(problem.formula, tuple(inputs), widths, _reducers(problem), mirrors=problem.mirrors)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from tilemm.fusion.chain import Chain
 from tilemm.options import Options
 from tilemm.plan.folding import fold
-from tilemm.plan.planner import plan
+from tilemm.plan.planner import fitted, plan
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90 import cost
 from tilemm.plan.sm90.candidates import candidates
@@ -33,7 +33,7 @@ def microseconds(chain: Chain, layouts: Sequence[Layout], target: Target, option
         return ranked[0], ""
 
     planned = plan(chain, layouts, target, options, timing_the_choice)
-    problems = [problem for problem, _ in fold(chain, layouts)]
+    problems = [problem for problem, _ in fold(fitted(chain, layouts, target, options), layouts)]
     passes = [problem for problem in problems if problem.scatters or not problem.products]
     if len(times) + len(passes) < len(problems):
         return None

@@ -215,7 +215,8 @@ def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor], sides: Sequence[int]
 
     def can_be_columns(axis: _Axis) -> bool:
         """Such as heads that were split off them."""
-        return bool(products) and column.size > 1 and not (fusion.stream or moves(0, axis) or regroups(axis))
+        keeps_its_rows = fusion.stream or fusion.maths.formula.row_reductions
+        return bool(products) and column.size > 1 and not (keeps_its_rows or moves(0, axis) or regroups(axis))
 
     batch: list[_Axis] = []
     for axis in reversed(axes.values()):

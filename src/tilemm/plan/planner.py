@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from tilemm.errors import ShapeError
-from tilemm.fusion.chain import Chain
+from tilemm.fusion.chain import Chain, Fusion
 from tilemm.fusion.recomputing import within_bounds
 from tilemm.fusion.searches import with_searches
 from tilemm.fusion.streams import with_streams
-from tilemm.options import Options
+from tilemm.fusion.whole_rows import with_whole_rows
+from tilemm.options import Config, Options
 from tilemm.plan import ladder
 from tilemm.plan.codings import with_codings
 from tilemm.plan.epilogues import add_pointwise
@@ -30,9 +32,10 @@ from tilemm.plan.selections import add_selection
 from tilemm.plan.sm90 import ranking
 from tilemm.plan.sm90.launches import add_wgmma
 from tilemm.plan.sm90.schedules import Schedule
+from tilemm.plan.sm90.whole_rows import can_hold_whole_rows
 from tilemm.plan.sorts import add_sort
 from tilemm.plan.split_k import add_split_k
-from tilemm.plan.streams import add_stream, can_stream, splits_for
+from tilemm.plan.streams import add_stream, splits_for
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Layout
 
@@ -65,15 +68,32 @@ def plan(
             return sys.maxsize
         return trial.finish().workspace_bytes
 
-    if can_stream(target, options):
-        chain = with_streams(chain, lambda *sizes: splits_for(target, *sizes) > 1)
-    for problem, temporaries in fold(within_bounds(with_searches(chain, sieves=True)), layouts):
+    for problem, temporaries in fold(fitted(chain, layouts, target, options), layouts):
         if not (options.batch_invariant and problem.mergings):  # the layouts at M = 1 must not change the order
             problem = problem.row_major()
         for piece in in_pieces(with_paired_results(problem), workspace_of):
             builder.release_workspace(keep=temporaries)
             _add(builder, piece, options, choose)
     return builder.finish()
+
+
+def fitted(chain: Chain, layouts: Sequence[Layout], target: Target, options: Options) -> Chain:
+    """With the fusions joined that the target's kernels can run as one, and with its squares in chunks."""
+
+    def holds_whole_rows(fusion: Fusion) -> bool:
+        problems = fold(replace(chain, fusions=(fusion,)), layouts)
+        return all(can_hold_whole_rows(problem, len(layouts), target, options) for problem, _ in problems)
+
+    if not _can_join(target, options):
+        return within_bounds(with_searches(chain, sieves=True))
+    chain = with_streams(chain, lambda *sizes: splits_for(target, *sizes) > 1)
+    chain = within_bounds(with_searches(chain, sieves=True))
+    return with_whole_rows(chain, holds_whole_rows)
+
+
+def _can_join(target: Target, options: Options) -> bool:
+    """The number of rows decides what is joined, so `batch_invariant` rules it out."""
+    return target.generation == 90 and options.kernel in (Config(), Config("wgmma")) and not options.batch_invariant
 
 
 def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Chooser) -> None:

@@ -205,7 +205,7 @@ class Problem(Elementwise):
 
     def row_major(self) -> Problem:
         """Kernels store, load and reduce best along rows, so a problem that runs down columns is transposed."""
-        if self.selects or self.stream:
+        if self.selects or self.stream or self.formula.row_reductions:
             return self
         full = [tensor for tensor in (*self.results, *self.inputs) if tensor.row_stride and tensor.column_stride]
         if self.results or not self.products:

@@ -16,7 +16,6 @@ from tilemm.kernels.sm90.config import slab_length
 from tilemm.kernels.sm90.params import TmaLoaderParams
 from tilemm.kernels.stream.config import ROWS, STEP, WIDTH_STEP, Majors, StreamConfig
 from tilemm.kernels.stream.params import Band, FeedParams, StreamParams
-from tilemm.options import Config, Options
 from tilemm.plan.bands import EVERYWHERE, without_band
 from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
 from tilemm.plan.launch import Launch, PlanBuilder
@@ -27,18 +26,14 @@ from tilemm.plan.split_k import add_split_k, most_splits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
-_SHORTEST_SPLIT = 1024  # keys
+_SHORTEST_SOFTMAX_SPLIT = 1024  # keys. Splitting one costs three more launches, and any other one.
+_LEAST_SPLIT_WORK = 1 << 16  # keys times the depth and the width together: 2.5 us
 _LONG_BLOCK, _SHORT_BLOCK = 128, 64
 _WIDEST_FOR_LONG_BLOCKS = 128  # beyond it, the scores and their operand leave too few registers for the sums
 
 
-def can_stream(target: Target, options: Options) -> bool:
-    """The number of rows decides whether products are joined, so `batch_invariant` rules it out."""
-    return target.generation == 90 and options.kernel in (Config(), Config("wgmma")) and not options.batch_invariant
-
-
-def splits_for(target: Target, batches: int, rows: int, length: int) -> int:
-    return max(1, min(target.sms // (batches * ceil_div(rows, ROWS)), length // _SHORTEST_SPLIT))
+def splits_for(target: Target, batches: int, rows: int, length: int, shortest: int = _SHORTEST_SOFTMAX_SPLIT) -> int:
+    return max(1, min(target.sms // (batches * ceil_div(rows, ROWS)), length // shortest))
 
 
 def add_stream(builder: PlanBuilder, problem: Problem) -> None:
@@ -54,7 +49,9 @@ def add_stream(builder: PlanBuilder, problem: Problem) -> None:
     config = _config(builder.target, problem, method, Majors(*k_majors), scoring)
 
     blocks = ceil_div(length, config.block_n)
-    splits = splits_for(builder.target, problem.batches, problem.m, length) if weighing is Weighing.PLAIN else 1
+    shortest = min(_SHORTEST_SOFTMAX_SPLIT, _LEAST_SPLIT_WORK // (middle.k + problem.n))
+    can_split = weighing is Weighing.PLAIN
+    splits = splits_for(builder.target, problem.batches, problem.m, length, shortest) if can_split else 1
     split_blocks = ceil_div(blocks, min(splits, most_splits(problem)))
     split_k = SplitK(ceil_div(blocks, split_blocks))
     config = replace(config, span=method.span(split_blocks * config.block_n, coarse=problem.formula.fast))

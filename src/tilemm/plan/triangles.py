@@ -21,7 +21,8 @@ _FEWEST_ROWS = 65
 def mirrored(problem: Problem) -> Problem | None:
     """None unless it is symmetric. A reduction would need a second set of partials, so it stays dense."""
     signs = problem.symmetry or [int(a == b) for a, b, _ in problem.products]
-    is_plain = not (problem.mergings or problem.groups or problem.only_if or problem.fixed_order or problem.is_coded)
+    reduces = problem.mergings or problem.formula.row_reductions
+    is_plain = not (reduces or problem.groups or problem.only_if or problem.fixed_order or problem.is_coded)
     is_light = len(problem.results) <= _MOST_RESULTS and len(problem.inputs) <= _MOST_INPUTS
     if not (all(signs) and problem.m == problem.n >= _FEWEST_ROWS and is_plain and is_light) or problem.interleaved:
         return None

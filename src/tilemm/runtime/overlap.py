@@ -66,6 +66,8 @@ def _in_place_distance(chain: Chain, layouts: Sequence[Layout], array: int, out:
         return None
     reads = [access for access in fusion.accesses if access.buffer == array]
     written_earlier = any(access.buffer == out for earlier in chain.fusions[:-1] for access in earlier.accesses)
+    # The launch before may be joined with it: see fusion/whole_rows.py.
+    reads += [x for earlier in chain.fusions[-2:-1] if earlier.finishes for x in earlier.accesses if x.buffer == array]
     if len(reads) != 1 or reads[0] not in fusion.maths.inputs or reads[0].indexed is not None or written_earlier:
         return None
     read, write = (tensor_of(access, places_of(layouts), fusion.shape) for access in (reads[0], *fusion.maths.outputs))

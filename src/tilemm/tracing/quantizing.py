@@ -17,6 +17,7 @@ from tilemm.ir.values import array_argument
 from tilemm.tracing import arranging, functions
 
 _LARGEST_FLOAT16 = 65504.0
+_LIFT = 2.0**64  # which takes any scale to where its reciprocal is a normal number
 
 
 def quantize(x: Any, format: str, block: Block, has_zeros: bool) -> Any:
@@ -146,7 +147,9 @@ def _held_scales(scales: Any, op: Dequantize, dtype: DType) -> Any:
 def _steps(groups: _Groups, scales: Any, op: Dequantize, dtype: DType) -> Any:
     """Each element over its scale."""
     f, scales = scales.ops, groups.of_each_group(scales.converted(FLOAT32))
-    steps = _over(groups.values, scales)
+    lift = f.where(abs(scales) < 1 / _LIFT, _LIFT, f.where(abs(scales) > _LIFT, 1 / _LIFT, 1.0))
+    lifted = f.where(scales == 0, 1, scales * lift)  # a block of zeros has the scale 0
+    steps = f.quotient(groups.values * lift, lifted, 1 / lifted)
     if dtype is FLOAT16 and op.entry.takes_zeros:  # the nearest integer could mean more than float16 holds
         most = f.floor(_LARGEST_FLOAT16 * (1 + 2.0**-13) / abs(scales))
         return f.clamp(steps, -most, most)

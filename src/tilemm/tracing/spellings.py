@@ -34,7 +34,19 @@ _DEFAULTS = {
     "threshold": 20,
 }
 # No library has these.
-_OWN_OPS = {"gelu_tanh", "normal_cdf", "binade", "mix", "draw", "silu_slope", "gelu_slope", "gelu_tanh_slope", "beside"}
+_OWN_OPS = {
+    "gelu_tanh",
+    "normal_cdf",
+    "binade",
+    "e4m3_code",
+    "quotient",
+    "mix",
+    "draw",
+    "silu_slope",
+    "gelu_slope",
+    "gelu_tanh_slope",
+    "beside",
+}
 _VIEWING_OPS = {"real", "imag", "conj"}  # in some libraries, so each has its own entries
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tilemm.ir.dtypes import Kind
+from tilemm.ir.dtypes import E4M3, Kind
 from tilemm.ir.ops.op import Derivative, Op, Rule
+from tilemm.ir.rounding import convert
 
 _MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _DRAW_MIXERS = 0x21F0AAAD, 0x735A2D97  # of Wellons' hash prospector
@@ -55,6 +56,12 @@ def _turning(f: Any, g: Any, out: Any, x: Any) -> Any:
 def _binade(x: Any) -> Any:
     size = np.maximum(np.abs(np.where(np.isfinite(x), x, 1)), np.finfo(x.dtype).smallest_normal)
     return np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1)
+
+
+def _e4m3_code(x: Any) -> Any:
+    """The bits of the nearest float8_e4m3fn, as a number. Zero and NaN have no sign."""
+    codes = convert(x + 0, E4M3).view(np.uint8)
+    return np.where(np.isnan(x), 0x7F, codes).astype(x.dtype)
 
 
 def _mix(x: Any) -> Any:
@@ -276,6 +283,21 @@ TABLE = (
         cost=7,
     ),
     Op("binade", rule=Rule.FLOAT, numpy=_binade, cuda="binade(x)", cost=4),
+    Op(  # x / y with no branch, given z = 1 / y. It is rounded right where none of them is near an end of the range.
+        "quotient",
+        arity=3,
+        rule=Rule.FLOAT,
+        numpy=lambda x, y, z: x / y,
+        cuda="fma(fma(-(x * z), y, x), z, x * z)",
+        cost=3,
+    ),
+    Op(
+        "e4m3_code",
+        rule=Rule.FLOAT,
+        numpy=_e4m3_code,
+        cuda="T(bit_cast<float>(0x4b000000u | bit_cast<u16>(convert_pair<e4m3>(x + T(0), T(0)))) - 8388608.0f)",
+        cost=4,
+    ),
     Op(
         "where",
         arity=3,

@@ -77,16 +77,17 @@ struct TableInRuns : Table<T> {
   }
 };
 
-// A result. One store can hold `Width` neighbours of a row.
+// A result. One store can hold `Width` neighbours of a row. With 0, a row has one value.
 template <class T, int Width>
 struct Result : Matrix<T> {
-  static constexpr bool runs_along_rows = Width > 1;
+  static constexpr bool runs_along_rows = Width > 1, one_for_a_row = Width == 0;
 };
 
 // The transpose of a symmetric product's result. The squares on the diagonal are computed whole, and skip it.
 template <class T>
 struct Mirror {
   using Element = T;
+  static constexpr bool one_for_a_row = false;
   TM_FIELDS(Mirror);
 };
 

@@ -8,6 +8,9 @@
 //   result(i)          where Values::result(i) is stored
 //   reduction(i)       how Values::reduction(i) is reduced, and where its partials go
 //
+// Where a tile spans whole rows, `for_each_row_reduction` tells how Values::reduction(i) becomes a member of the Row,
+// and `finish_row` does the maths that follows from those alone.
+//
 // So the user's function sees values and positions, and never which thread holds what.
 #pragma once
 #include "epilogue/reductions.cuh"
@@ -22,7 +25,9 @@ using ResultElement = typename decltype(static_cast<Epilogue*>(nullptr)->result(
 // Stores N neighbours of a row that exists, as far as they lie inside it.
 template <class T, int Width, int N>
 TM_DEVICE void store_run(Result<T, Width> result, Sizes sizes, Batch batch, u32 row, u32 column, Vector<T, N> run) {
-  if constexpr (N > 1 && Width >= N) {
+  if constexpr (Width == 0) {
+    if (column == 0) ptx::store_global(result.at(batch, row, 0), run.at[0]);
+  } else if constexpr (N > 1 && Width >= N) {
     result.strides.column = 1;  // known already, but this way the compiler knows too
     if (column < sizes.n) ptx::store_global(reinterpret_cast<Vector<T, N>*>(result.at(batch, row, column)), run);
   } else {

@@ -98,6 +98,31 @@ class FragmentEpilogue {
     }
   }
 
+  // Where the tile spans whole rows: a first pass over a strip, which gives its rows their reductions.
+  TM_DEVICE void reduce_rows(const typename Epilogue::Accumulator (&acc)[Epilogue::products * Columns / 2], int strip) {
+    Epilogue::for_each_row_reduction([&](auto kind, auto which, auto member) {
+      using Kind = decltype(kind);
+      typename Kind::State states[2];
+      for_each_index<panels>([&](auto panel) {
+        Panel values;
+        compute(values, acc, strip, panel.value);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const auto own = state_of_run<Kind, panel.value>(values[half], which);
+          states[half] = panel.value ? Kind::merge(states[half], own) : own;
+        }
+      });
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+#pragma unroll
+        for (u32 gap = 1; gap < 4; gap *= 2)
+          states[half] = Kind::merge(states[half], shuffle_words(states[half], ptx::lane_index() ^ gap));
+        rows_[strip][half].*member = Kind::finish(states[half]);
+      }
+    });
+    epilogue_.finish_row(rows_[strip][0]), epilogue_.finish_row(rows_[strip][1]);
+  }
+
   // Rounds each result, and calls `store(which, results)`.
   template <class Store>
   TM_DEVICE void for_each_result(const Panel& values, int strip, int panel, Store store) const {
@@ -126,6 +151,7 @@ class FragmentEpilogue {
       if (row_of(strip, half) >= sizes_.m) continue;
 #pragma unroll
       for (int block = 0; block < kPanelBlocks; ++block) {
+        if (To::one_for_a_row && (panel || block)) break;
         if (block >= blocks_in(panel) || (HeadColumns && column_of(panel, block) >= sizes_.n)) continue;
         const Tile at = in_its_head<HeadColumns>({origin_.batch, row_of(strip, half), column_of(panel, block)});
         store_run(to, sizes_, at.batch, at.row, at.column, results[block][half]);
@@ -143,6 +169,23 @@ class FragmentEpilogue {
     Tile at;
     int block, half, neighbour;
   };
+
+  // Of a lane's part of one row of a panel.
+  template <class Kind, int PanelNumber, class Which>
+  TM_DEVICE auto state_of_run(const typename Epilogue::Values (&values)[Layout::patch_columns], Which which) const {
+    constexpr int kCount = 2 * blocks_in(PanelNumber);
+    const auto column = [&](int j) { return column_of(PanelNumber, j / 2) + j % 2; };
+    decltype(Kind::padding()) own[kCount];
+    u32 count = kCount;
+#pragma unroll
+    for (int j = 0; j < kCount; ++j) own[j] = values[j].reduction(which);
+    if (sizes_.n < PanelNumber * kPanelColumns + 4 * kCount) {
+#pragma unroll
+      for (int j = 0; j < kCount; ++j)
+        if (column(j) >= sizes_.n) own[j] = Kind::padding(), --count;
+    }
+    return state_of<Kind>(own, column, [&] { return count; });
+  }
 
   // For a panel whose rows are each a group of sieve.cuh. The chunk has room for whole groups.
   TM_DEVICE void store_passing_groups(const Panel& values, int strip, int panel) const {

@@ -13,7 +13,7 @@ from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
-from tilemm.fusion.formula import Formula, Step
+from tilemm.fusion.formula import Formula, Step, steps_behind
 from tilemm.ir.dtypes import BOOL, FLOAT32, DType, Kind
 from tilemm.ir.ops import OPS, Op, Rule
 from tilemm.ir.reductions import REDUCTIONS
@@ -77,7 +77,7 @@ class Reducer(NamedTuple):
 class Epilogue:
     formula: Formula
     inputs: tuple[Input, ...] = ()
-    store_widths: tuple[int, ...] = ()  # of each result
+    store_widths: tuple[int, ...] = ()  # of each result, or 0 for one that has a value a row
     reductions: tuple[Reducer, ...] = ()
     partials: tuple[Reducer, ...] = ()  # that a finishing kernel merges
     mirrors: int = 0  # so many of the last results are a symmetric product's transposes
@@ -94,19 +94,30 @@ class Epilogue:
     @cached_property
     def cost(self) -> int:
         """Roughly the instructions for one element."""
-        return self._maths_cost + sum(REDUCTIONS[reducer.kind].cost for reducer in self.reductions)
+        reducers = (*self.reductions, *self.row_reductions)
+        return self._maths_cost + sum(REDUCTIONS[reducer.kind].cost for reducer in reducers)
+
+    @property
+    def row_reductions(self) -> list[Reducer]:
+        return [Reducer(kind, self.formula.steps[step].dtype.compute) for step, kind in self.formula.row_reductions]
 
     @cached_property
     def _maths_cost(self) -> int:
         """The compiler works out what depends on the row alone once for all its elements."""
-        per_element: set[int] = set()
         costs = [0, 0]
         for number, step in enumerate(self.formula.steps):
-            is_loaded = step.op in ("input", "gather") and self.inputs[int(step.detail)].role is not Role.ROW
-            if is_loaded or step.op in ("product", "reduced") or not per_element.isdisjoint(step.args):
-                per_element.add(number)
-            costs[number in per_element or step.op == "input"] += self._cost_of(number)
+            if number not in self._of_whole_row:
+                costs[number in self._per_element or step.op == "input"] += self._cost_of(number)
         return costs[0] // _ROW_LENGTH + costs[1] if costs[0] <= _CALL_COST // 4 else sum(costs)
+
+    @cached_property
+    def _per_element(self) -> set[int]:
+        found: set[int] = set()
+        for number, step in enumerate(self.formula.steps):
+            is_loaded = step.op in ("input", "gather") and self.inputs[int(step.detail)].role is not Role.ROW
+            if is_loaded or step.op in ("product", "reduced") or not found.isdisjoint(step.args):
+                found.add(number)
+        return found
 
     @property
     def outlined(self) -> bool:
@@ -156,9 +167,11 @@ class Epilogue:
             "reduces_down": any(reducer.down and not reducer.across for reducer in self.reductions),
             "mirrors": self.mirrors > 0,
             "sieves": formula.sieves,
+            "reduces_rows": bool(formula.row_reductions),
             "has_columns": bool(self._numbers(Role.COLUMN)),
         }
-        values = [[step for step, _ in given] for given in (formula.outputs, formula.reductions)]
+        reduced = (*formula.reductions, *formula.row_reductions)  # it has no more than one of the two kinds
+        values = [[step for step, _ in given] for given in (formula.outputs, reduced)]
         result_types, reduced_types = ([steps[step].dtype.compute.cuda for step in given] for given in values)
         lines = [
             *(_define(name, OPS[op], body, self._calls(op)) for name, op, body in used),
@@ -174,6 +187,7 @@ class Epilogue:
             *_choosers("reduction", len(self.reductions)),
             "",
             *self._loaders(),
+            *self._row_finisher(),
             "",
             "  struct Values {",
             *(f"  {line}" for line in (*_numbered("result", result_types), *_numbered("reduction", reduced_types))),
@@ -181,12 +195,37 @@ class Epilogue:
             "",
             f"  {'TM_OUTLINED' if self.outlined else 'TM_DEVICE'} "
             "Values apply(Accumulators products, Row row, Column column, Element element) const {",
-            *(f"    const {step.dtype.compute.cuda} v{i} = {self._expression(i)};" for i, step in enumerate(steps)),
+            *(self._statement(i, f"row.v{i}" if i in self._of_whole_row else None) for i in range(len(steps))),
             f"    return {{{', '.join(f'v{step}' for step in (*values[0], *values[1]))}}};",
             "  }",
             "};",
         ]
         return "\n".join(lines) + "\n"
+
+    def _statement(self, number: int, value: str | None = None) -> str:
+        return f"    const {self.formula.steps[number].dtype.compute.cuda} v{number} = {value or self._expression(number)};"
+
+    @cached_property
+    def _of_whole_row(self) -> list[int]:
+        """The steps that follow from a row's reductions, and are the same for all its elements."""
+        found: set[int] = set()
+        for number, step in enumerate(self.formula.steps):
+            if number not in self._per_element and (step.op == "of_row" or not found.isdisjoint(step.args)):
+                found.add(number)
+        return sorted(found)
+
+    def _row_finisher(self) -> list[str]:
+        """Left in `apply`, those steps would be done again for many of the elements."""
+        if not (reducers := self.row_reductions):
+            return []
+        visits = "".join(f" visit({r.cuda}{{}}, Index<{i}>{{}}, &Row::of_row{i});" for i, r in enumerate(reducers))
+        return [
+            f"  template <class Visit> static TM_DEVICE void for_each_row_reduction(Visit visit) {{{visits} }}",
+            "  TM_DEVICE void finish_row(Row& row) const {",
+            *map(self._statement, sorted(steps_behind(self.formula.steps, self._of_whole_row))),
+            *(f"    row.v{number} = v{number};" for number in self._of_whole_row),
+            "  }",
+        ]
 
     def _calls(self, op: str) -> bool:
         """Whether this op is a call. The time to compile grows faster than the number of branches in a function."""
@@ -210,8 +249,10 @@ class Epilogue:
 
         merged = {f"partials{i}": REDUCTIONS[r.kind].result_type(r.dtype).cuda for i, r in enumerate(self.partials)}
         visits = "".join(f" visit({name});" for name in members(Role.FETCHED))
+        of_row = {f"of_row{i}": REDUCTIONS[r.kind].result_type(r.dtype).cuda for i, r in enumerate(self.row_reductions)}
+        of_row |= {f"v{number}": self.formula.steps[number].dtype.compute.cuda for number in self._of_whole_row}
         return [
-            *_loader("Row", members(Role.ROW), "load_row(Batch batch, u32 row)", "{}.load(batch, row, 0)"),
+            *_loader("Row", members(Role.ROW), "load_row(Batch batch, u32 row)", "{}.load(batch, row, 0)", of_row),
             *_loader("Column", members(Role.COLUMN), "load_column(Batch batch, u32 at)", "{}.load(batch, 0, at)"),
             *_loader("Element", members(*PER_ELEMENT) | merged, "load_element(Read read)", "read({})"),
             f"  template <class Visit> TM_DEVICE void for_each_fetched(Visit visit) const {{{visits} }}",
@@ -225,6 +266,8 @@ class Epilogue:
                 return f"unscale(products.at[{step.detail}], {args})" if args else f"products.at[{step.detail}]"
             case "reduced":
                 return f"element.partials{step.detail}"
+            case "of_row":
+                return f"row.of_row{step.detail}"
             case "input":
                 return f"widen({self._loaded(step)})"
             case "gather":
@@ -300,8 +343,10 @@ def _choosers(name: str, count: int) -> list[str]:
     return lines or [f"  template <class Which> void {name}(Which) const;"]
 
 
-def _loader(name: str, members: dict[str, str], signature: str, load: str) -> list[str]:
-    fields = "".join(f" {kind} {member};" for member, kind in members.items())
+def _loader(
+    name: str, members: dict[str, str], signature: str, load: str, unloaded: dict[str, str] | None = None
+) -> list[str]:
+    fields = "".join(f" {kind} {member};" for member, kind in (members | (unloaded or {})).items())
     template = "template <class Read> " if "Read" in signature else ""
     loads = ", ".join(map(load.format, members))
     return [

@@ -50,6 +50,7 @@ class WarpEpilogue {
       constexpr int strip = strip_of(number.value), panel = panel_of(number.value);
       constexpr int fetch = number.value / kPanelsAFetch, next = fetch + Cfg::fetch_slots;
       if constexpr (Cfg::products == Products::interleaved && panel == 0) separate_columns(acc[strip]);
+      if constexpr (Epilogue::reduces_rows && panel == 0) fragments.reduce_rows(acc[strip], strip);
       if constexpr (kFetches > 0 && number.value % kPanelsAFetch == 0) fetcher_.await(fetch);
       typename Fragments::Panel values;
       fragments.compute(values, acc[strip], strip, panel, fetcher_.slot(fetch));

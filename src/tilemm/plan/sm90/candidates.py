@@ -102,6 +102,9 @@ def candidates(problem: Problem, target: Target, pinned: Config, batch_invariant
         and problem.m < problem.n
         and not (pinned.tile or fixed_parts or problem.interleaved or problem.groups)
     )
+    if problem.formula.row_reductions:
+        columns = problem.n * problem.spread * (1 if problem.joined else len(problem.products))
+        tilings, may_split, may_swap = tuple(tiling for tiling in tilings if tiling.n >= columns), False, False
 
     found: dict[int, list[Candidate]] = {}  # by the registers that they lack
     limit = None
@@ -129,7 +132,7 @@ def _tiles(traits: Traits, tilings: Tilings, target: Target, pinned: Config) -> 
     tiles = []
     for tiling in tilings:
         config = traits.config(tiling, target, pinned.stages)
-        missing = 0 if pinned.tile else max(0, -_spare_registers(config, traits))
+        missing = 0 if pinned.tile else max(0, -spare_registers(config, traits))
         splits = [SplitK(count, in_cluster=True) for count in _CLUSTER_SPLITS if tiling.splits_in_cluster]
         room = target.shared_bytes - config.fixed_bytes
         fitting = tuple(split_k for split_k in splits if inbox_bytes(split_k, config) <= room)
@@ -189,7 +192,7 @@ def _broken_limit(config: WgmmaConfig, traits: Traits, target: Target, pinned: C
     return shared_memory_limit(config.fixed_bytes + stages * config.stage_bytes, target)
 
 
-def _spare_registers(config: WgmmaConfig, traits: Traits) -> int:
+def spare_registers(config: WgmmaConfig, traits: Traits) -> int:
     """An estimate, on the safe side. Below zero the epilogue would spill."""
     tiling, epilogue, panels = config.tiling, traits.epilogue, ceil_div(config.tile_n, PANEL_COLUMNS)
     if config.accumulator_registers <= _ALWAYS_FITS:
@@ -208,6 +211,7 @@ def _spare_registers(config: WgmmaConfig, traits: Traits) -> int:
         registers += _SEPARATING_REGISTERS
     for reducer in epilogue.reductions:
         registers += (2 * tiling.strips + 1 if reducer.across else _COLUMN_STATES) * reducer.state_bytes // 4
+    registers += sum(2 * (reducer.state_bytes // 4 + 1) for reducer in epilogue.row_reductions)
     held = 2 * tiling.strips * epilogue.registers(Role.ROW) + 2 * panels * epilogue.registers(Role.COLUMN)
     in_main_loop = (
         config.loop_registers + 2 * _WORKING_REGISTERS + held

@@ -20,7 +20,8 @@ _SHORTEST_LINE = 64  # bytes, of a swizzled slab
 def side_by_side(problem: Problem) -> Problem | None:
     """None if its heads are wide enough as they are, or something needs each in a tile of its own."""
     products = 1 if problem.joined else len(problem.products) * problem.spread
-    if problem.heads == 1 or problem.mergings or problem.n % _NARROWEST or problem.n * products > _WIDEST:
+    reduces = problem.mergings or problem.formula.row_reductions
+    if problem.heads == 1 or reduces or problem.n % _NARROWEST or problem.n * products > _WIDEST:
         return None
     piece, tensors = math.gcd(problem.n, PANEL_COLUMNS), (*problem.inputs, *problem.results)
     rows_differ = any(tensor.strides[1] and not tensor.column_stride for tensor in problem.inputs)
