@@ -198,7 +198,7 @@ def spare_registers(config: WgmmaConfig, traits: Traits) -> int:
     if config.accumulator_registers <= _ALWAYS_FITS:
         return 0
     registers = config.accumulator_registers + _WORKING_REGISTERS
-    for size in (output.dtype.size for output in epilogue.formula.outputs):
+    for size in (output.dtype.size for output in set(epilogue.formula.outputs)):  # a mirror often has the same values
         registers += (
             _WIDE_ACCUMULATOR_PANEL if size == config.method.accumulator_type.size == 8 else _PANEL_REGISTERS[size]
         )
