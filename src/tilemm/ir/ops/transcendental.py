@@ -103,8 +103,11 @@ TABLE = (
         rule=Rule.FLOAT,
         numpy=np.tanh,
         cuda="tanh(x)",
+        # Near 0 the formula would cancel, and x itself is within 2^-15.
+        cuda_fast=f"fabs(x) < 0x1p-7f ? x : fma(logistic_base2_approx(x * {2 * LOG2_E}f), -2.0f, 1.0f)",
         gradients=(lambda f, g, out, x: g * (1 - out * out),),
         cost=18,
+        fast_cost=8,
     ),
     Op(
         "erf",

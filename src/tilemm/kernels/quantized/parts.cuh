@@ -75,6 +75,21 @@ class PartTile {
     }
   }
 
+  // The same for a word a row, in so few instructions that one warp keeps up with the float8 tensor cores.
+  static constexpr bool is_a_word_a_row = count == 1 && Form::size == 4 && Form::block_rows == 1 && TM_ARCH >= 80;
+
+  template <int Threads>
+  static TM_DEVICE void copy_words(u8* tile, const PartParams& part, Batch batch, u32 first_row, u32 row_count, u32 k,
+                                   u32 thread) {
+    const u8* const first = part.firsts.at(batch, 0, k / kBlockDepth);
+#pragma unroll
+    for (u32 above = 0; above < Rows; above += Threads) {
+      if (Rows % Threads && above + thread >= Rows) break;
+      const u8* const own = first + smaller(first_row + above + thread, row_count - 1) * part.firsts.strides.row;
+      ptx::copy_piece_async(reinterpret_cast<Piece*>(tile) + above + thread, own, 4);
+    }
+  }
+
   static TM_DEVICE Held read(const u8* tile, u32 own_row, u32 row_excess, u32 k) {
     u32 words[kPieces * kPiece / 4 + 1] = {};
 #pragma unroll
@@ -103,6 +118,8 @@ struct PartTiles {
   // By `Threads` threads, of which this is number `thread`.
   template <int Threads>
   static TM_DEVICE void copy(u8* tiles, const CodingParams& params, Batch batch, u32 first_row, u32 k, u32 thread) {
+    if constexpr (Scales::is_a_word_a_row && bytes == Scales::bytes)
+      return Scales::template copy_words<Threads>(tiles, params.scales, batch, first_row, params.row_count, k, thread);
 #pragma unroll(Rows > 128 ? 1 : 4)
     for (u32 above = 0; above < Rows; above += Threads) {
       const u32 own = above + thread;

@@ -45,7 +45,6 @@ DECODING_TILINGS: Tilings = (
 )
 _SWAP_UP_TO = 96  # rows. With more, a tile of 64 or 128 wastes little.
 _UNEVEN_GROUPS = 2  # a large group's size, over the mean
-_SHARE = 1
 _SCALE_BLOCK = 128
 _L2_BYTES = 50 << 20
 _LARGE_TRIANGLE = 2048  # rows, which fill the device with tiles of 128
@@ -265,7 +264,6 @@ def _clusters(
         splits = min(int(room), k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
         return [(multicast, SplitK(splits)) for multicast in multicasts] if splits > 1 and not tiling.ping_pong else []
     found = [(multicast, NO_SPLIT) for multicast in multicasts]
-    room *= _SHARE if config.decoded else 1
     for split_k in tile.cluster_splits if may_split else ():
         splits = split_k.splits
         if splits <= min(room * (_LARGE_CLUSTER_SHARE if splits > 2 else 1), k_blocks // _LEAST_K_BLOCKS_IN_CLUSTER):

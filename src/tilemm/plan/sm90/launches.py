@@ -50,7 +50,7 @@ _STAYS_IN_L2 = 12 << 20  # bytes: a line is held in both halves of L2, and other
 _BOX_CLOCKS, _ROW_CLOCKS, _OUTSIDE_ROW_CLOCKS = 60, 2, 6.5  # of the copy engine, roughly
 _FLAT_BAND = 3  # rows of tiles
 _FEWEST_COLUMNS = 4  # of tiles that run together, so that a row of A serves several
-_CODES_IN_FLIGHT = 64 << 10  # bytes. More only delay the first k-block, and keep the next launch off the SM.
+_CODES_IN_FLIGHT = 48 << 10  # bytes. More only delay the first k-block, and keep the next launch off the SM.
 ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest tiles
 
 
