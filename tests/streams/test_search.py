@@ -73,7 +73,7 @@ def test_tiles_whose_panels_are_not_groups(backend, small_chunks, schedule):
 
 
 @pytest.mark.on("gpu-wgmma", "gpu-mma80")
-@pytest.mark.parametrize(("rows", "k"), [(3000, 10), (300, 1024)])
+@pytest.mark.parametrize(("rows", "k"), [(3000, 10), (700, 500)])
 def test_at_full_size(backend, rows, k):
     x, y = normal(rows, 64), np.tile(normal(150_001, 64), (2, 1))
     values, indices = searched(backend, lambda x, y: tm.topk(x @ y.T, k), x, y)

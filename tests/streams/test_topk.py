@@ -34,12 +34,14 @@ def short_segments(monkeypatch):
     monkeypatch.setattr(ranks, "_SEGMENT_FOR_EACH", 4)
 
 
-QUICK = {("float16", 1000, 10), ("float16", 2400, 300), ("int64", 333, 333)}
+QUICK = {("float16", 1000, 10), ("float32", 2400, 300), ("int64", 333, 333)}
 
 
 @pytest.mark.on("cpu", "register")
 @pytest.mark.parametrize(("length", "k"), [(1, 1), (333, 333), (1000, 10), (2400, 300), (4096, 4096), (70001, 1024)])
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int32", "int64"])
+@pytest.mark.parametrize(
+    "dtype", ["float16", "bfloat16", "float8_e4m3fn", "float32", "float64", "int8", "uint8", "int32", "int64"]
+)
 def test_it_is_exact_and_sorted(backend, dtype, length, k):
     if backend.place != "gpu" and (dtype, length, k) not in QUICK and (backend.place != "cpu" or length != 333):
         pytest.skip("only a GPU takes them all")
@@ -48,7 +50,9 @@ def test_it_is_exact_and_sorted(backend, dtype, length, k):
     if "float" in dtype:
         x[2, ::7] = np.resize([np.nan, np.inf, -0.0, 0.0, -np.inf, -np.nan], x[2, ::7].shape)
     for largest in (True, False):
-        assert_same(backend.call(tm.topk, x, k, largest=largest, **backend.options), in_order(x, k, largest))
+        found, exact = backend.call(tm.topk, x, k, largest=largest, **backend.options), in_order(x, k, largest)
+        assert_same(found, exact)
+        assert (np.signbit(wide(found[0])) == np.signbit(wide(exact[0])))[exact[0] == 0].all()
 
 
 @pytest.mark.on("cpu", "register")

@@ -10,7 +10,6 @@ from tilemm.plan.launch import Launch, PlanBuilder
 from tilemm.plan.parameters import matrix, pack, tile_order
 from tilemm.plan.problem import Problem
 
-_FEWEST_HELD = 48  # a warp sorts 64 candidates in the time that it takes for fewer
 _GROUP_BYTES = 4
 
 
@@ -19,7 +18,6 @@ def add_selection(builder: PlanBuilder, problem: Problem) -> None:
     (rows, *flags), (count, descends, last_wins, parts, first) = problem.inputs, problem.selects
     width = VECTOR_BYTES // rows.dtype.size
     config = SelectConfig(rows.dtype, width if problem.n % width == 0 and rows.has_aligned_rows(problem.n) else 1)
-    most_held = max(_FEWEST_HELD, 3 << (count - 1).bit_length() >> 1)  # so that most sorts are of twice the count
     results = {
         part: result._replace(strides=(*result.strides[:3], result.indexed[1]))
         for part, result in zip(parts, problem.results, strict=True)
@@ -27,8 +25,8 @@ def add_selection(builder: PlanBuilder, problem: Problem) -> None:
     }
     order = tile_order(problem.batch, problem.m, 1, (1, 1), band=1)
     arrays = map(matrix, (rows, flags[0] if flags else None, results.get("values"), results.get("indices")))
-    capacity = min(problem.n + (count if first else 0), most_held + WARP_SIZE * config.width)
-    params = SelectParams(*arrays, order, first, problem.n, count, most_held, capacity, descends, last_wins)
+    capacity = count + WARP_SIZE * (1 + config.width)  # see kernels/auxiliary/ranking.cuh
+    params = SelectParams(*arrays, order, first, problem.n, count, descends, last_wins)
     shared_bytes = capacity * config.candidate_bytes + len(flags) * ceil_div(problem.n, SIEVE_COLUMNS) * _GROUP_BYTES
     why = f"the {count} {'largest' if descends else 'smallest'} of each row of {problem}"
     why += ", and of the winners so far" if first else ""

@@ -94,7 +94,5 @@ class SelectParams(Struct):
     first: U32  # the rows' first column. Beyond 0, the results hold the winners of those before.
     length: U32  # of a row
     count: U32  # of those that are wanted
-    most_held: U32  # candidates. With more, they are sorted.
-    capacity: U32  # for candidates, in shared memory
     descends: U32
     last_wins: U32

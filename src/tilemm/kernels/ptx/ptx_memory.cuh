@@ -47,6 +47,8 @@ TM_DEVICE void store_global(T* to, T value) {
   *reinterpret_cast<Words<T>*>(to) = bit_cast<Words<T>>(value);
 }
 
+TM_DEVICE void prefetch_to_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 // Starts to copy a vector from global memory. One that does not exist is not read, and arrives as zeros. From sm_80.
 TM_DEVICE void copy_async(Vector128* to, const void* from, bool exists = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"

@@ -10,6 +10,7 @@ TM_DEVICE u32 block_index() { return blockIdx.x; }
 // Every lane of the warp must call these.
 TM_DEVICE u32 shuffle(u32 value, u32 from_lane) { return __shfl_sync(0xffffffff, value, from_lane); }
 TM_DEVICE u32 ballot(bool vote) { return __ballot_sync(0xffffffff, vote); }
+TM_DEVICE u32 count_bits(u32 lanes) { return __popc(lanes); }
 TM_DEVICE u32 lowest_bit(u32 lanes) { return __ffs(lanes) - 1; }
 
 // The shuffle proves to the compiler that all lanes agree, so what follows can live in uniform registers.

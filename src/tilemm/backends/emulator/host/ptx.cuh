@@ -54,6 +54,8 @@ inline u32 lane_index() { return emu::self->thread % kWarpSize; }
 inline u32 block_index() { return emu::self->block; }
 inline u32 shuffle(u32 value, u32 from_lane, TM_HERE) { return emu::shuffle(value, from_lane, site); }
 inline u32 ballot(bool vote, TM_HERE) { return emu::ballot(vote, site); }
+inline void prefetch_to_l2(const void*) {}
+inline u32 count_bits(u32 lanes) { return __builtin_popcount(lanes); }
 inline u32 lowest_bit(u32 lanes) { return __builtin_ctz(lanes); }
 inline u32 warp_index(TM_HERE) { return emu::shuffle(thread_index() / kWarpSize, 0, site); }
 inline void sync_warp(TM_HERE) { emu::shuffle(0, 0, site); }
