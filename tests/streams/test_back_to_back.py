@@ -11,7 +11,6 @@ from harness import assert_close, assert_exact, blank, cut_from_nan, families, i
 import tilemm as tm
 from tilemm.backends.cuda import nvrtc
 from tilemm.kernels.common import methods
-from tilemm.plan import streams
 
 F16, BF16 = tm.float16, tm.bfloat16
 on_hopper = pytest.mark.on("wgmma")
@@ -176,16 +175,14 @@ def test_what_is_not_joined():
 
 
 @on_hopper
-def test_a_split_softmax_has_its_reductions_from_an_earlier_launch(backend, monkeypatch):
-    monkeypatch.setattr(streams, "_SHORTEST_SPLIT", 256)
-
+def test_a_split_softmax_has_its_reductions_from_an_earlier_launch(backend):
     def attention(q, k, v):
         scores = q @ k.T / 4
         return tm.softmax(tm.where(tm.col_index(scores) <= tm.row_index(scores) + 300, scores, -np.inf)) @ v
 
-    q, k, v = normal(100, 16), normal(1100, 16), normal(1100, 16, seed=1)
+    q, k, v = normal(100, 16), normal(2100, 16), normal(2100, 16, seed=1)
     assert families(attention, q, k, v) == ["wgmma", "finish", "stream", "pointwise"]
-    scores = np.where(np.tri(100, 1100, 300, bool), wide(q) @ wide(k).T / 4, -np.inf)
+    scores = np.where(np.tri(100, 2100, 300, bool), wide(q) @ wide(k).T / 4, -np.inf)
     assert_close(backend.fuse(attention)(q, k, v), softmax(scores) @ wide(v), 4e-3)
 
 
