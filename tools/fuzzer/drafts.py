@@ -19,6 +19,7 @@ from tilemm.ir.graph import MAX_ARRAYS
 
 _LARGEST = 2**13  # so that float16 holds it, and float32 holds sums of such
 _FINEST = 2**-3
+_MOST_NUMBERS = 6  # jax.jit makes arrays of them
 _MOST_ELEMENTS = 400_000  # of a value, unless the first product has more
 
 
@@ -126,7 +127,7 @@ class Draft:
     def _argument(
         self, values: np.ndarray, dtype: str, column_major: bool | None, wanted: bool, holds_indices: bool = False
     ) -> str:
-        if len(self.arguments) == MAX_ARRAYS:
+        if len(self.arguments) + _MOST_NUMBERS >= MAX_ARRAYS:
             raise Rejected
         rng, name = self.rng, f"x{len(self.arguments)}"
         column_major = np.ndim(values) > 1 and (rng.random() < 0.25 if column_major is None else column_major)
@@ -137,7 +138,7 @@ class Draft:
 
     def number(self) -> str:
         value = self.rng.choice((2, -1, 3) if self.aim.types.is_integer else (2, -1, 3, 0.5, -2.0))
-        if self.rng.random() < 0.5:
+        if self.rng.random() < 0.5 or len(self.numbers) == _MOST_NUMBERS:
             return f"({value})"
         self.numbers[name := f"s{len(self.numbers)}"] = self.values[name] = value
         return name

@@ -13,12 +13,13 @@ from tilemm.fusion import chunks, rewrites, searches, squares, streams
 from tilemm.fusion.rewrites import pairwise, ranks, thin_sums
 from tilemm.fusion.rewrites.sized import SizedIdentity, with_sized_identity
 from tilemm.plan import partials
+from tilemm.plan import streams as stream_plans
+from tilemm.plan.sm90 import whole_rows
 
 # Each is taken where its function gives something other than None.
 _FUNCTIONS = {
     "saved softmax": (saved_softmax.SavedSoftmax, "operand_gradients"),
     "chunks": (chunks, "_restricted"),
-    "search": (searches._Search, "chain"),
 }
 _IDENTITIES: dict[SizedIdentity, str] = {
     rewrites.push_gathers: "moved gather",
@@ -27,6 +28,11 @@ _IDENTITIES: dict[SizedIdentity, str] = {
     rewrites.join_products: "sum of products",
 }
 PATHS = (*_FUNCTIONS, *_IDENTITIES.values())
+_OF_LARGE_CASES_OR_HOPPER = {
+    "search": (searches._Search, "chain"),
+    "whole rows": (whole_rows, "spare_registers"),
+    "stream": (stream_plans, "_config"),
+}
 
 
 @contextmanager
@@ -54,7 +60,7 @@ def watching_paths(rng: random.Random, taken: set[str], elements: int) -> Iterat
         if rng.random() < 0.4:
             for owner, attribute, value in _for_small_squares(rng, elements):
                 patches.enter_context(mock.patch.object(owner, attribute, value))
-        for name, (owner, attribute) in _FUNCTIONS.items():
+        for name, (owner, attribute) in (_FUNCTIONS | _OF_LARGE_CASES_OR_HOPPER).items():
             patches.enter_context(mock.patch.object(owner, attribute, watched(name, getattr(owner, attribute))))
         yield
 

@@ -34,6 +34,8 @@ _MODEL_FOCUSES = (
     ("heads", "rotary", "join", "own_product"),
     ("gather", "scatter", "einsum"),
     ("mixture", "grouped_product", "pointwise"),
+    ("search", "back_to_back", "pairwise", "top_k"),
+    ("short_rows", "quantized_product"),
     NAMES,
 )
 _ROUNDS = 8  # of which the first aims at every combination, and the others at those that are still missing

@@ -31,6 +31,19 @@ def linear(draft: Draft, x: str) -> None:
 
 
 @step
+def short_rows(draft: Draft, x: str) -> None:
+    """A product, reductions along its rows or heads, and maths that reads both."""
+    rng = draft.rng
+    width, heads = rng.choice((8, 40, 64, 128, 250)), rng.choice((1, 1, 3))
+    z = product_after(draft, x, heads * width)
+    if heads > 1:
+        z = draft.let(f"{z}.reshape({(*draft.shape(z)[:-1], heads, width)})")
+    draft.keeps_types = False
+    extreme = draft.let(draft.spell(rng.choice(("max", "min")), z, -1, True))
+    draft.let(rng.choice((f"{z} - {extreme}", f"({z} - {extreme}) * ({z}.sum(-1, keepdims=True) % 3)")))
+
+
+@step
 def own_product(draft: Draft, x: str) -> None:
     """Both operands are computed, as in attention."""
     if len(draft.shape(x)) < 2:
