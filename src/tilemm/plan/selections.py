@@ -24,9 +24,10 @@ def add_selection(builder: PlanBuilder, problem: Problem) -> None:
         if result.indexed
     }
     order = tile_order(problem.batch, problem.m, 1, (1, 1), band=1)
-    arrays = map(matrix, (rows, flags[0] if flags else None, results.get("values"), results.get("indices")))
+    sieve = matrix(flags[0] if flags else None)
+    values, indices = matrix(results.get("values")), matrix(results.get("indices"))
     capacity = count + WARP_SIZE * (1 + config.width)  # see kernels/auxiliary/ranking.cuh
-    params = SelectParams(*arrays, order, first, problem.n, count, descends, last_wins)
+    params = SelectParams(matrix(rows), sieve, values, indices, order, first, problem.n, count, descends, last_wins)
     shared_bytes = capacity * config.candidate_bytes + len(flags) * ceil_div(problem.n, SIEVE_COLUMNS) * _GROUP_BYTES
     why = f"the {count} {'largest' if descends else 'smallest'} of each row of {problem}"
     why += ", and of the winners so far" if first else ""

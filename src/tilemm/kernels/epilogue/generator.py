@@ -203,7 +203,8 @@ class Epilogue:
         return "\n".join(lines) + "\n"
 
     def _statement(self, number: int, value: str | None = None) -> str:
-        return f"    const {self.formula.steps[number].dtype.compute.cuda} v{number} = {value or self._expression(number)};"
+        cuda_type = self.formula.steps[number].dtype.compute.cuda
+        return f"    const {cuda_type} v{number} = {value or self._expression(number)};"
 
     @cached_property
     def _of_whole_row(self) -> list[int]:
