@@ -51,6 +51,27 @@ def test_groups_of_rows_under_an_epilogue(backend):
         assert_exact(got, exact)
 
 
+@pytest.mark.on("register", "mma80", "wgmma")
+@pytest.mark.parametrize("rows", [272, 24], ids=["many", "few"])
+@pytest.mark.parametrize("order", "CF")
+def test_a_group_starts_anywhere_along_a_contiguous_axis(backend, rows, order):
+    """All pitches suit vectors, so only the groups' bounds are misaligned."""
+
+    def layer(a, b, sizes, scale, residual):
+        return tm.grouped_matmul(a, b, sizes) * scale[:, None] + residual
+
+    sizes = SIZES if rows > ROWS else np.int32([3, 0, 1, 9, -4, 7])
+    a, b, scale, residual = (
+        integers(rows, 72, order="F"),
+        integers(6, 72, 64),
+        integers(rows),
+        integers(rows, 64, order="F"),
+    )
+    assert_exact(
+        backend.run(layer, a, b, sizes, scale, residual, order=order), by_loop(a, b, sizes) * scale[:, None] + residual
+    )
+
+
 def test_groups_along_k_see_nothing_of_their_neighbours(backend):
     a, b = (with_nan_past_the_groups(integers(ROWS, width)) for width in (72, 136))
     a[70], b[70] = np.nan, np.inf  # a group of its own

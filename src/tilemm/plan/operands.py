@@ -21,11 +21,12 @@ def majors(problem: Problem) -> tuple[bool, bool]:
     """For A and for B, whether to treat k as the contiguous axis. It is the same in all the products."""
     if problem.is_coded:
         return True, True
-    if problem.ragged is Ragged.DEPTH:  # a group starts at any k, and a line must start on a vector
+    # A group starts anywhere, and a line must start on a vector. So lines never run along the axis that groups divide.
+    if problem.ragged is Ragged.DEPTH:
         return False, False
     return (
-        problem.gathered_side == 0 or _is_k_major([(a, k) for a, _, k in problem.products], problem.m),
-        _is_k_major([(b, k) for _, b, k in problem.products], problem.b_rows),
+        problem.ragged is Ragged.ROWS or _is_k_major([(a, k) for a, _, k in problem.products], problem.m),
+        problem.ragged is Ragged.COLUMNS or _is_k_major([(b, k) for _, b, k in problem.products], problem.b_rows),
     )
 
 

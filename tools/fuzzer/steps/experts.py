@@ -62,7 +62,9 @@ def grouped_product(draft: Draft, x: str) -> None:
         draft.given_indices(sizes, rng.choice(("int32", "int64"))),
         draft.spell("cast", draft.given_indices(members), b),
     )
-    draft.let(f"grouped({as_operand(draft, x, b)}, {b}, {', '.join(given)})")
+    # A computed operand is always row-major.
+    a = draft.array(rows, depth, depth=depth) if rng.random() < 0.4 else as_operand(draft, x, b)
+    draft.let(f"grouped({a}, {b}, {', '.join(given)})")
 
 
 @step
