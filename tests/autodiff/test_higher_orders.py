@@ -146,6 +146,19 @@ def test_a_first_derivative_keeps_no_more_than_it_needs():
     assert not any(saved is residual for saved in y.grad_fn.saved_tensors)
 
 
+def test_a_second_derivative_through_a_saved_value_that_gets_no_first():
+    def signs(x, v, w, scale):
+        z = -x @ w.T
+        return ((z[:, ::2] * (z[:, 1::2] > 0)).T.sign() * scale).T @ v
+
+    def second(function, x, v, *trained):
+        trained = [one.clone().requires_grad_() for one in trained]
+        first = torch.autograd.grad(function(x, v, *trained).sin().sum(), trained, create_graph=True)
+        return torch.autograd.grad(sum((one * one).sum() for one in first), trained, materialize_grads=True)
+
+    assert_as_plain(second, signs, values(4, 3), values(3), values(6, 3), values(3, 4))
+
+
 def test_short_floats_and_dropouts_one_mask():
     x = torch.ones(16, 8, dtype=torch.bfloat16, requires_grad=True)
     function = tm.fuse(lambda x, w: F.dropout(x @ w, 0.5) ** 2)

@@ -75,7 +75,7 @@ class Gradient:
         squares = large_squares(nodes, scope.shapes, results) & used
         self._recomputed = self._unsaved | (squares & products)
         self._start = _snapshot(scope, results)
-        joint, gradients = self._joint(self.differentiable)
+        joint, adjoints, gradients = self._joint(self.differentiable)
         forced = [position for softmax in self._softmaxes for position in softmax.saved]
         unsaved = self._unsaved | squares
         self._saved = _choose_saved(joint, len(nodes), gradients.values(), results, operands, unsaved, forced)
@@ -88,14 +88,20 @@ class Gradient:
         self._backward: dict[tuple[bool, ...], Backward] = {}
         self._plain_backward: dict[tuple[int, ...], Backward] = {}
         # The plain backward pass makes no use of a saved softmax, and computes it again.
-        self.kept = self._arrays_read(self.forward if self._softmaxes else self.backward(self.differentiable).program)
+        readers = [self.forward if self._softmaxes else self.backward(self.differentiable).program]
+        # A value before a `sign` gets no first derivative, but a second one passes through it.
+        idle = [p in self._active and adjoints.totals.get(p) is None for p in self._saved]
+        if any(idle):
+            readers.append(self._derive_plain_backward(tuple(itertools.compress(self.saved, idle))).program)
+        self.kept = self._arrays_read(*readers)
         # Of the kept arrays and then the saved values, those that are neither arguments nor the function's results.
         self.hidden = [place for place, number in enumerate(self.saved, len(self.kept)) if number >= len(results)]
 
     def backward(self, given: Sequence[bool]) -> Backward:
         """`given` tells which results have a gradient. Of the function's arrays it reads only the `kept` ones."""
         if (known := self._backward.get(key := tuple(given))) is None:
-            known = self._backward[key] = self._reading_what_is_saved(*self._joint(key), len(key))
+            scope, _, gradients = self._joint(key)
+            known = self._backward[key] = self._reading_what_is_saved(scope, gradients, len(key))
         return known
 
     def plain_backward(self, given: tuple[int, ...]) -> Backward:
@@ -104,7 +110,10 @@ class Gradient:
         `given` are the results of the forward program that have one. It has arrays only for their gradients.
         """
         if (known := self._plain_backward.get(given)) is None:
-            known = self._plain_backward[given] = self._derive_plain_backward(given)
+            known = self._derive_plain_backward(given)
+            if not set(self._arrays_read(known.program)) <= set(self.kept):
+                raise TraceError(_NOT_KEPT)
+            self._plain_backward[given] = known
         return known
 
     def _derive_plain_backward(self, given: tuple[int, ...]) -> Backward:
@@ -116,15 +125,12 @@ class Gradient:
             seeds.append((position, array))
         active = active_nodes(scope.nodes, sources(scope.nodes, dict(seeds)), self._wanted)
         gradients = Adjoints(scope, active, known, self._conjugates).propagate(seeds)
-        backward = self._reading_what_is_saved(scope, gradients, len(given))
-        if not set(self._arrays_read(backward.program)) <= set(self.kept):
-            raise TraceError(_NOT_KEPT)
-        return backward
+        return self._reading_what_is_saved(scope, gradients, len(given))
 
-    def _arrays_read(self, program: Program) -> list[int]:
+    def _arrays_read(self, *programs: Program) -> list[int]:
         """Of the function's."""
-        read = [program.nodes[position].op for position in sources(program.nodes, program.results)]
-        return sorted(op.number for op in read if isinstance(op, Array) and op.number < self.arrays)
+        read = [one.nodes[position].op for one in programs for position in sources(one.nodes, one.results)]
+        return sorted({op.number for op in read if isinstance(op, Array) and op.number < self.arrays})
 
     def _reading_what_is_saved(self, scope: Scope, gradients: dict[int, int], upstream_arrays: int) -> Backward:
         nodes = scope.nodes
@@ -153,9 +159,8 @@ class Gradient:
             if gradient is not None and (softmax := SavedSoftmax.of(scope, known, product, gather, gradient)):
                 self._softmaxes.append(softmax)
 
-    def _joint(self, given: Sequence[bool]) -> tuple[Scope, dict[int, int]]:
-        scope, _, gradients = self._adjoints(given, [softmax.gather for softmax in self._softmaxes])
-        return scope, gradients
+    def _joint(self, given: Sequence[bool]) -> tuple[Scope, Adjoints, dict[int, int]]:
+        return self._adjoints(given, [softmax.gather for softmax in self._softmaxes])
 
     def _adjoints(self, given: Sequence[bool], set_aside: list[int | None]) -> tuple[Scope, Adjoints, dict[int, int]]:
         scope = self._continued()
