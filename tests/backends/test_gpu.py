@@ -83,7 +83,7 @@ def test_the_next_call_works_after_the_device_runs_out_of_memory():
     assert torch.equal(tm.matmul(a, a), exact(a, a).half())
     tall = np.ones((1 << 20, 8), np.float16)
     with pytest.raises(tm.DeviceError, match="ran out of memory"):
-        tm.fuse(lambda x: (x @ x.T) @ x, device="cuda")(tall)  # its workspace would be 2 TB
+        tm.fuse(lambda x: ((x @ x.T) @ (x @ x.T)) @ x, device="cuda")(tall)  # a square of 2 TB stays whole
     assert_exact(tm.matmul(host, host, device="cuda"), wide(host) @ wide(host))
 
 

@@ -2,7 +2,6 @@
 
 import itertools
 
-import array_api_strict
 import jax
 import numpy as np
 import pytest
@@ -97,6 +96,7 @@ def test_types_that_are_wider_only_here_are_no_mix():
 
 def test_a_mix_that_the_library_refuses_is_refused():
     single, double = torch.ones(2, 2), torch.ones(2, 2, dtype=torch.float64)
+    array_api_strict = pytest.importorskip("array_api_strict")
     strict = array_api_strict.ones((2, 2), dtype=array_api_strict.float32)
     for refused in (
         lambda: tm.matmul(single, double),

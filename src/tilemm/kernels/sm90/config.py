@@ -289,7 +289,6 @@ class WgmmaConfig(KernelConfig):
             **{"main_loops": self.products.loops, "tile_n": self.tile_n, "span": self.span},
             **{"head_columns": self.heads.columns, "heads_share_fetches": self.heads.share_fetches},
             **{"ragged": self.ragged, "gathers": self.gathered_side is not None},
-            **{"skips_last_strip": self.ragged is Ragged.ROWS and tiling.m > GROUP_ROWS},
             **{"max_stages": MAX_STAGES, "stage_bytes": self.stage_bytes, "fixed_bytes": self.fixed_bytes},
             **self._coding_constants(),
         }

@@ -56,7 +56,6 @@ struct Work {
   u32 split, k_blocks;
   u32 plane_blocks;  // the k-blocks of all splits: where a row has several planes, the length of one
   i32 first_k, group_start;  // where groups divide K: see ragged_depth.cuh
-  i32 rows;                  // where they divide M: from the tile's first to its group's end
 };
 
 // The k-blocks are dealt out to the splits in turn, so that together they read along the operands' rows. Either the
@@ -68,7 +67,7 @@ struct SplitK {
   TM_DEVICE Work second_loop(const Work& first, u32 all_blocks) const {
     u32 longer = all_blocks;
     const u32 each = cluster_splits.take_quotient(longer);
-    return {first.tile, first.split, each + (first.split < longer), all_blocks, 0, 0, first.rows};
+    return {first.tile, first.split, each + (first.split < longer), all_blocks};
   }
 };
 

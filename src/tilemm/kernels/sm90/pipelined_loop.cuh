@@ -5,12 +5,12 @@
 namespace tilemm {
 
 // One k-block stays in flight while the next is issued, so each stage is released one turn late.
-template <int First, class Operands, bool Adds = false, int Skipped = 0, class Cfg, class Held, class Callback>
+template <int First, class Operands, bool Adds = false, class Cfg, class Held, class Callback>
 TM_DEVICE void multiply_pipelined(Held& acc, Pipeline<Cfg>& pipeline, u32 k_blocks, u32 first_row,
                                   Callback all_issued) {
   const auto next_block = [&](bool accumulate) {
     const u32 stage = pipeline.index();
-    KBlock<Cfg>(pipeline, first_row).template issue<Operands, First, Cfg::strips - Skipped>(acc, 0, accumulate);
+    KBlock<Cfg>(pipeline, first_row).template issue<Operands, First, Cfg::strips>(acc, 0, accumulate);
     pipeline.advance();
     return stage;
   };
@@ -25,9 +25,7 @@ TM_DEVICE void multiply_pipelined(Held& acc, Pipeline<Cfg>& pipeline, u32 k_bloc
   all_issued();
   ptx::wgmma_wait<0>();
   pipeline.release(in_flight);
-  if constexpr (Skipped < Cfg::strips) pin_accumulators<First, kLoopAccumulators<Cfg>, Skipped>(acc);
-#pragma unroll
-  for (int i = 0; i < Skipped * kLoopAccumulators<Cfg>; ++i) acc[Cfg::strips - 1][First + i] = 0;
+  pin_accumulators<First, kLoopAccumulators<Cfg>>(acc);
 }
 
 template <class Cfg>
@@ -35,10 +33,6 @@ struct PipelinedLoop : PlainLoop {
   template <int First, class Callback>
   static TM_DEVICE void multiply(TileAccumulators<Cfg>& acc, Pipeline<Cfg>& pipeline, const Work& work, u32 first_row,
                                  Callback all_issued) {
-    // Half of the groups end so early in their last tile that its last strip has no rows.
-    if constexpr (Cfg::skips_last_strip)
-      if (ptx::shuffle(work.rows <= i32(first_row) + (Cfg::strips - 1) * kGroupRows, 0))
-        return multiply_pipelined<First, OwnTypes<Cfg>, false, 1>(acc, pipeline, work.k_blocks, first_row, all_issued);
     const u32 k_blocks = work.k_blocks;
     sum_in_spans<Cfg::span / Cfg::block_k, First, kLoopAccumulators<Cfg>>(acc, k_blocks, [&](u32 first, u32 count) {
       multiply_pipelined<First, OwnTypes<Cfg>>(acc, pipeline, count, first_row, [&] {

@@ -25,8 +25,7 @@ class RaggedRowsScheduler {
 
   TM_DEVICE Work current() const {
     if (done()) return {};
-    const Tile tile = multicast_.own_tile<Cfg>(tiles_.locate(index_));
-    return {tile, 0, tiles_.is_past_the_groups() ? 0 : k_blocks_, k_blocks_, 0, 0, i32(sizes_.m - tile.row)};
+    return {multicast_.own_tile<Cfg>(tiles_.locate(index_)), 0, tiles_.is_past_the_groups() ? 0 : k_blocks_, k_blocks_};
   }
 
  private:

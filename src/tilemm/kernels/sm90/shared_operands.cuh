@@ -68,10 +68,10 @@ class KBlock {
 };
 
 // The compiler does not know that a wait defines the accumulators.
-template <int First, int Count, int Skipped = 0, class Accumulator, int Strips, int All>
+template <int First, int Count, class Accumulator, int Strips, int All>
 TM_DEVICE void pin_accumulators(Accumulator (&acc)[Strips][All]) {
 #pragma unroll
-  for (int i = 0; i < (Strips - Skipped) * Count; ++i) ptx::pin_register(acc[i / Count][First + i % Count]);
+  for (int i = 0; i < Strips * Count; ++i) ptx::pin_register(acc[i / Count][First + i % Count]);
 }
 
 }  // namespace tilemm
