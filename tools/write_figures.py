@@ -155,10 +155,16 @@ def perplexity() -> str:
     return table(["Format", "Options", "Bits", "Perplexity"], map(cells, stored("perplexity")["rows"]), labels=2)
 
 
+def whole_models() -> list[Row]:
+    return [row for row in rows_of("models") if not row.function.startswith("decoding")]
+
+
 def headlines() -> dict[str, tuple[float, str]]:
     types = {row.types.rpartition(" ")[0]: row for row in rows_of("types")}
     layers = {row.function: row for row in rows_of("programs")}
     found = {
+        f"{len(whole_models())} steps of whole models": (mean_ratio(whole_models()), "torch.compile"),
+        "layers of experts": (mean_ratio([r for r in rows_of("experts") if "layer" in r.function]), "torch.compile"),
         f"{len(rows_of('plain'))} plain 16-bit products": (mean_ratio(rows_of("plain")), "cuBLAS"),
         f"{len(rows_of('fused'))} fused epilogues": (mean_ratio(rows_of("fused")), "the fastest peer"),
         "odd pitches": (mean_ratio(rows_of("unaligned")), "torch.compile"),
@@ -176,10 +182,10 @@ FIGURES: dict[str, Callable[[], str]] = {
     **{suite: partial(workloads, suite) for suite in WORKLOAD_SUITES},
     **{figure.__name__: figure for figure in (ladder, host, compilers, planner, errors, soak, perplexity)},
     "headlines": lambda: (
-        "On an H100, plain 16-bit products run at **{:.2f}x** cuBLAS's speed, and fused epilogues at **{:.2f}x** "
-        "that of the fastest of\ncuBLASLt, torch and torch.compile, as geometric means. float32 with "
-        '`precision="split"` runs at **{:.1f}x** SGEMM\'s, and is more\naccurate.'
-    ).format(mean_ratio(rows_of("plain")), mean_ratio(rows_of("fused")), headlines()["float32 split"][0]),
+        "On an H100, unchanged models run at **{:.2f}x** torch.compile's speed, plain 16-bit products at **{:.2f}x** "
+        "cuBLAS's, and fused\nepilogues at **{:.2f}x** that of the fastest of cuBLASLt, torch and torch.compile, as "
+        'geometric means. float32 with\n`precision="split"` runs at **{:.1f}x** SGEMM\'s, and is more accurate.'
+    ).format(*map(mean_ratio, (whole_models(), rows_of("plain"), rows_of("fused"))), headlines()["float32 split"][0]),
 }
 
 
