@@ -8,6 +8,11 @@ from typing import Any, ClassVar
 _PLAIN_MARK = "tilemm.Quantized"
 
 
+def _plain_form(packed: Packed) -> tuple[Any, ...]:
+    """For code that knows only Python's own nests. Dynamo would guard a method on each weight's classes."""
+    return _PLAIN_MARK, packed._text, packed._parts, packed._is_transposed
+
+
 class Packed:
     """A quantised array, as a nest of its parts. quant/ has the class that users see, and quantized.py the text."""
 
@@ -16,10 +21,7 @@ class Packed:
     def __init__(self, text: str, parts: dict[str, Any], is_transposed: bool = False) -> None:
         self._text, self._parts, self._is_transposed = text, parts, is_transposed
 
-    @property
-    def _tilemm_plain(self) -> tuple[Any, ...]:
-        """The same, for code that knows only Python's own nests: Dynamo's graphs, and the quick reader."""
-        return _PLAIN_MARK, self._text, self._parts, self._is_transposed
+    _tilemm_plain = property(_plain_form)  # for the quick reader
 
     def _with_parts(self, parts: Iterable[Any]) -> Any:
         return Packed.users_class(self._text, dict(zip(self._parts, parts, strict=True)), self._is_transposed)
@@ -88,7 +90,7 @@ def filled(form: Any, values: Iterator[Any]) -> Any:
 
 def as_plain(value: Any) -> Any:
     """With only tuples, lists and dicts."""
-    return substituted(value, lambda leaf: leaf._tilemm_plain if isinstance(leaf, Packed) else leaf, opens_packed=False)
+    return substituted(value, lambda leaf: _plain_form(leaf) if isinstance(leaf, Packed) else leaf, opens_packed=False)
 
 
 def from_plain(value: Any) -> Any:
