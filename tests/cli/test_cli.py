@@ -16,7 +16,8 @@ from typer.testing import CliRunner
 
 from tilemm.backends import cpu
 from tilemm.backends.cuda import driver
-from tilemm.bench import suites
+from tilemm.bench import plots, suites
+from tilemm.bench.cases import Case
 from tilemm.bench.device_arrays import DeviceArray
 from tilemm.bench.results import Results
 from tilemm.cli.main import app, main
@@ -87,6 +88,24 @@ def test_bench_takes_any_problem_and_writes_json_and_a_plot(tilemm, tmp_path):
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_sweep_follows_from_its_seed_and_spans_its_ranges():
+    cases = suites.SUITES["sweep"]
+    assert cases == suites.sweep(0) and not set(cases) & set(suites.sweep(1))
+    assert (len(cases), sum(case.layout == "NN" for case in cases)) == (200, 66)
+    assert all(1 <= case.m <= 16384 and {case.n, case.k} <= set(range(512, 20_001, 64)) for case in cases)
+    assert 80 < sum(case.m <= 128 for case in cases) < 120
+
+
+def test_a_sweep_runs_its_seeds_shapes_and_is_drawn_as_points(tilemm, tmp_path, monkeypatch):
+    monkeypatch.setattr(plots, "_MOST_BARS", 2)
+    monkeypatch.setattr(suites, "sweep", lambda seed: [Case(seed + m, 16, 16, peers=()) for m in range(3)])
+    assert tilemm("bench --suite sweep --seed 5 --json out.json --plot out.svg").code == 0
+    assert [row["shape"] for row in json.loads((tmp_path / "out.json").read_text())["rows"]] == [
+        f"{m}x16x16" for m in (5, 6, 7)
+    ]
+    assert "s microseconds" in (tmp_path / "out.svg").read_text()
+
+
 def test_a_suite_on_the_cpu_is_drawn_as_ratios(tilemm, tmp_path, monkeypatch):
     monkeypatch.setattr(suites, "TYPES_ON_THE_CPU", suites.cut_down(suites.TYPES_ON_THE_CPU, 32))
     assert tilemm("bench --suite types --plot out.svg").code == 0
@@ -150,6 +169,7 @@ def test_a_wrong_result_fails_the_command_and_is_not_timed(tilemm, monkeypatch):
         ("bench --suite fast", "plain, unaligned"),
         ("bench --suite plain --shape 4x4x4", "its own"),
         ("bench --suite layers --kernel 4", "planner's own choices"),
+        ("bench --suite plain --seed 1", "--suite sweep"),
         ("bench --suite plain --row 1", "--suite layers"),
         ("bench --suite ladder", "--device emulator"),
         ("bench --json nowhere/out.json", "no such folder"),

@@ -12,6 +12,7 @@ from tilemm.errors import OptionError
 
 FORMATS = ("png", "svg", "pdf")
 _AHEAD, _BEHIND = "#2a7ab0", "#d9822b"
+_MOST_BARS, _NAMED_LOSERS = 50, 5
 
 
 def require_matplotlib() -> None:
@@ -24,9 +25,11 @@ def picture(results: Results, file_format: str) -> bytes:
     rows = [row for row in results.rows if row.microseconds]
     if results.suite in (None, "ladder") or not any(row.ratio for row in rows):
         return speeds(rows, results.machine["device"], file_format)
+    title = f"Suite `{results.suite}` on {results.machine['device']}"
+    if len(rows) > _MOST_BARS:
+        return scattered_ratios([row for row in rows if row.ratio], title, file_format)
     varied = [part for part in ("function", "types", "shape", "kernel") if len({getattr(r, part) for r in rows}) > 1]
     bars = {", ".join(getattr(row, part) for part in varied or ["shape"]): row for row in rows if row.ratio}
-    title = f"Suite `{results.suite}` on {results.machine['device']}"
     return ratios({name: (row.ratio or 0, row.fastest_peer or "") for name, row in bars.items()}, title, file_format)
 
 
@@ -34,13 +37,25 @@ def ratios(bars: Mapping[str, tuple[float, str]], title: str, file_format: str) 
     """`bars` has each one's ratio and peer."""
     axes = _axes(9, 1.3 + 0.3 * len(bars))
     values = [ratio for ratio, _ in bars.values()]
-    colours = [_AHEAD if round(value, 2) >= 1 else _BEHIND for value in values]
-    drawn = axes.barh(list(bars), values, color=colours, height=0.7)
+    drawn = axes.barh(list(bars), values, color=list(map(_colour, values)), height=0.7)
     labels = [f"{ratio:.2f}x {peer}" for ratio, peer in bars.values()]
     axes.bar_label(drawn, labels, padding=4, fontsize=9, bbox={"color": "white", "pad": 0.5})
     axes.axvline(1, color="black", linewidth=0.8, zorder=1.5)
     axes.set(xlim=(0, 1.35 * max(*values, 1)), ylim=(len(bars) - 0.4, -0.6), title=title)
     axes.set_xlabel("the peer's time over tilemm's: right of the line, tilemm is faster")
+    return _saved(axes, file_format)
+
+
+def scattered_ratios(rows: Sequence[Row], title: str, file_format: str) -> bytes:
+    """A point for each row, with the slowest ones named."""
+    axes = _axes(9, 5)
+    points = sorted((row.ratio or 0, row.microseconds or 0, f"{row.shape} {row.layout}") for row in rows)
+    values, times, _ = zip(*points, strict=True)
+    axes.scatter(times, values, s=14, c=list(map(_colour, values)))
+    for ratio, time, name in points[:_NAMED_LOSERS]:
+        axes.annotate(name, (time, ratio), (4, -3), textcoords="offset points", fontsize=8)
+    axes.axhline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlabel="tilemm's microseconds", ylabel="the peer's time over tilemm's", title=title)
     return _saved(axes, file_format)
 
 
@@ -65,6 +80,10 @@ def speeds(rows: Sequence[Row], device: str, file_format: str) -> bytes:
     if lines:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return _saved(axes, file_format)
+
+
+def _colour(ratio: float) -> str:
+    return _AHEAD if round(ratio, 2) >= 1 else _BEHIND
 
 
 def _axes(width: float, height: float) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import random
 from dataclasses import replace
 from functools import partial
 
@@ -39,6 +41,22 @@ TORCH_PEERS = ("eager torch", "torch.compile", "max-autotune")
 _RUNGS: tuple[Entrant, ...] = (VENDOR, *map(Config, FAMILIES))
 _CUBES = 128, 256, 512, 1024, 2048, 4096, 8192
 _WIDE = 4096, 8192, 4096
+_SWEPT_SHAPES = 200
+
+
+def sweep(seed: int) -> list[Case]:
+    """Random products of the kind that models have. Two thirds are NT."""
+    rng = random.Random(seed)
+
+    def log_uniform(least: int, most: int, unit: int) -> int:
+        return unit * round(least * math.pow(most / least, rng.random()) / unit)
+
+    def drawn(number: int) -> Case:
+        m, n, k = log_uniform(1, 16384, 1), log_uniform(512, 20_000, 64), log_uniform(512, 20_000, 64)
+        return Case(m, n, k, layout="NN" if number % 3 == 2 else "NT", peers=())
+
+    return list(map(drawn, range(_SWEPT_SHAPES)))
+
 
 SUITES = {
     "plain": [
@@ -74,6 +92,7 @@ SUITES = {
         *(Case(size, size, size, FLOAT16, kernels=_RUNGS, peers=()) for size in _CUBES),
         Case(*_WIDE, FLOAT32, kernels=_RUNGS[:4], peers=()),
     ],
+    "sweep": sweep(0),
 }
 TYPES_ON_THE_CPU = [Case(1024, 1024, 1024, dtype, "NN") for dtype in (FLOAT16, INT32, FLOAT32)]
 

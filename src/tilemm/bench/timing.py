@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 from tilemm.backends.cuda.graphs import Stream, take_turns
 from tilemm.kernels.kernel import ceil_div
 
-ROTATED_BYTES = 160_000_000  # well past L2, so that no operand waits there
-MAX_SETS = 32
+ROTATED_BYTES = 160_000_000  # well past L2
+MAX_SETS = 32  # so inputs of under about 1.5 MB do stay in L2
 _SLOW_MICROSECONDS = 200_000  # such a call is long enough to be its own average
 Key = TypeVar("Key")
 

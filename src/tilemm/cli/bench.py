@@ -44,6 +44,7 @@ def bench(
     precision: arguments.Precision = None,
     device: arguments.DeviceName = None,
     suite: Annotated[str | None, typer.Option(metavar="NAME", help=f"Run a suite: {', '.join(_SUITES)}.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Draw other shapes for the suite sweep.")] = None,
     row: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME|NUMBER", help="Of a suite of workloads, run only this row. It repeats."),
@@ -63,12 +64,14 @@ def bench(
     kind, _, number = place.partition(":")
     asked = arguments.CaseOptions(expression, shape, dtype, layout, inputs, precision)
     _check_suite(asked, suite, pins_kernels=bool(kernel) or tile is not None)
+    if seed is not None and suite != "sweep":
+        raise OptionError("--seed draws the shapes of the suite `sweep`. Add --suite sweep, or leave it out.")
     if suite in workloads.SUITES:
         _check_outputs(json, plot, kind)
         return _run_workloads(suite, place, tuple(row or ()), tuple(peer or ()), profile, json, plot)
     if row or peer or profile:
         raise OptionError(f"--row, --peer and --profile go with --suite {' or '.join(workloads.SUITES)}.")
-    tasks = _tasks(asked, suite, kind)
+    tasks = _tasks(asked, suite, seed, kind)
     if kernel or tile is not None:
         tasks = [replace(task, kernels=arguments.kernels_of(kernel, tile)) for task in tasks if isinstance(task, Case)]
     cases = [task for task in tasks if isinstance(task, Case)]
@@ -149,19 +152,20 @@ def _check_suite(asked: arguments.CaseOptions, suite: str | None, pins_kernels: 
         raise OptionError(f"The suite `{suite}` runs the planner's own choices. Leave out --kernel and --tile.")
 
 
-def _tasks(asked: arguments.CaseOptions, suite: str | None, kind: str) -> Sequence[Task]:
+def _tasks(asked: arguments.CaseOptions, suite: str | None, seed: int | None, kind: str) -> Sequence[Task]:
     size = _DEFAULT_SIZES[kind]
     if suite is None:
         return asked.cases(Case(size, size, size, FLOAT16, function=suites.RELU, peers=()))
-    if kind == "cuda":
-        return programs.LAYERS if suite == "programs" else suites.SUITES[suite]
+    if (suite, kind) == ("programs", "cuda"):
+        return programs.LAYERS
     if suite == "programs":
         raise OptionError("The suite `programs` races torch on a GPU, and this has no GPU. See `tilemm info`.")
     if (suite, kind) == ("ladder", "cpu"):
         raise OptionError("The suite `ladder` races GPU kernels. With no GPU, add --device emulator to check them.")
     if (suite, kind) == ("types", "cpu"):
         return suites.TYPES_ON_THE_CPU
-    return suites.cut_down(suites.SUITES[suite], size)
+    cases = suites.SUITES[suite] if seed is None else suites.sweep(seed)
+    return cases if kind == "cuda" else suites.cut_down(cases, size)
 
 
 def _check_outputs(json: Path | None, plot: Path | None, kind: str) -> None:
