@@ -21,6 +21,7 @@ from tilemm.bench.workloads import SUITES as WORKLOAD_SUITES
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "docs/results"
+KINDS_OF_SHAPE = {"small": "under 10 us", "skinny": "M up to 256", "middling": "the rest", "large": "over 100 us"}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -159,13 +160,44 @@ def whole_models() -> list[Row]:
     return [row for row in rows_of("models") if not row.function.startswith("decoding")]
 
 
+def plain_by_kind() -> dict[str, list[Row]]:
+    """One mean would hide that the small ones make most of it."""
+
+    def kind(row: Row) -> str:
+        m = int(row.shape.rpartition(" of ")[2].partition("x")[0])
+        if row.microseconds < 10:
+            return "small"
+        return "skinny" if m <= 256 else "large" if row.microseconds > 100 else "middling"
+
+    return {name: [row for row in rows_of("plain") if kind(row) == name] for name in KINDS_OF_SHAPE}
+
+
+def kinds_of_shape() -> str:
+    lines = (
+        [kind, KINDS_OF_SHAPE[kind], str(len(rows)), f"{mean_ratio(rows):.3f}"]
+        for kind, rows in plain_by_kind().items()
+    )
+    return table(["Shapes", "Which", "Rows", "Geometric mean"], lines, labels=2)
+
+
+def readme_headlines() -> str:
+    plain = {kind: mean_ratio(rows) for kind, rows in plain_by_kind().items()}
+    return (
+        f"On an H100, as geometric means, unchanged models run at **{mean_ratio(whole_models()):.2f}x** "
+        f"torch.compile's speed, and fused epilogues at **{mean_ratio(rows_of('fused')):.2f}x**\nthat of the fastest "
+        f"of cuBLASLt, torch and torch.compile. Plain 16-bit products run at **{plain['large']:.2f}x** cuBLAS's speed "
+        f"when large,\n**{plain['skinny']:.2f}x** when skinny and **{plain['small']:.2f}x** when small. float32 with "
+        f'`precision="split"` runs at **{headlines()["float32 split"][0]:.1f}x** SGEMM\'s, and is more accurate.'
+    )
+
+
 def headlines() -> dict[str, tuple[float, str]]:
     types = {row.types.rpartition(" ")[0]: row for row in rows_of("types")}
     layers = {row.function: row for row in rows_of("programs")}
     found = {
         f"{len(whole_models())} steps of whole models": (mean_ratio(whole_models()), "torch.compile"),
         "layers of experts": (mean_ratio([r for r in rows_of("experts") if "layer" in r.function]), "torch.compile"),
-        f"{len(rows_of('plain'))} plain 16-bit products": (mean_ratio(rows_of("plain")), "cuBLAS"),
+        **{f"{kind} 16-bit products": (mean_ratio(rows), "cuBLAS") for kind, rows in plain_by_kind().items()},
         f"{len(rows_of('fused'))} fused epilogues": (mean_ratio(rows_of("fused")), "the fastest peer"),
         "odd pitches": (mean_ratio(rows_of("unaligned")), "torch.compile"),
     }
@@ -177,15 +209,12 @@ def headlines() -> dict[str, tuple[float, str]]:
 
 
 FIGURES: dict[str, Callable[[], str]] = {
-    **{suite: partial(suite_table, suite, with_mean=True) for suite in ("plain", "unaligned", "fused")},
-    **{suite: partial(suite_table, suite) for suite in ("programs", "types", "float32", "types_cpu")},
+    **{suite: partial(suite_table, suite, with_mean=True) for suite in ("unaligned", "fused")},
+    **{suite: partial(suite_table, suite) for suite in ("plain", "programs", "types", "float32", "types_cpu")},
     **{suite: partial(workloads, suite) for suite in WORKLOAD_SUITES},
     **{figure.__name__: figure for figure in (ladder, host, compilers, planner, errors, soak, perplexity)},
-    "headlines": lambda: (
-        "On an H100, unchanged models run at **{:.2f}x** torch.compile's speed, plain 16-bit products at **{:.2f}x** "
-        "cuBLAS's, and fused\nepilogues at **{:.2f}x** that of the fastest of cuBLASLt, torch and torch.compile, as "
-        'geometric means. float32 with\n`precision="split"` runs at **{:.1f}x** SGEMM\'s, and is more accurate.'
-    ).format(*map(mean_ratio, (whole_models(), rows_of("plain"), rows_of("fused"))), headlines()["float32 split"][0]),
+    "kinds_of_shape": kinds_of_shape,
+    "headlines": readme_headlines,
 }
 
 
