@@ -289,6 +289,7 @@ TABLE = (
         rule=Rule.FLOAT,
         numpy=lambda x, y, z: x / y,
         cuda="fma(fma(-(x * z), y, x), z, x * z)",
+        gradients=(lambda f, g, out, x, y, z: g / y, lambda f, g, out, x, y, z: -g * (x / y / y), None),
         cost=3,
     ),
     Op(

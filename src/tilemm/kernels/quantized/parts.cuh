@@ -119,7 +119,13 @@ struct PartTiles {
   template <int Threads>
   static TM_DEVICE void copy(u8* tiles, const CodingParams& params, Batch batch, u32 first_row, u32 k, u32 thread) {
     if constexpr (Scales::is_a_word_a_row && bytes == Scales::bytes)
-      return Scales::template copy_words<Threads>(tiles, params.scales, batch, first_row, params.row_count, k, thread);
+      Scales::template copy_words<Threads>(tiles, params.scales, batch, first_row, params.row_count, k, thread);
+    else copy_each_part<Threads>(tiles, params, batch, first_row, k, thread);
+  }
+
+  template <int Threads>
+  static TM_DEVICE void copy_each_part(u8* tiles, const CodingParams& params, Batch batch, u32 first_row, u32 k,
+                                       u32 thread) {
 #pragma unroll(Rows > 128 ? 1 : 4)
     for (u32 above = 0; above < Rows; above += Threads) {
       const u32 own = above + thread;
