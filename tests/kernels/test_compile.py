@@ -12,6 +12,7 @@ from tilemm.backends.cuda import nvrtc
 from tilemm.kernels.kernel import GPU_WRAPPERS, KERNEL_HEADERS
 from tilemm.kernels.sm90.config import Tiling
 from tilemm.plan.sm90.candidates import TILINGS
+from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import TYPICAL
 
 
@@ -83,6 +84,14 @@ def test_swapped_and_split(tiling, through_workspace):
         args,
         lambda schedule: schedule.swap and schedule.split_k.through_workspace == through_workspace,
     )
+
+
+@pytest.mark.parametrize("tiling", [Tiling(256, 192, 2), Tiling(128, 256, 2), Tiling(128, 208, 2, True)], ids=str)
+def test_a_shared_last_wave(tiling):
+    args = blank(1024, 8192), blank(1024, 8192), VECTOR
+    plan = plan_of(CALLS["gelu"][0], args, choose=lambda *_: (Schedule(tiling, shares_last_wave=True), ""))
+    assert "last wave" in str(plan)
+    assert_clean(plan)
 
 
 LARGE = blank(4096, 4096)

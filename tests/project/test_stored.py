@@ -26,9 +26,9 @@ def recall(tmp_path, monkeypatch):
     """Plans a layer for an H100 from the tuned choices, and tells what it would have to tune."""
     monkeypatch.setenv("TILEMM_CACHE_DIR", str(tmp_path))
 
-    def plan():
+    def plan(rows=4096, depth=1024):
         chooser = tuning._Recall(SimpleNamespace(target=TYPICAL[90]), Options())
-        args = blank(4096, 1024), blank(4096, 1024), blank(4096)
+        args = blank(rows, depth), blank(4096, depth), blank(4096)
         return str(plan_of(lambda x, w, v: tm.gelu(x @ w.T + v), args, choose=chooser)), chooser.untuned
 
     return plan
@@ -47,6 +47,14 @@ def test_a_size_that_its_buckets_choice_cannot_run_is_tuned_again(recall):
     assert recall()[1] == {key: schedules}
     tuning._remember(key, schedules[-1])
     assert (recall()[1], len(tuning._winners(key))) == ({}, 2)
+
+
+def test_a_shared_last_wave_is_tuned_and_remembered(recall):
+    ((key, schedules),) = recall(1100, 8192)[1].items()
+    assert [schedule.shares_last_wave for schedule in schedules] == [False] * 8 + [True] * 2
+    tuning._remember(key, schedules[-1])
+    text, untuned = recall(1100, 8192)
+    assert ("last wave" in text, "when it was tuned" in text, untuned) == (True, True, {})
 
 
 def test_results_of_version_1_open_whole():

@@ -89,7 +89,8 @@ def _method(problem: Problem) -> str:
 def _of_candidate(candidate: Candidate) -> Combination:
     schedule, config = candidate.schedule, candidate.config
     products, store = config.products.name.lower().replace("_", " "), f"{config.store.name.lower()} stores"
-    return Combination("wgmma", _method(candidate.problem), products, schedule.swap, _split(schedule.split_k), store)
+    split = "last wave shared" if schedule.shares_last_wave else _split(schedule.split_k)
+    return Combination("wgmma", _method(candidate.problem), products, schedule.swap, split, store)
 
 
 class Steering:
@@ -116,7 +117,9 @@ class Steering:
 
     def _ranked(self, *args: Any) -> list[Any]:
         schedules: dict[Combination, list[Any]] = {}
-        for candidate in candidates(*args):
+        listed, sharing = candidates(*args), set(ranking.sharing_the_last_wave(*args))
+        shared = (one._replace(schedule=one.schedule._replace(shares_last_wave=True)) for one in listed)
+        for candidate in (*listed, *(one for one in shared if one.schedule in sharing)):
             schedules.setdefault(_of_candidate(candidate), []).append(candidate.schedule)
         chosen = self._wanted if self._wanted in schedules else self._rng.choice(list(schedules))
         self.offered.update(schedules)

@@ -13,14 +13,14 @@ from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.problem import Operands, Problem, SplitK
 from tilemm.plan.tensors import RUN, Tensor
 
-_MAX_PARTIALS_BYTES = 48 << 20
+MAX_PARTIALS_BYTES = 48 << 20
 
 
 def most_splits(problem: Problem) -> int:
     """The splits take the outer batch axis, so that must be free."""
     if problem.batch[0] > 1 or problem.groups or len(problem.products) * problem.spread > 1:
         return 1
-    return max(1, _MAX_PARTIALS_BYTES // (_strides(problem)[0] * problem.formula.accumulator_types[0].size))
+    return max(1, MAX_PARTIALS_BYTES // (_strides(problem)[0] * problem.formula.accumulator_types[0].size))
 
 
 def partials_problem(problem: Problem, split_k: SplitK, partials: Tensor | None = None) -> Problem:

@@ -18,12 +18,14 @@ from tilemm.options import Options
 from tilemm.plan.launch import Plan
 from tilemm.plan.planner import plan, trust_the_model
 from tilemm.plan.problem import Problem
+from tilemm.plan.sm90.ranking import sharing_the_last_wave
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
 from tilemm.plan.tensors import Layout
 from tilemm.plan.triangles import mirrored
 
 RECORD_VERSION = 1
-_CANDIDATES = 8
+_CANDIDATES, _SHARING_CANDIDATES = 8, 2
+_SHARES_LAST_WAVE = "shares last wave"
 _ROUNDS = 5
 _REPLAY_MICROSECONDS = 2000
 _REST_SECONDS = 0.005
@@ -56,12 +58,13 @@ def stored_form(schedule: Schedule) -> dict[str, Any]:
     """In the words of version 1."""
     shared = "none" if schedule.multicast is Multicast.NONE else f"share {schedule.multicast.value}"
     cluster = "sum" if schedule.split_k.in_cluster else shared
+    flags = {"triangular": schedule.triangular, _SHARES_LAST_WAVE: schedule.shares_last_wave}
     return {
         "tiling": list(schedule.tiling),
         "swap": schedule.swap,
         "cluster": cluster,
         "slices": schedule.split_k.splits,
-    } | ({"triangular": True} if schedule.triangular else {})
+    } | {name: True for name, is_set in flags.items() if is_set}
 
 
 def _winners(key: str) -> list[dict[str, Any]]:
@@ -83,12 +86,14 @@ class _Recall:
         self.untuned: dict[str, Sequence[Schedule]] = {}
 
     def __call__(self, problem: Problem, ranked: Sequence[Schedule]) -> tuple[Schedule, str]:
-        key = _key(self._device, problem, self._options)
+        options = self._options
+        key = _key(self._device, problem, options)
+        sharing = partial(sharing_the_last_wave, problem, self._device.target, options.kernel, options.batch_invariant)
         for winner in [stored_form(self._forced[key])] if key in self._forced else _winners(key):
-            for schedule in ranked:
+            for schedule in sharing() if _SHARES_LAST_WAVE in winner else ranked:
                 if stored_form(schedule) == winner:
                     return schedule, "the fastest when it was tuned"
-        self.untuned.setdefault(key, ranked[:_CANDIDATES])
+        self.untuned.setdefault(key, [*ranked[:_CANDIDATES], *sharing()[:_SHARING_CANDIDATES]])
         return trust_the_model(problem, ranked)
 
 

@@ -164,6 +164,7 @@ class WgmmaConfig(KernelConfig):
     triangular: bool = False
     span: int = 0
     conditional: bool = False
+    shares_last_wave: bool = False
 
     @cached_property
     def tile_n(self) -> int:
@@ -272,6 +273,7 @@ class WgmmaConfig(KernelConfig):
                 "consumers": tiling.consumers,
                 "ping_pong": tiling.ping_pong,
                 "splits_in_cluster": tiling.splits_in_cluster,
+                "shares_last_wave": self.shares_last_wave,
             },
             **{
                 "consumer_registers": registers,
@@ -311,8 +313,12 @@ class WgmmaConfig(KernelConfig):
             return ("decoding_loop", "DecodingLoop") if self.decoded else ("block_scaled_loop", "BlockScaledLoop")
         return ("joined", "ScalingLoop") if self.terms.first_is_scaled else _MAIN_LOOPS[self.method.summing]
 
+    @property
+    def _scheduler(self) -> tuple[str, str]:
+        return ("last_wave", "LastWaveScheduler") if self.shares_last_wave else _SCHEDULERS[self.ragged]
+
     def headers(self) -> list[str]:
-        parts = [_SCHEDULERS[self.ragged][0], "tma_loader", self._main_loop[0], "epilogue"]
+        parts = [self._scheduler[0], "tma_loader", self._main_loop[0], "epilogue"]
         parts += ["gathering_loader"] * (self.gathered_side is not None)
         parts += ["joined"] * (self.terms.number > 1) + ["conditional_scheduler"] * self.conditional
         return [self.header, *(f"sm90/{part}.cuh" for part in parts)]
@@ -327,7 +333,7 @@ class WgmmaConfig(KernelConfig):
             loaders[side] = f"GatheringLoader<Cfg, Shared{'AB'[side]}<Cfg>>"
         if self.terms.number > 1:
             loaders = [f"JoinedLoader<Cfg, {loader}>" for loader in loaders]
-        scheduler = f"{_SCHEDULERS[self.ragged][1]}<Cfg{', TriangularOrder' * self.triangular}>"
+        scheduler = f"{self._scheduler[1]}<Cfg{', TriangularOrder' * self.triangular}>"
         scheduler = f"ConditionalScheduler<{scheduler}>" if self.conditional else scheduler
         parts = scheduler, *loaders, f"{self._main_loop[1]}<Cfg>", "WarpEpilogue<Cfg, Epilogue>"
         return f"{self.struct}<Cfg, {', '.join(parts)}>"

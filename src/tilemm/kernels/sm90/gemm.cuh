@@ -139,6 +139,11 @@ struct WgmmaGemm {
           epilogue.abandon();
           break;
         }
+      if constexpr (Cfg::shares_last_wave)
+        if (!scheduler.complete(acc, warp)) {
+          epilogue.abandon();
+          continue;
+        }
       epilogue.finish(inputs, acc);
     }
     epilogue.drain();

@@ -50,6 +50,17 @@ class ConditionalParams(Struct):
 
 
 @dataclass
+class LastWaveParams(Struct):
+    order: Annotated[Struct, "Order"]
+    first_tile: U32  # of the last wave
+    tiles: Divisor  # in it
+    pieces: U32  # of each, that the helpers take
+    piece_blocks: U32
+    partials: Annotated[Address, "Accumulator*"]
+    helps: U32 = 0  # 1 in the first launch
+
+
+@dataclass
 class PlainLoop(Struct):
     unused: U32 = 0
 

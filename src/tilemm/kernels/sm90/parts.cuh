@@ -4,7 +4,7 @@
 //     Params, Scheduler(params, sizes, split_k, multicast), done(), current(), advance(), and the sizes() at which the
 //     current tile's matrix ends. One that `is_ragged` reads memory, and can have tiles with no k-blocks.
 //     Producers and consumers each walk one for themselves, so the pipeline is all that they share. Both blocks of a
-//     cluster must walk it to the same end.
+//     cluster must walk it to the same end. One that shares tiles among clusters adds their sums in complete(acc, warp).
 //   Loader        how one operand's k-blocks get into the pipeline
 //     Params, Loader(params, maps, sizes, split_k, warp), load(pipeline, product, work), finish(), multicast(params),
 //     stage_bytes, uses_tma, and the `arrivals` with which it signals a stage's full barrier. It has up to two warps,
@@ -53,7 +53,7 @@ struct PlainLoop { TM_FIELDS(PlainLoop); };
 
 struct Work {
   Tile tile;
-  u32 split, k_blocks;
+  u32 split, k_blocks;  // a split's number is also its first k-block
   u32 plane_blocks;  // the k-blocks of all splits: where a row has several planes, the length of one
   i32 first_k, group_start;  // where groups divide K: see ragged_depth.cuh
 };

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import FLOAT32
@@ -22,6 +22,7 @@ from tilemm.kernels.sm90.params import (
     DecodingLoop,
     GatheringLoaderParams,
     JoinedLoaderParams,
+    LastWaveParams,
     PlainLoop,
     ScalingLoop,
     SplitK,
@@ -38,6 +39,7 @@ from tilemm.plan.overlaps import starts_beside_the_last
 from tilemm.plan.parameters import TensorMap, address_of, pack
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.sm90.heads import head_by_head, side_by_side, suits
+from tilemm.plan.sm90.last_wave import SharedWave, shared_wave
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits, fetched
 from tilemm.plan.split_k import add_split_k
 from tilemm.plan.target import Target
@@ -80,10 +82,13 @@ def add_wgmma(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
 def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: str) -> None:
     target, traits, split_k = builder.target, Traits.of(problem), problem.split_k
     condition = problem.only_if  # the first launch of a split has none, since the second would still run
-    kernel, config = _kernel(traits, schedule.tiling, schedule.stages, target, problem.span, bool(condition))
+    kernel_for = partial(_kernel, traits, schedule.tiling, schedule.stages, target, problem.span, bool(condition))
+    kernel, config = kernel_for(False)
     resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
     order, tiles = order_of_tiles(problem, tile, _band(evenly_grouped(problem), tile, resident))
     clusters = tiles if split_k.in_cluster else min(tiles, resident)
+    if wave := shared_wave(problem, schedule, config, tiles, target) if schedule.shares_last_wave else None:
+        kernel, config = kernel_for(True)
 
     useful_stages = max(2, tile_blocks(problem, schedule, config) * ceil_div(tiles, clusters))
     stages = schedule.stages or min(config.stages_within(target.shared_bytes), useful_stages, _enough_stages(config))
@@ -93,7 +98,7 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     assert split_k.splits <= min(k_blocks), "a main loop cannot be empty"
     cluster_splits = Divisor.of(split_k.splits if split_k.in_cluster else 1)
     box_rows = boxes(problem, schedule, config)
-    overlaps = starts_beside_the_last(builder, problem)
+    overlaps = bool(wave) or starts_beside_the_last(builder, problem)
     params = WgmmaParams(
         *_tensor_maps(problem, config, box_rows, traits.epilogue),
         *_loaders(problem, schedule, config, box_rows, one_wave=tiles == clusters),
@@ -107,10 +112,23 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
         epilogue=epilogue_params(traits.epilogue, problem, partials, square=max(tile)),
     )
     size = schedule.cluster_size
+    if wave:
+        owners = _last_wave(builder, wave, order, tiles, config)
+        helping = pack(replace(params, scheduler=replace(owners, helps=True), overlaps_previous=False))
+        purpose = f"{wave} of the next launch, on the SMs that its last wave leaves idle"
+        builder.launches.append(Launch(kernel, wave.helpers * size, helping, purpose, shared_bytes, size))
+        params = replace(params, scheduler=owners)
     notes = [*_notes(problem, schedule, config, stages), *["beside the launch before"] * overlaps]
     description = f"{', '.join(notes)}\n   why: {why}"
     builder.launches.append(Launch(kernel, clusters * size, pack(params), description, shared_bytes, size, overlaps))
     add_finishes(builder, problem, config.part, partials)
+
+
+def _last_wave(
+    builder: PlanBuilder, wave: SharedWave, order: Struct, tiles: int, config: WgmmaConfig
+) -> LastWaveParams:
+    sums = address_of(builder.reserve(config.method.accumulator_type, wave.partial_sums, (0, 0, 0, 1)))
+    return LastWaveParams(order, tiles - wave.tiles, Divisor.of(wave.tiles), wave.pieces, wave.piece_blocks, sums)
 
 
 def _enough_stages(config: WgmmaConfig) -> int:
@@ -121,9 +139,9 @@ def _enough_stages(config: WgmmaConfig) -> int:
 
 @lru_cache(maxsize=1024)
 def _kernel(
-    traits: Traits, tiling: Tiling, stages: int | None, target: Target, span: int, conditional: bool
+    traits: Traits, tiling: Tiling, stages: int | None, target: Target, span: int, conditional: bool, shares: bool
 ) -> tuple[Kernel, WgmmaConfig]:
-    config = replace(traits.config(tiling, target, stages), span=span, conditional=conditional)
+    config = replace(traits.config(tiling, target, stages), span=span, conditional=conditional, shares_last_wave=shares)
     return Kernel(config, traits.epilogue, target.generation), config
 
 

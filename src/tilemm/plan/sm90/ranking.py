@@ -15,9 +15,11 @@ from tilemm.fusion.chain import Joined
 from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
 from tilemm.kernels.sm90.config import GROUP_ROWS, Tiling
 from tilemm.options import Config
+from tilemm.plan.groups import order_of_tiles
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.sm90 import cost
 from tilemm.plan.sm90.candidates import Candidate, candidates
+from tilemm.plan.sm90.last_wave import shared_wave
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
@@ -65,6 +67,18 @@ def _ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: b
     listed = candidates(problem, target, pinned, batch_invariant)
     has_menu = 1 < problem.m <= _MENU_ROWS[-1] and not (pinned.tile or problem.groups or mirrored(problem))
     return Ranking(listed, _menu(_with_any_m(problem), target, pinned, batch_invariant) if has_menu else (), target)
+
+
+def sharing_the_last_wave(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> list[Schedule]:
+    """The most promising first. The cost model is not fitted to these, so only tuning chooses them."""
+    if batch_invariant:
+        return []
+    listed, times = candidates(problem, target, pinned, False), {}
+    for (schedule, seen, _, config), time in zip(listed, cost.predict(listed, target).tolist(), strict=True):
+        _, tiles = order_of_tiles(seen, schedule.cluster_tile(config))
+        if wave := shared_wave(seen, schedule, config, tiles, target):
+            times[schedule._replace(shares_last_wave=True)] = time * (1 - wave.saved_share)
+    return sorted(times, key=times.__getitem__)
 
 
 def _binary(schedule: Schedule) -> Binary:

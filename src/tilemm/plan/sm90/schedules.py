@@ -51,6 +51,7 @@ class Schedule(NamedTuple):
     split_k: SplitK = NO_SPLIT  # a cluster serves either this or multicast
     stages: int | None = None
     triangular: bool = False
+    shares_last_wave: bool = False  # wherever that gains: see last_wave.py
 
     @property
     def cluster_size(self) -> int:

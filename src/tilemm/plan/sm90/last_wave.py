@@ -1,0 +1,57 @@
+"""Decides how a short last wave shares its K with the idle SMs: see kernels/sm90/last_wave.cuh."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilemm.kernels.kernel import ceil_div
+from tilemm.kernels.sm90.config import WgmmaConfig
+from tilemm.plan.problem import NO_SPLIT, Problem
+from tilemm.plan.sm90.schedules import Schedule
+from tilemm.plan.split_k import MAX_PARTIALS_BYTES
+from tilemm.plan.target import Target
+
+_MOST_PIECES = 7
+# Estimates, in k-blocks of the same tile. Its partial sums and its k-blocks both grow with its area.
+_STORING_A_PIECE, _ADDING_A_PIECE, _SECOND_LAUNCH = 2, 3, 3
+
+
+class SharedWave(NamedTuple):
+    tiles: int  # a cluster's, as all counts here
+    pieces: int  # of each tile, that helpers take
+    piece_blocks: int
+    helpers: int
+    partial_sums: int
+    saved_share: float  # of the time of all waves
+
+    def __str__(self) -> str:
+        return f"{self.pieces} x {self.piece_blocks} k-blocks of the last {self.tiles} tiles"
+
+
+def can_share(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> bool:
+    has_one_plain_loop = config.products.loops == 1 and not (problem.joined or problem.groups or problem.is_coded)
+    return has_one_plain_loop and schedule.split_k == NO_SPLIT and not (problem.fixed_order or problem.only_if)
+
+
+def shared_wave(
+    problem: Problem, schedule: Schedule, config: WgmmaConfig, tiles: int, target: Target
+) -> SharedWave | None:
+    """None where the last wave is too full, or K too short, for a gain."""
+    resident, k_blocks = schedule.resident_clusters(target), ceil_div(problem.k, config.block_k)
+    last = tiles % resident
+    if not last or not can_share(problem, schedule, config):
+        return None
+
+    def in_pieces(pieces: int) -> SharedWave:
+        rounds = ceil_div(last * pieces, resident - last)
+        blocks = k_blocks // (pieces + rounds)  # so the owners and the helpers end together
+        taken = max(k_blocks - pieces * blocks, rounds * (blocks + _STORING_A_PIECE))
+        saved = k_blocks - taken - pieces * _ADDING_A_PIECE - _SECOND_LAUNCH
+        sums = last * pieces * schedule.cluster_size * schedule.tiling.m * schedule.tiling.n
+        helpers = ceil_div(last * pieces, rounds)
+        return SharedWave(last, pieces, blocks, helpers, sums, saved / (k_blocks * ceil_div(tiles, resident)))
+
+    most_sums = MAX_PARTIALS_BYTES // config.method.accumulator_type.size
+    ways = map(in_pieces, range(1, _MOST_PIECES + 1))
+    gaining = [way for way in ways if way.saved_share > 0 and way.partial_sums <= most_sums]
+    return max(gaining, key=lambda way: way.saved_share, default=None)
