@@ -18,17 +18,14 @@ from tilemm.ir.values import Scope
 MAX_CHARACTERS = 10_000
 _NUMBER_BITS = 128  # so that 9 ** 9 ** 9 is refused, and not worked out
 
-# These need what an expression lacks: strings, lists, arrays of indices, or a generator.
-_LEFT_OUT: tuple[str, ...] = ("fuse", "einsum", "concatenate", "stack", "take_along_axis", "cross_entropy", "dropout")
-_LEFT_OUT += ("grouped_matmul", "mixture", "quantize", "topk")
-_LEFT_OUT += ("real", "imag", "conj")  # or complex numbers
+_LEFT_OUT = "fuse", "mixture"  # they take a function
 FUNCTIONS = {
     name: value
     for name in tilemm.__all__
     if inspect.isfunction(value := vars(tilemm).get(name)) and name not in _LEFT_OUT
 }
-_METHODS = ("astype", "sum", "mean", "max", "min", "argmax", "argmin", "logsumexp")
-_VALUE_KEYWORDS = ("c", "alpha", "beta", "min", "max", "negative_slope", "weight", "bias")  # the others take constants
+_METHODS = ("astype", "sum", "mean", "max", "min", "argmax", "argmin", "logsumexp", "reshape", "swapaxes")
+_VALUE_KEYWORDS = ("c", "alpha", "beta", "min", "max", "negative_slope", "weight", "bias", "key")  # not constants
 _CONSTANTS: dict[str, Any] = {"inf": math.inf, "nan": math.nan, "pi": math.pi, **{name: name for name in ARRAY_TYPES}}
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.MatMult: operator.matmul,
@@ -77,6 +74,7 @@ class Expression:
         tree = _parse(self.text)
         self._steps = list(self._postfix(tree))
         self.names = list(dict.fromkeys(step for step in self._steps if isinstance(step, str)))
+        self.functions = {step.name for step in self._steps if isinstance(step, _Call)}
         self.subscripted = {
             node.value.id
             for node in ast.walk(tree)
@@ -125,7 +123,7 @@ class Expression:
             else:
                 yield node
 
-    def _step_of(self, node: ast.expr, is_whole: bool) -> tuple[Step, Sequence[ast.expr]]:
+    def _step_of(self, node: ast.expr, is_whole: bool) -> tuple[Step, Sequence[ast.expr | Step]]:
         match node:
             case ast.Name(name) if name not in _CONSTANTS:
                 return name, ()
@@ -141,17 +139,17 @@ class Expression:
                 return _Apply(_OPERATORS[type(op)], 2), (left, right)
             case ast.UnaryOp(op, operand) if type(op) in _OPERATORS:
                 return _Apply(_OPERATORS[type(op)], 1), (operand,)
-            case ast.Attribute(value, "T" | "mT" | "shape" as name):
+            case ast.Attribute(value, "T" | "mT" | "shape" | "values" | "indices" as name):
                 return _Apply(operator.attrgetter(name), 1), (value,)
             case ast.Subscript(value, subscript):
                 return _Apply(operator.itemgetter(self._constant(subscript)), 1), (value,)
             case ast.Tuple([_, *_] as items) if is_whole:
-                return _Apply(lambda *results: results, len(items)), items
+                return _packing(items), items
             case ast.Call(called, [_, *_]) | ast.Call(ast.Attribute() as called):
                 return self._call(node, called)
         raise self._refusal(node)
 
-    def _call(self, node: ast.Call, called: ast.expr) -> tuple[Step, Sequence[ast.expr]]:
+    def _call(self, node: ast.Call, called: ast.expr) -> tuple[Step, Sequence[ast.expr | Step]]:
         if any(keyword.arg is None for keyword in node.keywords):
             raise self._refusal(node)
         computed = {str(keyword.arg): keyword.value for keyword in node.keywords if keyword.arg in _VALUE_KEYWORDS}
@@ -161,7 +159,9 @@ class Expression:
                 if name not in FUNCTIONS:
                     raise TraceError(f"There is no function {name[:40]!r}. The functions are {', '.join(FUNCTIONS)}.")
                 args = [*node.args, *computed.values()]
-                return _Call(name, keywords, list(computed), len(args)), args
+                return _Call(name, keywords, list(computed), len(args)), [
+                    part for arg in args for part in _argument(arg)
+                ]
             case ast.Attribute(value, name) if name in _METHODS and not computed:
                 method = operator.methodcaller(name, *map(self._constant, node.args), **keywords)
                 return _Apply(method, 1), (value,)
@@ -190,6 +190,20 @@ class Expression:
             f"`{part[:60]}{'...' if len(part) > 60 else ''}` {fault}. An expression has names, numbers, operators, "
             "subscripts, .T and tilemm's functions, as in 'relu(a @ b.T + bias)'."
         )
+
+
+def _packing(items: Sequence[ast.expr]) -> _Apply:
+    return _Apply(lambda *values: values, len(items))
+
+
+def _argument(node: ast.expr) -> Sequence[ast.expr | Step]:
+    """Only a function takes a string or a list, since an operator could repeat one without end."""
+    match node:
+        case ast.Constant(str() as text):
+            return [_Constant(text)]
+        case ast.Tuple([_, *_] as items) | ast.List([_, *_] as items):
+            return [*items, _packing(items)]
+    return [node]
 
 
 def _call_ours(name: str, *args: Any, **kwargs: Any) -> Any:

@@ -1,57 +1,23 @@
 """The command line."""
 
-import io
 import json
-import os
-import pickle
 import re
-import shlex
-import sys
-from typing import NamedTuple
 
 import numpy as np
 import pytest
+from command_line import assert_refused
 from harness import assert_exact, integers, python, wide
 from typer.testing import CliRunner
 
+from tilemm import __version__
 from tilemm.backends import cpu
-from tilemm.backends.cuda import driver
 from tilemm.bench import plots, suites
 from tilemm.bench.cases import Case
 from tilemm.bench.device_arrays import DeviceArray
 from tilemm.bench.results import Results
-from tilemm.cli.main import app, main
+from tilemm.cli.main import app
 from tilemm.interop.registry import ADAPTERS
 from tilemm.ir.dtypes import PRODUCT_TYPES
-
-
-class Done(NamedTuple):
-    code: object
-    out: str
-    err: str
-
-
-@pytest.fixture
-def tilemm(monkeypatch, capsys, tmp_path):
-    """Runs a command line in an empty folder, as if there were no GPU."""
-    monkeypatch.setattr(driver, "device_count", lambda: 0)
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["tilemm", *shlex.split(line)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return Done(stop.value.code, *capsys.readouterr())
-
-    return run
-
-
-def assert_refused(done, message):
-    assert isinstance(done.code, str), done
-    assert message in done.code
-    assert done.code.startswith("tilemm: ")
-    assert "\n" not in done.code
-    assert ".py:" not in done.code
 
 
 def test_as_a_process_it_is_plain_when_piped_and_fails_in_one_line():
@@ -169,6 +135,7 @@ def test_a_wrong_result_fails_the_command_and_is_not_timed(tilemm, monkeypatch):
         ("bench --suite fast", "plain, unaligned"),
         ("bench --suite plain --shape 4x4x4", "its own"),
         ("bench --suite layers --kernel 4", "planner's own choices"),
+        ("bench 'topk(a @ b, 2)'", "no reference for topk"),
         ("bench --suite plain --seed 1", "--suite sweep"),
         ("bench --suite plain --row 1", "--suite layers"),
         ("bench --suite ladder", "--device emulator"),
@@ -203,92 +170,22 @@ def test_explain_and_bench_take_every_type(tilemm, dtype):
     assert tilemm(f"bench {problem}").code == 0
 
 
-def test_run_on_files_as_people_save_them(tilemm, tmp_path):
-    a, b, v = integers(5, 7, dtype=np.float32), integers(7, 3, dtype=np.float32), integers(3, dtype=np.int16)
-    for name, array in {"my a.npy": np.asfortranarray(a), "b=é.npy": b.astype(">f4"), "v.npy": v.astype(">i2")}.items():
-        np.save(tmp_path / name, array)
-    (tmp_path / "my a.npy").chmod(0o640)
-    done = tilemm("run 'relu(alpha * a @ b + v)' 'a=my a.npy' b=b=é.npy v=v.npy alpha=-2 -o 'my a.npy'")
-    assert (done.code, "the CPU" in done.err) == (0, True)
-    assert_exact(np.load(tmp_path / "my a.npy"), np.maximum(-2 * wide(a) @ wide(b) + v, 0))
-    assert (tmp_path / "my a.npy").stat().st_mode & 0o777 == 0o640
-
-    done = tilemm("run 'b @ b[0], (b.T @ b).astype(bfloat16)' b=b=é.npy -o first -o second.npy --device emulator")
-    assert done.code == 0, done
-    assert_exact(np.load(tmp_path / "first"), wide(b) @ wide(b[0]))
-    assert_exact(np.load(tmp_path / "second.npy"), wide(b.T) @ wide(b))
-    assert len(list(tmp_path.iterdir())) == 5
+def test_the_version(tilemm):
+    assert tilemm("--version")[:2] == (0, f"tilemm {__version__}\n")
 
 
-def saved(array, save=np.save):
-    save(file := io.BytesIO(), array)
-    return file.getvalue()
-
-
-ONES = saved(np.ones((4, 4)))
-
-
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
 @pytest.mark.parametrize(
-    ("content", "message"),
+    "text",
     [
-        (saved(np.array([{}], object)), "pickled"),
-        (pickle.dumps(np.ones((4, 4))), "is a pickle"),
-        (saved(np.ones(4), np.savez), "archive"),
-        (ONES[:-9], "cut off"),
-        (ONES[:20], "cut off"),
-        (ONES.replace(b"(4, 4)", b"(4, 4'"), "damaged"),
-        (ONES.replace(b"(4, 4), }" + b" " * 14, b"(4, 999999999999999), }"), "damaged"),
-        (b"", "not a .npy file"),
-        (b"1,2\n3,4\n", "not a .npy file"),
-        (saved(np.ones((4, 4), "m8[s]")), "timedelta64"),
-        (saved(np.ones((4, 5))), "equal inner sizes"),
-        (None, "No such file"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_run_refuses_a_bad_file_and_keeps_the_old_result(tilemm, tmp_path, content, message):
-    if content is not None:
-        (tmp_path / "a.npy").write_bytes(content)
-    (tmp_path / "out.npy").write_bytes(b"old")
-    assert_refused(tilemm("run 'a @ a' a=a.npy -o out.npy"), message)
-    assert (tmp_path / "out.npy").read_bytes() == b"old"
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ("'a @ b' a=a.npy -o out.npy", "b has no value"),
-        ("'a @ a' a=a.npy c=2 -o out.npy", "no variable c"),
-        ("'a @ a' a.npy -o out.npy", "NAME=VALUE"),
-        ("'a @ a' a=a.npy a=a.npy -o out.npy", "twice"),
-        ("'a + 1' a=2 -o out.npy", "Every name is a number"),
-        ("'open(a)' a=a.npy -o out.npy", "no function 'open'"),
-        ("'a if a else a' a=a.npy -o out.npy", "not plain maths"),
-        ("'a @' a=a.npy -o out.npy", "cannot be read"),
-        ("'a, a' a=a.npy -o out.npy", "one -o for each"),
-        ("a a=a.npy -o .", "a folder"),
-        ("a a=a.npy -o new/", "a folder"),
-        ("a a=~nobody-at-all/a.npy -o out.npy", "No such file"),
+        "einsum('mk,kn->nm', a, b)",
+        "concatenate([a @ b, -(a @ b)], 1)",
+        "stack((a @ b, real(a @ b)), axis=0).reshape(2, -1, 8).swapaxes(0, 1)",
+        "take_along_axis(a @ b, argmax(a @ b, 1, keepdims=True), 1)",
     ],
 )
-def test_run_refuses_bad_arguments(tilemm, tmp_path, arguments, message):
-    (tmp_path / "a.npy").write_bytes(ONES)
-    assert_refused(tilemm(f"run {arguments}"), message)
-    assert os.listdir(tmp_path) == ["a.npy"]
-
-
-def test_run_refuses_a_loop_of_links(tilemm, tmp_path):
-    (tmp_path / "a.npy").write_bytes(ONES)
-    (tmp_path / "loop").symlink_to("loop")
-    assert_refused(tilemm("run a a=a.npy -o loop"), "a loop of links")
-
-
-def test_run_on_a_full_disk_keeps_its_input(tmp_path):
-    (tmp_path / "a.npy").write_bytes(before := saved(np.ones((64, 64))))
-    script = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (999, 999)); from tilemm.cli.main import main; main()"
-    done = python("-c", script, "run", "a @ a", "a=a.npy", "-o", "a.npy", "--device", "cpu", cwd=tmp_path)
-    assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
-    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+def test_bench_checks_arrangements(tilemm, text, dtype):
+    assert tilemm(f'bench "{text}" --shape 32x16x8 --dtype {dtype}').code == 0
 
 
 def test_info_and_cache_clear(tilemm, tmp_path, monkeypatch):

@@ -130,5 +130,6 @@ def test_a_fault_in_what_it_judges_does_not_reach_the_reference(monkeypatch, fau
     assert not case.reference(arrays).check([tm.fuse(case.function.python)(*arrays)]).right
 
 
-def test_every_function_has_a_plain_twin():
-    assert set(plain.FUNCTIONS) == set(expression.FUNCTIONS)
+def test_every_function_of_bench_has_a_plain_twin():
+    not_in_bench = {"cross_entropy", "dropout", "grouped_matmul", "quantize", "topk"}
+    assert set(plain.FUNCTIONS) == set(expression.FUNCTIONS) - not_in_bench

@@ -154,7 +154,7 @@ class CaseOptions:
     def _function(self, default: Function) -> Function:
         text = default.text if self.expression is None else self.expression
         expression = Expression(text)
-        if not {"a", "b"} <= set(expression.names) or not re.search("@|matmul|gemm", text):
+        if not {"a", "b"} <= set(expression.names) or not re.search("@|matmul|gemm|einsum", text):
             raise OptionError("The expression must multiply the operands a and b, as in 'relu(a @ b + bias)'.")
         given = named_values(self.inputs or (), expression, "--input bias=n")
         if given.keys() & {"a", "b"}:

@@ -24,6 +24,7 @@ from tilemm.cli.info import NO_CUBLASLT
 from tilemm.errors import OptionError
 from tilemm.ir.dtypes import FLOAT16
 from tilemm.runtime.placement import cuda_device
+from tilemm.testing import plain
 
 Task = Case | programs.Layer
 _SUITES = (*suites.SUITES, "programs", *workloads.SUITES)
@@ -76,6 +77,8 @@ def bench(
         tasks = [replace(task, kernels=arguments.kernels_of(kernel, tile)) for task in tasks if isinstance(task, Case)]
     cases = [task for task in tasks if isinstance(task, Case)]
     for case in cases:
+        if unchecked := case.function.expression.functions - plain.FUNCTIONS.keys():
+            raise OptionError(f"bench has no reference for {min(unchecked)}. Use `tilemm run` or `tilemm explain`.")
         arguments.check_kernels_can_run(case.kernels, place)
         if kind == "emulator" and kernel and VENDOR in case.kernels:
             raise OptionError("Kernel 0 is the vendor's library, which the emulator cannot run. Leave it out.")

@@ -1,57 +1,15 @@
-"""Reads the commands' .npy files, and writes their results whole or not at all."""
+"""Writes the commands' results whole or not at all."""
 
 from __future__ import annotations
 
 import os
 import secrets
 import shutil
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import BinaryIO
 
 from tilemm.errors import OptionError
-from tilemm.ir.dtypes import ARRAY_TYPES
-
-_OTHER_FORMATS = {
-    b"PK": "is an archive, such as .npz. Save each array by itself with numpy.save",
-    b"\x80": "is a pickle, which could run code when it is read. Save the array with numpy.save",
-}
-
-
-def read_array(path: Path) -> NDArray[Any]:
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            if not (start := file.peek(6)).startswith(np.lib.format.MAGIC_PREFIX):
-                faults = (fault for magic, fault in _OTHER_FORMATS.items() if start.startswith(magic))
-                raise OptionError(f"{path} {next(faults, 'is not a .npy file. Save the array with numpy.save')}.")
-            array = _read_npy(path, file)
-    except OSError as error:
-        raise OptionError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    if array.dtype.name not in ARRAY_TYPES:
-        raise OptionError(
-            f"{path} holds {array.dtype}, which is not a number type that tilemm has. Save it as float32."
-        )
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
-
-
-def _read_npy(path: Path, file: BinaryIO) -> NDArray[Any]:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return np.lib.format.read_array(file, allow_pickle=False)
-    except MemoryError:
-        raise OptionError(f"{path} is damaged, or too large for this machine's memory.") from None
-    except OSError:
-        raise
-    except Exception as error:  # its header is Python text, and reading a damaged one can raise nearly anything
-        if "allow_pickle" in str(error) and "Object" in str(error):
-            raise OptionError(
-                f"{path} holds pickled objects, which could run code. Save an array of numbers."
-            ) from None
-        raise OptionError(f"{path} is cut off or damaged. Save or copy it again.") from None
 
 
 def check_writable(outputs: Sequence[tuple[str, Path]]) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import re
 import sys
+from typing import Annotated
 
 import typer
 
+from tilemm import __version__
 from tilemm.backends import cache as disk_cache
 from tilemm.cli.bench import bench
 from tilemm.cli.explain import explain
@@ -22,6 +24,23 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tilemm {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 for command in (bench, run, explain, info):
     app.command()(command)
 cache = typer.Typer(help="The disk cache of compiled kernels and tuned choices.", no_args_is_help=True)

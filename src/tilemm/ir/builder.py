@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, Self
 
+from tilemm.errors import ShapeError
 from tilemm.ir.dtypes import NUMBER_TYPES, DType, Kind
 from tilemm.ir.graph import Guard, Node, Program, sources, without_views
 from tilemm.ir.host_numbers import checked_real, number_function
@@ -18,6 +19,7 @@ from tilemm.ir.primitives import Array, Convert, Literal, Number, Pointwise, Siz
 from tilemm.ir.primitives.quantized import Dequantize
 from tilemm.ir.rules import Primitive
 from tilemm.ir.shapes import Shape, shape_of
+from tilemm.ir.subscripts import MAX_AXES
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 
@@ -88,6 +90,8 @@ class Builder(Graph):
     def add(self, op: Primitive, args: tuple[int, ...], dtype: DType, name: str = "") -> int:
         node = Node(op, args, dtype, 0, name or f"the result of {op}", user_place())
         shape = shape_of(node, self.nodes, self.shapes, self._array_shapes)
+        if len(shape) > MAX_AXES:
+            raise ShapeError(f"A value would have {len(shape)} axes, and the limit is {MAX_AXES}. Use fewer.")
         position = self.intern(replace(node, ndim=len(shape)))
         if position == len(self.shapes):
             self.shapes.append(shape)

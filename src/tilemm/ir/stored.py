@@ -14,9 +14,9 @@ from tilemm.ir.graph import Guard, Node, Program
 from tilemm.ir.ops import OPS
 from tilemm.ir.primitives import PRECISIONS, PRIMITIVES, Array, Number
 from tilemm.ir.rules import Primitive, all_below
+from tilemm.ir.subscripts import MAX_AXES
 
 FORMAT_VERSION = 2
-_MAX_AXES = 64  # as in NumPy
 _TYPES = ARRAY_TYPES | {dtype.name: dtype for dtype in NUMBER_TYPES.values()}
 
 
@@ -81,7 +81,7 @@ def _check(program: Program) -> None:
     for position, node in enumerate(nodes):
         linked = all_below(node.args, position) and len(node.args) in node.op.arity
         if not (
-            linked and all_below((node.ndim,), _MAX_AXES + 1) and node.op.accepts(node, [nodes[i] for i in node.args])
+            linked and all_below((node.ndim,), MAX_AXES + 1) and node.op.accepts(node, [nodes[i] for i in node.args])
         ):
             raise ValueError(f"node {position} does not fit its arguments")
     for kind in (Array, Number):

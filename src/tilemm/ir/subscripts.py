@@ -16,6 +16,7 @@ Subscripts = tuple[Slice | int | None, ...]
 
 WHOLE: Slice = (None, None, None)
 MAX_DIMENSION = 2**31 - 1
+MAX_AXES = 64  # as in NumPy
 
 
 def checked_sizes(shape: Shape) -> Shape:

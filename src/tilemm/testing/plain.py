@@ -1,6 +1,7 @@
 """Runs a function as it is written, on NumPy arrays in float64 and exact integers. It knows nothing of the tracer.
 
-`FUNCTIONS` has a twin of each of tilemm's, written from its definition. They share no code with the op table.
+`FUNCTIONS` has a twin of each of tilemm's that `tilemm bench` can check, written from its definition. They
+share no code with the op table.
 """
 
 from __future__ import annotations
@@ -65,6 +66,11 @@ def gemm(a: Any, b: Any, c: Any = None, alpha: Any = 1, beta: Any = 1, out_dtype
     return total if out_dtype is None else total.astype(out_dtype)
 
 
+def einsum(spec: str, *arrays: Any, **options: Any) -> Any:
+    wide = (x.view(np.ndarray).astype(np.int32) if x.dtype.kind in "iu" and x.itemsize < 8 else x for x in arrays)
+    return np.einsum(spec, *wide, optimize=True)
+
+
 def sigmoid(x: Any) -> Any:
     return np.exp(-np.logaddexp(0, -x))
 
@@ -124,6 +130,7 @@ _OF_FLOATS: dict[str, Callable[..., Any]] = {
 _REDUCTIONS = "sum", "mean", "max", "min", "argmax", "argmin"
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "sign", "square", "floor", "round", "maximum", "minimum", "where")},
+    **{name: getattr(np, name) for name in ("concatenate", "stack", "real", "imag", "conj")},
     **{name: _on_floats(function) for name, function in _OF_FLOATS.items()},
     **{
         name: lambda x, axis=None, keepdims=False, name=name: getattr(np, name)(x, axis, keepdims=keepdims)
@@ -131,14 +138,16 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     },
     "clip": lambda x, min=None, max=None: np.clip(x, min, max),
     "col_index": _positions(-1),
+    "einsum": einsum,
     "gemm": gemm,
     "matmul": matmul,
     "relu": lambda x: np.maximum(x, 0),
     "row_index": _positions(-2),
+    "take_along_axis": np.take_along_axis,
 }
 
 
 def call(name: str, *args: Any, **kwargs: Any) -> Any:
     """One of `FUNCTIONS`. Of numbers alone it gives a number."""
     result = FUNCTIONS[name](*args, **kwargs)
-    return plain(result) if any(isinstance(arg, np.ndarray) for arg in args) else np.asarray(result).item()
+    return plain(result) if any(isinstance(arg, np.ndarray | tuple) for arg in args) else np.asarray(result).item()
