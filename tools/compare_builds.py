@@ -64,8 +64,8 @@ def plans(target: Target) -> Iterator[tuple[str, Plan]]:
             forward = Lowered.of(gradient.forward, bound.lowered.arrays)
             program = gradient.backward(gradient.differentiable).program
             backward = Lowered.of(program, gradient.backward_inputs(forward.layouts))
-            for name, (chain, layouts, _) in {"forward": forward, "backward": backward}.items():
-                yield f"programs: {layer.name}, {name} pass", plan(chain, layouts, target, Options())
+            for name, one in {"forward": forward, "backward": backward}.items():
+                yield f"programs: {layer.name}, {name} pass", plan(one.chain, one.layouts, target, Options())
 
 
 def machine_code(kernel: Kernel, arch: str) -> str:

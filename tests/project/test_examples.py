@@ -17,7 +17,7 @@ NEEDS["muon"] = "numpy"
 @pytest.mark.parametrize("name", NEEDS)
 def test_example(name, device, capsys):
     pytest.importorskip(NEEDS[name])
-    runpy.run_path(ROOT / "examples" / f"{name}.py")["main"](device)
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"](device)
     assert "matches" in capsys.readouterr().out
 
 
@@ -28,7 +28,7 @@ def test_classic(name, device, capsys, monkeypatch):
         pytest.skip("it takes the GPU where there is one")
     pytest.importorskip("tensorflow" if "tensorflow" in name else "torch")
     monkeypatch.syspath_prepend(ROOT / "examples")
-    runpy.run_path(ROOT / "examples" / f"{name}.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert "matches" in capsys.readouterr().out
     assert f"examples/{name}.py" in (ROOT / "README.md").read_text()
 

@@ -1,5 +1,6 @@
 """The project around the code: its layers, its docs, and its packages."""
 
+import inspect
 import os
 import re
 import runpy
@@ -9,11 +10,15 @@ import subprocess
 import sys
 import zipfile
 
+import compare_builds
 import numpy as np
 import pytest
 from harness import ROOT, python
 
 import tilemm as tm
+import tilemm.jax
+import tilemm.torch
+from tilemm.plan.target import TYPICAL
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -28,6 +33,29 @@ def test_the_import_contracts_see_an_import_that_goes_upwards(line, tmp_path):
     assert done.returncode == 1 and "BROKEN" in done.stdout, done.stdout + done.stderr
 
 
+def test_the_api_page_shows_each_signature_as_it_is():
+    def shown(function):
+        return {name: (one.kind, one.default) for name, one in inspect.signature(function).parameters.items()}
+
+    names = {"tm": tm, "tilemm": tilemm}
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    calls = re.findall(r"`((?:tm|tilemm)\.[\w.]+)\((.*?)\)`", " ".join(rows))
+    assert len(calls) > 20
+    wrong = []
+    for name, parameters in calls:
+        documented, real = shown(eval(f"lambda {parameters}: 0")), shown(eval(name, names))
+        if not documented.items() <= real.items():
+            wrong.append(f"{name}{inspect.signature(eval(name, names))}")
+    assert not wrong, "\n".join(wrong)
+
+
+def test_compare_builds_can_plan_every_suite(monkeypatch):
+    monkeypatch.setattr(compare_builds, "SUITES", {name: cases[:1] for name, cases in compare_builds.SUITES.items()})
+    plans = dict(compare_builds.plans(TYPICAL[80]))
+    assert {name.partition(":")[0] for name in plans} == {*compare_builds.SUITES, "programs"}
+    assert any(name.endswith("backward pass") for name in plans)
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
@@ -40,7 +68,7 @@ def test_every_example_in_the_docs_runs(page):
 
 
 def test_the_figures_in_the_docs_are_those_that_were_stored():
-    with_current_figures = runpy.run_path(ROOT / "tools/write_figures.py")["with_current_figures"]
+    with_current_figures = runpy.run_path(str(ROOT / "tools/write_figures.py"))["with_current_figures"]
     assert sum(page.read_text().count("<!-- figures: ") for page in PAGES) > 10
     for page in PAGES:
         assert with_current_figures(page.read_text()) == page.read_text(), f"{page.name}: run tools/write_figures.py"

@@ -30,7 +30,7 @@ def test_many_threads_share_a_function_from_its_first_call(device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_short_soak(device):
     pytest.importorskip("torch")
-    found = runpy.run_path(ROOT / "tools/soak.py")["soak"](calls=800, job_count=12, device=device)
+    found = runpy.run_path(str(ROOT / "tools/soak.py"))["soak"](calls=800, job_count=12, device=device)
     assert (found["calls"], found["wrong"]) == (800, [])
 
 

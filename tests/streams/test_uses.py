@@ -15,7 +15,7 @@ from tilemm.bench.workloads import checks, streams, workload
 def test_example(name, device, capsys):
     pytest.importorskip("transformers" if name == "semantic_search" else "sklearn")
     try:
-        runpy.run_path(ROOT / "examples" / f"{name}.py")["main"](device)
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"](device)
     except OSError as error:
         if "huggingface.co" not in str(error):
             raise
