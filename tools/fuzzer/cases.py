@@ -121,6 +121,8 @@ def _attempt(case: Case, draft: Draft, unused: set[str]) -> tuple[Verdict, Excep
             with _through_the_stored_form():
                 compared += compare_higher_orders(draft, rng, wanted)
         return verdict._replace(gradients=compared), None
+    except Rejected:
+        raise
     except Exception as error:
         if any(words in str(error) for words in _FAIR_REFUSALS):
             return verdict._replace(refused=True), None

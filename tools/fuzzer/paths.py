@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+from fuzzer.drafts import Rejected
 from tilemm.autodiff import saved_softmax
-from tilemm.fusion import chunks, rewrites, searches, squares, streams
+from tilemm.fusion import chunks, rewrites, searches, squares, streams, windows
 from tilemm.fusion.rewrites import pairwise, ranks, thin_sums
 from tilemm.fusion.rewrites.sized import SizedIdentity, with_sized_identity
 from tilemm.plan import partials
 from tilemm.plan import streams as stream_plans
 from tilemm.plan.sm90 import whole_rows
+
+_MOST_WINDOWS = 4000  # a lowered threshold can cut a case into so many that it takes hours
 
 # Each is taken where its function gives something other than None.
 _FUNCTIONS = {
@@ -51,7 +55,14 @@ def watching_paths(rng: random.Random, taken: set[str], elements: int) -> Iterat
         name = _IDENTITIES.get(identity)
         return with_sized_identity(scope, results, watched(name, identity) if name else identity)
 
+    def restricted(*args: Any, original: Callable[..., Any] = windows.restricted) -> Any:
+        if next(made) > _MOST_WINDOWS:
+            raise Rejected
+        return original(*args)
+
+    made = itertools.count()
     with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(windows, "restricted", restricted))
         patches.enter_context(mock.patch.object(rewrites, "with_sized_identity", with_watched_identity))
         if rng.random() < 0.75:
             patches.enter_context(mock.patch.object(saved_softmax, "SMALLEST_BYTES", 1))

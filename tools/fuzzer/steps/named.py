@@ -62,6 +62,8 @@ def _way(draft: Draft, ways: dict[str, tuple[str, ...]]) -> str:
 @step
 def named_function(draft: Draft, x: str) -> None:
     way, axis = _way(draft, draft.rng.choice((_ARRANGING, _MATHS))), axis_of(draft, x)
+    if "fft" in way and draft.aim.kernel in ("mma", "wgmma"):  # it multiplies float32, which those rungs rightly refuse
+        raise Rejected
     y = draft.array(*draft.shape(x)) if "{y}" in way else None
     if y and not draft.has_one_type:  # some of them promote no types
         y = draft.let(draft.spell("cast", y, x))
