@@ -28,7 +28,7 @@ class SharedWave(NamedTuple):
         return f"{self.pieces} x {self.piece_blocks} k-blocks of the last {self.tiles} tiles"
 
 
-def can_share(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> bool:
+def _can_share(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> bool:
     has_one_plain_loop = config.products.loops == 1 and not (problem.joined or problem.groups or problem.is_coded)
     return has_one_plain_loop and schedule.split_k == NO_SPLIT and not (problem.fixed_order or problem.only_if)
 
@@ -39,7 +39,7 @@ def shared_wave(
     """None where the last wave is too full, or K too short, for a gain."""
     resident, k_blocks = schedule.resident_clusters(target), ceil_div(problem.k, config.block_k)
     last = tiles % resident
-    if not last or not can_share(problem, schedule, config):
+    if not last or not _can_share(problem, schedule, config):
         return None
 
     def in_pieces(pieces: int) -> SharedWave:

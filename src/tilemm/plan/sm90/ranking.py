@@ -69,16 +69,21 @@ def _ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: b
     return Ranking(listed, _menu(_with_any_m(problem), target, pinned, batch_invariant) if has_menu else (), target)
 
 
-def sharing_the_last_wave(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> list[Schedule]:
+def sharing_the_last_wave(
+    problem: Problem, target: Target, pinned: Config, batch_invariant: bool
+) -> Sequence[Schedule]:
     """The most promising first. The cost model is not fitted to these, so only tuning chooses them."""
-    if batch_invariant:
-        return []
+    return () if batch_invariant else _sharing_the_last_wave(_placeless(problem), target, pinned)
+
+
+@lru_cache(maxsize=1024)
+def _sharing_the_last_wave(problem: Problem, target: Target, pinned: Config) -> Sequence[Schedule]:
     listed, times = candidates(problem, target, pinned, False), {}
     for (schedule, seen, _, config), time in zip(listed, cost.predict(listed, target).tolist(), strict=True):
         _, tiles = order_of_tiles(seen, schedule.cluster_tile(config))
         if wave := shared_wave(seen, schedule, config, tiles, target):
             times[schedule._replace(shares_last_wave=True)] = time * (1 - wave.saved_share)
-    return sorted(times, key=times.__getitem__)
+    return tuple(sorted(times, key=times.__getitem__))
 
 
 def _binary(schedule: Schedule) -> Binary:
