@@ -23,15 +23,13 @@ def read_array(place: Place) -> NDArray[Any]:
             array = _read(place, file if file.seekable() else io.BytesIO(file.read()))
     except OSError as error:
         raise OptionError(f"{place.path} cannot be read: {error.strerror or error}. Check the path.") from None
-    if array.dtype.kind == "V" and not array.dtype.names and array.dtype.name not in ARRAY_TYPES:
+    if array.dtype.name in ARRAY_TYPES:
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind == "V" and not array.dtype.names:
         raise OptionError(
             f"{place} holds bytes with no type, which is how NumPy saves bfloat16 and float8. Save it as .safetensors."
         )
-    if array.dtype.name not in ARRAY_TYPES:
-        raise OptionError(
-            f"{place} holds {array.dtype}, which is not one of tilemm's number types. Save it as float32."
-        )
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    raise OptionError(f"{place} holds {array.dtype}, which is not one of tilemm's number types. Save it as float32.")
 
 
 def _read(place: Place, file: IO[bytes]) -> NDArray[Any]:

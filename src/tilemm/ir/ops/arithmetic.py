@@ -90,6 +90,8 @@ def _trunc(x: Any) -> Any:
     return np.trunc(x) if x.dtype.kind == "f" else x
 
 
+_OF_A_QUOTIENT = (lambda f, g, out, x, y, *_: g / y, lambda f, g, out, x, y, *_: -g * (x / y / y))
+
 TABLE = (
     _operator("add", "+", rule=Rule.COMMON, numpy=operator.add, gradients=(_unchanged, _unchanged)),
     _operator(
@@ -108,7 +110,7 @@ TABLE = (
         rule=Rule.FLOAT,
         numpy=operator.truediv,
         cuda="x / y",
-        gradients=(lambda f, g, out, x, y: g / y, lambda f, g, out, x, y: -g * (x / y / y)),
+        gradients=_OF_A_QUOTIENT,
         cost=10,
     ),
     Op(
@@ -289,7 +291,7 @@ TABLE = (
         rule=Rule.FLOAT,
         numpy=lambda x, y, z: x / y,
         cuda="fma(fma(-(x * z), y, x), z, x * z)",
-        gradients=(lambda f, g, out, x, y, z: g / y, lambda f, g, out, x, y, z: -g * (x / y / y), None),
+        gradients=(*_OF_A_QUOTIENT, None),
         cost=3,
     ),
     Op(
