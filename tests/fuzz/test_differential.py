@@ -37,7 +37,7 @@ def test_model_code_takes_every_special_path():
     series = Series(Case("0", "cpu", [], libraries=("torch",)), {})
     found = [run_case(series[number]) for number in range(2, 150, 3)]
     assert not [verdict.finding for verdict in found if verdict.finding]
-    assert {path for verdict in found for path in verdict.paths} >= set(PATHS)
+    assert {path for verdict in found for path in verdict.paths} == {*PATHS, "search"}
 
 
 @pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])

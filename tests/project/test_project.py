@@ -10,7 +10,6 @@ import subprocess
 import sys
 import zipfile
 
-import compare_builds
 import numpy as np
 import pytest
 from harness import ROOT, python
@@ -50,6 +49,9 @@ def test_the_api_page_shows_each_signature_as_it_is():
 
 
 def test_compare_builds_can_plan_every_suite(monkeypatch):
+    pytest.importorskip("elftools")
+    import compare_builds
+
     monkeypatch.setattr(compare_builds, "SUITES", {name: cases[:1] for name, cases in compare_builds.SUITES.items()})
     plans = dict(compare_builds.plans(TYPICAL[80]))
     assert {name.partition(":")[0] for name in plans} == {*compare_builds.SUITES, "programs"}
