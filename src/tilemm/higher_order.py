@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
+from types import MethodType
 from typing import Any
 
 from tilemm.api import _under_dynamo, _WithOptions
@@ -22,8 +23,9 @@ def _fused(traced: Function, function: Function) -> _WithOptions:
     return _WithOptions(with_its_function)
 
 
-def _key_of(traced: Function, function: Function, **options: Any) -> str:
-    return str(getattr(_fused(traced, function)(options), FUSED_ATTRIBUTE))
+def _key_of(traced: Function, function: Function, *owner: Any, **options: Any) -> str:
+    bound = MethodType(function, *owner) if owner else function
+    return str(getattr(_fused(traced, bound)(options), FUSED_ATTRIBUTE))
 
 
 vars(_key_of)["_dynamo_marked_constant"] = True  # Dynamo calls it, and does not read it
@@ -36,5 +38,8 @@ def call_around(traced: Function, function: Function, args: tuple[Any, ...], out
     if _under_dynamo():
         from tilemm.frameworks.torch import dynamo
 
-        return dynamo.call(_key_of(traced, function, **options), [], args, {}, out)
+        if not dynamo.holds_for_real(function):
+            return dynamo.past_the_graph(call_around, traced, function, args, out, options)
+        parts = (function.__func__, function.__self__) if isinstance(function, MethodType) else (function,)
+        return dynamo.call(_key_of(traced, *parts, **options), [], args, {}, out)
     return _fused(traced, function).call(args, out, options)

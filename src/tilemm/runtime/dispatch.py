@@ -28,7 +28,7 @@ from tilemm.runtime.overlap import Hazards, any_overlap
 from tilemm.runtime.placement import backend_for
 from tilemm.runtime.runner import Runner
 from tilemm.tracing.dialect import Dialect
-from tilemm.tracing.outside import Variable, changed_while_traced
+from tilemm.tracing.outside import changed_while_traced
 from tilemm.tracing.pytree import leaves
 from tilemm.tracing.trace import Trace, inline
 
@@ -94,7 +94,7 @@ class Dispatcher:
     def __init__(self, binder: Binder, options: Options, heeds_modes: bool = True) -> None:
         """Beneath a framework's own dispatcher, its modes have had their say already."""
         self.binder, self.options, self._heeds_modes = binder, options, heeds_modes
-        self.variables: list[Variable] = []  # that torch.compile must watch: see frameworks/torch/dynamo.py
+        self.variables: list[Any] = []  # that torch.compile must watch: see frameworks/torch/dynamo.py
         self._ready: dict[tuple[Any, ...], list[Ready]] = {}
         self._quick_reader = _NO_READER
         self._quickly_ready: dict[tuple[bytes, Any], Ready] = {}

@@ -22,6 +22,7 @@ from tilemm.runtime.binding import outs_of, shapes_and_numbers
 from tilemm.runtime.dispatch import Dispatcher
 from tilemm.runtime.effects import shared_memory
 from tilemm.tracing.dialect import Dialect
+from tilemm.tracing.outside import changed_while_traced
 from tilemm.tracing.pytree import leaves, substituted
 from tilemm.tracing.trace import ArraySpec
 
@@ -54,7 +55,7 @@ def copied_into(outs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
 def compute(
     dispatcher: Dispatcher, arguments: Any, outs: Sequence[Any], variables: Mapping[tuple[int, str], Any] = {}
 ) -> tuple[Deferred, list[Any]]:
-    """`variables` has the symbols, if any, that stand for the numbers in the function's globals and closure."""
+    """`variables` has the numbers in the function's globals and closure, as torch.compile knows them."""
     given = leaves(arguments)
     tensors = [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
     types = tuple(resolve(out.dtype, "out") for out in outs) or dispatcher.options.out_dtype
@@ -75,11 +76,11 @@ def compute(
         if any(_base_of(tensors[write.array]) is _base_of(tensors[other]) for other in write.read_later):
             raise shared_memory("an argument", "another")
 
-    symbols = [leaf for leaf in given if isinstance(leaf, _SYMBOLS) or shapes_and_numbers([leaf])[1]]
-    symbols += [variables.get(variable.identity) for variable, _ in trace.variables]
-    numbers = [s if isinstance(s, _SYMBOLS) else number for s, number in zip(symbols, deferred.numbers, strict=True)]
+    numbers = _numbers(deferred, given, variables)
     if program.guards:  # on symbols, this makes torch check the same before it reuses its graph
-        guards_hold(program, infer_shapes(program, [*(tuple(tensor.shape) for tensor in tensors), ()]), numbers)
+        shapes = infer_shapes(program, [*(tuple(tensor.shape) for tensor in tensors), ()])
+        if not guards_hold(program, shapes, numbers):
+            raise changed_while_traced()
 
     def run(arrays: Sequence[Any]) -> list[Any]:
         if any(type(tensor).__name__ == "DTensor" for tensor in arrays):
@@ -94,6 +95,17 @@ def compute(
     with torch.enable_grad() if trace.enables_gradients else nullcontext():
         results = run_and_write(trace.writes, lambda arrays: _fitting(outs, run(arrays)), tensors)
     return deferred, results
+
+
+def _numbers(deferred: Deferred, given: Sequence[Any], variables: Mapping[tuple[int, str], Any]) -> list[Any]:
+    """The program's. A variable that the compiled code has assigned to still holds its old number."""
+    own = [leaf for leaf in given if isinstance(leaf, _SYMBOLS) or shapes_and_numbers([leaf])[1]]
+    numbers = [s if isinstance(s, _SYMBOLS) else number for s, number in zip(own, deferred.numbers, strict=False)]
+    for (variable, _), held in zip(deferred.trace.variables, deferred.numbers[len(own) :], strict=True):
+        numbers.append(variables.get(variable.identity, held))
+        if type(example(numbers[-1])) is not type(held):
+            raise changed_while_traced()
+    return numbers
 
 
 def _base_of(tensor: Any) -> Any:
