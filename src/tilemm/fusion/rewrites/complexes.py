@@ -26,7 +26,10 @@ from tilemm.ir.values import NumberValue, Scope, Value
 _LARGEST_WHOLE_POWER = 100  # as in NumPy
 # Each treats both parts alike. The others of its arguments are real, and must not vary within a pair.
 _LINEAR_IN = {"add": (0, 1), "subtract": (0, 1), "negative": (0,), "divide": (0,), "where": (1, 2)}
-_ON_EACH_PART = primitives.Assemble, primitives.Take, primitives.Scatter, primitives.Zeros, primitives.Upstream
+_ON_EACH_PART = (
+    *(primitives.Assemble, primitives.Take, primitives.Scatter, primitives.Zeros, primitives.Upstream),
+    *(primitives.Dispatch, primitives.Combine),
+)
 
 
 class Stored(NamedTuple):
@@ -140,6 +143,8 @@ class _Rewrite:
         if isinstance(op, primitives.Matmul | primitives.Gram):
             y = self._as_complex(args[1], node.dtype)
             return complex_product(op, x, y, self._wishes[position], self._any_sizes)
+        if isinstance(op, primitives.GroupedMatmul | primitives.GroupedGram):
+            return self._in_groups(node, x, self._as_complex(args[1], node.dtype), args[2])
         raise DTypeError(f"{node.place}: {op} does not take complex values. Apply it to their .real and .imag.")
 
     def _remade(self, node: Node, args: Sequence[Any], dtype: DType) -> Any:
@@ -193,6 +198,17 @@ class _Rewrite:
         ]
         real, imag = (self._remade(node, [pair[part] for pair in pairs], node.dtype.real) for part in (0, 1))
         return Complex.of(Parts(real, imag))
+
+    def _in_groups(self, node: Node, x: Complex, y: Complex, sizes: Any) -> Complex:
+        """Four real grouped products, or two if an operand is real."""
+        (a, b), (c, d) = x.together(), y.together()
+
+        def product(left: Any, right: Any) -> Any:
+            return self._remade(node, [left, right, sizes], node.dtype.real)
+
+        if x.parts.is_real or y.parts.is_real:
+            return Complex.of(Parts(product(a, c), product(a, d) if x.parts.is_real else product(b, c)))
+        return Complex.of(Parts(product(a, c) - product(b, d), product(a, d) + product(b, c)))
 
     def _pointwise(self, node: Node, args: Sequence[Any], shape: Shape) -> Any:
         name, nodes = str(node.op), self._program.nodes
