@@ -276,7 +276,7 @@ class Jobs:
             raise TraceError(
                 f"{node.place}: a fused function can put {LONGEST_SORT} elements in order, or the first "
                 f"{MOST_SELECTED} of any number, and this takes {kept} of {shape[op.axis]}. "
-                "Use tm.topk, or sort before or after the call."
+                "Take fewer, or sort before or after the call."
             )
         if (key := (op, node.args[0])) not in self._sorts:
             rows = self._place_unrounded(node.args[0])

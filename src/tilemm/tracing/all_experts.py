@@ -22,6 +22,11 @@ _NEED_ALL_THEIR_ARGUMENTS = primitives.CustomGradient | primitives.Upstream | pr
 
 
 def one_expert(param: Any) -> Any:
+    if any(isinstance(param.scope.nodes[position].op, OneExpert) for position in _needed(param)):
+        raise TraceError(
+            f"{user_place()}: an expert cannot be a mixture itself. Stack all the inner experts along one axis, "
+            "and give each token their ids and the products of its weights."
+        )
     return param.sibling(OneExpert((0, *[WHOLE] * (param.ndim - 1))), param, name=param.label)
 
 
@@ -60,7 +65,7 @@ class _Lifting:
 
     def remake(self, position: int) -> None:
         node = self._scope.nodes[position]
-        if isinstance(node.op, OneExpert) and node.args[0] not in self._of_experts:
+        if isinstance(node.op, OneExpert):
             self._of_experts[position] = self._scope.wrap(node.args[0])
         elif not self.of_rows.keys().isdisjoint(_followed(node)):
             self.row_axis[position] = self._row_axis_of(position, node)

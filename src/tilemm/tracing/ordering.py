@@ -9,6 +9,7 @@ from tilemm.errors import DTypeError, ShapeError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import INT64, Kind
 from tilemm.ir.primitives import Top
+from tilemm.ir.primitives.ranks import LONGEST_SORT, MOST_SELECTED
 from tilemm.ir.values import array_argument
 from tilemm.tracing import arranging, gathering
 from tilemm.tracing.functions import floor, where
@@ -27,7 +28,13 @@ def ranked(x: Any, axis: Any, count: int | None = None, descends: bool = False) 
     """The values and the indices of the first so many elements in order, or of all."""
     if x.type_.kind is Kind.COMPLEX:
         raise DTypeError(f"{user_place()}: {x.label} is complex, and so has no order. Take its .real or abs() first.")
-    return Top(arranging.axis_of(x, axis), count, bool(descends)).of(x)
+    axis = arranging.axis_of(x, axis)
+    if count is not None and count > MOST_SELECTED and x.shape[axis] > LONGEST_SORT:
+        raise ShapeError(
+            f"{user_place()}: k is {count}, and along an axis of more than {LONGEST_SORT} elements the limit is "
+            f"{MOST_SELECTED}. Lower it, or return {x.label} and select after the call."
+        )
+    return Top(axis, count, bool(descends)).of(x)
 
 
 def topk(z: Any, k: Any, axis: Any = -1, largest: bool = True) -> TopK:
@@ -38,7 +45,9 @@ def topk(z: Any, k: Any, axis: Any = -1, largest: bool = True) -> TopK:
         raise ShapeError(f"{user_place()}: k is {k!r}. Give an int.") from None
     size = z.shape[arranging.axis_of(z, axis)]
     if not 0 <= count <= size:
-        raise ShapeError(f"{user_place()}: k is {count}, and that axis of {z.label} has {size} elements. Lower it.")
+        raise ShapeError(
+            f"{user_place()}: k is {count}, and that axis of {z.label} has {size} elements. Give 0 to {size}."
+        )
     return TopK(*ranked(z, axis, count, largest))
 
 

@@ -147,7 +147,7 @@ def _shifted(what: str, x: Any, axis: Axis) -> tuple[Any, Any]:
     """x less its maximum, and the sum of that's exponentials. The maximum cancels, so it needs no gradient."""
     x = array_argument(what, x)
     axes = reduced_axes(x, axis)
-    if x.type_.kind is not Kind.FLOAT:
+    if not x.type_.is_inexact:
         x = x * 1.0
     if not all(x.shape[number] for number in axes):  # empty, and so is the result
         return x, 1

@@ -79,7 +79,7 @@ def cross_entropy(
     _check(logits, labels, label_smoothing, reduction)
     counts = labels != ignore_index
     chosen = functions.where(counts, labels, 0)[..., None]
-    values = logits if logits.type_.kind is Kind.FLOAT else logits * 1.0
+    values = logits if logits.type_.is_inexact else logits * 1.0
     largest = reducing.max(values, -1, True)
     shift, log_total = functions.detach(largest), functions.log(values.reduced("exp_sum", (values.ndim - 1,), largest))
     loss = log_total - (gathering.take_along_axis(values, chosen, -1) - shift)
