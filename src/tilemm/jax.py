@@ -9,6 +9,10 @@ import jax
 
 from tilemm.frameworks.jax.primitive import register_targets
 from tilemm.frameworks.xla.custom_call import PORTABLE_TARGET
+from tilemm.quant import trees
+from tilemm.quant.quantized import Quantized
+from tilemm.tracing.ordering import TopK
+from tilemm.tracing.reducing import Extreme
 
 __all__ = ["export"]
 
@@ -19,4 +23,18 @@ def export(jitted: Any, *, disabled_checks: Sequence[Any] = (), **options: Any) 
     return jax.export.export(jitted, disabled_checks=(*disabled_checks, allowed), **options)  # type: ignore[no-any-return]
 
 
+def _register_nests() -> None:
+    """Those of tilemm's that an exported function can take or give."""
+    trees.register()
+    jax.export.register_pytree_node_serialization(
+        Quantized,
+        serialized_name=trees.STORED_NAME,
+        serialize_auxdata=lambda metadata: trees.stored(metadata).encode(),
+        deserialize_auxdata=trees.read,
+    )
+    for kind in (TopK, Extreme):
+        jax.export.register_namedtuple_serialization(kind, serialized_name=f"tilemm.{kind.__name__}")
+
+
 register_targets()
+_register_nests()

@@ -14,6 +14,7 @@ import tilemm.transformers_experts  # noqa: F401
 from tilemm.frameworks.torch.backend.entry import DEFAULT, Backend
 from tilemm.interop.torch_internals import register_backend
 from tilemm.options import Options
+from tilemm.quant import trees
 from tilemm.quant.torch import modules
 
 __all__ = ["backend", "explain", "load_quantized", "quantize"]
@@ -56,3 +57,4 @@ def load_quantized(folder: str | os.PathLike[str], *, device: Any = "cpu", dtype
 
 
 register_backend("tilemm", DEFAULT)
+trees.register()

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._pytree import _register_namedtuple
 
 NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl  # for a subclass's `__torch_function__`
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
@@ -21,6 +22,7 @@ current_cuda_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # likewis
 is_in_a_transform = torch._C._are_functorch_transforms_active
 without_modes = _disable_current_modes
 active_dispatch_modes = _get_current_dispatch_mode_stack
+register_named_tuple = _register_namedtuple
 
 
 def inductors_allocator(device_type: str) -> Callable[..., Any] | None:
@@ -96,10 +98,11 @@ class DispatchMode(TorchDispatchMode):  # type: ignore[misc]
 
 @contextmanager
 def beneath_autograd() -> Iterator[None]:
-    """With no modes and no overrides. There an op that torch composes of others arrives whole."""
+    """With no modes, transforms or overrides. There an op that torch composes of others arrives whole."""
     from torch._dispatch.python import no_python_dispatcher
 
     with (
+        without_transforms(),
         _disable_current_modes(),
         no_python_dispatcher(),
         torch._C.DisableTorchFunction(),

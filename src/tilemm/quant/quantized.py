@@ -10,7 +10,7 @@ from typing import Any
 
 from tilemm.api import built_in, call_built_in, gemm, matmul
 from tilemm.errors import DTypeError, OptionError, ShapeError
-from tilemm.quant import checkpoints, libraries
+from tilemm.quant import checkpoints, libraries, trees
 from tilemm.quant.blocks import chosen_block
 from tilemm.quant.checkpoints import portable
 from tilemm.tracing import quantizing
@@ -34,7 +34,7 @@ class Quantized(Packed, metaclass=_AlsoItsStandIns):
 
     def __init__(self, text: str, parts: dict[str, Any], is_transposed: bool = False) -> None:
         super().__init__(text, parts, is_transposed)
-        _register_as_a_tree()
+        trees.register()
 
     @classmethod
     def from_checkpoint(cls, tensors: Mapping[str, Any], config: Any) -> Quantized:
@@ -156,12 +156,12 @@ class Quantized(Packed, metaclass=_AlsoItsStandIns):
         return self._with_parts(copy.deepcopy(list(self._parts.values()), memo))
 
     def __tf_flatten__(self) -> tuple[Any, tuple[Any, ...]]:
-        return (self._text, self._is_transposed), tuple(self._parts.values())
+        parts, metadata = trees.flattened(self)
+        return metadata, parts
 
     @classmethod
     def __tf_unflatten__(cls, metadata: Any, components: Any) -> Quantized:
-        text, is_transposed = metadata
-        return Quantized(text, op_of(text).named(components), is_transposed)
+        return trees.unflattened(metadata, components)  # type: ignore[no-any-return]
 
 
 Packed.users_class = Quantized
@@ -180,32 +180,6 @@ def _one_for_each_axis(key: tuple[Any, ...], ndim: int) -> tuple[Any, ...]:
     if missing < 0:
         raise ShapeError(f"There are too many subscripts for a quantised array with {ndim} axes.")
     return (*key[:at], *[slice(None)] * missing, *key[at + 1 :])
-
-
-def _flattened(weight: Quantized) -> tuple[list[Any], Any]:
-    metadata, parts = weight.__tf_flatten__()
-    return list(parts), metadata
-
-
-_registered: set[str] = set()
-
-
-def _register_as_a_tree() -> None:
-    """With each library as soon as the user has imported it, since importing one takes seconds."""
-    if "jax" not in _registered and (trees := sys.modules.get("jax.tree_util")):
-        _registered.add("jax")
-        trees.register_pytree_node(Quantized, _flattened, Quantized.__tf_unflatten__)
-    if "torch" not in _registered and (trees := sys.modules.get("torch.utils._pytree")):  # as torch.export asks
-        _registered.add("torch")
-        trees.register_pytree_node(
-            Quantized,
-            _flattened,
-            lambda parts, metadata: Quantized.__tf_unflatten__(metadata, list(parts)),
-            flatten_with_keys_fn=lambda w: ([(trees.MappingKey(k), x) for k, x in w._parts.items()], _flattened(w)[1]),
-        )
-
-
-vars(_register_as_a_tree)["_dynamo_marked_constant"] = True  # Dynamo calls it, and does not read it
 
 
 # ---- The functions

@@ -21,6 +21,7 @@ from tilemm.frameworks.torch.examples import check_guards, examples_of
 from tilemm.frameworks.torch.examples import example as example
 from tilemm.frameworks.torch.flops import register_flops
 from tilemm.frameworks.torch.inductor_calls import offer_direct_call, use_direct_call
+from tilemm.frameworks.torch.named_results import register_named_results
 from tilemm.frameworks.torch.transforms import Batches, Call
 from tilemm.interop.torch_internals import (
     count_dispatch_modes,
@@ -64,7 +65,8 @@ def run(program: Program, options: Options, arrays: Sequence[Any], numbers: Sequ
     text = text_of(program, options := replace(options, out_dtype=None))
     if any(map(is_a_batch_of_gradients, arrays)):
         return _over_batched_gradients(_transformable(text, numbers), arrays)
-    if is_in_a_transform() or any(map(has_tangent, arrays)):
+    # The exporter cannot record an autograd.Function under a transform. The op finds its own way there.
+    if (is_in_a_transform() and not torch.compiler.is_exporting()) or any(map(has_tangent, arrays)):
         return _transformable(text, numbers)(arrays)
     if not any(isinstance(number, torch.SymFloat) for number in floats):
         return list(torch.ops.tilemm.fused(list(arrays), ints, floats, text))
@@ -265,6 +267,7 @@ def _register(name: str, real: Callable[..., Any], direct: Callable[..., Any]) -
     offer_direct_call(name, direct)
 
 
+register_named_results()
 _register("fused", _real, _direct)
 _register("fused_varying", _real_varying, _direct_varying)
 _library.impl("fused", _differentiable, "Autograd", with_keyset=True)

@@ -82,7 +82,7 @@ class Lowering:
             result = function(*args, **kwargs)
         found = shadows.to_traced(result)
         kind: Any = type(result)
-        return _named_tuple(kind)(*found) if hasattr(result, "n_fields") else found
+        return named_tuple(kind)(*found) if hasattr(result, "n_fields") else found
 
     def lower(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.has_met_an_op = True
@@ -233,6 +233,6 @@ def _functional_twin(op: Any) -> Any:
 
 
 @cache
-def _named_tuple(kind: Any) -> Any:
+def named_tuple(kind: Any) -> Any:
     """torch's own lose their names when their items are replaced."""
     return namedtuple(kind.__name__, kind.__match_args__)
