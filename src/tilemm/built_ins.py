@@ -50,7 +50,7 @@ def mixture(
 
     The expert is a function of a matrix of rows and of one expert's parameters. An id out of range adds nothing.
     """
-    if out is None and any(type(param).__name__ == "DTensor" for param in params):
+    if out is None and params and any(type(one).__name__ == "DTensor" for one in (x, *params)):
         from tilemm.frameworks.torch import expert_parallel
 
         return expert_parallel.mixture(partial(mixture, expert, **options), x, ids, weights, *params)

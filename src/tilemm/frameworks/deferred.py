@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 from tilemm.autodiff.derivatives import pullback, pushforward
 from tilemm.autodiff.passes import Gradient
 from tilemm.backends.base import blank_view
-from tilemm.errors import DTypeError, TraceError
+from tilemm.errors import DTypeError, ShapeError, TraceError
 from tilemm.ir.dtypes import ResultTypes
 from tilemm.ir.graph import Program
 from tilemm.ir.primitives import Array
+from tilemm.ir.primitives.quantized import Dequantize
 from tilemm.ir.shapes import Shape
 from tilemm.ir.values import as_number
 from tilemm.plan.tensors import Layout
@@ -73,6 +74,17 @@ def split(arguments: Any, describe: Describe, library: str) -> tuple[list[Any], 
         )
 
     return arrays, substituted(arguments, replaced)
+
+
+def check_mapped_axes(program: Program, ranks: Sequence[int], axes: Sequence[int | None]) -> None:
+    """vmap maps the parts of a quantised array, whose last two axes are not the array's own."""
+    nodes = program.nodes
+    for part in (nodes[arg].op for node in nodes if isinstance(node.op, Dequantize) for arg in node.args):
+        if isinstance(part, Array) and axes[part.number] in (ranks[part.number] - 2, ranks[part.number] - 1):
+            raise ShapeError(
+                "vmap maps one of the last two axes of a quantised array. Map an axis before those, "
+                "or map its .dequantize()."
+            )
 
 
 def refuse_out(out: Any, library: str) -> None:

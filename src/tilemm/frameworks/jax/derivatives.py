@@ -22,7 +22,8 @@ from tilemm.runtime.passes import Passes
 
 @lru_cache(maxsize=1024)
 def differentiable(call: ShapedCall) -> Callable[..., Any]:
-    return jax.jit(Ruled(call.run, partial(_jvp, call)).__call__)  # type: ignore[no-any-return]
+    ruled = Ruled(call.run, partial(_jvp, call), call.custom_call.program)
+    return jax.jit(ruled.__call__)  # type: ignore[no-any-return]
 
 
 def _jvp(call: ShapedCall, arrays: Arrays, tangents: Arrays) -> tuple[list[Any], list[Any]]:
@@ -50,7 +51,7 @@ class _XlaPasses(Passes):
             returned, found = forward(*arrays), _jvp(self._call, arrays, tangents)[1]
             return returned, [*found, *[None] * (len(returned) - len(found))]
 
-        forward = Ruled(self._call.of(self.gradient.forward).run, jvp)
+        forward = Ruled(self._call.of(self.gradient.forward).run, jvp, self.gradient.forward)
         return forward(*arrays)
 
     def run_backward(self, program: Program, arrays: Sequence[Any]) -> list[Any]:

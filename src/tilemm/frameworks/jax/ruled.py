@@ -13,6 +13,9 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from tilemm.frameworks.deferred import check_mapped_axes
+from tilemm.ir.graph import Program
+
 Arrays = Sequence[Any]
 _ruled_p = Primitive("tilemm_call")
 _ruled_p.multiple_results = True
@@ -22,6 +25,7 @@ _ruled_p.multiple_results = True
 class Ruled:
     function: Callable[[Arrays], Arrays]
     jvp: Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]  # among the tangents, None is zero
+    program: Program | None = None  # where the function's arrays are a call's own
 
     def __call__(self, *arrays: Any) -> list[Any]:
         return list(_ruled_p.bind(*arrays, ruled=self))
@@ -52,8 +56,10 @@ def _jvp(primals: Arrays, tangents: Arrays, ruled: Ruled) -> tuple[list[Any], li
 
 
 def _batched(operands: Arrays, given_axes: Sequence[int | None], ruled: Ruled) -> tuple[list[Any], list[int]]:
+    if ruled.program:
+        check_mapped_axes(ruled.program, [x.ndim for x in operands], given_axes)
     moved, axes, _ = in_front(operands, given_axes)
-    results = Ruled(jax.vmap(ruled.function, (axes,)), jax.vmap(ruled.jvp, (axes, axes)))(*moved)
+    results = Ruled(jax.vmap(ruled.function, (axes,)), jax.vmap(ruled.jvp, (axes, axes)), ruled.program)(*moved)
     return results, [0] * len(results)
 
 

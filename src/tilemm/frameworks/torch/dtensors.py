@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from tilemm.autodiff.adjoints import active_nodes
 from tilemm.errors import DeviceError, DTypeError, TraceError
 from tilemm.frameworks.sharding import Split, axis_maps, local_box, mapped, propagate, settled
 from tilemm.frameworks.torch import op as torch_op
-from tilemm.fusion.rewrites.gradient_marks import drop_gradient_marks
+from tilemm.frameworks.torch.transforms import FIRST_GRADIENTS_ONLY
 from tilemm.fusion.rewrites.rewriting import with_identity
 from tilemm.interop.torch_internals import is_in_a_transform
-from tilemm.interop.torch_tensors import has_tangent, seed_beside
+from tilemm.interop.torch_tensors import has_tangent, seed_beside, wants_gradient
 from tilemm.ir.dtypes import INT64, resolve
-from tilemm.ir.graph import Program
+from tilemm.ir.graph import Program, sources
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.primitives import Array, Broadcast, CustomGradient, Literal, Position, Reduce, Reshape, Zeros
 from tilemm.ir.shapes import infer_shapes
@@ -29,9 +30,9 @@ from tilemm.options import Options
 from tilemm.plan.tensors import Layout
 from tilemm.tracing import functions, reducing
 
-_FIRST_GRADIENTS_ONLY = (
-    "On DTensors a fused function has first gradients only: no create_graph=True, forward mode or torch.func. "
-    "Call it on the local tensors, or use torch's own operations there."
+_NO_CUSTOM_GRADIENTS = (
+    "On DTensors, no gradient passes an autograd.Function or an in-place operator under no_grad inside a fused "
+    "function. Do that outside the call."
 )
 
 
@@ -39,19 +40,27 @@ def run(
     program: Program, options: Options, tensors: Sequence[Any], numbers: Sequence[Any], takes_seed: bool
 ) -> list[Any]:
     if not all(isinstance(tensor, DTensor) for tensor in tensors):
-        raise DTypeError("This call has DTensors and plain tensors. Wrap the plain ones with DTensor.from_local.")
+        raise DTypeError(
+            "This call has DTensors and plain tensors. Wrap the plain ones with DTensor.from_local, "
+            "and make a quantised array from a DTensor."
+        )
     if any(tensor.device_mesh != tensors[0].device_mesh for tensor in tensors):
         raise DeviceError("The DTensors of this call are on different meshes. Redistribute them to one.")
     if is_in_a_transform() or any(map(has_tangent, tensors)):
-        raise TraceError(_FIRST_GRADIENTS_ONLY)
+        raise TraceError(FIRST_GRADIENTS_ONLY)
     if any(isinstance(node.op, CustomGradient) for node in program.nodes):
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-            raise TraceError(
-                "On DTensors, no gradient passes an autograd.Function or an in-place operator under no_grad inside a "
-                "fused function. Do that outside the call."
-            )
-        program = with_identity(program, drop_gradient_marks)
+        program = _without_custom_gradients(program, tensors)
     return _Call(program, options, [*tensors, _seed(tensors[0])] if takes_seed else tensors, numbers).results()
+
+
+def _without_custom_gradients(program: Program, tensors: Sequence[Any]) -> Program:
+    """They have no sharding rule, and change nothing unless a gradient would take one."""
+    nodes, used = program.nodes, sources(program.nodes, program.results)
+    active = active_nodes(nodes, used, [number for number, tensor in enumerate(tensors) if wants_gradient(tensor)])
+    for node in (nodes[position] for position in sorted(used)):
+        if isinstance(node.op, CustomGradient) and node.args[1] in active:
+            raise TraceError(node.op.refusal or _NO_CUSTOM_GRADIENTS)
+    return with_identity(program, lambda _, node: node.args[0] if isinstance(node.op, CustomGradient) else None)
 
 
 def _seed(model: Any) -> Any:
@@ -172,7 +181,7 @@ class _NeverNone(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
         if torch.is_grad_enabled():  # a gradient that is a partial sum would be differentiated as if it were whole
-            raise TraceError(_FIRST_GRADIENTS_ONLY)
+            raise TraceError(FIRST_GRADIENTS_ONLY)
         return gradient
 
 

@@ -5,18 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from tilemm.errors import DTypeError, ShapeError
 from tilemm.frameworks.sharding import local_box
+from tilemm.tracing.pytree import leaves, substituted
 
 
 def mixture(local_mixture: Callable[..., Any], x: Any, ids: Any, weights: Any, *params: Any) -> Any:
     """Along each dimension of the mesh, either the experts are divided, or else the tokens may be."""
-    if not all(isinstance(one, DTensor) and one.device_mesh == x.device_mesh for one in (x, ids, weights, *params)):
+    stacked = leaves(params)  # the parts of a quantised one have its axis of experts too
+    if not all(isinstance(one, DTensor) and one.device_mesh == x.device_mesh for one in (x, ids, weights, *stacked)):
         raise DTypeError("mixture got DTensors and plain tensors, or several meshes. Put all on one mesh.")
+    if any(one.shape[:1] != stacked[0].shape[:1] for one in stacked):  # or only some ranks might notice
+        shapes = " and ".join(str(tuple(param.shape)) for param in params)
+        raise ShapeError(f"mixture's parameters are {shapes}. Give each a first axis with an entry for each expert.")
     mesh = x.device_mesh
-    by_expert = [all(param.placements[i] == Shard(0) for param in params) for i in range(mesh.ndim)]
+    by_expert = [all(one.placements[i] == Shard(0) for one in stacked) for i in range(mesh.ndim)]
     by_token = [not own and placement == Shard(0) for own, placement in zip(by_expert, x.placements, strict=True)]
 
     def placements(of_experts: Any, of_tokens: Any) -> list[Any]:
@@ -33,8 +39,10 @@ def mixture(local_mixture: Callable[..., Any], x: Any, ids: Any, weights: Any, *
         one.redistribute(mesh, tokens).to_local(grad_placements=summed) for one in (x, ids, weights)
     )
     experts, gradients = placements(Shard(0), Replicate()), placements(Shard(0), Partial())
-    own_params = (param.redistribute(mesh, experts).to_local(grad_placements=gradients) for param in params)
-    part = local_mixture(rows, own_ids.long() - first, own_weights, *own_params)  # the others' ids are out of range
+    own_params = substituted(params, lambda one: one.redistribute(mesh, experts).to_local(grad_placements=gradients))
+    if not (own_ids.is_floating_point() or own_ids.is_complex() or own_ids.dtype == torch.bool):  # which are refused
+        own_ids = own_ids.long() - first  # the others' ids are out of range
+    part = local_mixture(rows, own_ids, own_weights, *own_params)
 
     shape = (*x.shape[:-1], part.shape[-1])
     strides = x.to_local().new_empty(shape, device="meta").stride()

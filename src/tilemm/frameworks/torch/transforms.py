@@ -14,13 +14,18 @@ import torch
 from torch.autograd import forward_ad
 
 from tilemm.autodiff.derivatives import Derivative
-from tilemm.frameworks.deferred import pullback_of, pushforward_of
+from tilemm.errors import TraceError
+from tilemm.frameworks.deferred import check_mapped_axes, pullback_of, pushforward_of
 from tilemm.frameworks.torch.examples import check_guards, examples_of
 from tilemm.interop.torch_internals import with_forward_mode
 from tilemm.ir.graph import Program
 from tilemm.ir.shapes import Shape
 
 Batches = tuple[tuple[bool, ...], ...]  # for each leading axis, the innermost first, the arrays that have it
+FIRST_GRADIENTS_ONLY = (
+    "On DTensors a fused function has first gradients only: no create_graph=True, forward mode or torch.func. "
+    "Call it on the local tensors, or use torch's own operations there."
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,8 @@ def _present(values: Sequence[Any]) -> dict[int, Any]:
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(call: Call, *tensors: Any) -> tuple[Any, ...]:
+        if any(type(tensor).__name__ == "DTensor" for tensor in tensors):  # a transform's wrapper hid that
+            raise TraceError(FIRST_GRADIENTS_ONLY)
         return tuple(call.run_plainly(call, tensors))
 
     @staticmethod
@@ -99,5 +106,6 @@ class _Transformed(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def vmap(info: Any, in_dims: Sequence[int | None], call: Call, *tensors: Any) -> tuple[tuple[Any, ...], int]:
         axes = in_dims[1:]
+        check_mapped_axes(call.program, [x.ndim for x in tensors], axes)
         batched = replace(call, batches=(*call.batches, tuple(axis is not None for axis in axes)))
         return tuple(batched([x if a is None else x.movedim(a, 0) for x, a in zip(tensors, axes, strict=True)])), 0

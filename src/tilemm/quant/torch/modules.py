@@ -50,6 +50,14 @@ class QuantizedWeight(torch.nn.Module, Quantized):  # type: ignore[misc]
             "Keep the adapter apart, or merge it into the dense model and quantise that."
         )
 
+    @property
+    def is_leaf(self) -> bool:
+        """The first thing that `distribute_tensor` asks."""
+        raise DTypeError(
+            "A quantised weight is not a tensor, so torch cannot divide it among ranks. "
+            "Leave its layer out of the parallel plan, or name it in skip."
+        )
+
     def extra_repr(self) -> str:
         return Quantized.__repr__(self)
 
