@@ -4,16 +4,20 @@ import itertools
 import random
 import sys
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
+from crossed import features
 from torch import distributed
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
-from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map
 
 import tilemm as tm
+import tilemm.torch
 
 
 def dense(x, w, bias):
@@ -146,6 +150,8 @@ def check_two_ranks(mesh, whole):
         torch.autograd.grad(tm.fuse(dense)(leaf, *split[1:]).full_tensor().sum(), leaf, create_graph=True)
     check_a_gradient_that_is_still_on_its_way(mesh, whole)
     check_experts(mesh)
+    check_features(mesh)
+    check_quantising(mesh)
 
 
 def check_experts(mesh):
@@ -171,6 +177,46 @@ def check_experts(mesh):
         got = outcome(function, *(distribute_tensor(one.detach(), mesh, [placement]) for one, placement in given))
         torch.testing.assert_close([one.full_tensor() for one in got], list(expected))
         assert function is not layer or got[0].placements == (tokens,)
+
+
+def check_features(mesh):
+    def divided(args, axes):
+        def one(tensor, axis):
+            return distribute_tensor(tensor, mesh, [Replicate() if axis is None else Shard(axis)], src_data_rank=None)
+
+        return [tree_map(partial(one, axis=axis), arg) for arg, axis in zip(args, axes, strict=False)]
+
+    def compare(function, feature, axes):
+        got = features.outcome(lambda *args: [r.full_tensor() for r in function(*args)], divided(feature.made(), axes))
+        got = [one.full_tensor() if isinstance(one, DTensor) else one for one in got]
+        torch.testing.assert_close(got, feature.expected(), rtol=1e-9, atol=1e-9)
+
+    for feature in features.FEATURES.values():
+        for axes in itertools.repeat(0), itertools.repeat(-1), itertools.chain([None], itertools.repeat(0)):
+            compare(tm.fuse(feature.function), feature, axes)
+
+    experts = features.FEATURES["quantised experts"]
+    compare(experts.function, experts, itertools.repeat(0))
+    x, ids, weights, up, down = divided(experts.made(), itertools.repeat(0))
+    assert experts.function(x, ids, weights, up, down)[0].placements == (Shard(0),)
+    with pytest.raises(tm.DTypeError, match="must be integers"):
+        experts.function(x, ids.float(), weights, up, down)
+    with pytest.raises(tm.ShapeError, match="an entry for each expert"):
+        experts.function(x, ids, weights, up, *divided([torch.ones(3, 6, 32)], [0]))
+    with pytest.raises(tm.TraceError, match="first gradients only"):
+        torch.func.vmap(lambda row: tm.topk(row, 2))(x)
+
+
+def check_quantising(mesh):
+    layer = tm.fuse(lambda x, w: x @ tm.quantize(w, "int8").T)
+    whole = [torch.linspace(-1, 2, 8 * rows).view(rows, 8) for rows in (4, 6)]
+    x, w = (distribute_tensor(one, mesh, [Shard(1)]) for one in whole)
+    (gradient,) = torch.autograd.grad(layer(x.requires_grad_(), w).full_tensor().sum(), x)
+    torch.testing.assert_close(gradient.full_tensor(), tm.quantize(whole[1], "int8").dequantize().sum(0).expand(4, 8))
+    with pytest.raises(tm.TraceError, match="gradients do not pass through"):
+        layer(x, w.requires_grad_())
+    with pytest.raises(tm.DTypeError, match="out of the parallel plan"):
+        parallelize_module(tilemm.torch.quantize(torch.nn.Linear(8, 4), "int8"), mesh, RowwiseParallel())
 
 
 def check_a_gradient_that_is_still_on_its_way(mesh, whole):

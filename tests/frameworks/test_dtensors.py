@@ -1,6 +1,7 @@
 """DTensors, on gloo processes that talk over loopback."""
 
 import math
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,6 +16,7 @@ def test_values_and_gradients_for_each_placement(mesh, tmp_path):
             tmp_path / "store",
             number,
             *mesh,
+            PYTHONPATH=os.pathsep.join(str(ROOT / folder) for folder in ("src", "tests")),
             GLOO_SOCKET_IFNAME="lo",
             OMP_NUM_THREADS="1",
         )
