@@ -1,4 +1,4 @@
-"""A limit is refused while the function is traced, so also by an export, which runs nothing."""
+"""Limits and combinations that are refused while the function is traced."""
 
 import jax
 import numpy as np

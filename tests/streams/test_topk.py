@@ -78,7 +78,7 @@ def test_any_axis_and_none_at_all():
         (blank(4, 6), -1, "k is -1"),
         (blank(4, 6), 1.5, "Give an int"),
         (blank(4, 6, dtype=np.complex64), 2, "no order"),
-        (blank(4, 6000), 3000, "the first 2048 of any number"),
+        (blank(4, 6000), 3000, "the limit is 2048"),
     ],
 )
 def test_what_is_refused(x, k, message):
