@@ -1,172 +1,125 @@
-"""Fits src/tilemm/plan/cost_model.json to the output of measure_schedules.py. Needs SciPy and torch, but no GPU.
+"""Fits src/tilemm/plan/sm90/rates.json to the output of measure_schedules.py. Needs SciPy, but no GPU.
 
-python tools/fit_cost_model.py fitting.json large.json
-python tools/fit_cost_model.py held_out.json --score-only
+python tools/fit_cost_model.py tools/timings/h100.jsonl tools/timings/h200.jsonl
+python tools/fit_cost_model.py tools/timings/h100.jsonl --score-only --losers
 """
 
 from __future__ import annotations
 
 import argparse
 import json
+import statistics
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from measure_schedules import FUNCTIONS, H100, bind, listed
+from scipy.optimize import least_squares
+from timed_problems import HOPPER, Timings, name_of, problem_of, read
 
-from tilemm.backends.cuda.tuning import stored_form
-from tilemm.bench.cases import Case
-from tilemm.ir.dtypes import ARRAY_TYPES
-from tilemm.options import Config
 from tilemm.plan.sm90 import cost, ranking
-from tilemm.plan.sm90.schedules import Schedule
+from tilemm.plan.sm90.candidates import candidates
 from tilemm.plan.sm90.work import Work, count_work
+from tilemm.plan.target import Target
 
-Measurements = dict[Case, dict[Schedule, float]]
-_MEMBERS, _UNITS = 5, 12  # members are fitted apart, and their mean is again one layer
-_STEPS, _DECAY = 2000, 2e-5
+_NEAR_THE_BEST, _LEAST_WEIGHT = 0.1, 0.1  # only the order among a problem's good schedules decides anything
+_FORGIVEN = 0.85  # of the error that all of a problem's schedules share
+_SHARPNESSES = 3, 30  # a rounded maximum is more of a sum below these, and overflows above
+_SHORT_MICROSECONDS, _HIGHEST_STAKES = 25, 4
+_DOUBT, _REGRET_TERMS = 0.02, 8
+_INERTIA, _INERTIA_TERMS = 0.01, 25  # so that a rate which the timings say little about stays where it is
+_OUTLIER, _REACH = 0.015, 3.0  # in logarithms: of a time's error, and of a rate's change
 
 
 class Table(NamedTuple):
-    """A row for each schedule of each problem."""
+    """A row for each schedule that was timed, and that the planner lists."""
 
-    counts: np.ndarray
-    log_time: np.ndarray
+    target: Target
+    problems: list[Timings]
     problem: np.ndarray
+    names: np.ndarray
+    work: Work
+    log_time: np.ndarray
     behind: np.ndarray  # the logarithm of its time over the problem's best
+    stakes: np.ndarray  # a long problem's schedules lie closer together, and more depends on them
+    weight: np.ndarray
 
     @staticmethod
-    def of(measurements: Measurements) -> Table:
-        rows = [
-            (
-                count_work([candidate], H100)[0],
-                np.log(times[candidate.schedule]),
-                number,
-                np.log(times[candidate.schedule] / min(times.values())),
-            )
-            for number, (case, times) in enumerate(measurements.items())
-            for candidate in listed(case)
-            if candidate.schedule in times
-        ]
-        return Table(*map(np.array, zip(*rows, strict=True)))
+    def of(path: Path) -> Table:
+        target, problems = read(path)
+        rows, counted = [], []
+        for number, (case, times, *_) in enumerate(problems):
+            listed = candidates(problem_of(case, target), target, HOPPER, False)
+            timed = {name: one for one in listed if (name := name_of(one.schedule)) in times}
+            counted += count_work(timed.values(), target)
+            rows += [(number, name, np.log(times[name]), np.log(times[name] / min(times.values()))) for name in timed]
+        problem, names, log_time, behind = map(np.array, zip(*rows, strict=True))
+        stakes = np.clip(np.sqrt(np.exp(log_time - behind) / _SHORT_MICROSECONDS), 1, _HIGHEST_STAKES)
+        weight = _LEAST_WEIGHT + np.exp(-behind * stakes / _NEAR_THE_BEST)
+        return Table(target, problems, problem, names, cost.as_arrays(counted), log_time, behind, stakes, weight)
 
-    @property
-    def weight(self) -> np.ndarray:
-        """Only the order among a problem's good schedules decides anything."""
-        return 0.15 + np.exp(-self.behind / 0.12)
+    def residuals(self, rates: cost.Rates) -> np.ndarray:
+        error = np.log(cost.formula(self.work, rates, self.target)) - self.log_time
+        total, weights = (np.bincount(self.problem, x)[self.problem] for x in (self.weight * error, self.weight))
+        # What a planner would lose that chose each schedule the more often, the faster it is predicted to be.
+        chances = np.exp((total / weights - error - self.behind) * self.stakes / _DOUBT)
+        regret = np.bincount(self.problem, chances * self.behind * self.stakes) / (
+            np.bincount(self.problem, chances) + 1e-300
+        )
+        return np.concatenate(
+            [self.weight * self.stakes * (error - _FORGIVEN * total / weights), np.tile(regret, _REGRET_TERMS)]
+        )
 
-
-def load(path: Path) -> Measurements:
-    found = {}
-    for entry in json.loads(path.read_text()):
-        timed = entry.pop("schedules")
-        case = Case(**entry | {"dtype": ARRAY_TYPES[entry["dtype"]], "function": FUNCTIONS[entry["function"]]})
-        known = {json.dumps(stored_form(candidate.schedule)): candidate.schedule for candidate in listed(case)}
-        times = [(form.pop("time"), json.dumps(form)) for form in timed]
-        found[case] = {known[form]: time for time, form in times if form in known}
-    return found
-
-
-def losses(measurements: Measurements) -> np.ndarray:
-    """For each problem, how much slower the planner's choice is than the best one that was timed."""
-    found = []
-    for case, times in measurements.items():
-        schedule = ranking.ranked(bind(case)[1], H100, Config(), False)[0]
-        found.append(times.get(schedule, max(times.values())) / min(times.values()) - 1)
-    return np.array(found)
+    def choices(self, rates: cost.Rates) -> list[tuple[Timings, str]]:
+        """The schedule that the model prefers, among those that were timed and whatever their kernel."""
+        order = np.lexsort((cost.formula(self.work, rates, self.target), self.problem))
+        firsts = order[np.unique(self.problem[order], return_index=True)[1]]
+        return [(self.problems[self.problem[row]], str(self.names[row])) for row in firsts]
 
 
-def fit_rates(table: Table, start: cost.Rates) -> cost.Rates:
-    from scipy.optimize import least_squares
-
-    work, weight = Work(*table.counts.T), table.weight
-
+def fitted(tables: list[Table], start: cost.Rates) -> cost.Rates:
     def residuals(logarithms: np.ndarray) -> np.ndarray:
-        error = np.log(cost.formula(work, cost.Rates(*np.exp(logarithms)))) - table.log_time
-        common = (np.bincount(table.problem, weight * error) / np.bincount(table.problem, weight))[table.problem]
-        return weight * (error - 0.8 * common)
+        errors = (table.residuals(cost.Rates(*np.exp(logarithms))) for table in tables)
+        return np.concatenate([*errors, np.tile(_INERTIA * (logarithms - first), _INERTIA_TERMS)])
 
     first = np.log(start)
-    return cost.Rates(
-        *np.exp(least_squares(residuals, first, bounds=(first - 2, first + 2), loss="soft_l1", f_scale=0.02).x)
-    )
+    is_sharpness = ["sharpness" in name for name in start._fields]
+    limits = zip(np.log(_SHARPNESSES), (first - _REACH, first + _REACH), strict=True)
+    bounds = [np.where(is_sharpness, of_a_sharpness, of_others) for of_a_sharpness, of_others in limits]
+    found = least_squares(residuals, first, bounds=bounds, loss="soft_l1", f_scale=_OUTLIER, max_nfev=40)
+    return cost.Rates(*(float(f"{rate:.4g}") for rate in np.exp(found.x)))
 
 
-def fit_correction(table: Table, rates: cost.Rates) -> dict[str, np.ndarray]:
-    import torch
-
-    lowest, highest = np.log1p(table.counts.min(axis=0)), np.log1p(table.counts.max(axis=0))
-    columns = (
-        cost.features(table.counts, lowest, highest),
-        np.log(cost.formula(Work(*table.counts.T), rates)) - table.log_time,
-    )
-    inputs, base_error, weight, behind = (
-        torch.tensor(x, dtype=torch.float32).view(len(x), -1) for x in (*columns, table.weight, table.behind)
-    )
-    problem = torch.tensor(table.problem)
-    torch.manual_seed(0)
-    hidden, output = (
-        torch.nn.Linear(inputs.shape[1], _MEMBERS * _UNITS),
-        (0.1 * torch.randn(_MEMBERS * _UNITS)).requires_grad_(),
-    )
-
-    def mean_by_problem(values: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        totals = (
-            torch.zeros(int(problem[-1]) + 1, x.shape[1]).index_add(0, problem, x) for x in (values * weights, weights)
-        )
-        return torch.div(*totals)
-
-    optimiser = torch.optim.Adam([*hidden.parameters(), output], lr=0.02, weight_decay=_DECAY / _MEMBERS)
-    slowing = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)
-    for _ in range(_STEPS):
-        error = (
-            base_error
-            + cost.LARGEST_CORRECTION * (hidden(inputs).tanh() * output).view(-1, _MEMBERS, _UNITS).sum(2).tanh()
-        )
-        error = error - mean_by_problem(error, weight)[problem]
-        misfit = (
-            weight * torch.nn.functional.smooth_l1_loss(error, torch.zeros_like(error), beta=0.02, reduction="none")
-        ).mean()
-        # What a planner would lose that chose each schedule the more often, the faster it is predicted to be.
-        regret = mean_by_problem(behind, (-(error + behind) / 0.03).exp()).mean()
-        optimiser.zero_grad()
-        (2 * misfit + regret).backward()
-        optimiser.step()
-        slowing.step()
-    layer = {"weights": hidden.weight, "biases": hidden.bias, "outputs": output / _MEMBERS}
-    return {"lowest": lowest, "highest": highest} | {
-        name: value.detach().double().numpy() for name, value in layer.items()
-    }
-
-
-def fit(measurements: Measurements) -> None:
-    table = Table.of(measurements)
-    rates = fit_rates(table, cost.Rates(**json.loads(cost.MODEL_FILE.read_text())["rates"]))
-    layer = ",\n".join(
-        f'  "{name}": {json.dumps(values.round(4).tolist())}' for name, values in fit_correction(table, rates).items()
-    )
-    short_rates = json.dumps({name: float(f"{value:.4g}") for name, value in rates._asdict().items()}, indent=2)
-    cost.MODEL_FILE.write_text(f'{{"rates": {short_rates},\n"correction": {{\n{layer}\n}}}}\n')
-    cost.fitted.cache_clear()
+def report(table: Table, rates: cost.Rates, with_losers: bool) -> dict[str, float]:
+    """Returns how far behind the best schedule the choice is, for each problem."""
+    lost = {}
+    for (case, times, vendor, launched), preferred in table.choices(rates):
+        planned = name_of(ranking.ranked(problem_of(case, table.target), table.target, HOPPER, False)[0])
+        chosen = planned if planned in times else preferred
+        best, name = min(times, key=times.__getitem__), f"{case.shape} {case.dtype} {case.layout} {case.function.name}"
+        lost[name] = round(times[chosen] / times[best] - 1, 4)
+        if with_losers and vendor and vendor < times[chosen]:
+            ways = (f"{role} {way} {vendor / times[way]:.3f}" for role, way in (("chosen", chosen), ("best", best)))
+            print(name, *ways, f"cuBLASLt {launched}", sep=" | ")
+    mean, worst = statistics.mean(lost.values()), max(lost.values())
+    print(f"{table.target.name}, {len(lost)} problems: {mean:.2%} behind the best on average, {worst:.1%} at worst.")
+    return lost
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("measurements", type=Path, nargs="+")
+    parser.add_argument("timings", type=Path, nargs="+")
     parser.add_argument("--score-only", action="store_true")
-    parser.add_argument("--json", type=Path, help="also write each problem's loss here")
+    parser.add_argument("--losers", action="store_true", help="list the problems on which cuBLASLt was faster")
+    parser.add_argument("--json", type=Path, help="write each problem's loss here")
     options = parser.parse_args()
-    measurements = {case: times for path in options.measurements for case, times in load(path).items()}
+    tables, rates = list(map(Table.of, options.timings)), cost.fitted_rates()
     if not options.score_only:
-        fit(measurements)
-    lost = losses(measurements)
+        rates = fitted(tables, rates)
+        cost.RATES_FILE.write_text(json.dumps(rates._asdict(), indent=2) + "\n")
+        cost.fitted_rates.cache_clear()
+    lost = {name: loss for table in tables for name, loss in report(table, rates, options.losers).items()}
     if options.json:
-        names = (f"{case.shape} {case.layout}" for case in measurements)
-        options.json.write_text(json.dumps(dict(zip(names, lost.round(4).tolist(), strict=True)), indent=1) + "\n")
-    print(
-        f"On {len(lost)} problems, the planner is {lost.mean():.2%} behind the best schedule on average, "
-        f"and {lost.max():.1%} at worst."
-    )
+        options.json.write_text(json.dumps(lost, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -126,7 +126,8 @@ def test_layers_on_the_tensor_cores(name, place):
 def test_a_loss_in_chunks_of_rows(monkeypatch, place, rows):
     monkeypatch.setattr(chunks, "LARGEST_BYTES", rows * 48 * 2)
     args = layer_arguments(dtype=torch.float16, device="cuda" if place == "cuda" else "cpu")
-    assert f"{min(rows, 37)}x48x24" in tm.fuse(token_loss, device=place).explain(*args)
+    plan, chunk = tm.fuse(token_loss, device=place).explain(*args), min(rows, 37)
+    assert f"{chunk}x48x24" in plan or f"48x{chunk}x24" in plan  # a kernel may compute the transpose
     check(token_loss, *args, tolerance=1e-2, device=place)
 
 

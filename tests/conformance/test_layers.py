@@ -50,7 +50,7 @@ def test_two_products_of_unlike_layouts_and_batches(backend):
     ("name", "order"), [("separate", "C"), ("separate", "F"), ("interleaved", "F"), ("unlike depths", "C")]
 )
 @pytest.mark.parametrize("tiling", [Tiling(128, 256, 2), Tiling(128, 192, 2, ping_pong=True)], ids=str)
-@pytest.mark.parametrize("multicast", [Multicast.A, Multicast.B], ids=lambda multicast: multicast.value)
+@pytest.mark.parametrize("multicast", [Multicast.A, Multicast.B], ids=str)
 def test_two_products_in_each_schedule(backend, name, order, tiling, multicast):
     backend.force(Schedule(tiling, multicast=multicast))
     m, n = (2600, 2576) if backend.place == "gpu" else (360, 592)

@@ -151,7 +151,8 @@ def with_gradients(function):
         terms = [x.astype(float).ravel() for x in jax.tree.leaves(results) if jnp.issubdtype(x.dtype, jnp.floating)]
         return sum((x @ np.cos(np.arange(x.size) + n) for n, x in enumerate(terms)), 0.0), results
 
-    quickly = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}  # compiling takes the time
+    quickly = {"xla_backend_optimization_level": 0}  # compiling takes the time
+    quickly |= {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
     return jax.jit(lambda x, w, b, i: jax.grad(loss, has_aux=True)((x, w, b), i), compiler_options=quickly)
 
 

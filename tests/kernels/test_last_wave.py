@@ -8,8 +8,6 @@ import tilemm as tm
 from tilemm.backends.cuda import driver
 from tilemm.backends.emulator.backend import emulated_target
 from tilemm.kernels.sm90.config import Tiling
-from tilemm.options import Config
-from tilemm.plan.sm90.ranking import sharing_the_last_wave
 from tilemm.plan.sm90.schedules import Multicast, Schedule
 from tilemm.plan.target import TYPICAL
 
@@ -23,7 +21,7 @@ def target_of(backend):
 
 def run(backend, schedule, function, *args, **options):
     backend.force(schedule)
-    assert SHARED in str(plan_of(function, args, target_of(backend), **options))
+    assert SHARED in str(plan_of(function, args, target_of(backend), kernel="wgmma", **options))
     return backend.run(function, *args, **options)
 
 
@@ -31,7 +29,7 @@ def sizes(backend, schedule, waves, share_of_the_last):
     """One column of clusters' tiles, which overhang both ways."""
     resident = schedule.resident_clusters(target_of(backend))
     tiles = waves * resident + max(1, int(share_of_the_last * resident))
-    rows, columns = schedule.tiling.m * schedule.sharers(Multicast.B), schedule.tiling.n * schedule.sharers(Multicast.A)
+    rows, columns = schedule.tiling.m * schedule.multicast.b_sharers, schedule.tiling.n * schedule.multicast.a_sharers
     return tiles * rows - 24, columns - 8
 
 
@@ -115,7 +113,7 @@ def offers(function, *args, **options):
     found = []
 
     def choose(problem, ranked):
-        found.extend(sharing_the_last_wave(problem, TYPICAL[90], Config(), options.get("batch_invariant", False)))
+        found.extend(schedule for schedule in ranked if schedule.shares_last_wave)
         return (found or ranked)[0], ""
 
     return found, plan_of(function, args, choose=choose, **options)

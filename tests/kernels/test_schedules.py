@@ -12,6 +12,8 @@ from tilemm.plan.problem import SplitK
 from tilemm.plan.sm90.candidates import TILINGS
 from tilemm.plan.sm90.schedules import Multicast, Schedule
 
+PAIRS = Multicast.NONE, Multicast.A, Multicast.B
+
 
 def layer(a, b, rows, columns, full):
     return a @ b * rows[:, None] + columns + full
@@ -31,10 +33,11 @@ def ragged(backend, tiling):
 
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)
-@pytest.mark.parametrize("multicast", Multicast, ids=lambda multicast: multicast.value)
-def test_every_tiling(backend, tiling, multicast):
-    backend.force(Schedule(tiling, multicast=multicast))
-    check(backend, *ragged(backend, tiling), 328)
+def test_every_tiling(backend, tiling):
+    large = list(Multicast)[len(PAIRS) :]
+    for multicast in Multicast if backend.place == "gpu" else (*PAIRS, large[TILINGS.index(tiling) % len(large)]):
+        backend.force(Schedule(tiling, multicast=multicast))
+        check(backend, *ragged(backend, tiling), 328)
 
 
 @pytest.mark.on("wgmma")
@@ -42,7 +45,7 @@ def test_every_tiling(backend, tiling, multicast):
     "tiling", [Tiling(128, 256, 2), Tiling(128, 160, 2, ping_pong=True), Tiling(64, 32, 1)], ids=str
 )
 @pytest.mark.parametrize("orders", ["CCC", "FCC", "FFC"])
-@pytest.mark.parametrize("multicast", Multicast, ids=lambda multicast: multicast.value)
+@pytest.mark.parametrize("multicast", [*PAIRS, Multicast.A4_AND_B], ids=str)
 def test_operands_that_are_not_k_major(backend, tiling, orders, multicast):
     backend.force(Schedule(tiling, multicast=multicast))
     check(backend, *ragged(backend, tiling), 136, orders, dtype=tm.bfloat16)
@@ -66,7 +69,7 @@ def test_split_k_in_a_cluster(backend, tiling, splits, swap):
 
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize("tiling", [Tiling(128, 128, 2), Tiling(64, 16, 1)], ids=str)
-@pytest.mark.parametrize(("multicast", "swap"), list(itertools.product(Multicast, (False, True))), ids=str)
+@pytest.mark.parametrize(("multicast", "swap"), list(itertools.product(PAIRS, (False, True))), ids=str)
 def test_split_k_through_the_workspace(backend, tiling, multicast, swap):
     backend.force(Schedule(tiling, swap, multicast, split_k=SplitK(17)))
     check(backend, 70, 137, 2120, batch=(2,))

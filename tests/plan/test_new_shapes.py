@@ -7,7 +7,7 @@ import pytest
 from harness import blank, plan_of
 
 import tilemm as tm
-from tilemm.plan.sm90 import candidates, cost, launches, ranking, schedules, work
+from tilemm.plan.sm90 import candidates, cost, launches, menus, ranking, schedules, work
 
 FUNCTIONS = {
     "bias": lambda x, w, y: tm.relu(x @ w.T + w[:, 0]),
@@ -35,17 +35,16 @@ def calls(seed, count):
 
 
 def forget():
-    for module in (candidates, launches, ranking, schedules, work):
+    for module in (candidates, launches, menus, ranking, schedules, work):
         for value in vars(module).values():
             if hasattr(value, "cache_clear"):
                 value.cache_clear()
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_plan_is_the_one_that_a_new_process_would_make_by_costing_every_schedule(name, monkeypatch):
+def test_a_plan_is_the_one_that_a_new_process_would_make(name):
     chosen = list(itertools.islice(calls(name, 4), 16))
     plans = [plan_of(FUNCTIONS[name], args, **options) for args, options in chosen]
-    monkeypatch.setattr(cost, "predict_some", lambda *args: None)
     for (args, options), plan in zip(chosen, plans, strict=True):
         forget()
         assert plan_of(FUNCTIONS[name], args, **options) == plan
@@ -57,5 +56,6 @@ def test_a_new_m_costs_only_the_schedules_on_the_menu(monkeypatch):
     monkeypatch.setattr(
         cost, "count_work", lambda found, target: counts.append(len(found)) or count_work(found, target)
     )
-    text = str(plan_of(lambda x, w: x @ w.T, (x[:1237], w)))
-    assert len(counts) == 1 and counts[0] < int(text.partition(" among ")[2].split()[0])
+    rankings = []
+    plan_of(lambda x, w: x @ w.T, (x[:1237], w), choose=lambda _, ranked: rankings.append(ranked) or (ranked[0], ""))
+    assert len(counts) == 1 and counts[0] < 0.6 * len(rankings[0])

@@ -80,11 +80,11 @@ def test_workspace_is_bounded_and_odd_pitches_stay_on_the_tensor_cores(case):
 
 
 @pytest.mark.parametrize(("n", "k", "step"), [(4096, 4096, 7), (768, 3072, 29), (14336, 4096, 29), (512, 16384, 29)])
-def test_m_from_1_to_4096_compiles_at_most_12_kernels(n, k, step):
+def test_m_from_1_to_4096_compiles_at_most_16_kernels(n, k, step):
     x, w, bias = blank(4096, k), blank(n, k), blank(n)
     sizes = [*range(1, 40), *range(40, 4096, step), 4096]
     plans = (plan_of(lambda x, w, bias: tm.silu(x @ w.T + bias), (x[:m], w, bias)) for m in sizes)
-    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= 12
+    assert len({launch.kernel for plan in plans for launch in plan.launches}) <= 16
 
 
 def test_stages_that_fit_only_a_small_tile():

@@ -15,7 +15,7 @@ import tilemm as tm
 from tilemm.options import Options
 from tilemm.plan import ladder, planner
 from tilemm.plan.problem import Problem, SplitK
-from tilemm.plan.sm90 import ranking
+from tilemm.plan.sm90 import clusters, ranking
 from tilemm.plan.sm90.candidates import Candidate, candidates
 from tilemm.plan.target import Target
 from tilemm.runtime.binding import Binder
@@ -103,7 +103,7 @@ class Steering:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        add = ladder._add
+        add = ladder.add_tiled
 
         def add_lower_rung(builder: Any, problem: Problem, config: Any, *args: Any) -> None:
             add(builder, problem, config, *args)
@@ -112,14 +112,19 @@ class Steering:
             self.offered.add(found)
             self.reached.add(found)
 
-        with mock.patch.object(ranking, "ranked", self._ranked), mock.patch.object(ladder, "_add", add_lower_rung):
+        # What pays only at sizes beyond a case's is offered at any size.
+        thresholds = dict.fromkeys(("_LEAST_SHARED_AREA", "_LEAST_SHARED_BLOCKS", "_LEAST_SAVED"), 0)
+        with (
+            mock.patch.object(ranking, "ranked", self._ranked),
+            mock.patch.object(ladder, "add_tiled", add_lower_rung),
+            mock.patch.multiple(candidates.__module__, **thresholds),
+            mock.patch.object(clusters, "_LEAST_FILLED", 0),
+        ):
             yield
 
     def _ranked(self, *args: Any) -> list[Any]:
         schedules: dict[Combination, list[Any]] = {}
-        listed, sharing = candidates(*args), set(ranking.sharing_the_last_wave(*args))
-        shared = (one._replace(schedule=one.schedule._replace(shares_last_wave=True)) for one in listed)
-        for candidate in (*listed, *(one for one in shared if one.schedule in sharing)):
+        for candidate in candidates(*args):
             schedules.setdefault(_of_candidate(candidate), []).append(candidate.schedule)
         chosen = self._wanted if self._wanted in schedules else self._rng.choice(list(schedules))
         self.offered.update(schedules)

@@ -14,7 +14,7 @@ from tilemm.autodiff import saved_softmax
 from tilemm.fusion import chunks, rewrites, searches, squares, streams, windows
 from tilemm.fusion.rewrites import pairwise, ranks, thin_sums
 from tilemm.fusion.rewrites.sized import SizedIdentity, with_sized_identity
-from tilemm.plan import partials
+from tilemm.plan import partials, rowwise
 from tilemm.plan import streams as stream_plans
 from tilemm.plan.sm90 import whole_rows
 
@@ -35,6 +35,7 @@ PATHS = (*_FUNCTIONS, *_IDENTITIES.values())
 _OF_LARGE_CASES_OR_HOPPER = {
     "search": (searches._Search, "chain"),
     "whole rows": (whole_rows, "spare_registers"),
+    "rows in threads": (rowwise, "RowwiseParams"),
     "stream": (stream_plans, "_config"),
 }
 
@@ -68,6 +69,8 @@ def watching_paths(rng: random.Random, taken: set[str], elements: int) -> Iterat
             patches.enter_context(mock.patch.object(saved_softmax, "SMALLEST_BYTES", 1))
         if rng.random() < 0.5:  # a few chunks, whatever the size
             patches.enter_context(mock.patch.object(chunks, "LARGEST_BYTES", elements // rng.choice((1, 2))))
+        if elements % 3:
+            patches.enter_context(mock.patch.multiple(rowwise, _FEWEST_TILES=0, _FEWEST_BLOCKS_AN_SM=0))
         if rng.random() < 0.4:
             for owner, attribute, value in _for_small_squares(rng, elements):
                 patches.enter_context(mock.patch.object(owner, attribute, value))

@@ -10,8 +10,7 @@ from tilemm.options import Options
 from tilemm.plan.folding import fold
 from tilemm.plan.planner import fitted, plan
 from tilemm.plan.problem import Problem
-from tilemm.plan.sm90 import cost
-from tilemm.plan.sm90.candidates import candidates
+from tilemm.plan.sm90 import ranking
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Layout
@@ -27,8 +26,7 @@ def microseconds(chain: Chain, layouts: Sequence[Layout], target: Target, option
     times = []
 
     def timing_the_choice(problem: Problem, ranked: Sequence[Schedule]) -> tuple[Schedule, str]:
-        listed = candidates(problem, target, options.kernel, options.batch_invariant)
-        predicted = float(cost.predict([one for one in listed if one.schedule == ranked[0]], target)[0])
+        predicted = ranking.ranked(problem, target, options.kernel, options.batch_invariant).microseconds
         times.append(SHORTEST_KERNEL if problem.only_if else predicted)  # which is rarely needed
         return ranked[0], ""
 

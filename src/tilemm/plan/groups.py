@@ -18,7 +18,7 @@ from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.parameters import address_of, tile_order
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.tensors import Tensor
-from tilemm.plan.triangles import triangular_order
+from tilemm.plan.triangles import folded_sizes, triangular_order
 
 
 def order_of_tiles(problem: Problem, tile: tuple[int, int], band: int = 8) -> tuple[Struct, int]:
@@ -41,6 +41,12 @@ def order_of_tiles(problem: Problem, tile: tuple[int, int], band: int = 8) -> tu
     count, stride = sizes.indexed
     groups = params.Groups(address_of(sizes), stride * sizes.dtype.size, sizes.dtype is INT64, count, length)
     return params.GroupedOrder(order, groups, params.Divisor.of(tile[0])), order.count
+
+
+def tiles_each_way(problem: Problem, tile: tuple[int, int]) -> tuple[int, int]:
+    """Of one batch, where there are no groups."""
+    m, n = folded_sizes(problem.m, tile) if problem.mirrors else (problem.m, problem.n)
+    return ceil_div(m, tile[0]), ceil_div(n, tile[1])
 
 
 def evenly_grouped(problem: Problem) -> Problem:

@@ -8,7 +8,7 @@ from tilemm.errors import counted
 from tilemm.kernels.common import params
 from tilemm.kernels.common.codings import BANKS_BYTES
 from tilemm.kernels.epilogue.generator import Epilogue, Role
-from tilemm.kernels.kernel import VECTOR_BYTES, Kernel, ceil_div
+from tilemm.kernels.kernel import Kernel, ceil_div
 from tilemm.kernels.mma.config import MmaConfig, depths, largest_warp_tile
 from tilemm.kernels.mma.params import CodedSource
 from tilemm.kernels.simt.config import NaiveConfig, Operand, RegisterConfig, SharedConfig
@@ -18,9 +18,10 @@ from tilemm.plan.codings import coding_params
 from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
 from tilemm.plan.groups import evenly_grouped, order_of_tiles
 from tilemm.plan.launch import Launch, PlanBuilder, refusal, shared_memory_limit
-from tilemm.plan.operands import majors
+from tilemm.plan.operands import majors, pointer_operands
 from tilemm.plan.parameters import matrix, pack
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
+from tilemm.plan.register_tiles import SPLIT_UNIT, best_splits, best_tile, is_light
 from tilemm.plan.split_k import most_splits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import RUN, Tensor
@@ -30,11 +31,10 @@ Tile = tuple[int, int, int]
 
 SMALL_TILE = 64, 64, 0  # by which to judge whether a problem fills the device
 SKINNY_ROWS = 32  # up to these, the register kernel takes its flattest tile
-_BUSY_BLOCKS = {"register": 4, "mma": 2}  # that keep an SM busy
-_REGISTER_SPLIT_UNIT = 32
+_SPLITTING = "register", "mma"
+_BUSY_BLOCKS = 2  # of mma, that keep an SM busy
 _FEWEST_UNITS = 4  # of k, below which the second launch costs more than split-K saves
-# Registers for the epilogue's inputs. With more, the register kernel cannot keep to 128, and mma's large tiles spill.
-_LEAN_INPUTS, _MMA_INPUTS = 4, 6
+_MMA_INPUTS = 6  # registers for the epilogue's inputs. With more, the large tiles spill.
 _WIDEST_TILE_SHARED_BYTES = 128 << 10  # a card with less has no room for the stages of 128x256
 _FEWEST_STAGES, _ENOUGH_STAGES = 3, 4  # of cp.async, to cover the latency of memory
 _WORTH_A_MIRROR = 128  # of k
@@ -47,25 +47,26 @@ def add_naive(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) 
     config = NaiveConfig(
         pinned.tile or (8, 32, 1), *operands, problem.formula.accumulator_types[0], epilogue.state_bytes
     )
-    _add(builder, problem, config, epilogue, pinned, 1, why)
+    add_tiled(builder, problem, config, epilogue, pinned, 1, why)
 
 
 def add_shared(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:
-    epilogue, (a, b) = epilogue_for(problem), (replace(operand, wide=False) for operand in _operands(problem))
+    epilogue, (a, b) = epilogue_for(problem), (replace(operand, wide=False) for operand in pointer_operands(problem))
     config = SharedConfig(pinned.tile or (32, 32, 32), a, b, problem.formula.accumulator_types[0], epilogue.state_bytes)
-    _add(builder, problem, config, epilogue, pinned, 1, why)
+    add_tiled(builder, problem, config, epilogue, pinned, 1, why)
 
 
 def split_k_for(problem: Problem, family: str, target: Target, options: Options) -> SplitK:
     """For `register` and `mma`, where the tiles alone would leave the device idle."""
     # A rung that is asked for by name runs as one plain kernel.
-    if family not in _BUSY_BLOCKS or options.kernel != Config() or options.batch_invariant or problem.fixed_order:
+    if family not in _SPLITTING or options.kernel != Config() or options.batch_invariant or problem.fixed_order:
         return NO_SPLIT
-    unit = (
-        _REGISTER_SPLIT_UNIT if family == "register" else 2 * problem.method.line
-    )  # the least k that is worth a block
-    idle = _BUSY_BLOCKS[family] * target.sms // tile_count(problem, SMALL_TILE)
-    splits = min(idle, problem.k // unit, most_splits(problem))
+    if family == "register":
+        unit, splits = SPLIT_UNIT, best_splits(problem, target)
+    else:
+        unit = 2 * problem.method.line  # the least k that is worth a block
+        idle = _BUSY_BLOCKS * target.sms // tile_count(problem, SMALL_TILE)
+        splits = min(idle, problem.k // unit, most_splits(problem))
     if splits < 2 or problem.k < _FEWEST_UNITS * unit:
         return NO_SPLIT
     length = ceil_div(problem.k, splits * unit) * unit
@@ -75,18 +76,20 @@ def split_k_for(problem: Problem, family: str, target: Target, options: Options)
 def with_half_the_tiles(problem: Problem, family: str, target: Target, options: Options) -> Problem:
     """Only a triangle of a symmetric product, if that still fills the device and the mirror's stores are worth it."""
     is_large = tile_count(problem, SMALL_TILE) >= 2 * target.sms and problem.k >= _WORTH_A_MIRROR
-    is_free = family in _BUSY_BLOCKS and not (options.kernel.tile or options.batch_invariant)
+    is_free = family in _SPLITTING and not (options.kernel.tile or options.batch_invariant)
     return (mirrored(problem) if is_large and is_free else None) or problem
 
 
 def add_register(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:
-    epilogue = epilogue_for(problem, width=RUN)
-    plain = epilogue.products == 1 and not epilogue.reductions and not epilogue.outlined
-    light = plain and epilogue.registers(*Role) <= _LEAN_INPUTS
-    tiles = [(128, 128, 8), (64, 128, 8), (64, 64, 8)] if problem.m > SKINNY_ROWS else [(32, 64, 8)]
-    tile = pinned.tile or _largest_that_fills(problem, builder.target, tiles)
-    config = RegisterConfig(tile, *_operands(problem), problem.formula.accumulator_types[0], light_epilogue=light)
-    _add(builder, problem, config, epilogue, pinned, 2, why)
+    rows, columns, thread_columns, _ = best_tile(problem, builder.target)
+    config = RegisterConfig(
+        pinned.tile or (rows, columns, 8),
+        *pointer_operands(problem),
+        problem.formula.accumulator_types[0],
+        light_epilogue=is_light(problem),
+        thread_columns=8 if pinned.tile else thread_columns,
+    )
+    add_tiled(builder, problem, config, epilogue_for(problem, width=RUN), pinned, 2, why)
 
 
 def add_mma(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:
@@ -111,7 +114,7 @@ def add_mma(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) ->
     tile = pinned.tile or _largest_that_fills(problem, target, [(*size, depths(method)[0]) for size in sizes])
     config = MmaConfig(tile, 2, method, *majors(problem), problem.interleaved, span)
     config = _with_stages(config, target, pinned)
-    _add(builder, problem, config, epilogue, pinned, config.stages, why)
+    add_tiled(builder, problem, config, epilogue, pinned, config.stages, why)
 
 
 def _add_decoding_mma(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:
@@ -126,7 +129,7 @@ def _add_decoding_mma(builder: PlanBuilder, problem: Problem, pinned: Config, wh
     line_bytes = BANKS_BYTES if target.shared_bytes > _WIDEST_TILE_SHARED_BYTES else _SHORT_TABLE_LINE
     config = MmaConfig(tile, 2, problem.method, True, True, span=problem.span, table_line_bytes=line_bytes)
     config = _with_stages(config, target, pinned)
-    _add(builder, problem, config, epilogue, pinned, config.stages, why)
+    add_tiled(builder, problem, config, epilogue, pinned, config.stages, why)
 
 
 def _with_stages(config: MmaConfig, target: Target, pinned: Config) -> MmaConfig:
@@ -151,23 +154,11 @@ def _largest_that_fills(problem: Problem, target: Target, tiles: list[Tile]) -> 
     return tiles[-1]
 
 
-def _operands(problem: Problem) -> tuple[Operand, Operand]:
-    def is_wide(tensor: Tensor, rows: int, depth: int, k_major: bool) -> bool:
-        lines, length = (tensor, depth) if k_major else (tensor.transposed(), rows)
-        return length % RUN == 0 and lines.has_aligned_rows(length, min(RUN * tensor.dtype.size, VECTOR_BYTES))
-
-    a_k_major, b_k_major = majors(problem)
-    return (
-        Operand(problem.a.dtype, a_k_major, all(is_wide(a, problem.m, k, a_k_major) for a, _, k in problem.products)),
-        Operand(problem.b.dtype, b_k_major, all(is_wide(b, problem.n, k, b_k_major) for _, b, k in problem.products)),
-    )
-
-
 def _source(a: Tensor, rows: int, depth: int) -> Struct:
     return CodedSource(matrix(a), coding_params(a, rows, depth)) if a.coding else matrix(a)
 
 
-def _add(
+def add_tiled(
     builder: PlanBuilder,
     problem: Problem,
     config: NaiveConfig | MmaConfig,

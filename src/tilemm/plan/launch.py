@@ -64,6 +64,7 @@ class PlanBuilder:
     launches: list[Launch] = field(default_factory=list)
     overlapping: list[Problem] = field(default_factory=list)  # those of the latest launches that run together
     overlapping_end: int = 0  # the count of launches after the last of them
+    following: Problem | None = None  # the one after the problem that is being added
     _reserved: int = 0
     _peak: int = 0
 

@@ -10,11 +10,12 @@ from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import FLOAT32, DType
 from tilemm.kernels.common.methods import Form, Method
 from tilemm.kernels.kernel import VECTOR_BYTES
+from tilemm.kernels.simt.config import Operand
 from tilemm.plan.codings import with_aligned_codes
 from tilemm.plan.copies import Lines, add_realign, add_repack, plane_length
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.problem import Operands, Problem
-from tilemm.plan.tensors import Tensor
+from tilemm.plan.tensors import RUN, Tensor
 
 
 def majors(problem: Problem) -> tuple[bool, bool]:
@@ -95,3 +96,17 @@ def _with_interleaved_columns(problem: Problem) -> Problem:
     both = even._replace(strides=(*even.strides[:2], 1, even.column_stride))
     formula = problem.formula if problem.b == even else problem.formula.with_products_exchanged()
     return replace(problem, products=(Operands(problem.a, both, problem.k),), formula=formula, interleaved=True)
+
+
+def pointer_operands(problem: Problem) -> tuple[Operand, Operand]:
+    """For the kernels that have no tensor cores."""
+
+    def is_wide(tensor: Tensor, rows: int, depth: int, k_major: bool) -> bool:
+        lines, length = (tensor, depth) if k_major else (tensor.transposed(), rows)
+        return length % RUN == 0 and lines.has_aligned_rows(length, min(RUN * tensor.dtype.size, VECTOR_BYTES))
+
+    a_k_major, b_k_major = majors(problem)
+    return (
+        Operand(problem.a.dtype, a_k_major, all(is_wide(a, problem.m, k, a_k_major) for a, _, k in problem.products)),
+        Operand(problem.b.dtype, b_k_major, all(is_wide(b, problem.n, k, b_k_major) for _, b, k in problem.products)),
+    )

@@ -21,6 +21,11 @@ def starts_beside_the_last(builder: PlanBuilder, problem: Problem) -> bool:
     return overlaps
 
 
+def next_starts_beside(builder: PlanBuilder, problem: Problem) -> bool:
+    """A forecast, on which only the timing depends."""
+    return bool(builder.following and _can_overlap(builder.following, [problem], builder.workspace_buffer))
+
+
 def _can_overlap(problem: Problem, running: Sequence[Problem], workspace: int) -> bool:
     if not running or not all(_is_plain(one, workspace) for one in (problem, *running)):
         return False

@@ -27,6 +27,7 @@ from tilemm.plan.pairs import with_paired_results
 from tilemm.plan.pairwise import add_pairwise
 from tilemm.plan.partials import in_pieces
 from tilemm.plan.problem import Problem
+from tilemm.plan.rowwise import add_rowwise, suits_rowwise
 from tilemm.plan.scatters import add_scatter
 from tilemm.plan.selections import add_selection
 from tilemm.plan.sm90 import ranking
@@ -38,6 +39,7 @@ from tilemm.plan.split_k import add_split_k
 from tilemm.plan.streams import add_stream, splits_for
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Layout
+from tilemm.plan.vectors import add_vectors, suits_vectors
 
 # Given the problem and the Hopper schedules that suit it, the most promising first: the one to use, and why.
 Chooser = Callable[[Problem, Sequence[Schedule]], tuple[Schedule, str]]
@@ -51,7 +53,7 @@ _LOWER_RUNGS = {
 
 
 def trust_the_model(problem: Problem, ranked: Sequence[Schedule]) -> tuple[Schedule, str]:
-    return ranked[0], f"the cost model's choice among {len(ranked)} schedules"
+    return ranked[0], "the cost model's choice of schedule"
 
 
 def plan(
@@ -68,7 +70,9 @@ def plan(
             return sys.maxsize
         return trial.finish().workspace_bytes
 
-    for problem, temporaries in fold(fitted(chain, layouts, target, options), layouts):
+    folded = list(fold(fitted(chain, layouts, target, options), layouts))
+    for number, (problem, temporaries) in enumerate(folded, 1):
+        builder.following = folded[number][0] if number < len(folded) else None
         if not (options.batch_invariant and problem.mergings):  # the layouts at M = 1 must not change the order
             problem = problem.row_major()
         for piece in in_pieces(with_paired_results(problem), workspace_of):
@@ -106,6 +110,9 @@ def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Choos
     if problem.stream:
         add_stream(builder, problem)
         return
+    if suits_rowwise(builder, problem):
+        add_rowwise(builder, problem)
+        return
     if not problem.products:
         add_pointwise(builder, problem, f"{problem}, with no product")
         return
@@ -132,6 +139,8 @@ def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Choos
     if family == "wgmma":
         schedule, reason = choose(problem, ranking.ranked(problem, target, options.kernel, options.batch_invariant))
         add_wgmma(builder, problem, schedule, f"{why}; {reason}")
+    elif not method and suits_vectors(problem, options):
+        add_vectors(builder, problem)
     else:
         add_main = partial(_LOWER_RUNGS[family], builder, pinned=options.kernel, why=why)
         if (split_k := ladder.split_k_for(problem, family, target, options)).splits == 1:

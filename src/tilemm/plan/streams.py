@@ -123,5 +123,5 @@ def _feed(
         box_rows = slab_length(rows, operand.dtype)
         tensor_map = TensorMap.of(operand.transposed(), batch, extent[1], extent[0], (box_rows, depth))
     moves = Batch(operand.strides[0] != 0, operand.strides[1] != 0)
-    loader = TmaLoaderParams(multicast=0, evict_first=0, moves=[moves, moves], box_rows=Divisor.of(box_rows))
+    loader = TmaLoaderParams([moves, moves], Divisor.of(box_rows), rows)
     return FeedParams(tensor_map, loader, Divisor.of(stages), Sizes(extent[0], 0))

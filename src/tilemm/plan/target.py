@@ -15,6 +15,9 @@ class Target:
     generation: int  # the compute capability, as in sm_90
     sms: int
     shared_bytes: int  # the most that one block can have
+    l2_bytes: int
+    megahertz: int  # its highest clock
+    gigabytes_a_second: int  # its memory's peak
 
     @property
     def arch(self) -> str:
@@ -26,13 +29,13 @@ class Target:
 TYPICAL = {
     target.generation: target
     for target in (
-        Target("T4", 75, 40, 65536),
-        Target("A100", 80, 108, 166912),
-        Target("RTX 3090", 86, 82, 101376),
-        Target("RTX 4090", 89, 128, 101376),
-        Target("H100", 90, 132, 232448),
-        Target("B200", 100, 148, 232448),
-        Target("RTX 5090", 120, 170, 101376),
+        Target("T4", 75, 40, 65536, 4 << 20, 1590, 320),
+        Target("A100", 80, 108, 166912, 40 << 20, 1410, 2039),
+        Target("RTX 3090", 86, 82, 101376, 6 << 20, 1695, 936),
+        Target("RTX 4090", 89, 128, 101376, 72 << 20, 2520, 1008),
+        Target("H100", 90, 132, 232448, 50 << 20, 1980, 3352),
+        Target("B200", 100, 148, 232448, 126 << 20, 1965, 7672),
+        Target("RTX 5090", 120, 170, 101376, 96 << 20, 2407, 1792),
     )
 }
 

@@ -28,7 +28,10 @@ int cuDeviceGetName(char* name, int room, int device) { return strncpy(name, "a 
 
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   enum { SMS = 16, MAJOR = 75, MINOR = 76, SHARED_BYTES = 97 };
-  *value = attribute == SMS ? 132 : attribute == MAJOR ? 9 : attribute == SHARED_BYTES ? 232448 : 0;
+  enum { CLOCK = 13, MEMORY_CLOCK = 36, BUS_WIDTH = 37, L2_BYTES = 38 };
+  static const int h100[256] = {[SMS] = 132,       [MAJOR] = 9,        [SHARED_BYTES] = 232448, [L2_BYTES] = 50 << 20,
+                                [CLOCK] = 1980000, [BUS_WIDTH] = 5120, [MEMORY_CLOCK] = 2619000};
+  *value = h100[attribute];
   return *value || attribute == MINOR ? 0 : INVALID_VALUE;
 }
 

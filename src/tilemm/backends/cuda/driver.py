@@ -142,8 +142,11 @@ class Device:
             raise DeviceError(
                 f"{name} is sm_{generation}, and tilemm needs sm_{OLDEST_GENERATION} or later. {_ON_THE_CPU}"
             )
-        shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.target = Target(name, generation, self._attribute("MULTIPROCESSOR_COUNT"), shared_bytes)
+        sms, shared_bytes = map(self._attribute, ("MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+        # Its clocks count kilohertz, and memory moves a bit on each wire twice in a cycle.
+        bandwidth = 2 * self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH") // 8_000_000
+        l2_bytes, megahertz = self._attribute("L2_CACHE_SIZE"), self._attribute("CLOCK_RATE") // 1000
+        self.target = Target(name, generation, sms, shared_bytes, l2_bytes, megahertz, bandwidth)
         self.arch = self.target.arch
         self.context = check(driver.cuDevicePrimaryCtxRetain(self.handle), "opening its context")
 

@@ -18,14 +18,12 @@ from tilemm.options import Options
 from tilemm.plan.launch import Plan
 from tilemm.plan.planner import plan, trust_the_model
 from tilemm.plan.problem import Problem
-from tilemm.plan.sm90.ranking import sharing_the_last_wave
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
 from tilemm.plan.tensors import Layout
 from tilemm.plan.triangles import mirrored
 
 RECORD_VERSION = 1
-_CANDIDATES, _SHARING_CANDIDATES = 8, 2
-_SHARES_LAST_WAVE = "shares last wave"
+_CANDIDATES = 10
 _ROUNDS = 5
 _REPLAY_MICROSECONDS = 2000
 _REST_SECONDS = 0.005
@@ -56,15 +54,15 @@ def _key(device: Device, problem: Problem, options: Options) -> str:
 
 def stored_form(schedule: Schedule) -> dict[str, Any]:
     """In the words of version 1."""
-    shared = "none" if schedule.multicast is Multicast.NONE else f"share {schedule.multicast.value}"
+    shared = "none" if schedule.multicast is Multicast.NONE else f"share {schedule.multicast}"
     cluster = "sum" if schedule.split_k.in_cluster else shared
-    flags = {"triangular": schedule.triangular, _SHARES_LAST_WAVE: schedule.shares_last_wave}
+    flags = {"triangular": schedule.triangular, "shares last wave": schedule.shares_last_wave, "width": schedule.width}
     return {
         "tiling": list(schedule.tiling),
         "swap": schedule.swap,
         "cluster": cluster,
         "slices": schedule.split_k.splits,
-    } | {name: True for name, is_set in flags.items() if is_set}
+    } | {name: value for name, value in flags.items() if value}
 
 
 def _winners(key: str) -> list[dict[str, Any]]:
@@ -86,14 +84,12 @@ class _Recall:
         self.untuned: dict[str, Sequence[Schedule]] = {}
 
     def __call__(self, problem: Problem, ranked: Sequence[Schedule]) -> tuple[Schedule, str]:
-        options = self._options
-        key = _key(self._device, problem, options)
-        sharing = partial(sharing_the_last_wave, problem, self._device.target, options.kernel, options.batch_invariant)
+        key = _key(self._device, problem, self._options)
         for winner in [stored_form(self._forced[key])] if key in self._forced else _winners(key):
-            for schedule in sharing() if _SHARES_LAST_WAVE in winner else ranked:
+            for schedule in ranked:
                 if stored_form(schedule) == winner:
                     return schedule, "the fastest when it was tuned"
-        self.untuned.setdefault(key, [*ranked[:_CANDIDATES], *sharing()[:_SHARING_CANDIDATES]])
+        self.untuned.setdefault(key, ranked[:_CANDIDATES])
         return trust_the_model(problem, ranked)
 
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -18,6 +21,7 @@ from tilemm.bench.workloads.contest import cause_of, kernels_of, row_of
 from tilemm.bench.workloads.meters import HostMeter
 from tilemm.bench.workloads.models import Built, Model
 from tilemm.bench.workloads.workload import EAGER, Tensor
+from tilemm.frameworks.torch.backend.torch_compiler import with_empty_caches
 from tilemm.quant.quantized import Quantized
 
 # In the Frobenius norm. Two bfloat16 runs of a deep model differ by the first. Dropout adds what two eager runs show.
@@ -28,10 +32,13 @@ Step = Callable[[], list[Tensor]]
 
 def run_model(row: Model, meter: HostMeter, peers: Sequence[str], profile: bool) -> Row:
     """Whatever fails is recorded in the row."""
+    caches = TemporaryDirectory()
     try:
         torch.compiler.reset()
         steps = steps_of(row, meter)
-        seconds = {name: first_call(steps[name], meter) for name in [OURS, *peers] if name != EAGER}
+        if set(peers) - {EAGER}:
+            _start_the_compiler(meter)
+        seconds = {name: first_call(steps[name], meter, caches.name) for name in [OURS, *peers] if name != EAGER}
         runs = checked(steps, [OURS, *peers], meter)
         runs = {name: replace(run, first_call_seconds=seconds.get(name)) for name, run in runs.items()}
         right = {name: steps[name] for name, run in runs.items() if not run.failure}
@@ -40,6 +47,7 @@ def run_model(row: Model, meter: HostMeter, peers: Sequence[str], profile: bool)
             runs[name] = replace(runs[name], kernels=kernels_of(meter, step))
     except Exception as error:
         runs, times = {OURS: Run(failure=cause_of(error))}, {}
+    caches.cleanup()
     return row_of(row, runs, times)
 
 
@@ -68,16 +76,24 @@ def _step(built: Built, form: Any, trains: bool) -> list[Tensor]:
     torch.compiler.cudagraph_mark_step_begin()
     with torch.set_grad_enabled(trains):
         result = built.call(form)
-    weights = list(built.model.parameters())
-    return [result.detach(), *(torch.autograd.grad(result, weights, materialize_grads=True) if trains else ())]
+    if not trains:  # listing the parameters would take as long as decoding a token
+        return [result]
+    return [result.detach(), *torch.autograd.grad(result, list(built.model.parameters()), materialize_grads=True)]
 
 
-def first_call(step: Step, meter: HostMeter) -> float | None:
-    """The seconds of the call that compiles. One that fails will fail again in the check, which records the cause."""
+def _start_the_compiler(meter: HostMeter) -> None:
+    """Or the first contender would pay for the imports and the start-up that both need."""
+    weight = torch.ones(8, 8, device=meter.torch_device, requires_grad=True)
+    torch.compile(lambda weight: (weight @ weight).softmax(-1).sum())(weight).backward()
+
+
+def first_call(step: Step, meter: HostMeter, caches: str) -> float | None:
+    """The seconds of the call that compiles, with empty caches. One that fails will fail again in the check."""
     meter.release()
     start = time.perf_counter()
     try:
-        step()
+        with with_empty_caches(caches), patch.dict(os.environ, TILEMM_CACHE_DIR=caches):
+            step()
         meter.wait()
     except Exception:
         return None

@@ -13,9 +13,8 @@ from tilemm.tracing import arranging, functions
 
 
 @entry("scan", takes_constants=True)
-def _scan(
-    equation: Equation, *operands: Any, jaxpr: Any, length: int, num_consts: int, num_carry: int, reverse: bool
-) -> list[Any]:
+def _scan(equation: Equation, *operands: Any, jaxpr: Any, length: int, reverse: bool) -> list[Any]:
+    num_consts, num_carry = _fixed_and_carried(equation.own.params)
     lowering, first_row = equation.inner, num_consts + num_carry
     fixed, carried, steps = operands[:num_consts], operands[num_consts:first_row], []
     for step in range(length)[:: -1 if reverse else 1]:
@@ -26,6 +25,14 @@ def _scan(
         avals = (var.aval for var in equation.own.outvars[num_carry:])
         return [*carried, *(lowering.scope.zeros(aval.shape, resolve(aval.dtype, "A result")) for aval in avals)]
     return [*carried, *(arranging.stack(rows[:: -1 if reverse else 1]) for rows in zip(*steps, strict=True))]
+
+
+def _fixed_and_carried(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are each. From 0.11, JAX gives trees in place of the counts."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    fixed, carried, _ = params["ft_in"].unpack()
+    return len(fixed), len(carried)
 
 
 @entry("cond", takes_constants=True)

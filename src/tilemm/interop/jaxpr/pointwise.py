@@ -16,7 +16,7 @@ from tilemm.tracing import arranging, functions
 _SAME_NAMES = (
     *("add", "sign", "square", "sqrt", "rsqrt", "cbrt", "floor", "exp", "exp2", "expm1", "log", "log1p", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-    *("real", "imag", "conj", "complex"),
+    *("real", "imag", "conj", "complex", "log2"),
 )
 _OPS = {
     **{name: name for name in _SAME_NAMES},
@@ -61,6 +61,12 @@ def _remainder(equation: Equation, x: Any, y: Any) -> Any:
 @entry("integer_pow")
 def _integer_power(equation: Equation, x: Any, y: int) -> Any:
     return x ** x.scope.wrap(x.scope.literal(y))
+
+
+@entry("one_minus_square")
+def _one_minus_square(equation: Equation, x: Any) -> Any:
+    """Factored, so that the value keeps its digits near 1. The derivative keeps its own near 0 only if it is not."""
+    return functions.where(functions.abs(x) < 0.5, 1 - x * x, (1 + x) * (1 - x))
 
 
 @entry("abs")

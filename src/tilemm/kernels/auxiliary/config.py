@@ -38,6 +38,33 @@ class PointwiseConfig(KernelConfig):
 
 
 @dataclass(frozen=True)
+class RowwiseConfig(KernelConfig):
+    family = "rowwise"
+    header = "auxiliary/rowwise.cuh"
+    struct = "Rowwise"
+    warps, thread_rows, columns, most_input_registers = 4, 4, 1024, 16
+
+    @property
+    def part(self) -> Part:
+        return Part(self.thread_rows * WARP_SIZE, self.columns)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        return self.warps * self.part.rows, self.columns
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP_SIZE
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.threads * self.most_input_registers * 8  # padding can double a column's bytes
+
+    def constants(self) -> dict[str, Constant]:
+        return {"thread_rows": self.thread_rows, "columns": self.columns, "shared_bytes": self.shared_bytes}
+
+
+@dataclass(frozen=True)
 class ScatterConfig(PointwiseConfig):
     family = "scatter"
     header = "auxiliary/scatter.cuh"

@@ -11,6 +11,13 @@ from tilemm.kernels.structs import U32, U64, Struct
 
 
 @dataclass
+class RowwiseParams(Struct):
+    sizes: Sizes
+    order: TileOrder
+    epilogue: Annotated[Struct, "Epilogue"]
+
+
+@dataclass
 class PointwiseParams(Struct):
     # Of split-K. The outer batch axis counts the splits, and rows are padded to whole runs.
     partials: Annotated[Matrix, "Matrix<Accumulator>"]

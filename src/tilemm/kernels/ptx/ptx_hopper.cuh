@@ -141,27 +141,29 @@ template <int Pending>
 TM_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
 
 // Starts d[64 x N] = a b + (accumulate ? d : 0) over 32 bytes of k, given descriptors of shared memory. Only 16-bit
-// operands can be other than K-major. The instruction names each register, so sm90/config.py spells it for its N.
-#ifdef TM_WGMMA_TEXT
+// operands can be other than K-major. The instruction names each register, so sm90/config.py spells it for each N.
+#ifdef TM_FOR_EACH_WGMMA_N
 template <class A, class B, int N, bool AIsKMajor, bool BIsKMajor, class Accumulator>
 TM_DEVICE void wgmma(Accumulator* d, u64 a, u64 b, bool accumulate) {
-#define TM_WGMMA(First, Second, k, names, acc, kept)                                                      \
-  if constexpr (is_same<A, First> && is_same<B, Second>)                                                   \
-    asm volatile(TM_WGMMA_TEXT(k acc names) : TM_WGMMA_ACCUMULATORS(kept, d)                                      \
+#define TM_WGMMA(Width, First, Second, k, names, acc, kept)                                   \
+  if constexpr (N == Width && is_same<A, First> && is_same<B, Second>)                        \
+    asm volatile(TM_WGMMA_TEXT_##Width(k acc names) : TM_WGMMA_ACCUMULATORS_##Width(kept, d) \
                  : "l"(a), "l"(b), "r"(u32(accumulate)), "n"(int(!AIsKMajor)), "n"(int(!BIsKMajor)));
-  TM_FOR_EACH_PAIR(TM_WGMMA)
+#define TM_WGMMAS(...) TM_FOR_EACH_WGMMA_N(TM_WGMMA, __VA_ARGS__)
+  TM_FOR_EACH_PAIR(TM_WGMMAS)
+#undef TM_WGMMAS
 #undef TM_WGMMA
 }
 
 // The same with A in registers, laid out as for mma. They too belong to the hardware until the wait. B is K-major.
 template <class T, int N>
 TM_DEVICE void wgmma_from_registers(float* d, const u32 (&a)[4], u64 b, bool accumulate) {
-#define TM_WGMMA(Type, names)                                                                           \
-  if constexpr (is_same<T, Type>)                                                                        \
-    asm volatile(TM_WGMMA_TEXT("k16.f32" names) : TM_WGMMA_ACCUMULATORS("+f", d)                         \
+#define TM_WGMMA(Width, Type, names)                                                              \
+  if constexpr (N == Width && is_same<T, Type>)                                                   \
+    asm volatile(TM_WGMMA_TEXT_##Width("k16.f32" names) : TM_WGMMA_ACCUMULATORS_##Width("+f", d) \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(u32(accumulate)));
-  TM_WGMMA(f16, ".f16.f16")
-  TM_WGMMA(bf16, ".bf16.bf16")
+  TM_FOR_EACH_WGMMA_N(TM_WGMMA, f16, ".f16.f16")
+  TM_FOR_EACH_WGMMA_N(TM_WGMMA, bf16, ".bf16.bf16")
 #undef TM_WGMMA
 }
 #endif

@@ -23,7 +23,10 @@ TM_DEVICE void sync_block() { __syncthreads(); }
 template <int Count>
 TM_DEVICE void sync_first_threads() { asm volatile("bar.sync 1, %0;" ::"n"(Count) : "memory"); }
 
-// From sm_90 a kernel is launched while the one before it still runs. No global access may come before this.
+// Among the 128 threads of the warpgroup with this number.
+TM_DEVICE void sync_warpgroup(u32 group) { asm volatile("bar.sync %0, 128;" ::"r"(2 + group) : "memory"); }
+
+// From sm_90 a kernel is launched while the one before it still runs. Only prefetches may come before this.
 TM_DEVICE void wait_for_previous_kernel() {
 #if TM_ARCH >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -34,8 +37,7 @@ TM_DEVICE void wait_for_previous_kernel() {
 // after all, so that the next kernel's wait covers them too. The fence drops what this SM has cached of earlier ones.
 TM_DEVICE void overlap_previous_kernel() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
-// Lets the next kernel in the stream start its prologue. It affects timing only, and prefetching into L2
-// during that time gains nothing.
+// Lets the next kernel in the stream start its prologue. It affects timing only.
 TM_DEVICE void allow_next_kernel() {
 #if TM_ARCH >= 90
   asm volatile("griddepcontrol.launch_dependents;");

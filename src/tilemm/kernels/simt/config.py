@@ -9,7 +9,7 @@ from tilemm.ir.dtypes import DType
 from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part
 from tilemm.kernels.structs import Constant
 
-MAX_THREADS = 1024
+MAX_THREADS, VECTOR_THREADS = 1024, 256
 
 
 @dataclass(frozen=True)
@@ -75,16 +75,37 @@ class SharedConfig(NaiveConfig):
 
 
 @dataclass(frozen=True)
+class VectorConfig(NaiveConfig):
+    family = "vector"
+    header = "simt/vector.cuh"
+    struct = "VectorGemm"
+
+    @property
+    def threads(self) -> int:
+        return VECTOR_THREADS
+
+    @property
+    def shared_bytes(self) -> int:
+        m, n, _ = self.tile
+        slices = self.threads // (n // 4)
+        return max(slices * (m * n + 4) * self.accumulator_type.size, super().shared_bytes)
+
+
+@dataclass(frozen=True)
 class RegisterConfig(NaiveConfig):
     family = "register"
     header = "simt/register.cuh"
     struct = "RegisterGemm"
 
     light_epilogue: bool = True
+    thread_columns: int = 8
 
     @property
     def threads(self) -> int:
-        return self.tile[0] * self.tile[1] // 64
+        return self.tile[0] * self.tile[1] // (8 * self.thread_columns)
+
+    def constants(self) -> dict[str, Constant]:
+        return super().constants() | {"thread_columns": self.thread_columns}
 
     @property
     def shared_bytes(self) -> int:
@@ -93,7 +114,7 @@ class RegisterConfig(NaiveConfig):
 
     @property
     def part(self) -> Part:
-        return Part(32, 64)
+        return Part(32, 8 * self.thread_columns)
 
     @property
     def blocks_per_sm(self) -> int:
@@ -101,7 +122,7 @@ class RegisterConfig(NaiveConfig):
         m, n, k = self.tile
         held = (m + n) * k // self.threads
         lean = self.accumulator_type.size == 4 and self.a.wide and self.b.wide and self.light_epilogue and held <= 8
-        return max(1, 512 // self.threads) if lean else 1
+        return max(1, 512 // self.threads) if lean and self.thread_columns == 8 else 1
 
     def broken_limit(self) -> str | None:
         m, n, k = self.tile

@@ -1,4 +1,5 @@
 // Rung 3: each thread keeps 8x8 accumulators in registers, so 16 values from shared memory feed 64 multiplications.
+// Where the epilogue leaves room it keeps 8x16.
 // While one k-block is multiplied, the next is on its way from global memory, through registers, into the
 // other of two buffers.
 #pragma once
@@ -29,15 +30,15 @@ struct RegisterGemm {
   };
   static_assert(2 * sizeof(Buffer) == Cfg::shared_bytes);
 
-  // A warp covers 32x64 as 4x8 lanes. A thread's 8 rows, and its 8 columns, are two runs of 4, half the
-  // warp's extent apart: each wide shared load of the warp then reads neighbours, and no bank twice.
-  static constexpr int kRowGap = 16, kColumnGap = 32;
+  // A warp is 4x8 lanes. A thread's rows and columns come in runs of 4, with the other lanes' runs between them:
+  // each wide shared load of the warp then reads neighbours, and no bank twice.
+  static constexpr int kRowGap = 16, kColumnGap = 32, kColumns = Cfg::thread_columns;
 
   struct WarpLayout {
     static constexpr int patch_rows = Epilogue::reductions ? 4 : 1, patches_down = 8 / patch_rows;
-    static constexpr int patch_columns = 4, patches_across = 2, thread_columns = 8;
+    static constexpr int patch_columns = 4, patches_across = kColumns / 4, thread_columns = kColumns;
     static constexpr u32 row_lanes = 0b10001, column_lanes = 0b01110;
-    static constexpr u32 rows = 32, columns = 64, interleaved = 1, row_gap = rows;
+    static constexpr u32 rows = 32, columns = 8 * kColumns, interleaved = 1, row_gap = rows;
 
     static TM_DEVICE u32 row(u32 i) {
       return (ptx::lane_index() / 16 * 2 + ptx::lane_index() % 2) * 4 + i / 4 * kRowGap + i % 4;
@@ -45,28 +46,34 @@ struct RegisterGemm {
     static TM_DEVICE u32 column(u32 j) { return ptx::lane_index() / 2 % 8 * 4 + j / 4 * kColumnGap + j % 4; }
   };
 
+  // Wide threads go down and up their columns. Each step then has an operand of the last, in the reuse cache.
+  static constexpr bool kZigzags = kColumns > 8;
+
   struct Fragments {
-    Vector<Accumulator, 4> a[2], b[2];
+    Vector<Accumulator, 4> a[2], b[kColumns / 4];
 
     TM_DEVICE void load(const Buffer& from, int k, u32 row, u32 column) {
 #pragma unroll
-      for (int run = 0; run < 2; ++run) {
+      for (int run = 0; run < 2; ++run)
         a[run] = ptx::load_shared(reinterpret_cast<const Vector<Accumulator, 4>*>(&from.a[k][row + run * kRowGap]));
+#pragma unroll
+      for (int run = 0; run < kColumns / 4; ++run)
         b[run] =
             ptx::load_shared(reinterpret_cast<const Vector<Accumulator, 4>*>(&from.b[k][column + run * kColumnGap]));
-      }
     }
 
-    TM_DEVICE void multiply_into(Accumulator (&acc)[8][8]) const {
+    TM_DEVICE void multiply_into(Accumulator (&acc)[8][kColumns]) const {
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
-#pragma unroll
-        for (int j = 0; j < 8; ++j) acc[i][j] = Inner::step(a[i / 4].at[i % 4], b[j / 4].at[j % 4], acc[i][j]);
+      for (int step = 0; step < 8 * kColumns; ++step) {
+        const int run = step / 8, along = kZigzags && run % 2 ? 7 - step % 8 : step % 8;
+        const int i = kZigzags ? along : run, j = kZigzags ? run : along;
+        acc[i][j] = Inner::step(a[i / 4].at[i % 4], b[j / 4].at[j % 4], acc[i][j]);
+      }
     }
   };
 
   // `row` and `column` are the thread's first in the tile.
-  static TM_DEVICE void multiply(Accumulator (&acc)[8][8], const Operands<Cfg>& operands, Sizes sizes, Tile tile,
+  static TM_DEVICE void multiply(Accumulator (&acc)[8][kColumns], const Operands<Cfg>& operands, Sizes sizes, Tile tile,
                                  u32 row, u32 column, Buffer* buffers) {
     // The short k-block comes first, so that the loop needs no bounds checks.
     const u32 depth = operands.depth(tile.batch), k_blocks = (depth + Cfg::block_k - 1) / Cfg::block_k;
@@ -115,7 +122,7 @@ struct RegisterGemm {
     const u32 warp = ptx::thread_index() / kWarpSize;
     const u32 row = warp / warps_across * WarpLayout::rows, column = warp % warps_across * WarpLayout::columns;
 
-    Accumulator acc[Epilogue::products][8][8] = {};
+    Accumulator acc[Epilogue::products][8][kColumns] = {};
     if constexpr (!Inner::ignores_zeros) {
 #pragma unroll
       for (int i = 0; i < Epilogue::products * 64; ++i) acc[i / 64][i / 8 % 8][i % 8] = Inner::start();

@@ -28,7 +28,10 @@ class CodedLoader {
       : params_(params), split_k_(split_k), codes_(params.codes, maps, sizes, split_k, warp), has_parts_(warp) {}
 
   static TM_DEVICE bool takes_part(u32 warp) { return warp == 1 || CodeLoader::takes_part(warp); }
-  static TM_DEVICE const u32& multicast(const Params& params) { return CodeLoader::multicast(params.codes); }
+
+  TM_DEVICE void bring_to_l2(const Work& work) const {
+    if (!has_parts_) codes_.bring_to_l2(work);
+  }
 
   TM_DEVICE void load(Pipeline<Cfg>& pipeline, int product, const Work& work) const {
     if (!has_parts_) return codes_.load(pipeline, product, work);

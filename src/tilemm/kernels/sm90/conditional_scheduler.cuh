@@ -9,7 +9,8 @@ class ConditionalScheduler : public Inner {
  public:
   struct Params { TM_FIELDS(ConditionalParams); };
 
-  TM_DEVICE ConditionalScheduler(const Params& params, const Sizes& sizes, const SplitK& split_k, Multicast multicast)
+  TM_DEVICE ConditionalScheduler(const Params& params, const Sizes& sizes, const SplitK& split_k,
+                                 const Multicast& multicast)
       : Inner(params.inner, sizes, split_k, multicast), wanted_(params.wanted) {}
 
   TM_DEVICE bool done() const { return Inner::done() || !ptx::load_global(wanted_); }

@@ -9,10 +9,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from tilemm.fusion.chain import Ragged
-from tilemm.ir.dtypes import DType, Kind
+from tilemm.ir.dtypes import DType
 from tilemm.kernels.common.codings import CodingForm
 from tilemm.kernels.common.methods import LINE_BYTES, Method, Summing
 from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part, ceil_div
+from tilemm.kernels.sm90.instructions import wgmma_macros
 from tilemm.kernels.structs import Constant
 
 MAX_STAGES, MAX_FETCH_SLOTS = 32, 7  # their barriers must fit _BARRIER_BYTES
@@ -36,9 +37,10 @@ _SCHEDULERS = {
     Ragged.DEPTH: ("ragged_depth", "RaggedDepthScheduler"),
 }
 
-# Registers of a thread. A block of three warpgroups starts with an even share, and the consumers then take more.
-_MOST_REGISTERS, _EVEN_SHARE = 255, 168
-_GROWN_SHARE, _LARGEST_SHARE = 232, 240  # which leave the producers 40, and the least that they can have, 24
+# Registers of a thread. A block's warpgroups start with an even share, and the consumers then take more.
+_MOST_REGISTERS, _EVEN_SHARES = 255, {2: 168, 3: 128}  # by the number of consumers
+_GROWN_SHARE, _LARGEST_SHARE = 232, 240  # of two, which leave the producers 40, and the least that they can have, 24
+_SHARE_OF_THREE = 160
 _FITS_EVEN_SHARE, _FITS_GROWN_SHARE = 64, 160  # accumulators that leave any epilogue its room
 _BATCH_STEPS = 4  # that are decoded together: see decoding_loop.cuh
 _VECTORS_AHEAD = 2
@@ -50,6 +52,7 @@ class Store(Enum):
 
     TMA = auto()
     ROWS = auto()
+    TRANSPOSED = auto()  # by TMA too, from a trimmed tile: see transposing_epilogue.cuh
     DIRECT = auto()  # from registers, with no panel
 
 
@@ -122,6 +125,11 @@ class Tiling(NamedTuple):
         return self.strips if heads.share_fetches else self.panels(products)
 
     @property
+    def widths(self) -> range:
+        """To which it can be trimmed."""
+        return range(self.n, self.n - PANEL_COLUMNS, -8)
+
+    @property
     def warps(self) -> int:
         return self.consumers * GROUP_WARPS
 
@@ -131,7 +139,7 @@ class Tiling(NamedTuple):
         return not self.ping_pong and self.accumulators <= _FITS_EVEN_SHARE
 
     def __str__(self) -> str:
-        style = "ping-pong" if self.ping_pong else "cooperative" if self.consumers == 2 else "one consumer"
+        style = "ping-pong" if self.ping_pong else "cooperative" if self.consumers > 1 else "one consumer"
         return f"{self.m}x{self.n} {style}"
 
 
@@ -195,6 +203,10 @@ class WgmmaConfig(KernelConfig):
         """The best that any result has."""
         return next((way for way in Store if way in self.stores), Store.DIRECT)
 
+    @property
+    def is_trimmed(self) -> bool:
+        return self.store is Store.TRANSPOSED
+
     def _results_by(self, way: Store) -> int:
         return sum(1 << number for number, own in enumerate(self.stores) if own is way)
 
@@ -226,8 +238,10 @@ class WgmmaConfig(KernelConfig):
         """The most that a consumer thread can have."""
         if self.tiling.consumers == 1:
             return _MOST_REGISTERS
+        if self.tiling.consumers == 3:
+            return _SHARE_OF_THREE
         if self.loop_registers <= _FITS_EVEN_SHARE:
-            return _EVEN_SHARE
+            return _EVEN_SHARES[2]
         # The producers of byte planes need more than the least.
         spares_producers = self.method.summing is Summing.BYTES or self.loop_registers <= _FITS_GROWN_SHARE
         return _GROWN_SHARE if spares_producers else _LARGEST_SHARE
@@ -238,7 +252,13 @@ class WgmmaConfig(KernelConfig):
 
     @property
     def moves_registers(self) -> bool:
-        return self.tiling.consumers == 2 and self.registers > _EVEN_SHARE
+        return self.registers > _EVEN_SHARES.get(self.tiling.consumers, _MOST_REGISTERS)
+
+    @property
+    def producer_registers(self) -> int:
+        """What the consumers leave."""
+        consumers = self.tiling.consumers
+        return (consumers + 1) * _EVEN_SHARES[consumers] - consumers * self.registers
 
     @property
     def threads(self) -> int:
@@ -272,12 +292,12 @@ class WgmmaConfig(KernelConfig):
             **{
                 "consumers": tiling.consumers,
                 "ping_pong": tiling.ping_pong,
-                "splits_in_cluster": tiling.splits_in_cluster,
+                "splits_in_cluster": tiling.splits_in_cluster and not self.is_trimmed,
                 "shares_last_wave": self.shares_last_wave,
             },
             **{
                 "consumer_registers": registers,
-                "producer_registers": 3 * _EVEN_SHARE - 2 * registers if registers else 0,
+                "producer_registers": self.producer_registers if registers else 0,
             },
             **self.method.constants(),
             **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
@@ -311,14 +331,20 @@ class WgmmaConfig(KernelConfig):
     def _main_loop(self) -> tuple[str, str]:
         if any(self.method.codings):
             return ("decoding_loop", "DecodingLoop") if self.decoded else ("block_scaled_loop", "BlockScaledLoop")
+        if self.is_trimmed:
+            return "trimmed_loop", "TrimmedLoop"
         return ("joined", "ScalingLoop") if self.terms.first_is_scaled else _MAIN_LOOPS[self.method.summing]
 
     @property
     def _scheduler(self) -> tuple[str, str]:
         return ("last_wave", "LastWaveScheduler") if self.shares_last_wave else _SCHEDULERS[self.ragged]
 
+    @property
+    def _epilogue(self) -> tuple[str, str]:
+        return ("transposing_epilogue", "TransposingEpilogue") if self.is_trimmed else ("epilogue", "WarpEpilogue")
+
     def headers(self) -> list[str]:
-        parts = [self._scheduler[0], "tma_loader", self._main_loop[0], "epilogue"]
+        parts = [self._scheduler[0], "tma_loader", self._main_loop[0], self._epilogue[0]]
         parts += ["gathering_loader"] * (self.gathered_side is not None)
         parts += ["joined"] * (self.terms.number > 1) + ["conditional_scheduler"] * self.conditional
         return [self.header, *(f"sm90/{part}.cuh" for part in parts)]
@@ -335,23 +361,8 @@ class WgmmaConfig(KernelConfig):
             loaders = [f"JoinedLoader<Cfg, {loader}>" for loader in loaders]
         scheduler = f"{self._scheduler[1]}<Cfg{', TriangularOrder' * self.triangular}>"
         scheduler = f"ConditionalScheduler<{scheduler}>" if self.conditional else scheduler
-        parts = scheduler, *loaders, f"{self._main_loop[1]}<Cfg>", "WarpEpilogue<Cfg, Epilogue>"
+        parts = scheduler, *loaders, f"{self._main_loop[1]}<Cfg>", f"{self._epilogue[1]}<Cfg, Epilogue>"
         return f"{self.struct}<Cfg, {', '.join(parts)}>"
 
     def macros(self) -> str:
-        """The wgmma instruction for this N, which must name each accumulator."""
-        count = self.loop_n // 2
-        a, b, accumulate, a_transposed, b_transposed = (f"%{count + i}" for i in range(5))
-        registers = ", ".join(f"%{i}" for i in range(count))
-        # Floats have a sign for each operand, and those of 16 bits its layout too.
-        flags = ", 1, 1" if self.method.a.kind is Kind.FLOAT else ""
-        if self.decoded:
-            a = f"{{{', '.join(f'%{count + i}' for i in range(4))}}}"
-            b, accumulate, flags = f"%{count + 4}", f"%{count + 5}", f"{flags}, 0"
-        elif self.method.size == 2:
-            flags += f", {a_transposed}, {b_transposed}"
-        return (
-            f'#define TM_WGMMA_TEXT(types) "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; " \\\n'
-            f'  "wgmma.mma_async.sync.aligned.m64n{self.loop_n}" types " {{{registers}}}, {a}, {b}, p{flags}; }}"\n'
-            f"#define TM_WGMMA_ACCUMULATORS(kept, d) {', '.join(f'kept(d[{i}])' for i in range(count))}\n"
-        )
+        return wgmma_macros(self.tiling.widths if self.is_trimmed else [self.loop_n], self.method)

@@ -11,7 +11,8 @@ class DenseScheduler {
   using Params = Order;
   static constexpr bool is_ragged = false;
 
-  TM_DEVICE DenseScheduler(const Params& order, const Sizes& sizes, const SplitK& split_k, Multicast multicast)
+  TM_DEVICE DenseScheduler(const Params& order, const Sizes& sizes, const SplitK& split_k,
+                           const Multicast& multicast)
       : order_(order), sizes_(sizes), split_k_(split_k), multicast_(multicast), index_(ptx::cluster_index()) {}
 
   TM_DEVICE bool done() const { return !order_.has(index_); }
@@ -30,7 +31,7 @@ class DenseScheduler {
   const Params& order_;
   const Sizes& sizes_;
   const SplitK& split_k_;
-  const Multicast multicast_;
+  const Multicast& multicast_;
   u32 index_;
 };
 

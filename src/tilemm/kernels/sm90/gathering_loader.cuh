@@ -24,7 +24,6 @@ class GatheringLoader {
   static constexpr bool uses_tma = false;
 
   static TM_DEVICE bool takes_part(u32) { return true; }
-  static TM_DEVICE const u32& multicast(const Params& params) { return params.multicast; }
 
   TM_DEVICE GatheringLoader(const Params& params, const TensorMap*, const Sizes& sizes, const SplitK&, u32 warp)
       : params_(params), sizes_(sizes), first_line_(warp * kLines) {}

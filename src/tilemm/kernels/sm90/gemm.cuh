@@ -1,9 +1,9 @@
 // Rung 5, for Hopper. A block stays on its SM and works through many tiles, with two roles:
 //
 //   the producers fill a pipeline of stages with the operands' k-blocks, and run ahead into the next tile;
-//   the consumers, one or two warpgroups, multiply out of that pipeline, and run the epilogue.
+//   the consumers, up to three warpgroups, multiply out of that pipeline, and run the epilogue.
 //
-// Two consumers either split each tile between them (cooperative), or take tiles in turn (ping-pong), so that
+// The consumers either split each tile between them (cooperative), or two take tiles in turn (ping-pong), so that
 // one's epilogue runs under the other's main loop.
 //
 // This file has only the roles. The work is done by four parts, which config.py chooses, and which know nothing of
@@ -19,8 +19,6 @@ template <class Cfg, class Scheduler, class LoaderA, class LoaderB, class MainLo
 struct WgmmaGemm {
   struct Params {
     TM_FIELDS(WgmmaParams);
-
-    TM_DEVICE Multicast multicast() const { return {LoaderA::multicast(a), LoaderB::multicast(b)}; }
 
     TM_DEVICE void await_inputs() const {
       if (overlaps_previous) ptx::overlap_previous_kernel();
@@ -45,7 +43,7 @@ struct WgmmaGemm {
   static TM_DEVICE void run(const Params& p) {
     u8* shared = ptx::shared_memory();
     Barriers& barriers = *reinterpret_cast<Barriers*>(shared);
-    Pipeline<Cfg> pipeline(barriers.pipeline, shared + kStagesAt, p.stages, p.multicast());
+    Pipeline<Cfg> pipeline(barriers.pipeline, shared + kStagesAt, p.stages, p.multicast.ranks);
     const u32 warp = ptx::warp_index();
 
     if (warp < kConsumerWarps && ptx::elect_one()) {
@@ -61,8 +59,8 @@ struct WgmmaGemm {
       if constexpr (TileEpilogue::uses_tma)
         for (const TensorMap& map : p.epilogue_maps) ptx::prefetch_map(&map);
     }
-    // Nobody may signal a barrier that does not exist yet, here or in the cluster's other block.
-    if (p.multicast().any()) ptx::sync_cluster<true>();
+    // Nobody may signal a barrier that does not exist yet, here or in the cluster's other blocks.
+    if (p.multicast.ranks) ptx::sync_cluster<true>();
     else ptx::sync_block();
 
     if (warp >= kConsumerWarps) {
@@ -70,8 +68,8 @@ struct WgmmaGemm {
       const u32 operand = (warp - kConsumerWarps) % 2, loaders_warp = (warp - kConsumerWarps) / 2;
       if (operand == 0 && LoaderA::takes_part(loaders_warp)) {
         produce<LoaderA>(p, pipeline, p.a, p.a_maps, loaders_warp);
-        // A block must outlive the other's last arrivals on its barriers.
-        if (p.multicast().any()) pipeline.drain();
+        // A block must outlive the others' last arrivals on its barriers.
+        if (p.multicast.ranks) pipeline.drain();
       } else if (operand == 1 && LoaderB::takes_part(loaders_warp)) {
         produce<LoaderB>(p, pipeline, p.b, p.b_maps, loaders_warp);
         if (ptx::block_index() == 0) ptx::wait_for_previous_kernel();  // even where it overlapped that
@@ -87,17 +85,18 @@ struct WgmmaGemm {
   static TM_DEVICE void produce(const Params& p, Pipeline<Cfg>& pipeline, const typename Loader::Params& own,
                                 const TensorMap* maps, u32 warp) {
     if constexpr (Scheduler::is_ragged) p.await_inputs();
-    Scheduler scheduler(p.scheduler, p.sizes, p.split_k, p.multicast());
+    Scheduler scheduler(p.scheduler, p.sizes, p.split_k, p.multicast);
     const Loader loader(own, maps, Loader::uses_tma ? p.sizes : scheduler.sizes(), p.split_k, warp);
     Work work = scheduler.current();
-    if constexpr (!Scheduler::is_ragged) p.await_inputs();
-    ptx::allow_next_kernel();
+    if constexpr (!Scheduler::is_ragged) loader.bring_to_l2(work), p.await_inputs();
+    if (!p.holds_next_back) ptx::allow_next_kernel();
     for (; !scheduler.done(); scheduler.advance(), work = scheduler.current()) {
       if (is_empty(work)) continue;
 #pragma unroll
       for (int loop = 0; loop < Cfg::main_loops; ++loop, work = p.split_k.second_loop(work, p.second_k_blocks))
         loader.load(pipeline, loop, work);
     }
+    if (p.holds_next_back) ptx::allow_next_kernel();
     loader.finish();
   }
 
@@ -108,7 +107,7 @@ struct WgmmaGemm {
     const u32 group = warp / kGroupWarps;
     const u32 group_row = Cfg::ping_pong ? 0 : group * Cfg::strips * kGroupRows;
     p.await_inputs();
-    Scheduler scheduler(p.scheduler, p.sizes, p.split_k, p.multicast());
+    Scheduler scheduler(p.scheduler, p.sizes, p.split_k, p.multicast);
     TileEpilogue epilogue(p.epilogue, scheduler.sizes(), p.epilogue_maps, barriers.epilogues[warp], panels);
 
     for (u32 visited = 0; !scheduler.done(); scheduler.advance(), ++visited) {

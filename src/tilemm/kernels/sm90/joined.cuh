@@ -16,7 +16,8 @@ class JoinedLoader {
       : params_(params), loader_(params.terms, maps, sizes, split_k, warp) {}
 
   static TM_DEVICE bool takes_part(u32 warp) { return TermLoader::takes_part(warp); }
-  static TM_DEVICE const u32& multicast(const Params& params) { return TermLoader::multicast(params.terms); }
+
+  TM_DEVICE void bring_to_l2(const Work& work) const { loader_.bring_to_l2({work.tile, 0, params_.k_blocks[0], 0}); }
 
   TM_DEVICE void load(Pipeline<Cfg>& pipeline, int, const Work& work) const {
 #pragma unroll 1

@@ -24,7 +24,8 @@ class LastWaveScheduler {
   struct Params { TM_FIELDS(LastWaveParams); };
   static constexpr bool is_ragged = false;
 
-  TM_DEVICE LastWaveScheduler(const Params& params, const Sizes& sizes, const SplitK& split_k, Multicast multicast)
+  TM_DEVICE LastWaveScheduler(const Params& params, const Sizes& sizes, const SplitK& split_k,
+                              const Multicast& multicast)
       : p_(params), sizes_(sizes), k_blocks_(split_k.k_blocks), multicast_(multicast), index_(ptx::cluster_index()) {}
 
   TM_DEVICE bool done() const { return p_.helps ? index_ >= all_pieces() : !p_.order.has(index_); }
@@ -53,7 +54,7 @@ class LastWaveScheduler {
 
   // A thread's runs lie a warp apart, in the order of its registers, so each access is whole lines.
   TM_DEVICE Run* runs_of(u32 piece, u32 warp) const {
-    const u32 block = piece * (1 + multicast_.any()) + ptx::rank_in_cluster();
+    const u32 block = piece * (multicast_.ranks + 1) + ptx::rank_in_cluster();
     return reinterpret_cast<Run*>(p_.partials) + (block * kTileWarps + warp % kTileWarps) * kRuns * kWarpSize +
            ptx::lane_index();
   }
@@ -88,7 +89,7 @@ class LastWaveScheduler {
   const Params& p_;
   const Sizes& sizes_;
   const u32& k_blocks_;
-  const Multicast multicast_;
+  const Multicast& multicast_;
   u32 index_;  // of a tile, or for a helper of a piece: first the first piece of each tile, and so on
 };
 

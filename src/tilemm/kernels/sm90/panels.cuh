@@ -86,7 +86,7 @@ class PanelWriter {
       if constexpr (sizeof(T) == 2) {
         const u32 matrices[4] = {bit_cast<u32>(results[block][0]), bit_cast<u32>(results[block][1]),
                                  bit_cast<u32>(results[block + 1][0]), bit_cast<u32>(results[block + 1][1])};
-        ptx::store_matrices(panel + Layout<T>::offset(lane % 16, 8 * block + lane / 16 * 8), matrices);
+        ptx::store_matrices<false>(panel + Layout<T>::offset(lane % 16, 8 * block + lane / 16 * 8), matrices);
       } else {
 #pragma unroll
         for (int i = 0; i < 4; ++i)

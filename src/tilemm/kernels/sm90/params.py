@@ -13,11 +13,14 @@ from tilemm.kernels.structs import I64, U32, Struct
 
 @dataclass
 class TmaLoaderParams(Struct):
-    multicast: U32  # 1 if both blocks of a cluster need the operand: each loads half of it for both
-    evict_first: U32  # 1 if it is soon done with, and so should not displace other data in L2
     # Of each product: 1 along a batch axis, but 0 if it is broadcast.
     moves: Annotated[Sequence[Batch], "Batch", "larger(Cfg::b_arrays, 2)"]
     box_rows: Divisor
+    tile_rows: U32  # of each array
+    sharers: U32 = 0  # the bits of the rank in which the blocks differ that need the same rows
+    receivers: U32 = 1  # a bit for each of those blocks, if rank 0 is among them
+    evict_first: U32 = 0  # 1 if it is soon done with, and so should not displace other data in L2
+    blocks_ahead: U32 = 0  # that are brought to L2 while the launch before is ending
 
 
 @dataclass
@@ -28,7 +31,6 @@ class GatheringLoaderParams(Struct):
     pitch: U32
     lines: U32  # of the table
     length: U32  # of each
-    multicast: U32 = 0  # always, since only TMA can
 
 
 @dataclass
@@ -66,6 +68,11 @@ class PlainLoop(Struct):
 
 
 @dataclass
+class TrimmedLoop(Struct):
+    width: U32
+
+
+@dataclass
 class ScalingLoop(Struct):
     scale: Annotated[Scalar, "Scalar<float>"]
     scaled_blocks: U32
@@ -91,6 +98,14 @@ class SplitK(Struct):
 
 
 @dataclass
+class Multicast(Struct):
+    ranks: U32  # the bits of the rank that choose a tile
+    down: U32  # those that choose its row, which are the lowest
+    across: U32
+    column_step: U32  # for each unit of the rank's bits `across`
+
+
+@dataclass
 class WgmmaParams(Struct):
     # Tensor maps lie on 128 bytes, so they come first.
     a_maps: Annotated[Sequence[Any], "TensorMap", "Cfg::a_arrays"]
@@ -100,8 +115,10 @@ class WgmmaParams(Struct):
     b: Annotated[Struct, "typename LoaderB::Params"]
     stages: Divisor
     split_k: SplitK
+    multicast: Multicast
     second_k_blocks: U32  # of a second main loop, in all its splits
     overlaps_previous: U32  # 1 if it need not wait for the launch before it: see plan/overlaps.py
+    holds_next_back: U32  # 1 if the next launch should start only when this one has asked for its last k-block
     main_loop: Annotated[Struct, "MainLoop"]
     sizes: Sizes
     scheduler: Annotated[Struct, "typename Scheduler::Params"]

@@ -3,12 +3,12 @@
 //   Scheduler     which tiles a block works on, and on which k-blocks of them
 //     Params, Scheduler(params, sizes, split_k, multicast), done(), current(), advance(), and the sizes() at which the
 //     current tile's matrix ends. One that `is_ragged` reads memory, and can have tiles with no k-blocks.
-//     Producers and consumers each walk one for themselves, so the pipeline is all that they share. Both blocks of a
+//     Producers and consumers each walk one for themselves, so the pipeline is all that they share. All blocks of a
 //     cluster must walk it to the same end. One that shares tiles among clusters adds their sums in complete(acc, warp).
 //   Loader        how one operand's k-blocks get into the pipeline
-//     Params, Loader(params, maps, sizes, split_k, warp), load(pipeline, product, work), finish(), multicast(params),
-//     stage_bytes, uses_tma, and the `arrivals` with which it signals a stage's full barrier. It has up to two warps,
-//     and takes_part(warp) chooses its threads among them.
+//     Params, Loader(params, maps, sizes, split_k, warp), load(pipeline, product, work), finish(), for a dense
+//     schedule bring_to_l2(work), stage_bytes, uses_tma, and the `arrivals` with which it signals a stage's full
+//     barrier. It has up to two warps, and takes_part(warp) chooses its threads among them.
 //   MainLoop      how a warpgroup turns one product's k-blocks into its rows of the accumulators. It is its own Params.
 //     multiply<First>(acc, pipeline, work, first_row, all_issued) sets those from `First` on, and releases each stage.
 //     It calls `all_issued` when the tensor cores have their last work. One with a table fills it in prepare(table).
@@ -34,17 +34,16 @@ enum class Products {
 template <class Cfg> constexpr int kLoopAccumulators = Cfg::block_n / Cfg::main_loops / 2;
 template <class Cfg> using TileAccumulators = typename Cfg::Accumulator[Cfg::strips][Cfg::block_n / 2];
 
-// 1 for an operand that a cluster of two blocks, on neighbouring tiles, loads once for both.
+// The blocks of a cluster take a rectangle of tiles. Those side by side load A once for all, and those one above the
+// other B.
 struct Multicast {
-  const u32 &a, &b;
-
-  TM_DEVICE bool any() const { return a | b; }
+  TM_FIELDS(Multicast);
 
   // This block's part of its cluster's tile.
   template <class Cfg>
   TM_DEVICE Tile own_tile(Tile tile) const {
     const u32 rank = ptx::rank_in_cluster();
-    return {tile.batch, tile.row + b * rank * Cfg::block_m, tile.column + a * rank * Cfg::tile_n};
+    return {tile.batch, tile.row + (rank & down) * Cfg::block_m, tile.column + (rank & across) * column_step};
   }
 };
 

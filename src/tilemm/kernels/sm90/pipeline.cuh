@@ -8,15 +8,15 @@ namespace tilemm {
 template <int Stages>
 struct PipelineBarriers {
   Mbarrier full[Stages];   // both loaders have arrived, and all its bytes have landed
-  Mbarrier empty[Stages];  // every warp that reads it is done, under multicast in both blocks
+  Mbarrier empty[Stages];  // every warp that reads it is done, under multicast in all the cluster
 };
 
 template <class Cfg>
 class Pipeline {
  public:
   TM_DEVICE Pipeline(PipelineBarriers<Cfg::max_stages>& barriers, u8* memory, const Divisor& stages,
-                     Multicast multicast)
-      : barriers_(barriers), memory_(memory), stages_(stages), multicast_(multicast),
+                     const u32& other_blocks)
+      : barriers_(barriers), memory_(memory), stages_(stages), other_blocks_(other_blocks),
         rank_(ptx::shuffle(ptx::rank_in_cluster(), 0)) {}
 
   // One thread of each consumer warp calls this. They share the work, since it delays the first load.
@@ -25,7 +25,7 @@ class Pipeline {
 #pragma unroll 1
     for (u32 stage = warp; stage < stages_.value; stage += Cfg::consumers * kGroupWarps) {
       ptx::mbarrier_init(&barriers_.full[stage], loader_arrivals);
-      ptx::mbarrier_init(&barriers_.empty[stage], multicast_.any() ? 2 * readers : readers);
+      ptx::mbarrier_init(&barriers_.empty[stage], (other_blocks_ + 1) * readers);
     }
   }
 
@@ -67,10 +67,10 @@ class Pipeline {
   // Consumer.
   TM_DEVICE void wait_full() const { ptx::mbarrier_wait(&barriers_.full[index_], phase_); }
 
-  // Consumer: one lane of the warp tells each block whose producers write this stage.
+  // Consumer: one lane of the warp tells each block that takes part in the multicast.
   TM_DEVICE void release(u32 index) const {
     const u32 lane = ptx::lane_index();
-    if (lane <= u32(multicast_.any())) ptx::mbarrier_arrive(&barriers_.empty[index], rank_ ^ lane);
+    if (lane <= other_blocks_) ptx::mbarrier_arrive(&barriers_.empty[index], rank_ ^ lane);
   }
 
  private:
@@ -79,7 +79,7 @@ class Pipeline {
   PipelineBarriers<Cfg::max_stages>& barriers_;
   u8* const memory_;
   const Divisor& stages_;
-  const Multicast multicast_;
+  const u32& other_blocks_;  // one less than a power of two
   const u32 rank_;  // shuffled, or it would be read from its slow special register at every use
   u32 index_ = 0, phase_ = 0;
 };

@@ -10,7 +10,8 @@ class RaggedColumnsScheduler {
   using Params = GroupedOrder;
   static constexpr bool is_ragged = true;
 
-  TM_DEVICE RaggedColumnsScheduler(const Params& order, const Sizes& sizes, const SplitK& split_k, Multicast multicast)
+  TM_DEVICE RaggedColumnsScheduler(const Params& order, const Sizes& sizes, const SplitK& split_k,
+                                   const Multicast& multicast)
       : rows_(order, {sizes.n, sizes.m}, split_k, multicast), sizes_{sizes.m, rows_.sizes().m} {}
 
   TM_DEVICE bool done() const { return rows_.done(); }

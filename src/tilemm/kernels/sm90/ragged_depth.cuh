@@ -13,7 +13,8 @@ class RaggedDepthScheduler : public DenseScheduler<Cfg> {
   using Params = GroupedOrder;
   static constexpr bool is_ragged = true;
 
-  TM_DEVICE RaggedDepthScheduler(const Params& order, const Sizes& sizes, const SplitK& split_k, Multicast multicast)
+  TM_DEVICE RaggedDepthScheduler(const Params& order, const Sizes& sizes, const SplitK& split_k,
+                                 const Multicast& multicast)
       : DenseScheduler<Cfg>(order.tiles, sizes, split_k, multicast), groups_(order.groups) {}
 
   TM_DEVICE Work current() {

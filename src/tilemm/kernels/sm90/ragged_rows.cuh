@@ -10,7 +10,8 @@ class RaggedRowsScheduler {
   using Params = GroupedOrder;
   static constexpr bool is_ragged = true;
 
-  TM_DEVICE RaggedRowsScheduler(const Params& order, const Sizes& sizes, const SplitK& split_k, Multicast multicast)
+  TM_DEVICE RaggedRowsScheduler(const Params& order, const Sizes& sizes, const SplitK& split_k,
+                                const Multicast& multicast)
       : tiles_(order), sizes_(sizes), k_blocks_(split_k.k_blocks), multicast_(multicast), index_(ptx::cluster_index()) {
     find_group();
   }
@@ -34,7 +35,7 @@ class RaggedRowsScheduler {
   RowTiles tiles_;
   Sizes sizes_;
   const u32& k_blocks_;
-  const Multicast multicast_;
+  const Multicast& multicast_;
   u32 index_;
 };
 

@@ -49,7 +49,7 @@ class KBlock {
   }
 
   // Starts the wgmmas of some strips, as one group.
-  template <class Operands, int First, int Strips, class Held>
+  template <class Operands, int First, int Strips, int Width = B::rows, class Held>
   TM_DEVICE void issue(Held& acc, int first_strip, bool accumulate) const {
     using Step = Steps<Cfg>;
     ptx::wgmma_fence();
@@ -57,7 +57,7 @@ class KBlock {
     for (int step = 0; step < Step::count; ++step)
 #pragma unroll
       for (int strip = 0; strip < Strips; ++strip)
-        ptx::wgmma<typename Operands::A, typename Operands::B, B::rows, Cfg::a_k_major, Cfg::b_k_major>(
+        ptx::wgmma<typename Operands::A, typename Operands::B, Width, Cfg::a_k_major, Cfg::b_k_major>(
             &acc[strip][First], A::descriptor(a_, kGroupRows * (first_strip + strip), Step::a_k(step)),
             B::descriptor(b_, 0, Step::b_k(step)), accumulate || step > 0);
     ptx::wgmma_commit();

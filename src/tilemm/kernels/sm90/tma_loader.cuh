@@ -30,49 +30,78 @@ class TmaLoader {
         k_step_(split_k.splits * Cfg::block_k) {}
 
   static TM_DEVICE bool takes_part(u32 warp) { return warp == 0 && ptx::elect_one(); }
-  static TM_DEVICE const u32& multicast(const Params& params) { return params.multicast; }
+
+  // Of the tiles that need the same rows only the first asks for them, since L2 is slow to answer the others.
+  TM_DEVICE void bring_to_l2(const Work& work) const {
+    if (!params_.blocks_ahead || (Shared::is_a ? work.tile.column : work.tile.row)) return;
+    const Boxes boxes = boxes_of(0, work);
+#pragma unroll 1
+    for (u32 block = 0; block < smaller(params_.blocks_ahead, work.k_blocks); ++block)
+      for_each_box(boxes, work, work.split * Cfg::block_k + block * k_step_,
+                   [&](u32 array, u32, ptx::Coordinates at) { ptx::tma_prefetch(&maps_[array], at); });
+  }
 
   TM_DEVICE void load(Pipeline<Cfg>& pipeline, int product, const Work& work) const {
-    const u32 first_row = Shared::is_a ? work.tile.row : kSpread * work.tile.column;
-    if (params_.multicast) load_tile<true>(pipeline, product, work, first_row);
-    else load_tile<false>(pipeline, product, work, first_row);
+    if (params_.sharers) load_tile<true>(pipeline, product, work);
+    else load_tile<false>(pipeline, product, work);
   }
 
   TM_DEVICE void finish() const {}
 
  private:
+  // What all the k-blocks of a tile have in common.
+  struct Boxes {
+    u32 first_row, rows;
+    Batch batches[Shared::arrays];
+  };
+
   // TMA fills rows outside the matrix three times more slowly than it loads them. So boxes that are wholly
   // outside are left out, and those rows keep stale values, whose results are never stored.
-  TM_DEVICE u32 rows_to_load(u32 first_row) const {
-    u32 covered = (first_row < rows_ ? smaller<u32>(rows_ - first_row, kArrayRows) : 0) + params_.box_rows.value - 1;
-    return params_.box_rows.take_quotient(covered) * params_.box_rows.value;
-  }
-
-  // Under multicast the two blocks take the boxes in turn, and each box goes to both. With small tiles this loop's
-  // own latency sets the pace, so all else is done before it.
-  template <bool Multicasts>
-  TM_DEVICE void load_tile(Pipeline<Cfg>& pipeline, int product, const Work& work, u32 first_row) const {
-    const u64 policy = params_.evict_first ? ptx::kEvictFirst : ptx::kEvictNormally;
-    const u32 loaded = rows_to_load(first_row), box = params_.box_rows.value;
-    Batch batches[Shared::arrays];
+  TM_DEVICE Boxes boxes_of(int product, const Work& work) const {
+    Boxes boxes{Shared::is_a ? work.tile.row : kSpread * work.tile.column};
+    const u32 inside = boxes.first_row < rows_ ? smaller(rows_ - boxes.first_row, params_.tile_rows) : 0;
+    u32 covered = inside + params_.box_rows.value - 1;
+    boxes.rows = params_.box_rows.take_quotient(covered) * params_.box_rows.value;
 #pragma unroll
     for (int i = 0; i < Shared::arrays; ++i)
-      batches[i] = {work.tile.batch.outer * params_.moves[product + i].outer,
-                    work.tile.batch.inner * params_.moves[product + i].inner};
-    const auto load_block = [&](u32 k) {
-      Mbarrier* full = pipeline.acquire(Shared::arrays * loaded * kRowBytes);
+      boxes.batches[i] = {work.tile.batch.outer * params_.moves[product + i].outer,
+                          work.tile.batch.inner * params_.moves[product + i].inner};
+    return boxes;
+  }
+
+  // Calls `visit(array, offset in the stage, coordinates)` for one k-block.
+  template <class Visit>
+  TM_DEVICE void for_each_box(const Boxes& boxes, const Work& work, u32 k, Visit visit) const {
 #pragma unroll
-      for (u32 piece = 0; piece < Shared::arrays * kLines; ++piece)
+    for (u32 piece = 0; piece < Shared::arrays * kLines; ++piece)
 #pragma unroll 1
-        for (u32 row = Multicasts ? (pipeline.rank() ^ piece % 2) * box : 0; row < loaded;
-             row += Multicasts ? 2 * box : box) {
-          const u32 i = piece / kLines, line = piece % kLines, own_k = k / Shared::packed + line * Layout::slab_length;
-          u8* to = pipeline.stage() + Shared::offset + (piece * kArrayRows + row) * (kRowBytes / kLines);
-          const Tile place = in_its_head<kHeadRows>({batches[i], 0, first_row + row});
-          const ptx::Coordinates at = Depth::template coordinates<Shared::k_major>(work, place, own_k);
-          if constexpr (Multicasts) ptx::tma_load_multicast(to, &maps_[product + i], at, full, 0b11, policy);
-          else ptx::tma_load(to, &maps_[product + i], at, full, policy);
+      for (u32 row = 0; row < boxes.rows; row += params_.box_rows.value) {
+        const u32 array = piece / kLines, own_k = k / Shared::packed + piece % kLines * Layout::slab_length;
+        const Tile place = in_its_head<kHeadRows>({boxes.batches[array], 0, boxes.first_row + row});
+        visit(array, Shared::offset + (piece * kArrayRows + row) * (kRowBytes / kLines),
+              Depth::template coordinates<Shared::k_major>(work, place, own_k));
+      }
+  }
+
+  // Under multicast the sharers take the boxes in turn, and each box goes to all of them. With small tiles this loop's
+  // own latency sets the pace, so all else is done before it.
+  template <bool Multicasts>
+  TM_DEVICE void load_tile(Pipeline<Cfg>& pipeline, int product, const Work& work) const {
+    const u64 policy = params_.evict_first ? ptx::kEvictFirst : ptx::kEvictNormally;
+    const Boxes boxes = boxes_of(product, work);
+    const u32 sharers = params_.sharers, receivers = params_.receivers << (pipeline.rank() & ~sharers);
+    u32 turns_to_wait = pipeline.rank() & sharers;
+    const auto load_block = [&](u32 k) {
+      Mbarrier* full = pipeline.acquire(Shared::arrays * boxes.rows * kRowBytes);
+      for_each_box(boxes, work, k, [&](u32 array, u32 offset, ptx::Coordinates at) {
+        const TensorMap* const map = &maps_[product + array];
+        if constexpr (Multicasts) {
+          if (!turns_to_wait) ptx::tma_load_multicast(pipeline.stage() + offset, map, at, full, receivers, policy);
+          turns_to_wait = (turns_to_wait - 1) & sharers;
+        } else {
+          ptx::tma_load(pipeline.stage() + offset, map, at, full, policy);
         }
+      });
     };
     for_each_term<Cfg>(work.k_blocks, [&](Term term) {
       const u32 plane = Shared::is_a ? term.a_plane : term.b_plane;

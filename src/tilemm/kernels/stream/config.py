@@ -9,6 +9,7 @@ from tilemm.fusion.chain import Weighing
 from tilemm.kernels.common.methods import Method
 from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part, ceil_div
 from tilemm.kernels.sm90.config import GROUP_ROWS, GROUP_WARPS, Products
+from tilemm.kernels.sm90.instructions import accumulators, registers, wgmma_macros
 from tilemm.kernels.structs import Constant
 
 CONSUMERS = 2
@@ -85,23 +86,9 @@ class StreamConfig(KernelConfig):
 
     def macros(self) -> str:
         """Both wgmma instructions, each of which must name its accumulators."""
-        first, second, dtype = self.block_n // 2, self.width // 2, self.method.a.cuda
-        a, b, accumulate, a_transposed, b_transposed = (f"%{first + i}" for i in range(5))
-        second_a, second_b = _registers(second, 4), f"%{second + 4}"
-        return (
-            f'#define TM_WGMMA_TEXT(types) "{{ .reg .pred p; setp.ne.u32 p, {accumulate}, 0; " \\\n'
-            f'  "wgmma.mma_async.sync.aligned.m64n{self.block_n}" types \\\n'
-            f'  " {_registers(0, first)}, {a}, {b}, p, 1, 1, {a_transposed}, {b_transposed}; }}"\n'
-            f"#define TM_WGMMA_ACCUMULATORS(kept, d) {_accumulators('kept', first)}\n"
+        count, dtype = self.width // 2, self.method.a.cuda
+        return wgmma_macros([self.block_n], self.method) + (
             f'#define TM_SECOND_WGMMA_TEXT "wgmma.mma_async.sync.aligned.m64n{self.width}k16.f32.{dtype}.{dtype}" \\\n'
-            f'  " {_registers(0, second)}, {second_a}, {second_b}, 1, 1, 1, {int(not self.majors.v)};"\n'
-            f"#define TM_SECOND_WGMMA_ACCUMULATORS(d) {_accumulators(_READ_AND_WRITTEN, second)}\n"
+            f'  " {registers(0, count)}, {registers(count, 4)}, %{count + 4}, 1, 1, 1, {int(not self.majors.v)};"\n'
+            f"#define TM_SECOND_WGMMA_ACCUMULATORS(d) {accumulators(_READ_AND_WRITTEN, count)}\n"
         )
-
-
-def _registers(first: int, count: int) -> str:
-    return f"{{{', '.join(f'%{first + i}' for i in range(count))}}}"
-
-
-def _accumulators(constraint: str, count: int) -> str:
-    return ", ".join(f"{constraint}(d[{i}])" for i in range(count))

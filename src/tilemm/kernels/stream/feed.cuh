@@ -19,7 +19,7 @@ struct Feed {
   Pipeline<Own> pipeline;
 
   TM_DEVICE Feed(const Params& params, PipelineBarriers<Cfg::max_stages>& barriers, u8* memory)
-      : p(params), pipeline(barriers, memory, params.stages, {params.loader.multicast, params.loader.multicast}) {}
+      : p(params), pipeline(barriers, memory, params.stages, params.loader.sharers) {}
 
   TM_DEVICE u8* end() const { return pipeline.memory() + p.stages.value * Own::stage_bytes; }
 

@@ -1,8 +1,7 @@
-"""Predicts the microseconds of Hopper schedules.
+"""Predicts the microseconds of Hopper schedules, from the work that they do and the card's own figures.
 
-A formula gives the time from the counted work and the hardware's rates. One small layer of tanh units then
-corrects it by a bounded factor, for what the formula misses, which is mostly how L2 treats each pattern of
-sharing. tools/fit_cost_model.py fits both to random problems on an H100, and writes cost_model.json.
+What happens inside an SM or in L2 counts clocks, and what goes to memory counts shares of its bandwidth. So the rates
+are those of the design, and hold on any card that has it. tools/fit_cost_model.py fits them, and writes rates.json.
 """
 
 from __future__ import annotations
@@ -24,139 +23,179 @@ from tilemm.plan.sm90.schedules import Multicast
 from tilemm.plan.sm90.work import Work, count_work
 from tilemm.plan.target import Target
 
-MODEL_FILE = Path(__file__).with_name("cost_model.json")
-LARGEST_CORRECTION = 0.25  # of the time's logarithm
-# A launch of so many microseconds is longer than any that was fitted. It meets the card's power limit, so of two
-# schedules that are nearly as fast, the one that moves less data wins.
-_POWER_LIMITED, _ENERGY_OF_A_LINE = 3000, 2.0
-# Measured on the products of suite `experts`. Multicast saves less where tiles end unevenly, unless a cluster's tiles
-# have the same rows, and are so large that power is the limit. A loader that gathers with the fewest registers
-# waits for each copy's address in turn.
-_RAGGED_MULTICAST, _SAME_ROWS, _STARVED_GATHER = 1.08, 1.02, 1.25
-_TRUST_IN_A_TRIANGLE = 0.2  # of the correction, which has seen none
+RATES_FILE = Path(__file__).with_name("rates.json")
+_SUMS_A_CLOCK = 32  # that an SM's tensor cores advance by a k-block
+_WORTH_COMPILING = 1.005  # a trimmed tile's kernel takes twice as long, so the other wins a tie
+# For groups, so that the schedules win that were measured in suite `experts`. Multicast saves less where tiles end
+# unevenly, unless a cluster's tiles have the same rows and power is the limit. Only ping-pong hides the search for the
+# next group. A loader that gathers with the fewest registers waits for each copy's address in turn.
+_RAGGED_MULTICAST, _EXPOSED_SEARCH, _STARVED_GATHER = 1.06, 1.04, 1.25
 
 
 class Rates(NamedTuple):
-    """In microseconds for one unit of work, but for the factors and sharpnesses."""
-
-    launch: float
-    tensor: float
-    heat: float
-    shared: float
-    l2: float
-    multicast: float
+    # Clocks of a k-block, for the limits that compete in it
+    tensor: float  # for each clock of the tensor cores at their peak
+    promotion: float  # a sum
+    shared_read: float  # a line
+    shared_write: float
+    l2: float  # a line, of all the SMs together
+    neighbours_line: float  # here and in the next, as shares of that
+    next_clusters_line: float
+    half_line: float  # here and in the next two, as shares more
     straddling_line: float
     straddling_sector: float
+    crowding: float  # as so many more blocks, for each split in a cluster
+    arrival: float  # a line, into one SM
+    line_outside: float
+    column_outside: float
     box: float
-    loop: float
-    latency: float
-    energy: float
+    turn: float  # of the loop
+    multicast_turn: float
+    latency: float  # which the stages in flight share
+    cluster_latency: float  # for each doubling of the cluster
     block_sharpness: float
+    # Energy, as the clocks in which the card's power limit allows it, on all the SMs together
+    tensor_energy: float
+    idle_energy: float  # the share of that which rows and columns outside the result draw
+    shared_energy: float
+    l2_energy: float
+    memory_energy: float  # a byte
+    power_sharpness: float
+    # Clocks of the epilogue, for an element
     element: float
     instruction: float
-    direct: float
+    stored_byte: float
+    direct_store: float
     fetch_wait: float
-    lone_group: float
+    transposing: float
+    lone_group: float  # as a share, where no second warpgroup hides the latencies
+    tile: float  # for a whole tile
     overlap_sharpness: float
+    # Memory, as times that of a byte at its peak bandwidth
     read: float
     reread: float
+    half_line_read: float
     write: float
     straddling_result: float
+    uneven_ports: float
+    idle_ports: float
     memory_sharpness: float
-    first_load: float
-    drain: float
+    drain: float  # the share of the last wave's writing that nothing hides
+    # Clocks of a launch
+    launch: float
+    set_up: float  # unless that happens under the launch before
+    first_line: float
+    cluster_start: float
     cluster_sum: float
-    cluster_area: float
-    cluster_size: float
+    cluster_sum_element: float
+    cluster_sum_split: float
     second_launch: float
-    partials: float
+    partial_byte: float
+    shared_wave: float
+    piece_element: float
 
 
 def _slowest(sharpness: float, *times: Any) -> Any:
     """A rounded maximum: things that overlap still hinder each other when their times are close."""
-    return (np.array(times) ** sharpness).sum(axis=0) ** (1 / sharpness)
+    return sum(time**sharpness for time in times) ** (1 / sharpness)
 
 
-def formula(w: Work, r: Rates) -> Any:
-    area = w.tile_m * w.tile_n
-    l2_lines = w.lines_from_l2 * w.busy
-    k_block = r.energy * l2_lines + _slowest(
+def _k_block(w: Work, r: Rates, blocks: Any) -> Any:
+    """Its clocks, while so many blocks work."""
+    straddling = 1 + r.straddling_line * w.straddling_lines + r.straddling_sector * w.straddling_sectors
+    alone = w.lines_from_l2 - w.neighbours_lines - w.next_clusters_lines  # the others can be merged on the way
+    requests = alone + r.neighbours_line * w.neighbours_lines + r.next_clusters_line * w.next_clusters_lines
+    requests = (requests + r.half_line * w.half_lines) * straddling
+    crowding = r.crowding * np.maximum(w.cluster_splits - 2, 0)  # a cluster lies in one GPC, and shares its way to L2
+    return _slowest(
         r.block_sharpness,
-        r.tensor * area * (1 + r.heat * w.busy),  # a busy card lowers its clock
-        r.shared * (w.shared_lines + w.lines_in),
-        r.l2 * l2_lines * (1 + r.straddling_line * w.straddling_lines + r.straddling_sector * w.straddling_sectors),
-        r.multicast * w.lines_multicast,
-        r.box * w.boxes,
-        r.loop + r.latency / (w.stages - 1),
+        r.tensor * w.steps * w.tile_m * w.tile_n / _SUMS_A_CLOCK + r.promotion * w.promoted / w.groups,
+        r.shared_read * w.steps * w.shared_lines + r.shared_write * w.lines_in,
+        r.l2 * requests * (blocks + crowding),
+        r.arrival * w.lines_in * straddling + r.line_outside * w.lines_outside + r.column_outside * w.columns_outside,
+        r.turn + r.box * w.boxes + r.multicast_turn * (w.sharers > 1),
+        (r.latency + r.cluster_latency * np.log2(w.sharers)) / (w.stages - 1),
     )
-    main_loop = w.k_blocks * k_block
-
-    element = r.element + r.instruction * w.instructions + r.direct * w.direct_share + r.fetch_wait * w.fetch_waits
-    epilogue = area * element * (1 + r.lone_group * w.one_group)
-    overlapped = _slowest(r.overlap_sharpness, main_loop, (main_loop + epilogue) / 2)
-    compute = (w.waves - 1) * np.where(w.ping_pong, overlapped, main_loop + epilogue) + main_loop
-
-    # Only the results of earlier waves are written while operands are still being read.
-    writing = r.write * w.result_megabytes * (1 + r.straddling_result * w.straddling_results)
-    earlier_writing = writing * (w.waves - 1) / (w.waves - 1 + w.last_wave)
-    memory = r.read * (w.a_megabytes + w.b_megabytes) + r.reread * w.reread_megabytes + earlier_writing
-
-    ends = r.launch + r.first_load * w.lines_in + epilogue + r.drain * (writing - earlier_writing)
-    summing = np.where(w.cluster_splits, r.cluster_sum + r.cluster_area * area + r.cluster_size * w.cluster_splits, 0)
-    summing += np.where(w.partial_megabytes, r.second_launch + r.partials * w.partial_megabytes, 0)
-    return _slowest(r.memory_sharpness, compute, memory) + ends + summing
 
 
-def features(counts: NDArray[Any], lowest: NDArray[Any], highest: NDArray[Any]) -> NDArray[Any]:
-    """The correction's inputs, from -1 to 1 over the range that was fitted. It never extrapolates."""
-    return np.asarray(np.clip((np.log1p(counts) - lowest) / (highest - lowest), 0, 1) * 2 - 1)
+def _epilogue(w: Work, r: Rates) -> Any:
+    element = r.element + r.instruction * w.instructions + r.stored_byte * w.stored_bytes
+    element += r.direct_store * w.direct_stores + r.fetch_wait * w.fetch_waits + r.transposing * w.transposes
+    return r.tile + w.tile_m * w.tile_n * element * (1 + r.lone_group * (w.groups == 1))
+
+
+def _all_k_blocks(w: Work) -> Any:
+    return (w.waves - 1) * w.blocks * w.k_blocks + w.last_blocks * w.last_k_blocks
+
+
+def _power_limit(w: Work, r: Rates) -> Any:
+    """The clocks that the launch's energy needs."""
+    tensor = r.tensor_energy * w.tile_m * w.tile_n / _SUMS_A_CLOCK * (w.filled + r.idle_energy * (1 - w.filled))
+    k_block = w.steps * (tensor + r.shared_energy * w.shared_lines) + r.l2_energy * w.lines_from_l2
+    return _all_k_blocks(w) * k_block + r.memory_energy * (w.operands + w.evicted + w.results)
+
+
+def _ends(w: Work, r: Rates) -> Any:
+    """The clocks before the first k-block, and those that add the parts of K."""
+    area = w.tile_m * w.tile_n
+    start = (
+        r.launch + r.set_up * (1 - w.starts_early) + r.first_line * w.lines_in + r.cluster_start * np.log2(w.sharers)
+    )
+    in_cluster = r.cluster_sum + r.cluster_sum_element * area + r.cluster_sum_split * w.cluster_splits
+    second_launch = r.second_launch + r.partial_byte * w.partial_bytes
+    pieces = r.shared_wave + r.piece_element * area * (1 + w.pieces)
+    return start + in_cluster * (w.cluster_splits > 0) + second_launch * (w.partial_bytes > 0) + pieces * (w.pieces > 0)
+
+
+def formula(w: Work, r: Rates, target: Target) -> Any:
+    """The last wave cannot use the bandwidth that the earlier ones leave, so each has its own limits."""
+    main_loop, epilogue = w.k_blocks * _k_block(w, r, w.blocks), _epilogue(w, r)
+    a_tile = np.where(
+        w.ping_pong, _slowest(r.overlap_sharpness, main_loop, (main_loop + epilogue) / 2), main_loop + epilogue
+    )
+
+    a_byte = target.megahertz / (1e3 * target.gigabytes_a_second)
+    reading = (
+        (r.read * (w.operands + w.evicted) + r.reread * w.reread)
+        * a_byte
+        * (1 + r.half_line_read * w.half_lines / w.lines_in)
+    )
+    writing = r.write * w.results * (1 + r.straddling_result * w.straddling_results) * a_byte
+    last = w.last_blocks * w.last_k_blocks / _all_k_blocks(w)
+    # Two SMs share a port. Where only some ports serve two blocks, those fall behind.
+    unevenness = np.where(2 * w.last_blocks > target.sms, 2 - 2 * w.last_blocks / target.sms, 0)
+    last_reading = last * reading * (1 + r.uneven_ports * unevenness + r.idle_ports * (1 - w.last_blocks / target.sms))
+
+    clocks = _slowest(r.memory_sharpness, (w.waves - 1) * a_tile, (1 - last) * (reading + writing))
+    clocks += _slowest(r.memory_sharpness, w.last_k_blocks * _k_block(w, r, w.last_blocks), last_reading)
+    clocks += epilogue + r.drain * last * writing + _ends(w, r)
+    return _slowest(r.power_sharpness, clocks, _power_limit(w, r)) / target.megahertz
 
 
 @cache
-def fitted() -> tuple[Rates, dict[str, NDArray[Any]]]:
-    stored = json.loads(MODEL_FILE.read_text(encoding="utf-8"))
-    return Rates(**stored["rates"]), {name: np.array(values) for name, values in stored["correction"].items()}
+def fitted_rates() -> Rates:
+    return Rates(**json.loads(RATES_FILE.read_text(encoding="utf-8")))
+
+
+def as_arrays(counted: Sequence[Work]) -> Work:
+    return Work(*np.fromiter(itertools.chain.from_iterable(counted), float).reshape(len(counted), -1).T)
 
 
 def predict(candidates: Sequence[Candidate], target: Target) -> NDArray[Any]:
-    """For all of a problem's candidates."""
     if candidates[0].config.decoded:
         return np.array([decoding_cost.microseconds(candidate, target) for candidate in candidates])
-    times, work = _times(candidates, target)
-    if times.min() < _POWER_LIMITED:
-        return times
-    lines = work.shared_lines + work.lines_in + work.lines_from_l2
-    return np.asarray(times * (1 + _ENERGY_OF_A_LINE * lines / (work.tile_m * work.tile_n)))
+    times = formula(as_arrays(count_work(candidates, target)), fitted_rates(), target)
+    return np.asarray(times * list(map(_handicap, candidates)))
 
 
-def predict_some(candidates: Sequence[Candidate], target: Target) -> NDArray[Any] | None:
-    """The same for only some of them. None if the others are needed, to tell whether the power limit applies."""
-    if candidates[0].config.decoded:
-        return predict(candidates, target)
-    times, _ = _times(candidates, target)
-    return times if times.min() < _POWER_LIMITED else None
-
-
-def _times(candidates: Sequence[Candidate], target: Target) -> tuple[NDArray[Any], Work]:
-    numbers = itertools.chain.from_iterable(count_work(candidates, target))
-    counts = np.fromiter(numbers, float).reshape(len(candidates), -1)
-    rates, layer = fitted()
-    # Plain sums, not BLAS: its threads must not be able to change a choice, and with it a result's bits.
-    inputs = features(counts, layer["lowest"], layer["highest"])
-    units = np.tanh(np.einsum("ci,ui->cu", inputs, layer["weights"], optimize=False) + layer["biases"])
-    correction = LARGEST_CORRECTION * np.tanh((units * layer["outputs"]).sum(axis=1))
-    correction *= [_TRUST_IN_A_TRIANGLE if candidate.config.triangular else 1 for candidate in candidates]
-    work = Work(*counts.T)
-    return np.asarray(formula(work, rates) * np.exp(correction) * list(map(_slowdown_in_groups, candidates))), work
-
-
-def _slowdown_in_groups(candidate: Candidate) -> float:
-    """The model was fitted to dense products."""
+def _handicap(candidate: Candidate) -> float:
+    """For what the rates do not know. They were fitted to dense products."""
     config, multicast = candidate.config, candidate.schedule.multicast
     if config.ragged is Ragged.NONE:
-        return 1.0
+        return _WORTH_COMPILING if candidate.schedule.width else 1.0
     is_starved = config.gathered_side is not None and config.producers_have_the_least
     has_same_rows = multicast is Multicast.A and config.ragged is Ragged.ROWS
     is_hot = config.tiling.ping_pong and config.producers_have_the_least
-    sharing = 1 if multicast is Multicast.NONE else _SAME_ROWS if has_same_rows and is_hot else _RAGGED_MULTICAST
-    return sharing * (_STARVED_GATHER if is_starved else 1)
+    sharing = 1 if multicast is Multicast.NONE or (has_same_rows and is_hot) else _RAGGED_MULTICAST
+    is_exposed = not config.tiling.ping_pong and config.gathered_side is None
+    return sharing * (_EXPOSED_SEARCH if is_exposed else 1) * (_STARVED_GATHER if is_starved else 1)

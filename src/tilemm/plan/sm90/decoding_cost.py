@@ -10,13 +10,13 @@ from tilemm.plan.sm90.launches import tile_blocks
 from tilemm.plan.sm90.schedules import Multicast
 from tilemm.plan.target import Target
 
-_CLOCKS_A_MICROSECOND = 1700
+_CLOCK_UNDER_LOAD, _USABLE_BANDWIDTH = 0.86, 0.835  # as shares of the card's highest
 _STEP_DEPTH = 16
 # Clocks of an SM for one step of a warpgroup: decoding it, and for each column multiplying it.
 _DECODING = {Way.ARITHMETIC: 37, Way.SHORT_TABLE: 41, Way.TABLE: 58, Way.CONVERSION: 58}
 _A_COLUMN, _SHARPNESS = 0.54, 1.8
 _LONE_GROUP = 1.25  # its latencies are not hidden by a second one
-_MEMORY_BYTES, _SM_BYTES = 2.8e6, 60e3  # a microsecond: of the device, and into one SM
+_SM_BYTES = 60e3  # a microsecond, into one SM
 _LAUNCH, _CLUSTER_SUM, _A_RESULT = 2.5, 1.5, 1.2e-4  # microseconds
 _MULTICAST = 0.98
 
@@ -34,11 +34,13 @@ def microseconds(candidate: Candidate, target: Target) -> float:
     step = step * 2 if tiling.consumers == 2 else step * _LONE_GROUP
     row_bytes = coding.code_bytes(config.block_k) + coding.part_bytes(config.block_k)
     arriving = tiling.m * row_bytes + min(problem.n, config.loop_n) * config.block_k * config.method.size
-    k_block = max(config.block_k / _STEP_DEPTH * step / _CLOCKS_A_MICROSECOND, arriving / _SM_BYTES)
+    megahertz = _CLOCK_UNDER_LOAD * target.megahertz
+    k_block = max(config.block_k / _STEP_DEPTH * step / megahertz, arriving / _SM_BYTES)
     epilogue = tiling.m * min(problem.n, config.tile_n) * _A_RESULT * max(1, len(problem.results))
     computing = waves * (tile_blocks(problem, schedule, config) * k_block + epilogue)
 
     weights = problem.batches * problem.m * sum(k for _, _, k in problem.products) * row_bytes / config.block_k
-    slowest = (computing**8 + (weights / _MEMORY_BYTES) ** 8) ** (1 / 8)
+    reading = weights / (1e3 * _USABLE_BANDWIDTH * target.gigabytes_a_second)
+    slowest = (computing**8 + reading**8) ** (1 / 8)
     time = _LAUNCH + slowest + (_CLUSTER_SUM if splits > 1 else 0)
     return float(time * (1 if schedule.multicast is Multicast.NONE else _MULTICAST))

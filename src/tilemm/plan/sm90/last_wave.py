@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.sm90.config import WgmmaConfig
+from tilemm.plan.groups import tiles_each_way
 from tilemm.plan.problem import NO_SPLIT, Problem
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.split_k import MAX_PARTIALS_BYTES
@@ -22,6 +24,7 @@ class SharedWave(NamedTuple):
     piece_blocks: int
     helpers: int
     partial_sums: int
+    k_blocks: int  # for which it lasts
     saved_share: float  # of the time of all waves
 
     def __str__(self) -> str:
@@ -30,16 +33,17 @@ class SharedWave(NamedTuple):
 
 def _can_share(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> bool:
     has_one_plain_loop = config.products.loops == 1 and not (problem.joined or problem.groups or problem.is_coded)
-    return has_one_plain_loop and schedule.split_k == NO_SPLIT and not (problem.fixed_order or problem.only_if)
+    is_plain = schedule.split_k == NO_SPLIT and schedule.cluster_size <= 2 and not schedule.width
+    return has_one_plain_loop and is_plain and not (problem.fixed_order or problem.only_if)
 
 
-def shared_wave(
-    problem: Problem, schedule: Schedule, config: WgmmaConfig, tiles: int, target: Target
-) -> SharedWave | None:
+def shared_wave(problem: Problem, schedule: Schedule, config: WgmmaConfig, target: Target) -> SharedWave | None:
     """None where the last wave is too full, or K too short, for a gain."""
+    if not _can_share(problem, schedule, config):
+        return None
     resident, k_blocks = schedule.resident_clusters(target), ceil_div(problem.k, config.block_k)
-    last = tiles % resident
-    if not last or not _can_share(problem, schedule, config):
+    tiles = problem.batches * math.prod(tiles_each_way(problem, schedule.cluster_tile(config)))
+    if not (last := tiles % resident):
         return None
 
     def in_pieces(pieces: int) -> SharedWave:
@@ -49,7 +53,7 @@ def shared_wave(
         saved = k_blocks - taken - pieces * _ADDING_A_PIECE - _SECOND_LAUNCH
         sums = last * pieces * schedule.cluster_size * schedule.tiling.m * schedule.tiling.n
         helpers = ceil_div(last * pieces, rounds)
-        return SharedWave(last, pieces, blocks, helpers, sums, saved / (k_blocks * ceil_div(tiles, resident)))
+        return SharedWave(last, pieces, blocks, helpers, sums, taken, saved / (k_blocks * ceil_div(tiles, resident)))
 
     most_sums = MAX_PARTIALS_BYTES // config.method.accumulator_type.size
     ways = map(in_pieces, range(1, _MOST_PIECES + 1))

@@ -14,7 +14,16 @@ from tilemm.kernels.common.params import Batch, Divisor, Scalar, ScalarSlot, Siz
 from tilemm.kernels.epilogue.generator import Epilogue
 from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, ceil_div
 from tilemm.kernels.quantized.params import CodingParams
-from tilemm.kernels.sm90.config import PANEL_ROWS, Products, Store, Tiling, WgmmaConfig, slab_length
+from tilemm.kernels.sm90.config import (
+    GROUP_ROWS,
+    PANEL_COLUMNS,
+    PANEL_ROWS,
+    Products,
+    Store,
+    Tiling,
+    WgmmaConfig,
+    slab_length,
+)
 from tilemm.kernels.sm90.params import (
     BlockScaledLoop,
     CodedLoaderParams,
@@ -27,15 +36,17 @@ from tilemm.kernels.sm90.params import (
     ScalingLoop,
     SplitK,
     TmaLoaderParams,
+    TrimmedLoop,
     WgmmaParams,
 )
+from tilemm.kernels.sm90.params import Multicast as MulticastParams
 from tilemm.kernels.structs import Struct
 from tilemm.plan import problem as problems
 from tilemm.plan.codings import code_bytes, coding_params
 from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partials
 from tilemm.plan.groups import evenly_grouped, lines_of, order_of_tiles
 from tilemm.plan.launch import Launch, PlanBuilder
-from tilemm.plan.overlaps import starts_beside_the_last
+from tilemm.plan.overlaps import next_starts_beside, starts_beside_the_last
 from tilemm.plan.parameters import TensorMap, address_of, pack
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.sm90.heads import head_by_head, side_by_side, suits
@@ -53,6 +64,8 @@ _BOX_CLOCKS, _ROW_CLOCKS, _OUTSIDE_ROW_CLOCKS = 60, 2, 6.5  # of the copy engine
 _FLAT_BAND = 3  # rows of tiles
 _FEWEST_COLUMNS = 4  # of tiles that run together, so that a row of A serves several
 _CODES_IN_FLIGHT = 48 << 10  # bytes. More only delay the first k-block, and keep the next launch off the SM.
+_WORTH_LOOKING_AHEAD = 1 << 20  # bytes of an operand
+_BLOCKS_AHEAD = 4, 8  # a sixth of a tile's, within these bounds
 ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest tiles
 
 
@@ -81,13 +94,14 @@ def add_wgmma(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
 
 def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: str) -> None:
     target, traits, split_k = builder.target, Traits.of(problem), problem.split_k
+    traits = traits.trimmed() if schedule.width else traits
     condition = problem.only_if  # the first launch of a split has none, since the second would still run
     kernel_for = partial(_kernel, traits, schedule.tiling, schedule.stages, target, problem.span, bool(condition))
     kernel, config = kernel_for(False)
     resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
     order, tiles = order_of_tiles(problem, tile, _band(evenly_grouped(problem), tile, resident))
     clusters = tiles if split_k.in_cluster else min(tiles, resident)
-    if wave := shared_wave(problem, schedule, config, tiles, target) if schedule.shares_last_wave else None:
+    if wave := shared_wave(problem, schedule, config, target) if schedule.shares_last_wave else None:
         kernel, config = kernel_for(True)
 
     useful_stages = max(2, tile_blocks(problem, schedule, config) * ceil_div(tiles, clusters))
@@ -99,14 +113,18 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     cluster_splits = Divisor.of(split_k.splits if split_k.in_cluster else 1)
     box_rows = boxes(problem, schedule, config)
     overlaps = bool(wave) or starts_beside_the_last(builder, problem)
+    looks_ahead = tiles == clusters and not wave and _blocks_ahead(problem, schedule, config) > 0
     params = WgmmaParams(
-        *_tensor_maps(problem, config, box_rows, traits.epilogue),
+        *_operand_maps(problem, config, box_rows),
+        _epilogue_maps(problem, schedule, config, traits.epilogue),
         *_loaders(problem, schedule, config, box_rows, one_wave=tiles == clusters),
         stages=Divisor.of(stages),
         split_k=SplitK(split_k.splits, *divmod(k_blocks[0], split_k.splits), cluster_splits),
+        multicast=_multicast(schedule, config),
         second_k_blocks=k_blocks[-1],
         overlaps_previous=overlaps,
-        main_loop=_main_loop(problem, config),
+        holds_next_back=looks_ahead and not next_starts_beside(builder, problem),
+        main_loop=TrimmedLoop(schedule.width) if schedule.width else _main_loop(problem, config),
         sizes=Sizes(problem.m, problem.n),
         scheduler=ConditionalParams(order, address_of(condition)) if condition else order,
         epilogue=epilogue_params(traits.epilogue, problem, partials, square=max(tile)),
@@ -124,11 +142,23 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     add_finishes(builder, problem, config.part, partials)
 
 
+def _multicast(schedule: Schedule, config: WgmmaConfig) -> MulticastParams:
+    size, down = schedule.multicast.size, schedule.multicast.b_sharers
+    return MulticastParams(size - 1, down - 1, size - down, (schedule.width or config.tile_n) // down)
+
+
 def _last_wave(
     builder: PlanBuilder, wave: SharedWave, order: Struct, tiles: int, config: WgmmaConfig
 ) -> LastWaveParams:
     sums = address_of(builder.reserve(config.method.accumulator_type, wave.partial_sums, (0, 0, 0, 1)))
     return LastWaveParams(order, tiles - wave.tiles, Divisor.of(wave.tiles), wave.pieces, wave.piece_blocks, sums)
+
+
+def _blocks_ahead(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> int:
+    """Of a single wave. Such a launch also holds the next back, whose own look ahead then comes when memory is free."""
+    if max(operand_bytes(problem)) < _WORTH_LOOKING_AHEAD or problem.groups:
+        return 0
+    return min(max(tile_blocks(problem, schedule, config) // 6, _BLOCKS_AHEAD[0]), _BLOCKS_AHEAD[1])
 
 
 def _enough_stages(config: WgmmaConfig) -> int:
@@ -147,6 +177,8 @@ def _kernel(
 
 def _notes(problem: Problem, schedule: Schedule, config: WgmmaConfig, stages: int) -> Iterator[str]:
     yield from (str(problem), f"tile {schedule.tiling}", f"{stages} stages")
+    if schedule.width:
+        yield f"trimmed to {schedule.width} columns"
     if problem.results:
         yield f"{' and '.join(way.name.lower() for way in Store if way in config.stores)} stores"
     if config.products.count > 1:
@@ -158,13 +190,10 @@ def _notes(problem: Problem, schedule: Schedule, config: WgmmaConfig, stages: in
     if schedule.split_k.splits > 1:
         yield str(schedule.split_k)
     if schedule.multicast is not Multicast.NONE:
-        yield f"multicast of {schedule.multicast.value}"
+        yield f"multicast of {schedule.multicast}"
 
 
-def _tensor_maps(
-    problem: Problem, config: WgmmaConfig, box_rows: tuple[int, int], epilogue: Epilogue
-) -> tuple[Maps, Maps, Maps]:
-    """Of A, of B, and of the results and fetched inputs."""
+def _operand_maps(problem: Problem, config: WgmmaConfig, box_rows: tuple[int, int]) -> tuple[Maps, Maps]:
     problem = head_by_head(problem)
 
     def operand_map(side: int, product: Operands) -> TensorMap | None:
@@ -178,37 +207,48 @@ def _tensor_maps(
         whole = _operand_map(operand, problem.operand_batch, rows, depth, box_rows[side], k_major)
         return _in_windows(whole) if problem.ragged is Ragged.DEPTH else whole
 
-    stored = [out if way is Store.TMA else None for out, way in zip(problem.results, config.stores, strict=True)]
-    panelled = stored + fetched(problem, epilogue)
     return (
         [operand_map(0, product) for product in problem.products[: config.a_arrays]],
         [operand_map(1, product) for product in problem.products],
-        [_panel_map(problem, tensor, config.heads.piece) if tensor else None for tensor in panelled] or [None],
     )
+
+
+def _epilogue_maps(problem: Problem, schedule: Schedule, config: WgmmaConfig, epilogue: Epilogue) -> Maps:
+    """Of the results and fetched inputs."""
+    problem = head_by_head(problem)
+    if schedule.width:
+        upright, heights = problem.transposed(), (PANEL_COLUMNS, (schedule.width - 1) % PANEL_COLUMNS + 1)
+        return [_panel_map(upright, result, GROUP_ROWS, rows) for result in upright.results for rows in heights]
+    stored = [out if way is Store.TMA else None for out, way in zip(problem.results, config.stores, strict=True)]
+    panelled = stored + fetched(problem, epilogue)
+    return [tensor and _panel_map(problem, tensor, config.heads.piece, PANEL_ROWS) for tensor in panelled] or [None]
 
 
 def _loaders(
     problem: Problem, schedule: Schedule, config: WgmmaConfig, box_rows: tuple[int, int], one_wave: bool
 ) -> tuple[Struct, Struct]:
-    sizes = operand_bytes(problem)
+    sizes, ranks = operand_bytes(problem), _multicast(schedule, config)
 
-    def loader(side: int, operand: Multicast) -> Struct:
+    def loader(side: int, sharers: int, tile_rows: int) -> Struct:
         if side == problem.gathered_side:
             return _gathering_loader(problem)
         products = problem.products * (2 if len(problem.products) == 1 else 1)
         tensors = ((product.a, product.b)[side] for product in products)
         params = TmaLoaderParams(
-            multicast=schedule.multicast is operand,
-            # When all tiles run at once, each part of an operand is needed for one moment only.
-            evict_first=one_wave and sizes[side] > _STAYS_IN_L2,
             moves=[Batch(tensor.strides[0] != 0, tensor.strides[1] != 0) for tensor in tensors],
             box_rows=Divisor.of(box_rows[side]),
+            tile_rows=tile_rows,
+            sharers=sharers,
+            receivers=sum(1 << rank for rank in range(sharers + 1) if not rank & ~sharers),
+            # When all tiles run at once, each part of an operand is needed for one moment only.
+            evict_first=one_wave and sizes[side] > _STAYS_IN_L2,
+            blocks_ahead=_blocks_ahead(problem, schedule, config) if one_wave else 0,
         )
         if config.method.codings[side]:
             return CodedLoaderParams(params, _codings(problem, side))
         return JoinedLoaderParams(params, problem.k_blocks) if problem.joined else params
 
-    return loader(0, Multicast.A), loader(1, Multicast.B)
+    return loader(0, ranks.across, config.tiling.m), loader(1, ranks.down, schedule.width or b_array_rows(config))
 
 
 def _gathering_loader(problem: Problem) -> Struct:
@@ -278,48 +318,38 @@ def b_array_rows(config: WgmmaConfig) -> int:
 
 def boxes(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> tuple[int, int]:
     """The rows of a TMA box of A, and of B."""
-    return a_box(problem, config, schedule.sharers(Multicast.A)), b_box(problem, config, schedule.sharers(Multicast.B))
+    return _a_box(problem, config), _b_box(problem, schedule.width or b_array_rows(config), config)
 
 
-def a_box(problem: Problem, config: WgmmaConfig, sharers: int) -> int:
+def _a_box(problem: Problem, config: WgmmaConfig) -> int:
     if not config.a_k_major:
         return slab_length(config.tiling.m, config.method.a)
-    return _box_rows(problem.m, config.tiling.m, sharers)
+    return _box_rows(problem.m, config.tiling.m)
 
 
-def b_box(problem: Problem, config: WgmmaConfig, sharers: int) -> int:
+def _b_box(problem: Problem, tile_rows: int, config: WgmmaConfig) -> int:
     if not config.b_k_major:
         return slab_length(config.loop_n, config.method.b)
-    if config.products is Products.STACKED:  # a cluster can multicast the two arrays by taking one each
-        sharers = 1
-    rows = b_array_rows(config)
     if problem.head_columns:
-        return math.gcd(problem.head_columns * problem.spread, rows // sharers)
-    return _box_rows(problem.b_rows, rows, sharers)
+        return math.gcd(problem.head_columns * problem.spread, tile_rows)
+    return _box_rows(problem.b_rows, tile_rows)
 
 
-def _box_rows(rows: int, tile_rows: int, sharers: int) -> int:
+def _box_rows(rows: int, tile_rows: int) -> int:
     """Large boxes are quicker to issue, and small ones overhang the matrix less."""
-    if rows <= tile_rows and sharers == 1:
-        return rows
-    return _quickest_box(min(rows, tile_rows), rows % tile_rows, tile_rows, sharers)
+    return rows if rows <= tile_rows else _quickest_box(rows % tile_rows, tile_rows)
 
 
 @lru_cache(maxsize=4096)
-def _quickest_box(first_rows: int, last_rows: int, tile_rows: int, sharers: int) -> int:
-    """For the rows that exist in the first tile, and in a last one that overhangs."""
+def _quickest_box(last_rows: int, tile_rows: int) -> int:
+    """For whole tiles, and for a last one of which only so many rows exist."""
 
-    def slowest_tile(box: int) -> float:
-        def clocks(covered: int) -> float:
-            count = ceil_div(covered, box)
-            own = ceil_div(count, sharers)
-            return own * (_BOX_CLOCKS + _ROW_CLOCKS * box) + (_OUTSIDE_ROW_CLOCKS - _ROW_CLOCKS) * (
-                count * box - covered
-            )
+    def clocks(box: int, rows: int) -> float:
+        count = ceil_div(rows, box)
+        return count * _BOX_CLOCKS + rows * _ROW_CLOCKS + (count * box - rows) * _OUTSIDE_ROW_CLOCKS
 
-        return max(clocks(first_rows), clocks(last_rows))
-
-    return min((box for box in range(tile_rows, 0, -8) if tile_rows % box == 0), key=slowest_tile)
+    dividing = (box for box in range(tile_rows, 0, -8) if tile_rows % box == 0)
+    return min(dividing, key=lambda box: max(clocks(box, tile_rows), clocks(box, last_rows)))
 
 
 def _operand_map(operand: Tensor, batch: tuple[int, int], rows: int, depth: int, box: int, k_major: bool) -> TensorMap:
@@ -335,6 +365,6 @@ def _in_windows(whole: TensorMap) -> TensorMap:
     return replace(whole, sizes=(rows, whole.box[1], depth, outer), strides=(pitch, pitch, outer_stride))
 
 
-def _panel_map(problem: Problem, tensor: Tensor, piece: int) -> TensorMap:
+def _panel_map(problem: Problem, tensor: Tensor, piece: int, rows: int) -> TensorMap:
     columns = problem.n + -problem.n % (VECTOR_BYTES // tensor.dtype.size)  # more only for a result that is padded
-    return TensorMap.of(tensor, problem.batch, problem.m, columns, (slab_length(piece, tensor.dtype), PANEL_ROWS))
+    return TensorMap.of(tensor, problem.batch, problem.m, columns, (slab_length(piece, tensor.dtype), rows))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import lru_cache
 from typing import NamedTuple
@@ -33,15 +33,42 @@ from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
 _WANTED_STAGES = 4  # with fewer, the main loop waits for memory
+_LARGE_CLUSTER_SHARE = 0.91  # of the SMs: a cluster must fit one GPC, and their sizes differ
 _STORES_IN_FLIGHT = 2  # of each result: one panel is filled while the last one leaves
 
 
 class Multicast(Enum):
-    """The operand that a cluster of two blocks loads once for both."""
+    """The blocks of a cluster that each load of A serves, whose tiles lie side by side, and the same for B."""
 
-    NONE = "none"
-    A = "A"  # their tiles lie side by side
-    B = "B"  # one above the other
+    NONE = 1, 1
+    A = 2, 1
+    B = 1, 2
+    A_AND_B = 2, 2
+    A4 = 4, 1
+    B4 = 1, 4
+    A4_AND_B = 4, 2
+    A_AND_B4 = 2, 4
+
+    def __init__(self, a_sharers: int, b_sharers: int) -> None:
+        self.a_sharers, self.b_sharers, self.size = a_sharers, b_sharers, a_sharers * b_sharers
+
+    def __str__(self) -> str:
+        sharers = zip("AB", self.value, strict=True)
+        return " and ".join(name + f" to {count}" * (count > 2) for name, count in sharers if count > 1) or "none"
+
+
+def resident_clusters(size: int, target: Target) -> int:
+    return max(1, int(target.sms * (_LARGE_CLUSTER_SHARE if size > 2 else 1)) // size)
+
+
+class Binary(NamedTuple):
+    """What needs a kernel of its own. The rest of a schedule is made at launch."""
+
+    tiling: Tiling
+    swap: bool = False
+    through_workspace: bool = False
+    is_trimmed: bool = False
+    shares_last_wave: bool = False
 
 
 class Schedule(NamedTuple):
@@ -52,23 +79,22 @@ class Schedule(NamedTuple):
     stages: int | None = None
     triangular: bool = False
     shares_last_wave: bool = False  # wherever that gains: see last_wave.py
+    width: int = 0  # of a trimmed tile: see trimming.py
+
+    @property
+    def binary(self) -> Binary:
+        return Binary(self.tiling, self.swap, self.split_k.through_workspace, self.width > 0, self.shares_last_wave)
 
     @property
     def cluster_size(self) -> int:
-        if self.split_k.in_cluster:
-            return self.split_k.splits
-        return 1 if self.multicast is Multicast.NONE else 2
-
-    def sharers(self, operand: Multicast) -> int:
-        """The blocks that each load of this operand serves."""
-        return 2 if self.multicast is operand else 1
+        return self.split_k.splits if self.split_k.in_cluster else self.multicast.size
 
     def resident_clusters(self, target: Target) -> int:
-        return max(1, target.sms // self.cluster_size)
+        return resident_clusters(self.cluster_size, target)
 
     def cluster_tile(self, config: WgmmaConfig) -> tuple[int, int]:
         """The part of the result that a cluster covers."""
-        return self.tiling.m * self.sharers(Multicast.B), config.tile_n * self.sharers(Multicast.A)
+        return self.tiling.m * self.multicast.b_sharers, (self.width or config.tile_n) * self.multicast.a_sharers
 
 
 @dataclass(frozen=True)
@@ -102,6 +128,9 @@ class Traits:
         grouping = problem.ragged, problem.gathered_side
         sharing = rows_sharing_scales(problem.operands(1)) if all(problem.method.codings) else 1
         return Traits(problem.method, *majors(problem), products, stores, epilogue, terms, heads, *grouping, sharing)
+
+    def trimmed(self) -> Traits:
+        return replace(self, stores=(Store.TRANSPOSED,) * len(self.stores))
 
     def config(self, tiling: Tiling, target: Target, stages: int | None = None) -> WgmmaConfig:
         return _config(self, tiling, target.shared_bytes, stages)
@@ -140,7 +169,7 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
     result_bytes = max((output.dtype.size for output in panelled), default=0)
 
     most_stores = min(_STORES_IN_FLIGHT, tiling.panels(products)) * ways.count(Store.TMA) + (Store.ROWS in ways)
-    store_slots = range(most_stores, 0, -1) or [0]
+    store_slots = [_STORES_IN_FLIGHT] if Store.TRANSPOSED in ways else range(most_stores, 0, -1) or [0]
     most_fetches = min(MAX_FETCH_SLOTS, tiling.fetches(products, traits.heads))
     fetch_slots = range(most_fetches, 0, -1) if epilogue.fetched_bytes else [0]
     configs = [

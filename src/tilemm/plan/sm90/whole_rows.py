@@ -12,7 +12,8 @@ from tilemm.plan.ladder import SMALL_TILE, tile_count
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.operands import prepared
 from tilemm.plan.problem import Problem
-from tilemm.plan.sm90.candidates import candidates, spare_registers
+from tilemm.plan.sm90.candidates import candidates
+from tilemm.plan.sm90.limits import spare_registers
 from tilemm.plan.target import Target
 
 _SHORT_DEPTH = 1024  # up to which splitting K, as it then cannot, would gain less than the two launches cost

@@ -39,6 +39,7 @@ const char* launch(const Launch& what);
 // threads.cpp
 void sync_block(Site site);
 void sync_first_threads(u32 count, Site site);
+void sync_warpgroup(u32 group, Site site);
 void sync_cluster(Site site);
 u32 shuffle(u32 value, u32 from_lane, Site site);
 u32 ballot(bool vote, Site site);
@@ -85,7 +86,7 @@ struct Wgmma {
   const u32* a_registers;  // in place of its descriptor
 };
 void load_matrices(u32* registers, const void* row, bool transpose, Site site);
-void store_matrices(void* row, const u32* registers, Site site);
+void store_matrices(void* row, const u32* registers, bool transpose, Site site);
 void mma(Mma instruction, Site site);
 void wgmma_fence(Site site);
 void wgmma(Wgmma instruction, Site site);

@@ -61,6 +61,7 @@ inline u32 warp_index(TM_HERE) { return emu::shuffle(thread_index() / kWarpSize,
 inline void sync_warp(TM_HERE) { emu::shuffle(0, 0, site); }
 inline void sync_block(TM_HERE) { emu::sync_block(site); }
 template <int Count> void sync_first_threads(TM_HERE) { emu::sync_first_threads(Count, site); }
+inline void sync_warpgroup(u32 group, TM_HERE) { emu::sync_warpgroup(group, site); }
 inline void wait_for_previous_kernel() { emu::self->may_touch_global = true; }
 inline void overlap_previous_kernel() { emu::self->may_touch_global = true; }
 inline void allow_next_kernel() {}
@@ -141,7 +142,8 @@ inline float sqrt_approx(float x) { return sqrt(x); }
 
 template <bool Transpose>
 void load_matrices(u32 (&r)[4], const void* row, TM_HERE) { emu::load_matrices(r, row, Transpose, site); }
-inline void store_matrices(void* row, const u32 (&r)[4], TM_HERE) { emu::store_matrices(row, r, site); }
+template <bool Transpose>
+void store_matrices(void* row, const u32 (&r)[4], TM_HERE) { emu::store_matrices(row, r, Transpose, site); }
 template <class A, class B, class Accumulator>
 void mma(Accumulator* d, const u32 (&a)[4], u32 b0, u32 b1, TM_HERE) {
   emu::mma({d, {a[0], a[1], a[2], a[3]}, {b0, b1}, kType<A>, kType<B>, 16, 32}, site);

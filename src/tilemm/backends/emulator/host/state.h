@@ -50,7 +50,7 @@ struct BarrierState { u32 arrivals, pending, phase; i64 bytes; };
 struct Block {
   u8* shared;
   u32 live;
-  Meeting meeting, of_first_threads;
+  Meeting meeting, of_first_threads, of_warpgroups[8];
   std::vector<Warp> warps;
   std::map<const void*, BarrierState> barriers;
   int loads_in_flight = 0;

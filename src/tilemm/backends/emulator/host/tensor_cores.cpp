@@ -21,12 +21,14 @@ void load_matrices(u32* registers, const void* row, bool transpose, Site site) {
   });
 }
 
-void store_matrices(void* row, const u32* registers, Site site) {
-  struct { const u32* registers; Vector128 row; } offer{registers, {}};
-  as_warp(offer, site, [](auto of) {
+void store_matrices(void* row, const u32* registers, bool transpose, Site site) {
+  struct { const u32* registers; Vector<u16, 8> row; } offer{registers, {}};
+  as_warp(offer, site, [&](auto of) {
     for (int lane = 0; lane < kWarpSize; ++lane)
-      for (int matrix = 0; matrix < 4; ++matrix)
-        of(8 * matrix + lane / 4).row.at[lane % 4] = of(lane).registers[matrix];
+      for (int i = 0; i < 8; ++i) {
+        const int matrix = i / 2, r = lane / 4, c = lane % 4 * 2 + i % 2;
+        of(8 * matrix + (transpose ? c : r)).row.at[transpose ? r : c] = u16(of(lane).registers[matrix] >> 16 * (i % 2));
+      }
   });
   store_shared(row, &offer.row, sizeof(Vector128), sizeof(Vector128), site);
 }

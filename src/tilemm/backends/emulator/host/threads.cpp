@@ -16,6 +16,7 @@ static void meet(Meeting& meeting, u32 expected, Site site) {
 
 void sync_block(Site site) { meet(me().home->meeting, me().home->live, site); }
 void sync_first_threads(u32 count, Site site) { meet(me().home->of_first_threads, count, site); }
+void sync_warpgroup(u32 group, Site site) { meet(me().home->of_warpgroups[group], 4 * kWarpSize, site); }
 void sync_cluster(Site site) { meet(cluster.meeting, cluster.live, site); }
 
 // Block and cluster barriers do not wait for threads that have exited.

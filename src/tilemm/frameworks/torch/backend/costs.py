@@ -35,13 +35,11 @@ from tilemm.plan.target import Target
 from tilemm.plan.tensors import Layout
 from tilemm.runtime.lowered import Lowered
 
-# cuBLAS is level with our bare product, but it splits K evenly where our last wave leaves SMs idle.
-_CUBLAS_OVER_OURS = 0.99
+_CUBLAS_OVER_OURS = 0.99  # of the bare product's time, where that is long
 _CUBLAS_LAUNCH = 0.6  # ours overlaps the kernel before it. In suite `plain`, short products gain so much or more.
-_FLOPS_AN_SM_MICROSECOND = 7.0e6  # of 16-bit operands, at the clock for which the cost model was fitted
+_FLOPS_AN_SM_MICROSECOND = 7.0e6  # of 16-bit operands
 _LEAST_GAIN = 0.01  # of Inductor's time. The cost model cannot tell a smaller one from a loss.
 _CONCATENATING_SLOWDOWN = 2.0  # of a kernel of Inductor's, whose loads are then masked, as in a rotary embedding
-_CUBLAS_START = 4.0
 _UNALIGNED_SLOWDOWN = 3.0  # it is 4 to 7 in suite `unaligned`, since cuBLAS then does without wgmma
 
 
@@ -124,8 +122,7 @@ def _cublas(a: Layout, b: Layout, target: Target, options: Options) -> float | N
         return None
     flops = 2 * math.prod(a.shape) * b.shape[-1]
     computing = flops * a.dtype.size / 2 / (_FLOPS_AN_SM_MICROSECOND * target.sms)
-    moving = sum(math.prod(one.shape) * one.dtype.size for one in lowered.layouts) / BYTES_A_MICROSECOND
-    aligned = min(_CUBLAS_OVER_OURS * bare + _CUBLAS_LAUNCH, max(computing, moving) + _CUBLAS_START)
+    aligned = _CUBLAS_OVER_OURS * bare + _CUBLAS_LAUNCH
     is_aligned = all(max(one.byte_strides[-2:]) % VECTOR_BYTES == 0 for one in lowered.layouts)
     return aligned if is_aligned else max(aligned, _UNALIGNED_SLOWDOWN * computing)
 

@@ -13,6 +13,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config, inductor_prims, list_mode_options
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import is_mutation_op
+from torch._inductor.utils import fresh_cache
 from torch.fx import Graph, Node
 
 SEEDS, SEED, RANDOM = inductor_prims.seeds, inductor_prims.lookup_seed, inductor_prims.random
@@ -117,6 +118,11 @@ def rehearse_with_inductor(
     with autograd_config.patch(force_non_lazy_backward_lowering=True, enable_autograd_cache=False):
         inductor = registry.lookup_backend("inductor")
         return inductor(module, examples, config_patches=settings, inner_compile=instead_of_compiling)
+
+
+def with_empty_caches(folder: str) -> Any:
+    """A context in which Inductor and Triton find nothing that was compiled before."""
+    return fresh_cache(dir=folder, delete=False)
 
 
 def reset_cuda_graphs() -> None:

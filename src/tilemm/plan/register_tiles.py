@@ -1,0 +1,90 @@
+"""Chooses the register kernel's tile, and into how many splits it cuts K."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilemm.kernels.epilogue.generator import Role
+from tilemm.kernels.kernel import WARP_SIZE, ceil_div
+from tilemm.plan.epilogues import epilogue_for
+from tilemm.plan.groups import evenly_grouped
+from tilemm.plan.operands import pointer_operands
+from tilemm.plan.problem import Problem
+from tilemm.plan.split_k import most_splits
+from tilemm.plan.target import Target
+from tilemm.plan.tensors import RUN
+
+SPLIT_UNIT = 16  # of k
+_LEAN_INPUTS = 4  # registers for the epilogue's inputs. With more, a thread cannot keep to 128.
+_FULL_WARPS = 8  # that keep an SM busy
+# In the time of one multiplication on each of an SM's lanes.
+_A_TILE, _SECOND_LAUNCH, _A_PARTIAL_SUM = 16, 2500, 0.0025  # the first is for each of its elements
+_LANES = 128
+
+
+class RegisterTile(NamedTuple):
+    rows: int
+    columns: int
+    thread_columns: int
+    efficiency: float  # the share of the lanes' time that goes to multiplying, on an H100
+
+    @property
+    def warps(self) -> int:
+        return self.rows * self.columns // (8 * self.thread_columns * WARP_SIZE)
+
+
+_LARGEST, _WIDE_THREADS = RegisterTile(256, 128, 16, 0.795), RegisterTile(128, 128, 16, 0.78)
+_TILES = RegisterTile(128, 128, 8, 0.765), RegisterTile(64, 64, 8, 0.68), RegisterTile(32, 64, 8, 0.55)
+
+
+def is_light(problem: Problem) -> bool:
+    """Whether its epilogue leaves the registers to the main loop."""
+    epilogue = epilogue_for(problem, width=RUN)
+    is_plain = epilogue.products == 1 and not epilogue.reductions and not epilogue.outlined
+    return is_plain and epilogue.registers(*Role) <= _LEAN_INPUTS
+
+
+def best_tile(problem: Problem, target: Target) -> RegisterTile:
+    """For a problem that is split already, if it is to be."""
+    tiles = _tiles(problem, problem.split_k.splits > 1)
+    return min(tiles, key=lambda tile: _multiplying(problem, target, tile, problem.split_k.length or problem.k, 1))
+
+
+def best_splits(problem: Problem, target: Target) -> int:
+    most = min(most_splits(problem), problem.k // (2 * SPLIT_UNIT))
+    times: dict[tuple[int, RegisterTile], int] = {}
+    for tile in _tiles(problem, is_split=True):
+        blocks = _blocks(problem, tile)
+        filling = (min(most, target.sms * warps // (tile.warps * blocks)) for warps in (4, 8, 16))
+        times |= {(splits, tile): ceil_div(problem.k, splits) for splits in filling if splits > 1}
+    times[1, best_tile(problem, target)] = problem.k
+    return min(times, key=lambda way: _time(problem, target, way[1], times[way], way[0]))[0]
+
+
+def _tiles(problem: Problem, is_split: bool) -> tuple[RegisterTile, ...]:
+    """The first launch of a split has no epilogue."""
+    operands = pointer_operands(problem)
+    is_lean = problem.formula.accumulator_types[0].size == 4 and all(operand.wide for operand in operands)
+    if not (is_lean and (is_split or is_light(problem))) or problem.pairing or problem.groups:
+        return _TILES
+    gains_from_size = not is_split and all(operand.k_major for operand in operands)
+    return (*[_LARGEST] * gains_from_size, _WIDE_THREADS, *_TILES)
+
+
+def _blocks(problem: Problem, tile: RegisterTile) -> int:
+    problem = evenly_grouped(problem)
+    count = problem.batches * ceil_div(problem.m, tile.rows) * ceil_div(problem.b_rows, tile.columns)
+    return ceil_div(count, 2 if problem.mirrors else 1)
+
+
+def _multiplying(problem: Problem, target: Target, tile: RegisterTile, depth: int, splits: int) -> float:
+    an_sm = ceil_div(_blocks(problem, tile) * splits, target.sms)
+    if tile.rows == 128 and max(splits, problem.split_k.splits) > 1:
+        an_sm = max(an_sm, 2)  # the SMs that the adding launch leaves first take two blocks each
+    busy = min(1, (an_sm * tile.warps / _FULL_WARPS) ** 0.6)
+    return float(an_sm * tile.rows * tile.columns * (depth + _A_TILE) / (_LANES * tile.efficiency * busy))
+
+
+def _time(problem: Problem, target: Target, tile: RegisterTile, depth: int, splits: int) -> float:
+    adding = _SECOND_LAUNCH + _A_PARTIAL_SUM * splits * problem.batches * problem.m * problem.n
+    return _multiplying(problem, target, tile, depth, splits) + adding * (splits > 1)

@@ -1,0 +1,68 @@
+"""Lists the ways in which blocks can work together on a tiling: by multicast, or by splitting K."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilemm.fusion.chain import Ragged
+from tilemm.kernels.kernel import ceil_div
+from tilemm.kernels.sm90.config import WgmmaConfig
+from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
+from tilemm.plan.sm90.launches import operand_bytes
+from tilemm.plan.sm90.schedules import Multicast, resident_clusters
+from tilemm.plan.target import Target
+
+_LEAST_K_BLOCKS_IN_CLUSTER, _LEAST_K_BLOCKS_IN_WORKSPACE = 2, 4  # of one split, to pay for adding it
+_LEAST_FILLED = 0.5  # of the device. With fewer blocks L2 is no limit, and large clusters gain nothing.
+
+
+def clusters(
+    problem: Problem,
+    config: WgmmaConfig,
+    target: Target,
+    workspace_splits: int,
+    cluster_splits: Sequence[SplitK],
+    allowed: Sequence[Multicast],
+) -> list[tuple[Multicast, SplitK]]:
+    """`workspace_splits` is the most that fit, or 0 if the problem does not go through the workspace."""
+    tiling = config.tiling
+    down, across = ceil_div(problem.m, tiling.m), ceil_div(problem.n, config.tile_n)
+    multicasts = [Multicast.NONE]
+    is_square = problem.mirrors and tiling.m == config.tile_n  # either would do, and A is a little faster
+    if down > 1 and config.gathered_side != 1 and not is_square:
+        multicasts.append(Multicast.B)
+    if across > 1 and config.gathered_side != 0:
+        multicasts.append(Multicast.A)
+    if config.method.decodes:  # the codes are small, and ragged columns have no neighbours
+        multicasts = multicasts[: 2 if Multicast.B in multicasts and config.ragged is Ragged.NONE else 1]
+    k_blocks = min(ceil_div(product.k, config.block_k) for product in problem.products)
+    share = 0.5 + 0.5 / max(down, across) if problem.mirrors else 1
+    room = target.sms / (problem.batches * down * across * share)  # how many splits would run at once
+
+    is_a_long_triangle = problem.mirrors and operand_bytes(problem)[0] > target.l2_bytes
+    if (config.method.planes > 1 or is_a_long_triangle) and room < 2 and len(multicasts) > 1:
+        # L2 is the limit for these.
+        multicasts.remove(Multicast.NONE)
+    multicasts = [multicast for multicast in multicasts if multicast in allowed] or multicasts[:1]
+
+    if workspace_splits:
+        splits = min(int(room), k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
+        return [(multicast, SplitK(splits)) for multicast in multicasts] if splits > 1 and not tiling.ping_pong else []
+    if config.ragged is Ragged.NONE and not (problem.is_coded or problem.mirrors or tiling.ping_pong):
+        tile_sizes = tiling.m, config.tile_n
+        multicasts += [one for one in allowed if one.size > 2 and suits_multicast(one, problem, tile_sizes, target)]
+    found = [(multicast, NO_SPLIT) for multicast in multicasts]
+    for split_k in cluster_splits:
+        splits = split_k.splits
+        if target.sms <= room * resident_clusters(splits, target) and splits <= k_blocks // _LEAST_K_BLOCKS_IN_CLUSTER:
+            found.append((Multicast.NONE, split_k))
+    return found
+
+
+def suits_multicast(multicast: Multicast, problem: Problem, tile: tuple[int, int], target: Target) -> bool:
+    """Large clusters leave some SMs unused, and so serve only where all of them run at once."""
+    down, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
+    if 4 * down < 3 * multicast.b_sharers or 4 * across < 3 * multicast.a_sharers:
+        return False
+    clusters = problem.batches * ceil_div(down, multicast.b_sharers) * ceil_div(across, multicast.a_sharers)
+    return multicast.size <= 2 or _LEAST_FILLED < clusters / resident_clusters(multicast.size, target) <= 1

@@ -1,0 +1,80 @@
+"""The few kernels that serve a problem at every M up to 4096. The weights stay, while M changes at each call."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from operator import itemgetter
+
+import numpy as np
+
+from tilemm.errors import OptionError
+from tilemm.kernels.kernel import VECTOR_BYTES
+from tilemm.options import Config
+from tilemm.plan.problem import Operands, Problem
+from tilemm.plan.sm90 import cost
+from tilemm.plan.sm90.candidates import Candidate, Shortlist, candidates
+from tilemm.plan.sm90.schedules import Binary
+from tilemm.plan.target import Target
+from tilemm.plan.tensors import Tensor
+from tilemm.plan.triangles import mirrored
+
+MOST_SHARERS = 2  # larger clusters win too rarely for the cost model to tell when, so they are left to tuning
+_KERNELS = 13  # with the one that adds splits, and two at most for M = 1, that makes 16
+_MOST_ROWS = 4096
+_PROBED_ROWS = (8, 16, 32, 56, 88, 128, 184, 256, 344, 512, 600, 808, 1024, 1344, 1696, 2048, 2624, 3328, _MOST_ROWS)
+_ALONE = Shortlist(most_sharers=1)  # multicast would treble the time, and hardly changes the kernels' order
+_CANNOT_RUN = 100.0  # as a slowdown: worse than any real one
+_TIE_SHARPNESS = 8  # so that only the sizes at which a kernel is nearly the best count for it
+
+
+def menu_of(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> frozenset[Binary] | None:
+    """None where any kernel may be chosen."""
+    if not 1 < problem.m <= _MOST_ROWS or pinned.tile or problem.groups or problem.method.decodes or mirrored(problem):
+        return None
+    return _menu(_with_any_m(problem), target, pinned, batch_invariant)
+
+
+@lru_cache(maxsize=256)
+def _menu(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> frozenset[Binary]:
+    slowdowns: dict[Binary, list[float]] = defaultdict(lambda: [_CANNOT_RUN] * len(_PROBED_ROWS))
+    probes: list[tuple[int, Candidate]] = []
+    for column, m in enumerate(_PROBED_ROWS):
+        with suppress(OptionError):  # the pinned stages fit only the tiles of another M
+            probes += [(column, one) for one in candidates(with_m(problem, m), target, pinned, batch_invariant, _ALONE)]
+    times = cost.predict([candidate for _, candidate in probes], target).tolist() if probes else []
+    fastest = {
+        column: time for time, (column, _) in sorted(zip(times, probes, strict=True), key=itemgetter(0), reverse=True)
+    }
+    for time, (column, candidate) in zip(times, probes, strict=True):
+        row = slowdowns[candidate.schedule.binary]
+        row[column] = min(row[column], time / fastest[column])
+    binaries, table = list(slowdowns), np.array(list(slowdowns.values()))
+    while len(binaries) > _KERNELS:  # drop the one that is missed least; of equals, the one that is worst overall
+        best, second = np.sort(table, axis=0)[:2]
+        without_each = np.sum(np.where(table == best, second, best), axis=1)
+        dropped = np.lexsort(((table**-_TIE_SHARPNESS).sum(axis=1), without_each))[0]
+        del binaries[dropped]
+        table = np.delete(table, dropped, axis=0)
+    return frozenset(binaries)
+
+
+def with_m(problem: Problem, m: int) -> Problem:
+    mergings = tuple(merging if merging.reduced[2] else replace(merging, m=m) for merging in problem.mergings)
+    return replace(problem, m=m, mergings=mergings)
+
+
+def _with_any_m(problem: Problem) -> Problem:
+    """The problem without what depends on its M, so that the menu does not depend on which M came first."""
+
+    def plain(tensor: Tensor) -> Tensor:
+        outer, inner, row, column = tensor.strides
+        long = _MOST_ROWS**2
+        column = long + column % VECTOR_BYTES if row == 1 and column > 1 else column
+        outer, inner = (stride and long + stride % VECTOR_BYTES for stride in (outer, inner))
+        return tensor._replace(strides=(outer, inner, row, column))
+
+    products = tuple(Operands(plain(a), b, k) for a, b, k in problem.products)
+    return with_m(problem.with_tensors(plain, products=products), 0)

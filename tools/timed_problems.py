@@ -1,0 +1,127 @@
+"""The problems to which the cost model is fitted, and the file that holds their timings."""
+
+from __future__ import annotations
+
+import json
+import random
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+from tilemm.bench import cases, suites
+from tilemm.bench.cases import Case, Function
+from tilemm.ir.dtypes import ARRAY_TYPES, BFLOAT16, E4M3, FLOAT32, INT8, INT32
+from tilemm.options import Config, Options
+from tilemm.plan import planner
+from tilemm.plan.problem import Problem
+from tilemm.plan.sm90 import ranking
+from tilemm.plan.sm90.schedules import Multicast, Schedule
+from tilemm.plan.target import Target
+
+VERSION, HOPPER = 1, Config("wgmma")
+_GATED = Function("(a @ b) * sigmoid(gate)", (("gate", "mn"),))
+EPILOGUES = (
+    suites.TANH_GELU,
+    suites.ERF_GELU,
+    suites.RESIDUAL,
+    suites.RBF,
+    _GATED,
+    Function("logsumexp(a @ b, axis=-1)"),
+)
+_FUNCTIONS = {function.name: function for function in (cases.PLAIN, *EPILOGUES)}
+_TYPES = (INT8, "ieee"), (E4M3, "ieee"), (FLOAT32, "tf32"), (FLOAT32, "split"), (INT32, "ieee")
+_LONGEST = 1.5e12  # floating-point operations. Longer problems teach no more.
+
+
+def _random_cases(seed: int, count: int, vary: Callable[[random.Random, Case], Case], large: bool) -> list[Case]:
+    """Sizes are log-uniform. Few of those are as large as a model's layers, so large ones are drawn apart."""
+    rng = random.Random(seed)
+
+    def size(low: int, high: int) -> int:
+        step, value = rng.choice([16, 64, 128, 256]), low * (high / low) ** rng.random()
+        return round(value / step) * step or max(16, round(value / 16) * 16)
+
+    found: list[Case] = []
+    while len(found) < count:
+        case = vary(rng, Case(size(12, 33000), size(128, 24000), size(96, 33000), BFLOAT16))
+        memory = case.batch * (case.m * case.n + (case.m + case.n) * case.k) * case.dtype.size
+        if memory < 6e8 and (3e10 < case.flops < 5e11 if large else case.flops < 3e10):
+            found.append(case)
+    return found
+
+
+def _in_any_layout(rng: random.Random, case: Case) -> Case:
+    return replace(case, layout=rng.choice(["NT", "NN", "TN", "TN", "TT"]), batch=rng.choice([1] * 10 + [8, 32]))
+
+
+def _with_an_epilogue(rng: random.Random, case: Case) -> Case:
+    return replace(case, function=rng.choice(EPILOGUES))
+
+
+def _in_another_type(rng: random.Random, case: Case) -> Case:
+    dtype, precision = rng.choice(_TYPES)
+    return replace(case, dtype=dtype, precision=precision, k=min(case.k, 2048) if dtype is INT32 else case.k)
+
+
+def _small_and_large(seed: int, count: int, vary: Callable[[random.Random, Case], Case]) -> list[Case]:
+    return [case for large in (False, True) for case in _random_cases(seed, count // 2, vary, large)]
+
+
+SETS: dict[str, Callable[[], list[Case]]] = {
+    "sweeps": lambda: [case for seed in (0, 1) for case in suites.sweep(seed) if case.flops < _LONGEST],
+    "layouts": lambda: _small_and_large(1, 130, _in_any_layout),
+    "epilogues": lambda: _small_and_large(2, 150, _with_an_epilogue),
+    "types": lambda: _small_and_large(3, 80, _in_another_type),
+    "held-out": lambda: _small_and_large(4, 60, _in_any_layout),
+}
+
+
+def problem_of(case: Case, target: Target) -> Problem:
+    """With its operands prepared."""
+    binding, options = case.binding(), Options(kernel=HOPPER, precision=case.precision)
+    with mock.patch.object(ranking, "ranked"), mock.patch.object(planner, "add_wgmma") as add_wgmma:
+        planner.plan(binding.chain, binding.layouts, target, options)
+    return add_wgmma.call_args.args[1]
+
+
+def name_of(schedule: Schedule) -> str:
+    tiling, split_k = schedule.tiling, schedule.split_k
+    words = {
+        f"{tiling.m}x{schedule.width or tiling.n}{'p' * tiling.ping_pong}": True,
+        "trimmed" if schedule.width else "swapped": schedule.swap,
+        "{}x{}".format(*schedule.multicast.value): schedule.multicast is not Multicast.NONE,
+        f"{'cluster' if split_k.in_cluster else 'split'}{split_k.splits}": split_k.splits > 1,
+        "shared": schedule.shares_last_wave,
+    }
+    return " ".join(word for word, applies in words.items() if applies)
+
+
+class Timings(NamedTuple):
+    """Of one problem, in microseconds."""
+
+    case: Case
+    schedules: dict[str, float]
+    cublaslt: float | None = None  # its best, which launched this:
+    launched: str = ""
+
+    def to_json(self) -> str:
+        case = self.case
+        problem = [case.m, case.n, case.k, case.dtype.name, case.layout, case.function.name, case.batch, case.precision]
+        return json.dumps([problem, *self[1:]], separators=(",", ":"))
+
+
+def header(target: Target) -> str:
+    """A file has this line, and then one for each problem."""
+    return json.dumps({"version": VERSION, "target": asdict(target)})
+
+
+def read(path: Path) -> tuple[Target, list[Timings]]:
+    first, *lines = map(json.loads, path.read_text().splitlines())
+    if first["version"] != VERSION:
+        raise ValueError(f"{path} has version {first['version']}, and this tool reads {VERSION}. Use a newer tilemm.")
+    return Target(**first["target"]), [
+        Timings(Case(m, n, k, ARRAY_TYPES[dtype], layout, _FUNCTIONS[function], batch, precision=precision), *times)
+        for (m, n, k, dtype, layout, function, batch, precision), *times in lines
+    ]
