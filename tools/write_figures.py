@@ -125,8 +125,8 @@ def compilers() -> str:
 def planner() -> str:
     losses = list(stored("planner").values())
     return (
-        f"On {len(losses)} other random problems, in all layouts, its choice is **{statistics.mean(losses):.1%}** "
-        f"behind the best schedule on average,\nand {max(losses):.0%} at worst."
+        f"On {len(losses)} other random problems on the H200, in all layouts, its choice is **{statistics.mean(losses):.1%}** "
+        f"behind the best schedule\non average, and {max(losses):.0%} at worst."
     )
 
 

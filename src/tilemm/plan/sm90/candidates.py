@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilemm.errors import OptionError
 from tilemm.fusion.chain import Ragged
+from tilemm.kernels.common.methods import Form
 from tilemm.kernels.sm90.config import (
     GROUP_ROWS,
     PANEL_COLUMNS,
@@ -168,7 +169,8 @@ def _sharing_the_last_wave(listed: list[Candidate], target: Target) -> Iterator[
         schedule, problem, _, config = candidate
         is_large = schedule.tiling.m * schedule.tiling.n >= _LEAST_SHARED_AREA and not schedule.tiling.ping_pong
         is_deep = problem.k >= _LEAST_SHARED_BLOCKS * config.block_k
-        wave = shared_wave(problem, schedule, config, target) if is_large and is_deep else None
+        is_split = config.method.form in (Form.HALVES, Form.BYTES)  # their copies are all the workspace they may take
+        wave = shared_wave(problem, schedule, config, target) if is_large and is_deep and not is_split else None
         if wave and wave.saved_share > _LEAST_SAVED:
             yield candidate._replace(schedule=schedule._replace(shares_last_wave=True))
 
