@@ -117,16 +117,16 @@ def host() -> str:
     return table(["What", "tilemm", "Beside it"], [*warm, *new, *first], labels=3)
 
 
-def compilers() -> str:
-    found = stored("compilers")["microseconds"]
-    return table(["", *next(iter(found.values()))], ([name, *map(time, t.values())] for name, t in found.items()))
+def contenders(name: str) -> str:
+    found = stored(name)["microseconds"]
+    return table(["", *next(iter(found.values()))], ([row, *map(time, t.values())] for row, t in found.items()))
 
 
 def planner() -> str:
     losses = list(stored("planner").values())
     return (
-        f"On {len(losses)} other random problems on the H200, in all layouts, its choice is **{statistics.mean(losses):.1%}** "
-        f"behind the best schedule\non average, and {max(losses):.0%} at worst."
+        f"On {len(losses)} other random problems on the H200, in all layouts, its choice is "
+        f"**{statistics.mean(losses):.1%}** behind the best schedule\non average, and {max(losses):.0%} at worst."
     )
 
 
@@ -212,7 +212,8 @@ FIGURES: dict[str, Callable[[], str]] = {
     **{suite: partial(suite_table, suite, with_mean=True) for suite in ("unaligned", "fused")},
     **{suite: partial(suite_table, suite) for suite in ("plain", "programs", "types", "float32", "types_cpu")},
     **{suite: partial(workloads, suite) for suite in WORKLOAD_SUITES},
-    **{figure.__name__: figure for figure in (ladder, host, compilers, planner, errors, soak, perplexity)},
+    **{figure.__name__: figure for figure in (ladder, host, planner, errors, soak, perplexity)},
+    **{name: partial(contenders, name) for name in ("compilers", "keops")},
     "kinds_of_shape": kinds_of_shape,
     "headlines": readme_headlines,
 }

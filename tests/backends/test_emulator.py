@@ -71,8 +71,8 @@ def test_a_dropped_wait_or_a_wrong_swizzle_shows(plant, kernel, old, new):
     [
         (
             "wgmma",
-            "Shared::arrays * loaded * kRowBytes)",
-            "Shared::arrays * loaded * kRowBytes + 16)",
+            "Shared::arrays * boxes.rows * kRowBytes)",
+            "Shared::arrays * boxes.rows * kRowBytes + 16)",
             r"(?si)deadlock.*pipeline\.cuh:\d+",
         ),
         (

@@ -36,7 +36,7 @@ def test_a_bare_product_is_taken_only_where_it_was_measured_to_gain():
             taken.add(row.shape)
             assert row.microseconds < 0.99 * row.peer_microseconds["eager torch"], row.shape
     assert "1x4096x4096" in taken
-    assert "8192x8192x8192" not in taken
+    assert "nothing after it gains from fusing" in explained(F.linear, (8192, 8192), (8192, 8192))
 
 
 def block(x, w, gain, up):

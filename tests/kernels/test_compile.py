@@ -94,6 +94,11 @@ def test_a_shared_last_wave(tiling):
     assert_clean(plan)
 
 
+@pytest.mark.parametrize("tiling", [Tiling(256, 192, 2), Tiling(192, 192, 3), Tiling(64, 128, 1)], ids=str)
+def test_the_loops_of_a_trimmed_tile_are_not_serialised(tiling):
+    assert check_tiling(tiling, *CALLS["gelu"], lambda schedule: schedule.width)
+
+
 LARGE = blank(4096, 4096)
 
 

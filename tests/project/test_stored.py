@@ -49,12 +49,12 @@ def test_a_size_that_its_buckets_choice_cannot_run_is_tuned_again(recall):
     assert (recall()[1], len(tuning._winners(key))) == ({}, 2)
 
 
-def test_a_shared_last_wave_is_tuned_and_remembered(recall):
-    ((key, schedules),) = recall(1100, 8192)[1].items()
-    assert [schedule.shares_last_wave for schedule in schedules] == [False] * 8 + [True] * 2
-    tuning._remember(key, schedules[-1])
-    text, untuned = recall(1100, 8192)
-    assert ("last wave" in text, "when it was tuned" in text, untuned) == (True, True, {})
+@pytest.mark.parametrize(("field", "words"), [("shares_last_wave", "last wave"), ("width", "trimmed to")])
+def test_a_later_kind_of_schedule_is_tuned_and_remembered(recall, field, words):
+    ((key, schedules),) = recall(1100, 32768)[1].items()
+    tuning._remember(key, next(schedule for schedule in schedules if getattr(schedule, field)))
+    text, untuned = recall(1100, 32768)
+    assert (words in text, "when it was tuned" in text, untuned) == (True, True, {})
 
 
 def test_results_of_version_1_open_whole():

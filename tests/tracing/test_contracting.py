@@ -97,7 +97,7 @@ def test_the_cheapest_pair_comes_first():
     text = tm.fuse(lambda a, b, v: tm.einsum("ij,jk,kl->il", a, b, v), device="emulator").explain(
         blank(512, 512), blank(512, 512), blank(512, 8)
     )
-    assert "512x8x512" in text and "512x512x512" not in text
+    assert ("512x8x512" in text or "8x512x512" in text) and "512x512x512" not in text
 
 
 @pytest.mark.parametrize("spec", ["ij,kj->ik", "ij,ij->i"])

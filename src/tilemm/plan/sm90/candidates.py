@@ -80,6 +80,7 @@ class Shortlist(NamedTuple):
 
     menu: frozenset[Binary] | None = None  # None for every kernel
     most_sharers: int = Multicast.A4_AND_B.size
+    skips_small_tiles: bool = False  # where the problem is large
 
 
 EVERYTHING = Shortlist()
@@ -89,13 +90,12 @@ def candidates(
     problem: Problem, target: Target, pinned: Config, batch_invariant: bool, shortlist: Shortlist = EVERYTHING
 ) -> list[Candidate]:
     """Never empty: a menu that has nothing for it is passed over, and a pinned tile that cannot run is refused."""
-    multicasts = [multicast for multicast in Multicast if multicast.size <= shortlist.most_sharers]
     if menu := shortlist.menu:
         with suppress(OptionError):
-            listed = _listed(problem, target, pinned, batch_invariant, {binary.tiling for binary in menu}, multicasts)
+            listed = _listed(problem, target, pinned, batch_invariant, {binary.tiling for binary in menu}, shortlist)
             if on_menu := [candidate for candidate in listed if candidate.schedule.binary in menu]:
                 return on_menu
-    return _listed(problem, target, pinned, batch_invariant, None, multicasts)
+    return _listed(problem, target, pinned, batch_invariant, None, shortlist)
 
 
 def _listed(
@@ -104,7 +104,7 @@ def _listed(
     pinned: Config,
     batch_invariant: bool,
     wanted: set[Tiling] | None,
-    multicasts: list[Multicast],
+    shortlist: Shortlist,
 ) -> list[Candidate]:
     # A batch-invariant reduction must cut a row into the same parts whatever M is.
     fixed_parts = batch_invariant and bool(problem.mergings)
@@ -125,7 +125,8 @@ def _listed(
 
     # By the registers that they lack, and by whether a search would store every score. Only the best are listed.
     found: dict[tuple[int, bool], list[Candidate]] = {}
-    limit, is_large = None, not pinned.tile and _is_large(evenly_grouped(problem), target)
+    limit, multicasts = None, [multicast for multicast in Multicast if multicast.size <= shortlist.most_sharers]
+    is_large = shortlist.skips_small_tiles and not pinned.tile and _is_large(evenly_grouped(problem), target)
     forms = list(_forms(problem, tilings, may_swap, may_split))
     if not batch_invariant and (triangle := mirrored(problem)):
         forms.append((triangle, False, False, tilings))

@@ -25,7 +25,8 @@ MOST_SHARERS = 2  # larger clusters win too rarely for the cost model to tell wh
 _KERNELS = 13  # with the one that adds splits, and two at most for M = 1, that makes 16
 _MOST_ROWS = 4096
 _PROBED_ROWS = (8, 16, 32, 56, 88, 128, 184, 256, 344, 512, 600, 808, 1024, 1344, 1696, 2048, 2624, 3328, _MOST_ROWS)
-_ALONE = Shortlist(most_sharers=1)  # multicast would treble the time, and hardly changes the kernels' order
+# Multicast would treble the time of the probes, and hardly changes the kernels' order.
+_ALONE = Shortlist(most_sharers=1, skips_small_tiles=True)
 _CANNOT_RUN = 100.0  # as a slowdown: worse than any real one
 _TIE_SHARPNESS = 8  # so that only the sizes at which a kernel is nearly the best count for it
 

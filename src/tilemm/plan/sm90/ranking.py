@@ -32,7 +32,8 @@ class Ranking(Sequence[Schedule]):
 
     def __init__(self, problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> None:
         self._target, self._listed = target, partial(candidates, problem, target, pinned, batch_invariant)
-        on_menu = self._listed(Shortlist(menu_of(problem, target, pinned, batch_invariant), MOST_SHARERS))
+        menu = menu_of(problem, target, pinned, batch_invariant)
+        on_menu = self._listed(Shortlist(menu, MOST_SHARERS, skips_small_tiles=True))
         times = cost.predict(on_menu, target)
         self._first, self.microseconds = on_menu[times.argmin()].schedule, float(times.min())
 
