@@ -1,5 +1,7 @@
 """The suite `models`, with one small layer of each model."""
 
+from contextlib import nullcontext
+
 import pytest
 
 from tilemm.backends import cpu
@@ -27,6 +29,8 @@ def test_each_row_runs_eagerly_and_gives_the_same_again(name):
 
 
 def test_a_model_is_raced_only_if_it_is_right(monkeypatch):
+    monkeypatch.setattr(model_contest, "with_empty_caches", nullcontext)  # or each row compiles Inductor's headers
+
     def row():
         return model_contest.run_model(SMALL["GPT-2, inference"], HostMeter("cpu"), [EAGER], profile=False)
 

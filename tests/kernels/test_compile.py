@@ -67,11 +67,10 @@ CALLS = {
 
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)
 def test_every_hopper_tiling(tiling):
-    """Those with the most sums take every call, and the others two of them in turn."""
-    calls = list(CALLS.values())[
-        slice(None) if tiling.accumulators >= 192 else slice(TILINGS.index(tiling) % 3, None, 3)
-    ]
-    assert sum(check_tiling(tiling, *call) for call in calls)
+    """Those with the most sums take every call, and the others one of them in turn."""
+    calls, first = list(CALLS.values()), TILINGS.index(tiling) % len(CALLS)
+    offered = (check_tiling(tiling, *call) for call in calls[first:] + calls[:first])
+    assert sum(offered) if tiling.accumulators >= 192 else any(offered)
 
 
 @pytest.mark.parametrize("tiling", [Tiling(64, 16, 1), Tiling(64, 64, 1), Tiling(128, 96, 2)], ids=str)

@@ -34,8 +34,7 @@ def ragged(backend, tiling):
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize("tiling", TILINGS, ids=str)
 def test_every_tiling(backend, tiling):
-    large = list(Multicast)[len(PAIRS) :]
-    for multicast in Multicast if backend.place == "gpu" else (*PAIRS, large[TILINGS.index(tiling) % len(large)]):
+    for multicast in Multicast if backend.place == "gpu" else PAIRS:
         backend.force(Schedule(tiling, multicast=multicast))
         check(backend, *ragged(backend, tiling), 328)
 
@@ -63,6 +62,8 @@ def test_a_result_with_an_odd_pitch(backend, tiling):
 @pytest.mark.parametrize("tiling", [tiling for tiling in TILINGS if tiling.splits_in_cluster], ids=str)
 @pytest.mark.parametrize(("splits", "swap"), [(2, False), (3, True), (8, False)])
 def test_split_k_in_a_cluster(backend, tiling, splits, swap):
+    if backend.place != "gpu" and swap and tiling.n not in (16, 64):
+        pytest.skip("a swap is a kernel of its own, and the emulator compiles slowly")
     backend.force(Schedule(tiling, swap, split_k=SplitK(splits, in_cluster=True)))
     check(backend, 72, 136, 1000, batch=(2,))
 

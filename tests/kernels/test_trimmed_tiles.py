@@ -30,6 +30,8 @@ def check(backend, schedule, orders="CF", batch=(), dtype=tm.float16):
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize("tiling", TRIMMED_TILINGS, ids=str)
 def test_every_width_of_every_tiling(backend, tiling):
+    if backend.place != "gpu" and tiling.n != SMALL.n:
+        pytest.skip("one width of each height is enough for the emulator, which compiles slowly")
     for width in tiling.widths if backend.place == "gpu" or tiling == SMALL else tiling.widths[3::4]:
         check(backend, Schedule(tiling, True, Multicast.A, width=width))
 

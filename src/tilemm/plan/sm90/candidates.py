@@ -50,9 +50,8 @@ _UNEVEN_GROUPS = 2  # a large group's size, over the mean
 _SCALE_BLOCK = 128
 _LARGE_AREA = 128 * 128
 _FLAWLESS = 0, False
-_LEAST_SAVED = 0.05  # of the time, for the same. Blocks that start late fall out of step, and share less in L2.
-
 _LEAST_SHARED_AREA, _LEAST_SHARED_BLOCKS = 128 * 128, 32  # of a tile, for sharing a last wave to pay
+_LEAST_SAVED = 0.05  # of the time, for the same. Blocks that start late fall out of step, and share less in L2.
 _LARGE_TRIANGLE = 2048  # rows, which fill the device with tiles of 128
 _INVARIANT_COLUMNS = 128  # the width that the most tilings have
 _PINNED_ROWS, _WIDEST_WGMMA = (64, 128, 192, 256), 256
