@@ -9,7 +9,8 @@ from tilemm.ir.dtypes import FLOAT32, INT32, INT64, Kind
 from tilemm.kernels.common.methods import LINE_BYTES, Form, Lack, Method, method_for
 from tilemm.kernels.kernel import ceil_div
 from tilemm.options import Options
-from tilemm.plan.ladder import SKINNY_ROWS, SMALL_TILE, split_k_for, tile_count
+from tilemm.plan.groups import tile_count
+from tilemm.plan.ladder import SMALL_TILE, split_k_for
 from tilemm.plan.launch import refusal
 from tilemm.plan.problem import Problem
 from tilemm.plan.target import Target
@@ -23,6 +24,7 @@ _TERM_LINE = 0.15  # of an SM's tensor cores, for one line of one term of a 64x6
 _SCALAR_STEP = {FLOAT32: 0.024, INT32: 0.04, INT64: 0.185}  # and of its other units, for one k
 _LONE_STEP = 0.06  # the same, where a block has its SM to itself
 _CROWDED_STEPS = 3  # and how much longer a step takes where split-K puts several blocks there
+_SKINNY_ROWS = 32  # that the register kernel's flattest tile holds, at half the work
 
 _FEW_TILES = 0.25  # for each SM. With fewer, the shared kernel's small tiles use more of the device.
 
@@ -79,7 +81,7 @@ def _splitting_pays(problem: Problem, method: Method, target: Target, options: O
     waves, step = tile_count(problem, SMALL_TILE) / target.sms, _SCALAR_STEP[method.accumulator_type]
     length = split_k_for(problem, "register", target, options).length
     alone = _COPY_LAUNCHES[Form.BYTES] + _CROWDED_STEPS * step * length if length else _LONE_STEP * depth
-    scalar = max(waves * depth * step / (2 if problem.m <= SKINNY_ROWS else 1), alone)
+    scalar = max(waves * depth * step / (2 if problem.m <= _SKINNY_ROWS else 1), alone)
 
     lines = ceil_div(depth * size // method.planes, LINE_BYTES)
     reads = 2 if method.form is Form.HALVES else 1  # the amax is found first

@@ -43,6 +43,11 @@ def order_of_tiles(problem: Problem, tile: tuple[int, int], band: int = 8) -> tu
     return params.GroupedOrder(order, groups, params.Divisor.of(tile[0])), order.count
 
 
+def tile_count(problem: Problem, tile: tuple[int, ...]) -> int:
+    problem = evenly_grouped(problem)
+    return problem.batches * ceil_div(problem.m, tile[0]) * ceil_div(problem.b_rows, tile[1])
+
+
 def tiles_each_way(problem: Problem, tile: tuple[int, int]) -> tuple[int, int]:
     """Of one batch, where there are no groups."""
     m, n = folded_sizes(problem.m, tile) if problem.mirrors else (problem.m, problem.n)

@@ -8,7 +8,8 @@ from tilemm.fusion.formula import Formula, Step
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import Method
 from tilemm.options import Options
-from tilemm.plan.ladder import SMALL_TILE, tile_count
+from tilemm.plan.groups import tile_count
+from tilemm.plan.ladder import SMALL_TILE
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.problem import Problem
 from tilemm.plan.tensors import Layout, Tensor

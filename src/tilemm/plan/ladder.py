@@ -16,7 +16,7 @@ from tilemm.kernels.structs import Struct
 from tilemm.options import Config, Options
 from tilemm.plan.codings import coding_params
 from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
-from tilemm.plan.groups import evenly_grouped, order_of_tiles
+from tilemm.plan.groups import evenly_grouped, order_of_tiles, tile_count
 from tilemm.plan.launch import Launch, PlanBuilder, refusal, shared_memory_limit
 from tilemm.plan.operands import majors, pointer_operands
 from tilemm.plan.parameters import matrix, pack
@@ -30,7 +30,6 @@ from tilemm.plan.triangles import mirrored
 Tile = tuple[int, int, int]
 
 SMALL_TILE = 64, 64, 0  # by which to judge whether a problem fills the device
-SKINNY_ROWS = 32  # up to these, the register kernel takes its flattest tile
 _SPLITTING = "register", "mma"
 _BUSY_BLOCKS = 2  # of mma, that keep an SM busy
 _FEWEST_UNITS = 4  # of k, below which the second launch costs more than split-K saves
@@ -138,11 +137,6 @@ def _with_stages(config: MmaConfig, target: Target, pinned: Config) -> MmaConfig
         return config
     most = (target.shared_bytes - config.table_bytes) // config.stage_bytes
     return replace(config, stages=pinned.stages or max(2, min(_ENOUGH_STAGES, most, max(_FEWEST_STAGES, most // 2))))
-
-
-def tile_count(problem: Problem, tile: Tile) -> int:
-    problem = evenly_grouped(problem)
-    return problem.batches * ceil_div(problem.m, tile[0]) * ceil_div(problem.b_rows, tile[1])
 
 
 def _largest_that_fills(problem: Problem, target: Target, tiles: list[Tile]) -> Tile:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilemm.kernels.epilogue.generator import Role
 from tilemm.kernels.kernel import WARP_SIZE, ceil_div
 from tilemm.plan.epilogues import epilogue_for
-from tilemm.plan.groups import evenly_grouped
+from tilemm.plan.groups import tile_count
 from tilemm.plan.operands import pointer_operands
 from tilemm.plan.problem import Problem
 from tilemm.plan.split_k import most_splits
@@ -52,13 +52,14 @@ def best_tile(problem: Problem, target: Target) -> RegisterTile:
 
 def best_splits(problem: Problem, target: Target) -> int:
     most = min(most_splits(problem), problem.k // (2 * SPLIT_UNIT))
-    times: dict[tuple[int, RegisterTile], int] = {}
+    ways: list[tuple[RegisterTile, int]] = []
     for tile in _tiles(problem, is_split=True):
         blocks = _blocks(problem, tile)
         filling = (min(most, target.sms * warps // (tile.warps * blocks)) for warps in (4, 8, 16))
-        times |= {(splits, tile): ceil_div(problem.k, splits) for splits in filling if splits > 1}
-    times[1, best_tile(problem, target)] = problem.k
-    return min(times, key=lambda way: _time(problem, target, way[1], times[way], way[0]))[0]
+        ways += [(tile, splits) for splits in filling if splits > 1]
+    ways.append((best_tile(problem, target), 1))
+    _, fastest_splits = min(ways, key=lambda way: _time(problem, target, *way))
+    return fastest_splits
 
 
 def _tiles(problem: Problem, is_split: bool) -> tuple[RegisterTile, ...]:
@@ -72,9 +73,7 @@ def _tiles(problem: Problem, is_split: bool) -> tuple[RegisterTile, ...]:
 
 
 def _blocks(problem: Problem, tile: RegisterTile) -> int:
-    problem = evenly_grouped(problem)
-    count = problem.batches * ceil_div(problem.m, tile.rows) * ceil_div(problem.b_rows, tile.columns)
-    return ceil_div(count, 2 if problem.mirrors else 1)
+    return ceil_div(tile_count(problem, (tile.rows, tile.columns)), 2 if problem.mirrors else 1)
 
 
 def _multiplying(problem: Problem, target: Target, tile: RegisterTile, depth: int, splits: int) -> float:
@@ -85,6 +84,6 @@ def _multiplying(problem: Problem, target: Target, tile: RegisterTile, depth: in
     return float(an_sm * tile.rows * tile.columns * (depth + _A_TILE) / (_LANES * tile.efficiency * busy))
 
 
-def _time(problem: Problem, target: Target, tile: RegisterTile, depth: int, splits: int) -> float:
+def _time(problem: Problem, target: Target, tile: RegisterTile, splits: int) -> float:
     adding = _SECOND_LAUNCH + _A_PARTIAL_SUM * splits * problem.batches * problem.m * problem.n
-    return _multiplying(problem, target, tile, depth, splits) + adding * (splits > 1)
+    return _multiplying(problem, target, tile, ceil_div(problem.k, splits), splits) + adding * (splits > 1)

@@ -9,6 +9,7 @@ from tilemm.kernels.simt.config import VECTOR_THREADS, VectorConfig
 from tilemm.options import Config, Options
 from tilemm.plan import ladder
 from tilemm.plan.epilogues import epilogue_for
+from tilemm.plan.groups import tile_count
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.operands import pointer_operands
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
@@ -33,7 +34,7 @@ def suits_vectors(problem: Problem, options: Options) -> bool:
 
 def add_vectors(builder: PlanBuilder, problem: Problem) -> None:
     tile = _tile(_flat(problem))
-    idle = _BLOCKS_AN_SM * builder.target.sms // ladder.tile_count(_flat(problem), tile)
+    idle = _BLOCKS_AN_SM * builder.target.sms // tile_count(_flat(problem), tile)
     splits = min(idle if idle > _BLOCKS_AN_SM else 1, problem.k // tile[2], most_splits(problem))
     length = ceil_div(problem.k, max(1, splits) * RUN) * RUN
     split_k = SplitK(ceil_div(problem.k, length), length=length) if splits > 1 else NO_SPLIT

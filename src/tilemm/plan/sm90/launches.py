@@ -113,17 +113,18 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     cluster_splits = Divisor.of(split_k.splits if split_k.in_cluster else 1)
     box_rows = boxes(problem, schedule, config)
     overlaps = bool(wave) or starts_beside_the_last(builder, problem)
-    looks_ahead = tiles == clusters and not wave and _blocks_ahead(problem, schedule, config) > 0
+    one_wave = tiles == clusters
+    blocks_ahead = _blocks_ahead(problem, schedule, config) if one_wave else 0
     params = WgmmaParams(
         *_operand_maps(problem, config, box_rows),
         _epilogue_maps(problem, schedule, config, traits.epilogue),
-        *_loaders(problem, schedule, config, box_rows, one_wave=tiles == clusters),
+        *_loaders(problem, schedule, config, box_rows, one_wave, blocks_ahead),
         stages=Divisor.of(stages),
         split_k=SplitK(split_k.splits, *divmod(k_blocks[0], split_k.splits), cluster_splits),
         multicast=_multicast(schedule, config),
         second_k_blocks=k_blocks[-1],
         overlaps_previous=overlaps,
-        holds_next_back=looks_ahead and not next_starts_beside(builder, problem),
+        holds_next_back=blocks_ahead > 0 and not wave and not next_starts_beside(builder, problem),
         main_loop=TrimmedLoop(schedule.width) if schedule.width else _main_loop(problem, config),
         sizes=Sizes(problem.m, problem.n),
         scheduler=ConditionalParams(order, address_of(condition)) if condition else order,
@@ -225,7 +226,12 @@ def _epilogue_maps(problem: Problem, schedule: Schedule, config: WgmmaConfig, ep
 
 
 def _loaders(
-    problem: Problem, schedule: Schedule, config: WgmmaConfig, box_rows: tuple[int, int], one_wave: bool
+    problem: Problem,
+    schedule: Schedule,
+    config: WgmmaConfig,
+    box_rows: tuple[int, int],
+    one_wave: bool,
+    blocks_ahead: int,
 ) -> tuple[Struct, Struct]:
     sizes, ranks = operand_bytes(problem), _multicast(schedule, config)
 
@@ -242,7 +248,7 @@ def _loaders(
             receivers=sum(1 << rank for rank in range(sharers + 1) if not rank & ~sharers),
             # When all tiles run at once, each part of an operand is needed for one moment only.
             evict_first=one_wave and sizes[side] > _STAYS_IN_L2,
-            blocks_ahead=_blocks_ahead(problem, schedule, config) if one_wave else 0,
+            blocks_ahead=blocks_ahead,
         )
         if config.method.codings[side]:
             return CodedLoaderParams(params, _codings(problem, side))

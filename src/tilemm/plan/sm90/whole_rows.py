@@ -7,8 +7,9 @@ from tilemm.options import Options
 from tilemm.plan.codings import with_codings
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.families import choose_family
+from tilemm.plan.groups import tile_count
 from tilemm.plan.joined import stays_joined
-from tilemm.plan.ladder import SMALL_TILE, tile_count
+from tilemm.plan.ladder import SMALL_TILE
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.operands import prepared
 from tilemm.plan.problem import Problem
