@@ -72,8 +72,8 @@ def _small_and_large(seed: int, count: int, vary: Callable[[random.Random, Case]
 SETS: dict[str, Callable[[], list[Case]]] = {
     "sweeps": lambda: [case for seed in (0, 1) for case in suites.sweep(seed) if case.flops < _LONGEST],
     "layouts": lambda: _small_and_large(1, 130, _in_any_layout),
-    "epilogues": lambda: _small_and_large(2, 150, _with_an_epilogue),
-    "types": lambda: _small_and_large(3, 80, _in_another_type),
+    "epilogues": lambda: _small_and_large(2, 110, _with_an_epilogue),
+    "types": lambda: _small_and_large(3, 60, _in_another_type),
     "held-out": lambda: _small_and_large(4, 60, _in_any_layout),
 }
 

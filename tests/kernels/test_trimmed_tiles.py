@@ -44,6 +44,19 @@ def test_every_cluster_and_layout(backend, orders):
 
 
 @pytest.mark.on("wgmma")
+@pytest.mark.parametrize(
+    "schedule", [Schedule(Tiling(192, 128, 3), True, width=80), Schedule(Tiling(128, 192, 2))], ids=["trimmed", "whole"]
+)
+def test_the_stages_of_a_single_wave_lie_over_the_panels(backend, schedule):
+    backend.force(schedule)
+    args = integers(75, 1000), integers(1000, 184, order="F"), integers(75), integers(184, seed=1)
+    (launch,) = plan_of(layer, args, choose=lambda *_: (schedule, "")).launches
+    stage_bytes = (schedule.tiling.m + (schedule.width or schedule.tiling.n)) * 128
+    assert launch.shared_bytes % stage_bytes == 1024  # the barriers, and nothing for the panels
+    assert_exact(backend.run(layer, *args), layer(*map(wide, args)))
+
+
+@pytest.mark.on("wgmma")
 def test_two_results_take_the_panels_in_turn(backend):
     backend.force(Schedule(Tiling(128, 192, 2), True, width=136))
     a, b = integers(400, 72), integers(72, 264)

@@ -16,13 +16,13 @@ from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part, ceil_div
 from tilemm.kernels.sm90.instructions import wgmma_macros
 from tilemm.kernels.structs import Constant
 
-MAX_STAGES, MAX_FETCH_SLOTS = 32, 7  # their barriers must fit _BARRIER_BYTES
+MAX_STAGES, MAX_FETCH_SLOTS = 32, 7  # their barriers must fit BARRIER_BYTES
 GROUP_ROWS = 64  # of one wgmma
 GROUP_WARPS = 4
 PANEL_ROWS, PANEL_COLUMNS = 16, 64
 MAX_ACCUMULATOR_REGISTERS = 208  # of a thread's 240
 _PRODUCER_WARPS = 2
-_BARRIER_BYTES = _SWIZZLE_PERIOD = 1024
+BARRIER_BYTES = _SWIZZLE_PERIOD = 1024
 _DEEP_UP_TO = 64  # columns. Beside so few, a k-block of 4-bit codes can be a whole line.
 _MAIN_LOOPS = {  # the header, and the struct
     Summing.WHOLE: ("pipelined_loop", "PipelinedLoop"),
@@ -279,7 +279,14 @@ class WgmmaConfig(KernelConfig):
         """The shared memory before the stages, whose number is chosen at launch."""
         slot_bytes = self.store_slots * self.result_bytes + self.fetch_slots * self.fetched_bytes
         table_bytes = self.decoded.table_bytes() if self.decoded else 0
-        return _BARRIER_BYTES + self.tiling.warps * PANEL_ROWS * PANEL_COLUMNS * slot_bytes + table_bytes
+        return BARRIER_BYTES + self.tiling.warps * PANEL_ROWS * PANEL_COLUMNS * slot_bytes + table_bytes
+
+    @cached_property
+    def suits_one_wave(self) -> bool:
+        """Whether it has the code for large clusters, and for stages over the panels, which serve a single wave."""
+        is_plain = self.ragged is Ragged.NONE and not (any(self.method.codings) or self.triangular)
+        has_one_tile = not (self.tiling.ping_pong or self.shares_last_wave)
+        return is_plain and has_one_tile and self.loop_registers <= _FITS_GROWN_SHARE
 
     def stages_within(self, shared_bytes: int) -> int:
         return min(MAX_STAGES, (shared_bytes - self.fixed_bytes) // self.stage_bytes)
@@ -294,6 +301,8 @@ class WgmmaConfig(KernelConfig):
                 "ping_pong": tiling.ping_pong,
                 "splits_in_cluster": tiling.splits_in_cluster and not self.is_trimmed,
                 "shares_last_wave": self.shares_last_wave,
+                "is_trimmed": self.is_trimmed,
+                "suits_one_wave": self.suits_one_wave,
             },
             **{
                 "consumer_registers": registers,

@@ -29,7 +29,7 @@ struct WgmmaGemm {
   static constexpr int kConsumerWarps = Cfg::consumers * kGroupWarps;
 
   // Shared memory holds the barriers, each consumer warp's panels, any table of the main loop's, and then as many
-  // stages as were launched.
+  // stages as were launched. Where a block has only one tile, the stages can begin over the panels.
   struct Barriers {
     PipelineBarriers<Cfg::max_stages> pipeline;
     Turns turns;
@@ -43,7 +43,9 @@ struct WgmmaGemm {
   static TM_DEVICE void run(const Params& p) {
     u8* shared = ptx::shared_memory();
     Barriers& barriers = *reinterpret_cast<Barriers*>(shared);
-    Pipeline<Cfg> pipeline(barriers.pipeline, shared + kStagesAt, p.stages, p.multicast.ranks);
+    const u32 stages_at = Cfg::suits_one_wave ? p.stages_at : kStagesAt;
+    Pipeline<Cfg> pipeline(barriers.pipeline, shared + stages_at, p.stages, p.multicast.ranks,
+                           Cfg::is_trimmed ? p.stage_bytes : Cfg::stage_bytes);
     const u32 warp = ptx::warp_index();
 
     if (warp < kConsumerWarps && ptx::elect_one()) {
@@ -66,11 +68,14 @@ struct WgmmaGemm {
     if (warp >= kConsumerWarps) {
       if constexpr (Cfg::consumer_registers) ptx::shrink_registers<Cfg::producer_registers>();
       const u32 operand = (warp - kConsumerWarps) % 2, loaders_warp = (warp - kConsumerWarps) / 2;
-      if (operand == 0 && LoaderA::takes_part(loaders_warp)) {
+      // Each election guards its own branch. Only then does the compiler keep a loader in uniform registers, and with
+      // small tiles the loader's latency sets the pace.
+      if (operand == 0) {
+        if (!LoaderA::takes_part(loaders_warp)) return;
         produce<LoaderA>(p, pipeline, p.a, p.a_maps, loaders_warp);
         // A block must outlive the others' last arrivals on its barriers.
         if (p.multicast.ranks) pipeline.drain();
-      } else if (operand == 1 && LoaderB::takes_part(loaders_warp)) {
+      } else if (LoaderB::takes_part(loaders_warp)) {
         produce<LoaderB>(p, pipeline, p.b, p.b_maps, loaders_warp);
         if (ptx::block_index() == 0) ptx::wait_for_previous_kernel();  // even where it overlapped that
       }
@@ -143,6 +148,8 @@ struct WgmmaGemm {
           epilogue.abandon();
           continue;
         }
+      if constexpr (Cfg::suits_one_wave)
+        if (p.stages_at < kStagesAt) ptx::sync_first_threads<kConsumerWarps * kWarpSize>();  // the panels are free
       epilogue.finish(inputs, acc);
     }
     epilogue.drain();

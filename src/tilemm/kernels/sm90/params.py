@@ -114,6 +114,8 @@ class WgmmaParams(Struct):
     a: Annotated[Struct, "typename LoaderA::Params"]
     b: Annotated[Struct, "typename LoaderB::Params"]
     stages: Divisor
+    stage_bytes: U32
+    stages_at: U32  # in shared memory
     split_k: SplitK
     multicast: Multicast
     second_k_blocks: U32  # of a second main loop, in all its splits

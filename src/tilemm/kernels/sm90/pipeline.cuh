@@ -15,13 +15,13 @@ template <class Cfg>
 class Pipeline {
  public:
   TM_DEVICE Pipeline(PipelineBarriers<Cfg::max_stages>& barriers, u8* memory, const Divisor& stages,
-                     const u32& other_blocks)
-      : barriers_(barriers), memory_(memory), stages_(stages), other_blocks_(other_blocks),
+                     const u32& other_blocks, u32 stage_bytes = Cfg::stage_bytes)
+      : barriers_(barriers), memory_(memory), stages_(stages), other_blocks_(other_blocks), stage_bytes_(stage_bytes),
         rank_(ptx::shuffle(ptx::rank_in_cluster(), 0)) {}
 
   // One thread of each consumer warp calls this. They share the work, since it delays the first load.
   TM_DEVICE void initialise(u32 warp, u32 loader_arrivals) const {
-    constexpr u32 readers = (Cfg::ping_pong ? 1 : Cfg::consumers) * kGroupWarps;
+    const u32 readers = (Cfg::ping_pong ? 1 : Cfg::consumers) * (releases_by_group() ? 1 : kGroupWarps);
 #pragma unroll 1
     for (u32 stage = warp; stage < stages_.value; stage += Cfg::consumers * kGroupWarps) {
       ptx::mbarrier_init(&barriers_.full[stage], loader_arrivals);
@@ -32,7 +32,7 @@ class Pipeline {
   TM_DEVICE u8* memory() const { return memory_; }
   TM_DEVICE u32 rank() const { return rank_; }
   TM_DEVICE u32 index() const { return index_; }
-  TM_DEVICE u8* stage() const { return memory_ + index_ * Cfg::stage_bytes; }
+  TM_DEVICE u8* stage() const { return memory_ + index_ * stage_bytes_; }
 
   TM_DEVICE void advance() {
     if (++index_ == stages_.value) {
@@ -68,18 +68,28 @@ class Pipeline {
   TM_DEVICE void wait_full() const { ptx::mbarrier_wait(&barriers_.full[index_], phase_); }
 
   // Consumer: one lane of the warp tells each block that takes part in the multicast.
-  TM_DEVICE void release(u32 index) const {
-    const u32 lane = ptx::lane_index();
-    if (lane <= other_blocks_) ptx::mbarrier_arrive(&barriers_.empty[index], rank_ ^ lane);
+  TM_DEVICE void release(u32 index, bool was_used = true) const {
+    u32 other = ptx::lane_index();
+    if (releases_by_group()) {
+      const u32 warp = ptx::thread_index() / kWarpSize;
+      ptx::sync_warpgroup(warp / kGroupWarps);
+      other = other * kGroupWarps + warp % kGroupWarps;
+    }
+    if (was_used && other <= other_blocks_) ptx::mbarrier_arrive(&barriers_.empty[index], rank_ ^ other);
   }
 
  private:
+  // An arrival takes its barrier about eight clocks, so those of all a large cluster's warps would set the pace.
+  // There a warpgroup meets first, and then tells each block once.
+  TM_DEVICE bool releases_by_group() const { return Cfg::suits_one_wave && other_blocks_ > 1; }
+
   TM_DEVICE void wait_empty() const { ptx::mbarrier_wait(&barriers_.empty[index_], phase_ ^ 1); }
 
   PipelineBarriers<Cfg::max_stages>& barriers_;
   u8* const memory_;
   const Divisor& stages_;
   const u32& other_blocks_;  // one less than a power of two
+  const u32 stage_bytes_;
   const u32 rank_;  // shuffled, or it would be read from its slow special register at every use
   u32 index_ = 0, phase_ = 0;
 };

@@ -33,7 +33,7 @@ struct TrimmedLoop {
     for (u32 block = 0; block < k_blocks; ++block, pipeline.advance()) {
       KBlock<Cfg>(pipeline, first_row).template issue<OwnTypes<Cfg>, 0, Cfg::strips, Width>(acc, 0, block > 0);
       ptx::wgmma_wait<1>();
-      if (block > 0) pipeline.release(in_flight);
+      pipeline.release(in_flight, block > 0);  // a branch here would lengthen the loop of a small tile
       in_flight = pipeline.index();
     }
     return in_flight;

@@ -23,9 +23,9 @@ from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.sm90.clusters import clusters, suits_multicast
 from tilemm.plan.sm90.heads import side_by_side, suits
 from tilemm.plan.sm90.last_wave import shared_wave
-from tilemm.plan.sm90.launches import inbox_bytes
 from tilemm.plan.sm90.limits import FEWEST_GATHERED, NARROW_COLUMNS, broken_limit, spare_registers
 from tilemm.plan.sm90.schedules import Binary, Multicast, Schedule, Traits
+from tilemm.plan.sm90.stages import inbox_bytes
 from tilemm.plan.sm90.trimming import TRIMMED_TILINGS, best_width, can_trim
 from tilemm.plan.split_k import most_splits, partials_problem
 from tilemm.plan.target import Target
@@ -184,6 +184,8 @@ def _trimmed(
         is_too_large = tiling.widths[-1] >= transposed.n + 8 or tiling.m >= 2 * max(transposed.m, GROUP_ROWS)
         for multicast in () if tile.broken_limit or tile.missing_registers or is_too_large else multicasts:
             width = best_width(transposed, tiling, multicast, target)
+            if multicast.size > 2 and not tile.config.suits_one_wave:
+                continue
             if suits_multicast(multicast, transposed, (tiling.m, width), target):
                 schedule = Schedule(tiling, True, multicast, stages=pinned.stages, width=width)
                 yield Candidate(schedule, transposed, traits, tile.config)

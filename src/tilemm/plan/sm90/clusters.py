@@ -48,7 +48,7 @@ def clusters(
     if workspace_splits:
         splits = min(int(room), k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
         return [(multicast, SplitK(splits)) for multicast in multicasts] if splits > 1 and not tiling.ping_pong else []
-    if config.ragged is Ragged.NONE and not (problem.is_coded or problem.mirrors or tiling.ping_pong):
+    if config.suits_one_wave:
         tile_sizes = tiling.m, config.tile_n
         multicasts += [one for one in allowed if one.size > 2 and suits_multicast(one, problem, tile_sizes, target)]
     found = [(multicast, NO_SPLIT) for multicast in multicasts]

@@ -12,7 +12,7 @@ from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import LINE_BYTES
 from tilemm.kernels.common.params import Batch, Divisor, Scalar, ScalarSlot, Sizes
 from tilemm.kernels.epilogue.generator import Epilogue
-from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, ceil_div
+from tilemm.kernels.kernel import VECTOR_BYTES, Kernel, ceil_div
 from tilemm.kernels.quantized.params import CodingParams
 from tilemm.kernels.sm90.config import (
     GROUP_ROWS,
@@ -41,7 +41,6 @@ from tilemm.kernels.sm90.params import (
 )
 from tilemm.kernels.sm90.params import Multicast as MulticastParams
 from tilemm.kernels.structs import Struct
-from tilemm.plan import problem as problems
 from tilemm.plan.codings import code_bytes, coding_params
 from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partials
 from tilemm.plan.groups import evenly_grouped, lines_of, order_of_tiles
@@ -52,6 +51,7 @@ from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.sm90.heads import head_by_head, side_by_side, suits
 from tilemm.plan.sm90.last_wave import SharedWave, shared_wave
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits, fetched
+from tilemm.plan.sm90.stages import stages_of
 from tilemm.plan.split_k import add_split_k
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
@@ -63,18 +63,8 @@ _STAYS_IN_L2 = 12 << 20  # bytes: a line is held in both halves of L2, and other
 _BOX_CLOCKS, _ROW_CLOCKS, _OUTSIDE_ROW_CLOCKS = 60, 2, 6.5  # of the copy engine, roughly
 _FLAT_BAND = 3  # rows of tiles
 _FEWEST_COLUMNS = 4  # of tiles that run together, so that a row of A serves several
-_CODES_IN_FLIGHT = 48 << 10  # bytes. More only delay the first k-block, and keep the next launch off the SM.
 _WORTH_LOOKING_AHEAD = 1 << 20  # bytes of an operand
 _BLOCKS_AHEAD = 4, 8  # a sixth of a tile's, within these bounds
-ENOUGH_STAGES = 12  # to cover the latency of memory, even with the smallest tiles
-
-
-def inbox_bytes(split_k: problems.SplitK, config: WgmmaConfig) -> int:
-    """The stages must hold the partial sums that a block receives: see kernels/sm90/cluster_split_k.cuh."""
-    if not split_k.in_cluster:
-        return 0
-    warps = ceil_div(config.tiling.warps, split_k.splits) * split_k.splits
-    return warps * WARP_SIZE * config.accumulator_registers * 4
 
 
 def add_wgmma(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: str) -> None:
@@ -104,9 +94,7 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     if wave := shared_wave(problem, schedule, config, target) if schedule.shares_last_wave else None:
         kernel, config = kernel_for(True)
 
-    useful_stages = max(2, tile_blocks(problem, schedule, config) * ceil_div(tiles, clusters))
-    stages = schedule.stages or min(config.stages_within(target.shared_bytes), useful_stages, _enough_stages(config))
-    shared_bytes = config.fixed_bytes + max(stages * config.stage_bytes, inbox_bytes(schedule.split_k, config))
+    stages = stages_of(schedule, config, target, tile_blocks(problem, schedule, config), ceil_div(tiles, clusters))
 
     partials, k_blocks = reserve_partials(builder, problem, config.part), _loop_blocks(problem, config)
     assert split_k.splits <= min(k_blocks), "a main loop cannot be empty"
@@ -119,7 +107,9 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
         *_operand_maps(problem, config, box_rows),
         _epilogue_maps(problem, schedule, config, traits.epilogue),
         *_loaders(problem, schedule, config, box_rows, one_wave, blocks_ahead),
-        stages=Divisor.of(stages),
+        stages=Divisor.of(stages.number),
+        stage_bytes=stages.bytes_each,
+        stages_at=stages.start,
         split_k=SplitK(split_k.splits, *divmod(k_blocks[0], split_k.splits), cluster_splits),
         multicast=_multicast(schedule, config),
         second_k_blocks=k_blocks[-1],
@@ -130,14 +120,14 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
         scheduler=ConditionalParams(order, address_of(condition)) if condition else order,
         epilogue=epilogue_params(traits.epilogue, problem, partials, square=max(tile)),
     )
-    size = schedule.cluster_size
+    size, shared_bytes = schedule.cluster_size, stages.shared_bytes
     if wave:
         owners = _last_wave(builder, wave, order, tiles, config)
         helping = pack(replace(params, scheduler=replace(owners, helps=True), overlaps_previous=False))
         purpose = f"{wave} of the next launch, on the SMs that its last wave leaves idle"
         builder.launches.append(Launch(kernel, wave.helpers * size, helping, purpose, shared_bytes, size))
         params = replace(params, scheduler=owners)
-    notes = [*_notes(problem, schedule, config, stages), *["beside the launch before"] * overlaps]
+    notes = [*_notes(problem, schedule, config, stages.number), *["beside the launch before"] * overlaps]
     description = f"{', '.join(notes)}\n   why: {why}"
     builder.launches.append(Launch(kernel, clusters * size, pack(params), description, shared_bytes, size, overlaps))
     add_finishes(builder, problem, config.part, partials)
@@ -160,12 +150,6 @@ def _blocks_ahead(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> 
     if max(operand_bytes(problem)) < _WORTH_LOOKING_AHEAD or problem.groups:
         return 0
     return min(max(tile_blocks(problem, schedule, config) // 6, _BLOCKS_AHEAD[0]), _BLOCKS_AHEAD[1])
-
-
-def _enough_stages(config: WgmmaConfig) -> int:
-    if not (coding := config.decoded):
-        return ENOUGH_STAGES
-    return _CODES_IN_FLIGHT // (config.tiling.m * coding.code_bytes(config.block_k))
 
 
 @lru_cache(maxsize=1024)

@@ -21,7 +21,6 @@ from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 from tilemm.plan.triangles import mirrored
 
-MOST_SHARERS = 2  # larger clusters win too rarely for the cost model to tell when, so they are left to tuning
 _KERNELS = 13  # with the one that adds splits, and two at most for M = 1, that makes 16
 _MOST_ROWS = 4096
 _PROBED_ROWS = (8, 16, 32, 56, 88, 128, 184, 256, 344, 512, 600, 808, 1024, 1344, 1696, 2048, 2624, 3328, _MOST_ROWS)

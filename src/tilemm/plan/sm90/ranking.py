@@ -16,7 +16,7 @@ from tilemm.options import Config
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.sm90 import cost
 from tilemm.plan.sm90.candidates import Shortlist, candidates
-from tilemm.plan.sm90.menus import MOST_SHARERS, menu_of, with_m
+from tilemm.plan.sm90.menus import menu_of, with_m
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
@@ -33,7 +33,7 @@ class Ranking(Sequence[Schedule]):
     def __init__(self, problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> None:
         self._target, self._listed = target, partial(candidates, problem, target, pinned, batch_invariant)
         menu = menu_of(problem, target, pinned, batch_invariant)
-        on_menu = self._listed(Shortlist(menu, MOST_SHARERS, skips_small_tiles=True))
+        on_menu = self._listed(Shortlist(menu, skips_small_tiles=True))
         times = cost.predict(on_menu, target)
         self._first, self.microseconds = on_menu[times.argmin()].schedule, float(times.min())
 

@@ -17,8 +17,9 @@ from tilemm.plan.groups import evenly_grouped, tiles_each_way
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90.candidates import Candidate
 from tilemm.plan.sm90.last_wave import shared_wave
-from tilemm.plan.sm90.launches import ENOUGH_STAGES, b_array_rows, boxes, operand_bytes, tile_blocks
+from tilemm.plan.sm90.launches import b_array_rows, boxes, operand_bytes, tile_blocks
 from tilemm.plan.sm90.schedules import Traits
+from tilemm.plan.sm90.stages import stages_of
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
@@ -108,8 +109,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
         size, resident = schedule.cluster_size, schedule.resident_clusters(target)
         waves, k_blocks = ceil_div(units, resident), tile_blocks(problem, schedule, config)
         wave = shared_wave(seen, schedule, config, target) if schedule.shares_last_wave else None
-        stages = schedule.stages or min(ENOUGH_STAGES, config.stages_within(target.shared_bytes))
-        shared_bytes = config.fixed_bytes + min(stages, k_blocks * waves) * config.stage_bytes
+        stages = stages_of(schedule, config, target, k_blocks, waves)
 
         a_box, b_box = boxes(problem, schedule, config)
         a_in, a_from_l2, a_outside = _loads(m, tiling.m, a_box, a_sharers)
@@ -130,12 +130,12 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
             last_blocks=(units - (waves - 1) * resident + (wave.helpers if wave else 0)) * size,
             filled=min(1, elements / (batches * down * rows * across * columns)),
             sharers=a_sharers * b_sharers,
-            starts_early=2 * units * size <= target.sms * (target.shared_bytes // shared_bytes),
+            starts_early=2 * units * size <= target.sms * (target.shared_bytes // stages.shared_bytes),
             tile_m=tiling.m,
             tile_n=loop_n,
             k_blocks=k_blocks,
             last_k_blocks=wave.k_blocks * method.terms if wave else k_blocks,
-            stages=stages,
+            stages=stages.number,
             groups=1 if tiling.ping_pong else tiling.consumers,
             ping_pong=tiling.ping_pong,
             transposes=schedule.width > 0,

@@ -1,0 +1,50 @@
+"""Lays out a launch's stages in shared memory. The more k-blocks are in flight, the more of L2's latency they hide."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tilemm.kernels.common.methods import LINE_BYTES
+from tilemm.kernels.kernel import WARP_SIZE, ceil_div
+from tilemm.kernels.sm90.config import BARRIER_BYTES, WgmmaConfig
+from tilemm.plan.problem import SplitK
+from tilemm.plan.sm90.schedules import Schedule
+from tilemm.plan.target import Target
+
+_ENOUGH, _MOST = 12, 16  # stages: the first cover the latency of memory, and the second that of a large cluster too
+_CODES_IN_FLIGHT = 48 << 10  # bytes. More only delay the first k-block, and keep the next launch off the SM.
+
+
+class Stages(NamedTuple):
+    number: int
+    bytes_each: int
+    start: int
+    shared_bytes: int  # of the whole block
+
+
+def stages_of(schedule: Schedule, config: WgmmaConfig, target: Target, k_blocks: int, waves: int) -> Stages:
+    """For a block that loads `k_blocks` for each of its tiles."""
+    size, start = config.stage_bytes, config.fixed_bytes
+    if schedule.width and config.b_k_major:  # a trimmed tile's stage ends with its last row of B
+        size -= (config.loop_n - schedule.width) * LINE_BYTES
+    wanted = schedule.stages or min(_enough(schedule, config), max(2, k_blocks * waves))
+    # The panels of a block's only tile are idle until its main loop ends, unless inputs are fetched into them.
+    has_idle_panels = config.suits_one_wave and waves == 1 and not (config.fetch_slots or schedule.split_k.in_cluster)
+    if has_idle_panels and (target.shared_bytes - start) // size < wanted:
+        start = BARRIER_BYTES
+    number = min(wanted, (target.shared_bytes - start) // size)
+    return Stages(number, size, start, start + max(number * size, inbox_bytes(schedule.split_k, config)))
+
+
+def _enough(schedule: Schedule, config: WgmmaConfig) -> int:
+    if coding := config.decoded:
+        return _CODES_IN_FLIGHT // (config.tiling.m * coding.code_bytes(config.block_k))
+    return _MOST if schedule.multicast.size > 2 else _ENOUGH
+
+
+def inbox_bytes(split_k: SplitK, config: WgmmaConfig) -> int:
+    """The stages must hold the partial sums that a block receives: see kernels/sm90/cluster_split_k.cuh."""
+    if not split_k.in_cluster:
+        return 0
+    warps = ceil_div(config.tiling.warps, split_k.splits) * split_k.splits
+    return warps * WARP_SIZE * config.accumulator_registers * 4
