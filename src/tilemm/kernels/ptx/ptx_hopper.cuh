@@ -59,10 +59,11 @@ TM_DEVICE void mbarrier_init(Mbarrier* bar, u32 arrivals) {
 // Publishes new barriers to TMA and the cluster. A block or cluster sync must follow.
 TM_DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Arrives on the barrier in block `rank`, which may be this one. Adding .release.cluster would cost a
+// Arrives on bars[index] in block `rank`, which may be this one. Adding .release.cluster would cost a
 // device-wide fence, and nothing that was stored is handed over.
-TM_DEVICE void mbarrier_arrive(Mbarrier* bar, u32 rank) {
-  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(peer_address(bar, rank)) : "memory");
+TM_DEVICE void mbarrier_arrive(Mbarrier* bars, u32 index, u32 rank) {
+  const u32 address = peer_address(bars, rank) + index * u32(sizeof(Mbarrier));  // a loop can hoist the first term
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
 }
 
 // Arrives, and holds the phase open until TMA has delivered `bytes` more. Zero fill counts.

@@ -327,7 +327,7 @@ class WgmmaConfig(KernelConfig):
     def _coding_constants(self) -> dict[str, Constant]:
         a, b = self.method.codings
         plain: dict[str, Constant] = {"a_bits": a.code.bits if a else 8 * self.method.size, "table_bytes": 0}
-        plain["columns_share_scales"] = self.columns_share_scales
+        plain |= {"columns_share_scales": self.columns_share_scales, "threads_read_stages": bool(a or b)}
         if a and b:
             return plain | {"CodingA": a, "CodingB": b}
         return (

@@ -8,7 +8,7 @@ namespace tilemm {
 template <int Stages>
 struct PipelineBarriers {
   Mbarrier full[Stages];   // both loaders have arrived, and all its bytes have landed
-  Mbarrier empty[Stages];  // every warp that reads it is done, under multicast in all the cluster
+  Mbarrier empty[Stages];  // every reader is done, under multicast in all the cluster
 };
 
 template <class Cfg>
@@ -21,7 +21,7 @@ class Pipeline {
 
   // One thread of each consumer warp calls this. They share the work, since it delays the first load.
   TM_DEVICE void initialise(u32 warp, u32 loader_arrivals) const {
-    const u32 readers = (Cfg::ping_pong ? 1 : Cfg::consumers) * (releases_by_group() ? 1 : kGroupWarps);
+    constexpr u32 readers = (Cfg::ping_pong ? 1 : Cfg::consumers) * kGroupWarps / kReaderWarps;
 #pragma unroll 1
     for (u32 stage = warp; stage < stages_.value; stage += Cfg::consumers * kGroupWarps) {
       ptx::mbarrier_init(&barriers_.full[stage], loader_arrivals);
@@ -67,21 +67,17 @@ class Pipeline {
   // Consumer.
   TM_DEVICE void wait_full() const { ptx::mbarrier_wait(&barriers_.full[index_], phase_); }
 
-  // Consumer: one lane of the warp tells each block that takes part in the multicast.
+  // Consumer: one thread of each reader tells each block that takes part in the multicast.
   TM_DEVICE void release(u32 index, bool was_used = true) const {
-    u32 other = ptx::lane_index();
-    if (releases_by_group()) {
-      const u32 warp = ptx::thread_index() / kWarpSize;
-      ptx::sync_warpgroup(warp / kGroupWarps);
-      other = other * kGroupWarps + warp % kGroupWarps;
-    }
-    if (was_used && other <= other_blocks_) ptx::mbarrier_arrive(&barriers_.empty[index], rank_ ^ other);
+    // A warp's arrivals go one after another, so the reader's warps share them out.
+    const u32 other = ptx::lane_index() * kReaderWarps + ptx::thread_index() / kWarpSize % kReaderWarps;
+    if (was_used && other <= other_blocks_) ptx::mbarrier_arrive(barriers_.empty, index, rank_ ^ other);
   }
 
  private:
-  // An arrival takes its barrier about eight clocks, so those of all a large cluster's warps would set the pace.
-  // There a warpgroup meets first, and then tells each block once.
-  TM_DEVICE bool releases_by_group() const { return Cfg::suits_one_wave && other_blocks_ > 1; }
+  // A wgmma ends for its whole warpgroup at once, so one warp can speak for all. That matters, since an arrival takes
+  // its barrier about eight clocks. Where threads read a stage themselves, each warp must speak for itself.
+  static constexpr u32 kReaderWarps = Cfg::threads_read_stages ? 1 : kGroupWarps;
 
   TM_DEVICE void wait_empty() const { ptx::mbarrier_wait(&barriers_.empty[index_], phase_ ^ 1); }
 
@@ -107,7 +103,7 @@ struct Turns {
   TM_DEVICE void wait(u32 group, u32 turn) { ptx::mbarrier_wait(&may_start[group], (turn ^ group ^ 1) & 1); }
 
   TM_DEVICE void pass(u32 group) {
-    if (ptx::lane_index() == 0) ptx::mbarrier_arrive(&may_start[group ^ 1], ptx::rank_in_cluster());
+    if (ptx::lane_index() == 0) ptx::mbarrier_arrive(may_start, group ^ 1, ptx::rank_in_cluster());
   }
 };
 

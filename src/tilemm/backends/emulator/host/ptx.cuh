@@ -174,7 +174,9 @@ inline bool elect_one(TM_HERE) { return emu::shuffle(0, 0, site), lane_index() =
 
 inline void mbarrier_init(Mbarrier* bar, u32 arrivals, TM_HERE) { emu::mbarrier_init(bar, arrivals, site); }
 inline void fence_mbarrier_init() {}
-inline void mbarrier_arrive(Mbarrier* bar, u32 rank, TM_HERE) { emu::mbarrier_arrive(bar, rank, 0, site); }
+inline void mbarrier_arrive(Mbarrier* bars, u32 index, u32 rank, TM_HERE) {
+  emu::mbarrier_arrive(bars + index, rank, 0, site);
+}
 inline void mbarrier_arrive_expect(Mbarrier* bar, u32 bytes, TM_HERE) {
   emu::mbarrier_arrive(bar, rank_in_cluster(), bytes, site);
 }

@@ -139,7 +139,7 @@ void wgmma(Wgmma instruction, Site site) {
 void wgmma_wait(u32 pending, Site site) {
   shuffle(0, 0, site);
   wait_groups(Queue::wgmma, pending);
-  shuffle(0, 0, site);
+  sync_warpgroup(me().thread / kWarpSize / kGroupWarps, site);  // a wgmma ends for all four warps at once
   if (!pending) me().wgmma_fenced = false;
 }
 
