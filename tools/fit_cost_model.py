@@ -25,7 +25,7 @@ _NEAR_THE_BEST, _LEAST_WEIGHT = 0.1, 0.1  # only the order among a problem's goo
 _FORGIVEN = 0.85  # of the error that all of a problem's schedules share
 _SHARPNESSES = 3, 30  # a rounded maximum is more of a sum below these, and overflows above
 _SHORT_MICROSECONDS, _HIGHEST_STAKES = 25, 4
-_DOUBT, _REGRET_TERMS = 0.02, 8
+_DOUBT, _REGRET_TERMS = 0.02, 16
 _INERTIA, _INERTIA_TERMS = 0.01, 25  # so that a rate which the timings say little about stays where it is
 _OUTLIER, _REACH = 0.015, 3.0  # in logarithms: of a time's error, and of a rate's change
 
@@ -85,7 +85,10 @@ def fitted(tables: list[Table], start: cost.Rates) -> cost.Rates:
     is_sharpness = ["sharpness" in name for name in start._fields]
     limits = zip(np.log(_SHARPNESSES), (first - _REACH, first + _REACH), strict=True)
     bounds = [np.where(is_sharpness, of_a_sharpness, of_others) for of_a_sharpness, of_others in limits]
-    found = least_squares(residuals, first, bounds=bounds, loss="soft_l1", f_scale=_OUTLIER, max_nfev=40)
+    bounds[1][start._fields.index("idle_energy")] = 0  # it is a share
+    found = least_squares(
+        residuals, np.clip(first, *bounds), bounds=bounds, loss="soft_l1", f_scale=_OUTLIER, max_nfev=40
+    )
     return cost.Rates(*(float(f"{rate:.4g}") for rate in np.exp(found.x)))
 
 

@@ -7,7 +7,7 @@ import pytest
 from harness import blank, plan_of
 
 import tilemm as tm
-from tilemm.plan.sm90 import candidates, cost, launches, menus, ranking, schedules, work
+from tilemm.plan.sm90 import candidates, cost, launches, menus, ranking, schedules, tensor_maps, work
 
 FUNCTIONS = {
     "bias": lambda x, w, y: tm.relu(x @ w.T + w[:, 0]),
@@ -35,7 +35,7 @@ def calls(seed, count):
 
 
 def forget():
-    for module in (candidates, launches, menus, ranking, schedules, work):
+    for module in (candidates, launches, menus, ranking, schedules, tensor_maps, work):
         for value in vars(module).values():
             if hasattr(value, "cache_clear"):
                 value.cache_clear()

@@ -78,7 +78,6 @@ class Shortlist(NamedTuple):
     """Which schedules are listed."""
 
     menu: frozenset[Binary] | None = None  # None for every kernel
-    most_sharers: int = Multicast.A4_AND_B.size
     skips_small_tiles: bool = False  # where the problem is large
 
 
@@ -124,7 +123,7 @@ def _listed(
 
     # By the registers that they lack, and by whether a search would store every score. Only the best are listed.
     found: dict[tuple[int, bool], list[Candidate]] = {}
-    limit, multicasts = None, [multicast for multicast in Multicast if multicast.size <= shortlist.most_sharers]
+    limit = None
     is_large = shortlist.skips_small_tiles and not pinned.tile and _is_large(evenly_grouped(problem), target)
     forms = list(_forms(problem, tilings, may_swap, may_split))
     if not batch_invariant and (triangle := mirrored(problem)):
@@ -141,12 +140,12 @@ def _listed(
             elif pinned.tile or not _is_wasteful(config, typical, swap, fixed_parts):
                 flaws = tile.missing_registers, problem.formula.sieves and config.tile_n % PANEL_COLUMNS > 0
                 splits = tile.cluster_splits if may_split else ()
-                for multicast, split_k in clusters(typical, config, target, workspace_splits, splits, multicasts):
+                for multicast, split_k in clusters(typical, config, target, workspace_splits, splits):
                     schedule = Schedule(config.tiling, swap, multicast, split_k, pinned.stages, config.triangular)
                     found.setdefault(flaws, []).append(Candidate(schedule, seen, traits, config))
     if not pinned.tile and can_trim(problem, Traits.of(problem)):
         trimmed = (tiling for tiling in TRIMMED_TILINGS if _is_wanted(tiling, wanted, is_large))
-        for candidate in _trimmed(problem.transposed(), tuple(trimmed), target, pinned, multicasts):
+        for candidate in _trimmed(problem.transposed(), tuple(trimmed), target, pinned):
             found.setdefault(_FLAWLESS, []).append(candidate)
     if not found:
         raise refusal(pinned, "wgmma", target, limit or "no tile suits it")
@@ -175,14 +174,12 @@ def _sharing_the_last_wave(listed: list[Candidate], target: Target) -> Iterator[
             yield candidate._replace(schedule=schedule._replace(shares_last_wave=True))
 
 
-def _trimmed(
-    transposed: Problem, tilings: Tilings, target: Target, pinned: Config, multicasts: list[Multicast]
-) -> Iterator[Candidate]:
+def _trimmed(transposed: Problem, tilings: Tilings, target: Target, pinned: Config) -> Iterator[Candidate]:
     traits = Traits.of(transposed).trimmed()
     for tile in _tiles(traits, tilings, target, pinned):
         tiling = tile.config.tiling
         is_too_large = tiling.widths[-1] >= transposed.n + 8 or tiling.m >= 2 * max(transposed.m, GROUP_ROWS)
-        for multicast in () if tile.broken_limit or tile.missing_registers or is_too_large else multicasts:
+        for multicast in () if tile.broken_limit or tile.missing_registers or is_too_large else Multicast:
             width = best_width(transposed, tiling, multicast, target)
             if multicast.size > 2 and not tile.config.suits_one_wave:
                 continue

@@ -8,8 +8,8 @@ from tilemm.fusion.chain import Ragged
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.sm90.config import WgmmaConfig
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
-from tilemm.plan.sm90.launches import operand_bytes
 from tilemm.plan.sm90.schedules import Multicast, resident_clusters
+from tilemm.plan.sm90.traffic import operand_bytes
 from tilemm.plan.target import Target
 
 _LEAST_K_BLOCKS_IN_CLUSTER, _LEAST_K_BLOCKS_IN_WORKSPACE = 2, 4  # of one split, to pay for adding it
@@ -22,7 +22,6 @@ def clusters(
     target: Target,
     workspace_splits: int,
     cluster_splits: Sequence[SplitK],
-    allowed: Sequence[Multicast],
 ) -> list[tuple[Multicast, SplitK]]:
     """`workspace_splits` is the most that fit, or 0 if the problem does not go through the workspace."""
     tiling = config.tiling
@@ -43,14 +42,13 @@ def clusters(
     if (config.method.planes > 1 or is_a_long_triangle) and room < 2 and len(multicasts) > 1:
         # L2 is the limit for these.
         multicasts.remove(Multicast.NONE)
-    multicasts = [multicast for multicast in multicasts if multicast in allowed] or multicasts[:1]
 
     if workspace_splits:
         splits = min(int(room), k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
         return [(multicast, SplitK(splits)) for multicast in multicasts] if splits > 1 and not tiling.ping_pong else []
     if config.suits_one_wave:
         tile_sizes = tiling.m, config.tile_n
-        multicasts += [one for one in allowed if one.size > 2 and suits_multicast(one, problem, tile_sizes, target)]
+        multicasts += [one for one in Multicast if one.size > 2 and suits_multicast(one, problem, tile_sizes, target)]
     found = [(multicast, NO_SPLIT) for multicast in multicasts]
     for split_k in cluster_splits:
         splits = split_k.splits

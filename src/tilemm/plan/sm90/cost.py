@@ -51,8 +51,8 @@ class Rates(NamedTuple):
     box: float
     turn: float  # of the loop
     multicast_turn: float
-    latency: float  # which the stages in flight share
-    cluster_latency: float  # for each doubling of the cluster
+    stall: float  # as a share more with one stage in flight. It falls with the square of their number.
+    multicast_stall: float  # the same, for waiting on the cluster's slowest block
     block_sharpness: float
     # Energy, as the clocks in which the card's power limit allows it, on all the SMs together
     tensor_energy: float
@@ -74,6 +74,8 @@ class Rates(NamedTuple):
     # Memory, as times that of a byte at its peak bandwidth
     read: float
     reread: float
+    merged_reread: float  # where neighbours ask together
+    contention: float  # as a share more, if every SM asks for the same line
     half_line_read: float
     write: float
     straddling_result: float
@@ -85,6 +87,7 @@ class Rates(NamedTuple):
     launch: float
     set_up: float  # unless that happens under the launch before
     first_line: float
+    first_contended_line: float
     cluster_start: float
     cluster_sum: float
     cluster_sum_element: float
@@ -107,14 +110,14 @@ def _k_block(w: Work, r: Rates, blocks: Any) -> Any:
     requests = alone + r.neighbours_line * w.neighbours_lines + r.next_clusters_line * w.next_clusters_lines
     requests = (requests + r.half_line * w.half_lines) * straddling
     crowding = r.crowding * np.maximum(w.cluster_splits - 2, 0)  # a cluster lies in one GPC, and shares its way to L2
-    return _slowest(
+    stalls = (r.stall + r.multicast_stall * (w.sharers > 1)) / (w.stages - 1) ** 2
+    return (1 + stalls) * _slowest(
         r.block_sharpness,
         r.tensor * w.steps * w.tile_m * w.tile_n / _SUMS_A_CLOCK + r.promotion * w.promoted / w.groups,
         r.shared_read * w.steps * w.shared_lines + r.shared_write * w.lines_in,
         r.l2 * requests * (blocks + crowding),
         r.arrival * w.lines_in * straddling + r.line_outside * w.lines_outside + r.column_outside * w.columns_outside,
         r.turn + r.box * w.boxes + r.multicast_turn * (w.sharers > 1),
-        (r.latency + r.cluster_latency * np.log2(w.sharers)) / (w.stages - 1),
     )
 
 
@@ -138,13 +141,20 @@ def _power_limit(w: Work, r: Rates) -> Any:
 def _ends(w: Work, r: Rates) -> Any:
     """The clocks before the first k-block, and those that add the parts of K."""
     area = w.tile_m * w.tile_n
-    start = (
-        r.launch + r.set_up * (1 - w.starts_early) + r.first_line * w.lines_in + r.cluster_start * np.log2(w.sharers)
-    )
+    start = r.launch + r.set_up * (1 - w.starts_early * (w.partial_bytes == 0)) + r.cluster_start * np.log2(w.sharers)
+    start += r.first_line * w.lines_in + r.first_contended_line * w.next_clusters_lines
     in_cluster = r.cluster_sum + r.cluster_sum_element * area + r.cluster_sum_split * w.cluster_splits
     second_launch = r.second_launch + r.partial_byte * w.partial_bytes
     pieces = r.shared_wave + r.piece_element * area * (1 + w.pieces)
     return start + in_cluster * (w.cluster_splits > 0) + second_launch * (w.partial_bytes > 0) + pieces * (w.pieces > 0)
+
+
+def _reading(w: Work, r: Rates, target: Target) -> Any:
+    """As so many bytes at the peak bandwidth."""
+    merged = w.neighbours_lines / w.lines_from_l2
+    moved = r.read * (w.operands + w.evicted) + (r.reread * (1 - merged) + r.merged_reread * merged) * w.reread
+    hindrance = r.half_line_read * w.half_lines / w.lines_in + r.contention * w.readers / target.sms
+    return moved * (1 + hindrance)
 
 
 def formula(w: Work, r: Rates, target: Target) -> Any:
@@ -155,11 +165,7 @@ def formula(w: Work, r: Rates, target: Target) -> Any:
     )
 
     a_byte = target.megahertz / (1e3 * target.gigabytes_a_second)
-    reading = (
-        (r.read * (w.operands + w.evicted) + r.reread * w.reread)
-        * a_byte
-        * (1 + r.half_line_read * w.half_lines / w.lines_in)
-    )
+    reading = _reading(w, r, target) * a_byte
     writing = r.write * w.results * (1 + r.straddling_result * w.straddling_results) * a_byte
     last = w.last_blocks * w.last_k_blocks / _all_k_blocks(w)
     # Two SMs share a port. Where only some ports serve two blocks, those fall behind.

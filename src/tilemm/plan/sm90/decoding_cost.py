@@ -6,8 +6,8 @@ from tilemm.kernels.common.codings import Way
 from tilemm.kernels.kernel import ceil_div
 from tilemm.plan.groups import evenly_grouped
 from tilemm.plan.sm90.candidates import Candidate
-from tilemm.plan.sm90.launches import tile_blocks
 from tilemm.plan.sm90.schedules import Multicast
+from tilemm.plan.sm90.traffic import tile_blocks
 from tilemm.plan.target import Target
 
 _CLOCK_UNDER_LOAD, _USABLE_BANDWIDTH = 0.86, 0.835  # as shares of the card's highest

@@ -24,8 +24,6 @@ from tilemm.plan.triangles import mirrored
 _KERNELS = 13  # with the one that adds splits, and two at most for M = 1, that makes 16
 _MOST_ROWS = 4096
 _PROBED_ROWS = (8, 16, 32, 56, 88, 128, 184, 256, 344, 512, 600, 808, 1024, 1344, 1696, 2048, 2624, 3328, _MOST_ROWS)
-# Multicast would treble the time of the probes, and hardly changes the kernels' order.
-_ALONE = Shortlist(most_sharers=1, skips_small_tiles=True)
 _CANNOT_RUN = 100.0  # as a slowdown: worse than any real one
 _TIE_SHARPNESS = 8  # so that only the sizes at which a kernel is nearly the best count for it
 
@@ -43,7 +41,8 @@ def _menu(problem: Problem, target: Target, pinned: Config, batch_invariant: boo
     probes: list[tuple[int, Candidate]] = []
     for column, m in enumerate(_PROBED_ROWS):
         with suppress(OptionError):  # the pinned stages fit only the tiles of another M
-            probes += [(column, one) for one in candidates(with_m(problem, m), target, pinned, batch_invariant, _ALONE)]
+            listed = candidates(with_m(problem, m), target, pinned, batch_invariant, Shortlist(skips_small_tiles=True))
+            probes += [(column, candidate) for candidate in listed]
     times = cost.predict([candidate for _, candidate in probes], target).tolist() if probes else []
     fastest = {
         column: time for time, (column, _) in sorted(zip(times, probes, strict=True), key=itemgetter(0), reverse=True)
