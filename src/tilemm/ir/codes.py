@@ -48,7 +48,7 @@ class Code(ABC):
 
     @abstractmethod
     def decoded(self, codes: Any) -> Any:
-        """The same, of a value."""
+        """The same, for a traced array."""
 
     @abstractmethod
     def encoded(self, x: Any) -> Any:
@@ -63,7 +63,7 @@ class Integer(Code):
 
     @property
     def largest(self) -> int:
-        return (1 << self.bits - 1) - 1
+        return (1 << (self.bits - 1)) - 1
 
     @property
     def cuda(self) -> str:
@@ -98,8 +98,9 @@ class SmallFloat(Code):
         return _as_in_ml_dtypes(codes, self.name)
 
     def decoded(self, codes: Any) -> Any:
-        f, codes, sign, one = codes.ops, codes.converted(INT32), 1 << self.bits - 1, 1 << self.mantissa_bits
-        exponent, mantissa = (codes & sign - 1) >> self.mantissa_bits, codes & one - 1
+        f, codes = codes.ops, codes.converted(INT32)
+        sign, one = 1 << (self.bits - 1), 1 << self.mantissa_bits
+        exponent, mantissa = (codes & (sign - 1)) >> self.mantissa_bits, codes & (one - 1)
         steps = f.where(exponent == 0, mantissa, (one + mantissa) << (exponent - 1))
         size = steps.converted(FLOAT32) * (2.0**self.lowest_exponent / one)
         return f.where(size > self.largest, math.nan, f.where(codes >= sign, -size, size))
@@ -112,7 +113,7 @@ class SmallFloat(Code):
         size = f.minimum(abs(x), self.largest)
         power = f.maximum(f.binade(size), 2.0**self.lowest_exponent)
         code = (_exponent_of(power) - self.lowest_exponent) * one + f.round(size / power * one)
-        return f.where(x < 0, code + (1 << self.bits - 1), code).converted(UINT8)
+        return f.where(x < 0, code + (1 << (self.bits - 1)), code).converted(UINT8)
 
 
 class PowerOfTwo(Code):

@@ -13,14 +13,12 @@ from typing import Any
 import numpy as np
 
 from tilemm.errors import DTypeError
-from tilemm.ir.dtypes import NUMBER_TYPES
+from tilemm.ir.dtypes import NUMBER_TYPES, PLAIN_TYPES
 from tilemm.ir.graph import Guard, Node, Program, sources
 from tilemm.ir.ops import OPS, Op, Rule
 from tilemm.ir.primitives import Number, Pointwise
 from tilemm.ir.rules import Argument
 from tilemm.ir.subscripts import Shape
-
-_PLAIN = {dtype: kind for kind, dtype in NUMBER_TYPES.items()}
 
 
 def number_function(op: Op, kinds: Sequence[type]) -> Callable[..., Any]:
@@ -66,7 +64,7 @@ class Numbers:
         # nodes: a guard such as `if n != 0` must be checked before the division that it protects.
         self._steps: list[tuple[int, Any, Any]] = []
         expected = {guard.node: guard.value for guard in guards}
-        self._kinds = {position: _PLAIN[nodes[position].dtype] for position in expected}
+        self._kinds = {position: PLAIN_TYPES[nodes[position].dtype.kind] for position in expected}
         for position in sorted(sources(nodes, (*wanted, *expected))):
             op, args = nodes[position].op, nodes[position].args
             if isinstance(op, Number):
@@ -74,8 +72,8 @@ class Numbers:
             elif not isinstance(op, Pointwise):
                 self.fixed[position] = op.numpy(*(Argument(nodes[arg].name, shapes[arg]) for arg in args))
             else:
-                function = number_function(OPS[op.function], [_PLAIN[nodes[arg].dtype] for arg in args])
-                if _PLAIN[nodes[position].dtype] is bool:
+                function = number_function(OPS[op.function], [PLAIN_TYPES[nodes[arg].dtype.kind] for arg in args])
+                if PLAIN_TYPES[nodes[position].dtype.kind] is bool:
                     function = _giving_a_bool(function)
                 if all(arg in self.fixed for arg in args):
                     self.fixed[position] = function(*(self.fixed[arg] for arg in args))

@@ -23,7 +23,7 @@ class InParts(NamedTuple):
     def whole(self, dtype: DType, name: str) -> Any:
         scope = self.parts["codes"].scope
         value = scope.wrap(scope.add(self.op, tuple(part.node for part in self.parts.values()), dtype, name))
-        return value.derived(_last_two_swapped(value.ndim)) if self.is_transposed else value
+        return value.derived(Transpose.of_matrices(value.ndim)) if self.is_transposed else value
 
 
 def passes_values_on(node: Node) -> bool:
@@ -50,10 +50,6 @@ def in_parts(value: ArrayValue) -> InParts | None:
     if isinstance(node.op, Index):
         return _selected(inner, node.op)
     return None if node.op.is_view else inner
-
-
-def _last_two_swapped(ndim: int) -> Transpose:
-    return Transpose((*range(ndim - 2), ndim - 1, ndim - 2))
 
 
 def _transposed(inner: InParts, axes: tuple[int, ...]) -> InParts | None:

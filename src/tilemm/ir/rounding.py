@@ -8,7 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilemm.errors import DTypeError
-from tilemm.ir.dtypes import E4M3, DType, Kind
+from tilemm.ir.dtypes import E4M3, E5M2, DType, Kind
+
+_LARGEST_FLOAT8 = {E4M3: 448, E5M2: 57344}
+_FITS_FLOAT32 = 1e38
 
 
 def convert(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
@@ -21,7 +24,7 @@ def convert(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
         if dtype.is_short_float:
             values = _to_float32_odd(values)
             if dtype.size == 1:
-                largest = np.float32(448 if dtype is E4M3 else 57344)
+                largest = np.float32(_LARGEST_FLOAT8[dtype])
                 values = np.clip(values, -largest, largest)
         elif dtype.kind is Kind.INTEGER and values.dtype.kind not in "biu":
             return _truncate(values.astype(np.float64), dtype)
@@ -31,7 +34,7 @@ def convert(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
 def convert_number(value: float, dtype: DType) -> Any:
     """A Python number as the NumPy scalar that an operation in `dtype` sees."""
     try:
-        if abs(value) < 1e38:  # the usual case, without the cost of errstate
+        if abs(value) < _FITS_FLOAT32:  # the usual case, without the cost of errstate
             return dtype.numpy.type(value)
         with np.errstate(over="ignore"):
             return dtype.numpy.type(value)

@@ -63,7 +63,7 @@ def _primitive_of_version_1(name: str, listed: list[Any]) -> Primitive:
         case "like", ():
             return primitives.Broadcast()
         case "transpose" | "index" | "assemble", attribute:
-            return PRIMITIVES[name](*[attribute])
+            return PRIMITIVES[name](attribute)  # type: ignore[call-arg]
         case "array" | "number" | "literal" | "size" | "position" | "detach" | "reduce", attributes:
             return PRIMITIVES[name](*attributes)
     raise ValueError(f"there is no op {name} with {listed}")
@@ -80,9 +80,8 @@ def _check(program: Program) -> None:
     nodes = program.nodes
     for position, node in enumerate(nodes):
         linked = all_below(node.args, position) and len(node.args) in node.op.arity
-        if not (
-            linked and all_below((node.ndim,), MAX_AXES + 1) and node.op.accepts(node, [nodes[i] for i in node.args])
-        ):
+        has_rank = all_below((node.ndim,), MAX_AXES + 1)
+        if not (linked and has_rank and node.op.accepts(node, [nodes[i] for i in node.args])):
             raise ValueError(f"node {position} does not fit its arguments")
     for kind in (Array, Number):
         numbers = sorted(node.op.number for node in nodes if isinstance(node.op, kind))

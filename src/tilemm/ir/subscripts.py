@@ -29,7 +29,8 @@ def reshaped(name: str, shape: Shape, sizes: Shape) -> Shape:
     """The sizes, with the right one in place of a -1."""
     is_open = [type(size) is int and size == -1 for size in sizes]
     count, known = math.prod(shape), math.prod(size for size, open_ in zip(sizes, is_open, strict=True) if not open_)
-    if sum(is_open) > 1 or (known == 0 or count % known != 0 if any(is_open) else known != count):
+    fits = (known != 0 and count % known == 0) if any(is_open) else known == count
+    if is_open.count(True) > 1 or not fits:
         raise ShapeError(
             f"{name} is {shape}, and cannot be reshaped to {sizes}. "
             f"Give sizes whose product is {count}, with -1 for one at most."
@@ -45,7 +46,7 @@ def axis_groups(first: Shape, second: Shape) -> list[tuple[list[int], list[int]]
         group: tuple[list[int], list[int]] = [], []
         counts = [1, 1]
         while not group[0] or counts[0] != counts[1]:
-            side = counts[1] < counts[0]
+            side = 1 if counts[1] < counts[0] else 0
             group[side].append(waiting[side].pop(0))
             counts[side] *= shapes[side][group[side][-1]]
         groups.append(group)
@@ -79,8 +80,12 @@ def _slice_length(entry: Slice, size: int) -> int:
     start, stop, step = entry
     if type(size) is int or (step or 1) < 0:
         return len(selected(entry, size))
-    first = 0 if start is None else min(start, size) if start >= 0 else max(start + size, 0)
-    end = size if stop is None else min(stop, size) if stop >= 0 else max(stop + size, 0)
+
+    def clamped(bound: int) -> int:
+        return min(bound, size) if bound >= 0 else max(bound + size, 0)
+
+    first = 0 if start is None else clamped(start)
+    end = size if stop is None else clamped(stop)
     return 0 if end <= first else (end - first + (step or 1) - 1) // (step or 1)
 
 

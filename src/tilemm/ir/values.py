@@ -97,6 +97,7 @@ def multiply_matrices(a: Any, b: Any, result: DType | None = None) -> Any:
 
 
 def nodes_of(what: str, *args: Any) -> tuple[Scope, list[int]]:
+    """The arguments' one open scope, and their nodes in it. It raises for any that the function `what` cannot take."""
     scopes = {arg.scope for arg in args if isinstance(arg, Value)}
     if not scopes:
         raise TraceError(
@@ -105,10 +106,7 @@ def nodes_of(what: str, *args: Any) -> tuple[Scope, list[int]]:
         )
     scope = scopes.pop()
     if scopes or not scope.is_open:
-        raise TraceError(
-            f"{user_place()}: {what} got a value that was kept from another trace. "
-            "Return it from the fused function that made it, and pass it as an argument."
-        )
+        raise from_another_trace(what)
     return scope, [arg.node if isinstance(arg, Value) else _literal(scope, what, arg) for arg in args]
 
 
@@ -117,6 +115,13 @@ def array_argument(what: str, value: Any) -> ArrayValue:
     if not isinstance(value, ArrayValue):
         raise TraceError(f"{user_place()}: {what} needs an array, and got a number.")
     return value
+
+
+def from_another_trace(what: str) -> TraceError:
+    return TraceError(
+        f"{user_place()}: {what} got a value that was kept from another trace. "
+        "Return it from the fused function that made it, and pass it as an argument."
+    )
 
 
 def captured(what: str, array: Any) -> TraceError:
@@ -282,7 +287,7 @@ class ArrayValue(Value):
     def mT(self) -> Any:
         if self.ndim < 2:
             raise ShapeError(f"{user_place()}: .mT needs two dimensions, but {self.label} has {self.ndim}.")
-        return self.derived(Transpose((*range(self.ndim - 2), self.ndim - 1, self.ndim - 2)), ".mT")
+        return self.derived(Transpose.of_matrices(self.ndim), ".mT")
 
     def __getitem__(self, key: Any) -> Any:
         given = key if isinstance(key, tuple) else (key,)

@@ -8,7 +8,7 @@ from typing import Any
 from tilemm.errors import DTypeError, OptionError, ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT32, INT32, INT64, Kind
-from tilemm.ir.ops.arithmetic import RANDOM_BITS
+from tilemm.ir.ops.hashes import RANDOM_BITS
 from tilemm.ir.values import ArrayValue, apply, array_argument
 from tilemm.tracing import arranging, functions, gathering, reducing
 from tilemm.tracing.dialect import Library, library_of

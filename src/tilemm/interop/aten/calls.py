@@ -13,7 +13,7 @@ from tilemm.interop.aten.factories import from_data
 from tilemm.interop.aten.lowering import Lowering, apart_from_torchs_modes, store
 from tilemm.interop.aten.table import Unsupported
 from tilemm.ir.builder import user_place
-from tilemm.ir.values import Value, as_number, captured
+from tilemm.ir.values import Value, as_number, captured, from_another_trace
 from tilemm.tracing.dtype_tests import EitherDType
 from tilemm.tracing.pytree import leaves, substituted
 
@@ -64,10 +64,7 @@ def call(scope: Any, shown: str, function: Callable[..., Any], args: Sequence[An
 def _for_torch(scope: Any, shown: str, value: Any) -> Any:
     if isinstance(value, Value):
         if value.scope is not scope or not scope.is_open:
-            raise TraceError(
-                f"{user_place()}: {shown} got a value that was kept from another trace. "
-                "Return it from the fused function that made it, and pass it as an argument."
-            )
+            raise from_another_trace(shown)
         return value
     if isinstance(value, EitherDType):
         return value.own

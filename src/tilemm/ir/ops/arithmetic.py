@@ -8,19 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tilemm.ir.dtypes import E4M3, Kind
+from tilemm.ir.dtypes import Kind
 from tilemm.ir.ops.op import Derivative, Op, Rule
-from tilemm.ir.rounding import convert
-
-_MIXERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_DRAW_MIXERS = 0x21F0AAAD, 0x735A2D97  # of Wellons' hash prospector
-RANDOM_BITS = 24  # which float32 holds exactly
 
 
 def _operator(
     name: str, symbol: str, *, rule: Rule, numpy: Callable[..., Any], gradients: tuple[Derivative, ...] = ()
 ) -> Op:
-    wrapping = f"T(Unsigned<T>(x) {symbol} Unsigned<T>(y))" if gradients else None
+    is_arithmetic = bool(gradients)  # which can overflow, and C defines that only for unsigned integers
+    wrapping = f"T(Unsigned<T>(x) {symbol} Unsigned<T>(y))" if is_arithmetic else None
     return Op(name, arity=2, rule=rule, numpy=numpy, cuda=f"x {symbol} y", cuda_integer=wrapping, gradients=gradients)
 
 
@@ -28,7 +24,7 @@ def _unchanged(f: Any, g: Any, *_: Any) -> Any:
     return g
 
 
-def _choice(loses: Callable[[Any, Any], Any]) -> tuple[Derivative, Derivative]:
+def _extreme_gradients(loses: Callable[[Any, Any], Any]) -> tuple[Derivative, Derivative]:
     """Two arrays share a tie, as in torch.maximum. Against a number the array has it all."""
 
     def share(f: Any, g: Any, own: Any, other: Any) -> Any:
@@ -48,34 +44,9 @@ def _log_argument(x: Any, out: Any) -> Any:
     return x + 0j if out.type_.kind is Kind.COMPLEX and x.type_.kind is not Kind.COMPLEX else x
 
 
-def _turning(f: Any, g: Any, out: Any, x: Any) -> Any:
+def _sign_gradient(f: Any, g: Any, out: Any, x: Any) -> Any:
     """A complex sign moves along the unit circle. A real one is flat."""
     return f.where(x == 0, 0, f.complex(0, f.imag(g * out)) / x) if x.type_.kind is Kind.COMPLEX else None
-
-
-def _binade(x: Any) -> Any:
-    size = np.maximum(np.abs(np.where(np.isfinite(x), x, 1)), np.finfo(x.dtype).smallest_normal)
-    return np.ldexp(np.ones_like(size), np.frexp(size)[1] - 1)
-
-
-def _e4m3_code(x: Any) -> Any:
-    """The bits of the nearest float8_e4m3fn, as a number. Zero and NaN have no sign."""
-    codes = convert(x + 0, E4M3).view(np.uint8)
-    return np.where(np.isnan(x), 0x7F, codes).astype(x.dtype)
-
-
-def _mix(x: Any) -> Any:
-    bits = x.astype(np.uint64)
-    for shift, factor in zip((30, 27), _MIXERS, strict=True):
-        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
-    return (bits ^ bits >> np.uint64(31)).astype(x.dtype)
-
-
-def _draw(counter: Any, key: Any) -> Any:
-    bits = counter.astype(np.uint32)
-    bits = (bits ^ bits >> np.uint32(16)) * np.uint32(_DRAW_MIXERS[0])
-    bits = (bits ^ bits >> np.uint32(15) ^ key.astype(np.uint32)) * np.uint32(_DRAW_MIXERS[1])
-    return (bits >> np.uint32(32 - RANDOM_BITS)).astype(counter.dtype)
 
 
 def _round(x: Any) -> Any:
@@ -90,7 +61,7 @@ def _trunc(x: Any) -> Any:
     return np.trunc(x) if x.dtype.kind == "f" else x
 
 
-_OF_A_QUOTIENT = (lambda f, g, out, x, y, *_: g / y, lambda f, g, out, x, y, *_: -g * (x / y / y))
+QUOTIENT_GRADIENTS = (lambda f, g, out, x, y, *_: g / y, lambda f, g, out, x, y, *_: -g * (x / y / y))
 
 TABLE = (
     _operator("add", "+", rule=Rule.COMMON, numpy=operator.add, gradients=(_unchanged, _unchanged)),
@@ -110,7 +81,7 @@ TABLE = (
         rule=Rule.FLOAT,
         numpy=operator.truediv,
         cuda="x / y",
-        gradients=_OF_A_QUOTIENT,
+        gradients=QUOTIENT_GRADIENTS,
         cost=10,
     ),
     Op(
@@ -199,7 +170,7 @@ TABLE = (
         rule=Rule.NUMERIC,
         numpy=np.sign,
         cuda="x != x ? x : T((x > 0) - (x < 0))",
-        gradients=(_turning,),
+        gradients=(_sign_gradient,),
         cost=4,
     ),
     Op("floor", rule=Rule.COMMON, numpy=_floor, cuda="floor(x)", cuda_integer="x"),
@@ -229,8 +200,22 @@ TABLE = (
         numpy=operator.rshift,
         cuda="u64(y) < 8 * sizeof(T) ? T(x >> y) : T(x < 0 ? -1 : 0)",
     ),
-    Op("maximum", arity=2, rule=Rule.COMMON, numpy=np.maximum, cuda="max_or_nan(x, y)", gradients=_choice(operator.lt)),
-    Op("minimum", arity=2, rule=Rule.COMMON, numpy=np.minimum, cuda="min_or_nan(x, y)", gradients=_choice(operator.gt)),
+    Op(
+        "maximum",
+        arity=2,
+        rule=Rule.COMMON,
+        numpy=np.maximum,
+        cuda="max_or_nan(x, y)",
+        gradients=_extreme_gradients(operator.lt),
+    ),
+    Op(
+        "minimum",
+        arity=2,
+        rule=Rule.COMMON,
+        numpy=np.minimum,
+        cuda="min_or_nan(x, y)",
+        gradients=_extreme_gradients(operator.gt),
+    ),
     # torch's. The argument has the whole gradient at a bound, and none where it is NaN.
     Op(
         "clamp_min",
@@ -260,46 +245,6 @@ TABLE = (
             lambda f, g, out, x, y, z: f.where((x > z) | (z < y), g, 0),
         ),
         cost=2,
-    ),
-    # SplitMix64's finaliser, for int64: each bit of the result depends on every bit of x.
-    Op(
-        "mix",
-        rule=Rule.SHIFT,
-        numpy=_mix,
-        cuda=f"""u64 bits = u64(x);
-  bits = (bits ^ bits >> 30) * {_MIXERS[0]:#x}ull;
-  bits = (bits ^ bits >> 27) * {_MIXERS[1]:#x}ull;
-  return T(bits ^ bits >> 31);""",
-        cost=6,
-    ),
-    # Random bits from a counter and a key, of int32. It runs for every element, and `mix` is four times the work.
-    Op(
-        "draw",
-        arity=2,
-        rule=Rule.SHIFT,
-        numpy=_draw,
-        cuda=f"""u32 bits = u32(x);
-  bits = (bits ^ bits >> 16) * {_DRAW_MIXERS[0]:#x}u;
-  bits = (bits ^ bits >> 15 ^ u32(y)) * {_DRAW_MIXERS[1]:#x}u;
-  return T(bits >> {32 - RANDOM_BITS});""",
-        cost=7,
-    ),
-    Op("binade", rule=Rule.FLOAT, numpy=_binade, cuda="binade(x)", cost=4),
-    Op(  # x / y with no branch, given z = 1 / y. It is rounded right where none of them is near an end of the range.
-        "quotient",
-        arity=3,
-        rule=Rule.FLOAT,
-        numpy=lambda x, y, z: x / y,
-        cuda="fma(fma(-(x * z), y, x), z, x * z)",
-        gradients=(*_OF_A_QUOTIENT, None),
-        cost=3,
-    ),
-    Op(
-        "e4m3_code",
-        rule=Rule.FLOAT,
-        numpy=_e4m3_code,
-        cuda="T(bit_cast<float>(0x4b000000u | bit_cast<u16>(convert_pair<e4m3>(x + T(0), T(0)))) - 8388608.0f)",
-        cost=4,
     ),
     Op(
         "where",

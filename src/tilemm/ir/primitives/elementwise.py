@@ -40,7 +40,7 @@ class Elementwise(Primitive):
 @primitive
 @dataclass(frozen=True)
 class Pointwise(Elementwise):
-    """An entry of the table in ops.py. On numbers alone it runs on the host."""
+    """An entry of the table in ir/ops/. On numbers alone it runs on the host."""
 
     name, arity = "pointwise", (1, 2, 3)
     function: str

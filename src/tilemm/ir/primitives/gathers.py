@@ -23,7 +23,7 @@ def is_inside(indices: Any, size: Any) -> Any:
 
 
 def is_chosen(positions: Any, indices: Any, size: Any) -> Any:
-    """Of values. All the work but the comparison is done once an index."""
+    """Whether each traced position is the one that its index names. Only the comparison is done for each pair."""
     indices = indices.converted(INT64)
     return positions == indices.ops.where(indices < 0, indices + size, indices)
 
@@ -58,12 +58,12 @@ class Take(Primitive):
 
     def numpy(self, *args: Any) -> Any:
         table, indices = args[0], args[1].astype(np.int64)
-        inside, missing = is_inside(indices, table.shape[self.axis]), np.nan if table.dtype.kind in "fc" else 0
-        found = (
-            np.take_along_axis(table, np.where(inside, indices, 0), self.axis)
-            if table.size
-            else table.sum(self.axis, keepdims=True)
-        )
+        inside = is_inside(indices, table.shape[self.axis])
+        if table.size:
+            found = np.take_along_axis(table, np.where(inside, indices, 0), self.axis)
+        else:  # nothing can be read, and only the shape counts
+            found = table.sum(self.axis, keepdims=True)
+        missing = np.nan if table.dtype.kind in "fc" else 0
         return np.where(inside, found, table.dtype.type(missing))
 
     def derivative(self, number: int, g: Any, out: Any, *args: Any) -> Any:
@@ -74,7 +74,7 @@ class Take(Primitive):
         return self.scattered(g.converted(out.type_), indices, table)
 
     def scattered(self, values: Any, indices: Any, table: Any, rounded: bool = False) -> Any:
-        """The transpose of this gather, of values. `table` lends its shape."""
+        """The transpose of this gather, on traced values. `table` lends its shape."""
         summed = self._summed(table)
         columns = [axis for axis in range(table.ndim) if axis not in summed and indices.sizes[axis] == 1]
         batch = [axis for axis in range(table.ndim) if axis not in (*summed, *columns)]
@@ -122,10 +122,8 @@ class Scatter(Primitive):
 
     def numpy(self, *args: Any) -> Any:
         rows, indices, size = args
-        sums, chosen = (
-            np.zeros((*rows.shape[:-2], size, rows.shape[-1]), rows.dtype),
-            np.nonzero(is_inside(indices, size)),
-        )
+        sums = np.zeros((*rows.shape[:-2], size, rows.shape[-1]), rows.dtype)
+        chosen = np.nonzero(is_inside(indices, size))
         np.add.at(sums, (*chosen[:-1], indices[chosen]), rows[chosen])
         return sums
 

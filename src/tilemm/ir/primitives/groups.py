@@ -59,7 +59,8 @@ class GroupedMatmul(Grouped):
     def shape(self, *args: Argument) -> Shape:
         a, b, sizes = args[:3]
         if a.shape[1] != b.shape[1]:
-            remedy = f" If it is stored as (groups, out, in), pass {b.name}.mT." * (a.shape[1] == b.shape[2])
+            is_transposed = a.shape[1] == b.shape[2]
+            remedy = f" If it is stored as (groups, out, in), pass {b.name}.mT." if is_transposed else ""
             raise ShapeError(
                 f"a grouped product needs equal inner sizes, but {a.name} is {a.shape} and {b.name} is {b.shape}. "
                 f"Give {b.name}'s matrices {a.shape[1]} rows.{remedy}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilemm.ir import subscripts
 from tilemm.ir.dtypes import NUMBER_TYPES
-from tilemm.ir.primitives.table import are_arrays, are_sizes, primitive
+from tilemm.ir.primitives.table import are_arrays, are_sizes, at_least, primitive
 from tilemm.ir.rules import Argument, AxisMap, Primitive, Typed, all_below
 from tilemm.ir.subscripts import Shape
 
@@ -91,7 +91,7 @@ class Size(_HostNumber):
 class Zeros(Primitive):
     """Its arguments are its sizes. With Position and Broadcast it makes every array that is a formula."""
 
-    name, arity, takes_sizes = "zeros", range(2**31), True
+    name, arity, takes_sizes = "zeros", at_least(0), True
 
     def reads(self, args: tuple[int, ...]) -> tuple[int, ...]:
         return ()

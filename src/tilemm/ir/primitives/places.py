@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tilemm.ir import subscripts
-from tilemm.ir.primitives.table import are_arrays, are_sizes, check_agreement, primitive
+from tilemm.ir.primitives.table import are_arrays, are_sizes, at_least, check_agreement, primitive
 from tilemm.ir.rules import Argument, AxisMap, Piece, Primitive, Typed, all_below
 from tilemm.ir.subscripts import Shape, Subscripts
 
@@ -19,6 +19,11 @@ from tilemm.ir.subscripts import Shape, Subscripts
 class Transpose(Primitive):
     name, is_view = "transpose", True
     axes: tuple[int, ...]  # the argument's, for each of the result's
+
+    @staticmethod
+    def of_matrices(ndim: int) -> Transpose:
+        """Swaps the last two axes."""
+        return Transpose((*range(ndim - 2), ndim - 1, ndim - 2))
 
     @property
     def inverse(self) -> Transpose:
@@ -69,7 +74,7 @@ class Index(Primitive):
 class Reshape(Primitive):
     """The same elements in row-major order. The other arguments are the new sizes, of which one can be -1."""
 
-    name, arity, is_view, takes_sizes = "reshape", range(1, 2**31), True, True
+    name, arity, is_view, takes_sizes = "reshape", at_least(1), True, True
 
     def reads(self, args: tuple[int, ...]) -> tuple[int, ...]:
         return args[:1]
@@ -96,7 +101,7 @@ class Reshape(Primitive):
 class Assemble(Primitive):
     """Zeros in the first argument's shape, with each of the others at its place. The places do not overlap."""
 
-    name, arity = "assemble", range(2, 2**31)
+    name, arity = "assemble", at_least(2)
     places: tuple[Subscripts, ...]
 
     def reads(self, args: tuple[int, ...]) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from tilemm.ir.formats import FORMATS, Block, Format
 from tilemm.ir.primitives.table import primitive
 from tilemm.ir.rounding import convert
 from tilemm.ir.rules import Argument, AxisMap, Primitive, Typed
-from tilemm.ir.subscripts import Shape
+from tilemm.ir.subscripts import MAX_DIMENSION, Shape
 
 WEIGHT_TYPES = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
 
@@ -66,8 +66,12 @@ class Dequantize(Primitive):
         if self.format not in FORMATS or ARRAY_TYPES.get(self.original) not in WEIGHT_TYPES:
             return False
         is_pair = isinstance(self.block, tuple) and len(self.block) == 2
-        is_block = is_pair and all(size is None or (type(size) is int and 0 < size < 2**31) for size in self.block)
-        return is_block and self.has_zeros <= self.entry.takes_zeros and self.is_odd < self.entry.code.per_byte
+        is_block = is_pair and all(
+            size is None or (type(size) is int and 0 < size <= MAX_DIMENSION) for size in self.block
+        )
+        zeros_fit = self.entry.takes_zeros or not self.has_zeros
+        packing_fits = self.entry.code.per_byte == 2 or not self.is_odd
+        return is_block and zeros_fit and packing_fits
 
     def accepts(self, node: Typed, args: Sequence[Typed]) -> bool:
         if not self.is_well_formed or len(args) != len(self.part_types):

@@ -30,7 +30,7 @@ class Top(Primitive):
     axis: int
     count: int | None
     descends: bool
-    last_wins: bool = False  # a tie
+    last_wins: bool = False  # of equal elements, the last comes first
 
     def reads(self, args: tuple[int, ...]) -> tuple[int, ...]:
         return args[:1]
@@ -65,7 +65,7 @@ class Top(Primitive):
         return [{axis: axis for axis in range(len(shape)) if axis != self.axis} for _ in args]
 
     def of(self, x: Any) -> tuple[Any, Any]:
-        """Of a value: the values, and their indices."""
+        """Applies it to a traced array, and gives the values and their indices."""
         indices = x.scope.wrap(x.scope.add(self, (x.node,), INT64, f"the order of {x.label}"))
         return x.sibling(self, x, indices, name=f"{x.label} in order"), indices
 

@@ -28,13 +28,19 @@ MAX_CHOICES = 2**31 - 1024  # so that a kernel's last chunk ends below 2^31
 
 
 def sorted_parts(ids: Any, experts: int) -> dict[str, Any]:
+    """Each of SORTED_PARTS, in NumPy."""
     is_valid, count = (ids >= 0) & (ids < experts), ids.size
     keys = np.where(is_valid, ids.astype(np.int64), experts).ravel()
     order = np.argsort(keys, kind="stable")
     choices = np.where(keys[order] < experts, order, count)
-    parts = np.where(is_valid.ravel(), np.argsort(order), count), choices, choices // max(1, ids.shape[1]), keys[order]
-    found = *(part.reshape(ids.shape) for part in parts), np.bincount(keys, minlength=experts + 1)[:experts]
-    return {name: part.astype(np.int32) for name, part in zip(SORTED_PARTS, found, strict=True)}
+    parts = {
+        "rows": np.where(is_valid, np.argsort(order).reshape(ids.shape), count),
+        "choices": choices.reshape(ids.shape),
+        "tokens": choices.reshape(ids.shape) // max(1, ids.shape[1]),
+        "experts": keys[order].reshape(ids.shape),
+        "sizes": np.bincount(keys, minlength=experts + 1)[:experts],
+    }
+    return {name: part.astype(np.int32) for name, part in parts.items()}
 
 
 @primitive

@@ -55,7 +55,7 @@ class Matmul(Product):
         found = f"{a} is {a_shape} and {b} is {b_shape}"
         if not a_shape or not b_shape:
             raise ShapeError(f"{a} @ {b} needs at least one dimension each, but {found}. Use * to scale.")
-        columns, rows = a_shape[-1], b_shape[-2:][0]
+        columns, rows = a_shape[-1], b_shape[-2 if len(b_shape) > 1 else 0]
         if columns != rows:
             if columns != b_shape[-1]:
                 remedy = f"Give {b} {columns} rows, or give {a} {rows} columns."
@@ -83,7 +83,8 @@ class Matmul(Product):
             a, g = a[None], g[..., None, :]
         if number == 0:
             return out.sibling(self, g, b.mT)
-        gradient = out.sibling(Gram(self.precision), a, g) if b.ndim == 2 < a.ndim else out.sibling(self, a.mT, g)
+        is_shared = b.ndim == 2 and a.ndim > 2  # by all of a's batch
+        gradient = out.sibling(Gram(self.precision), a, g) if is_shared else out.sibling(self, a.mT, g)
         return gradient[..., 0] if args[1].ndim == 1 else gradient
 
     def axis_maps(self, shape: Shape, *args: Shape) -> list[AxisMap]:
@@ -184,9 +185,9 @@ class Reduce(Primitive):
 
     def numpy(self, *args: Any) -> Any:
         kind = REDUCTIONS[self.kind]
-        return (
-            kind.finish(kind.of(args[0], self.axes, 0)) if args[0].size else np.asarray(kind.empty or 0, args[0].dtype)
-        )
+        if not args[0].size:
+            return np.asarray(kind.empty or 0, args[0].dtype)
+        return kind.finish(kind.of(args[0], self.axes, 0))
 
     def derivative(self, number: int, g: Any, out: Any, *args: Any) -> Any:
         f, (x, *other) = g.ops, args

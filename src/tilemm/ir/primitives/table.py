@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TypeVar
 
 from tilemm.errors import ShapeError
@@ -10,6 +11,11 @@ from tilemm.ir.rules import Primitive, Typed
 
 PRIMITIVES: dict[str, type[Primitive]] = {}
 _Defined = TypeVar("_Defined", bound=type[Primitive])
+
+
+def at_least(count: int) -> range:
+    """An arity with no upper limit."""
+    return range(count, sys.maxsize)
 
 
 def primitive(kind: _Defined) -> _Defined:
