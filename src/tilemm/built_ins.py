@@ -10,7 +10,16 @@ from tilemm.api import _kept_from_autograph, built_in, call_built_in
 from tilemm.higher_order import call_around
 from tilemm.ir.dtypes import INT64, Kind
 from tilemm.ir.values import ArrayValue
-from tilemm.tracing import arranging, contracting, experts, functions, gathering, ordering, statistics, training
+from tilemm.tracing import (
+    contracting,
+    experts,
+    functions,
+    gathering,
+    joining,
+    ordering,
+    statistics,
+    training,
+)
 from tilemm.tracing.reducing import Axis
 from tilemm.tracing.trace import result_type
 
@@ -57,13 +66,13 @@ def mixture(
     return call_around(experts.mixture, expert, (x, ids, weights, *params), out, options)
 
 
-@built_in(arranging.concatenate)
+@built_in(joining.concatenate)
 def concatenate(arrays: Sequence[Any], axis: int, *, out: Any = None, **options: Any) -> Any:
     """The arrays end to end along an axis that they have, in their common type."""
     return call_built_in("concatenate", (arrays, axis), out, options)
 
 
-@built_in(arranging.stack)
+@built_in(joining.stack)
 def stack(arrays: Sequence[Any], axis: int, *, out: Any = None, **options: Any) -> Any:
     """The arrays, which have one shape, side by side along a new axis."""
     return call_built_in("stack", (arrays, axis), out, options)

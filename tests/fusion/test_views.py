@@ -9,7 +9,7 @@ import torch
 from differential import assert_as_plain
 from harness import assert_exact, blank, families, integers, wide
 
-from tilemm.tracing import arranging, gathering
+from tilemm.tracing import gathering, joining
 
 
 def reshape(x, *sizes):
@@ -17,7 +17,7 @@ def reshape(x, *sizes):
 
 
 def concatenate(parts, axis):
-    return (arranging.concatenate if hasattr(parts[0], "scope") else torch.cat)(parts, axis)
+    return (joining.concatenate if hasattr(parts[0], "scope") else torch.cat)(parts, axis)
 
 
 def factors(rng, count):

@@ -9,7 +9,7 @@ import torch
 from harness import assert_exact, integers
 
 import tilemm as tm
-from tilemm.tracing import arranging, scanning
+from tilemm.tracing import arranging, joining, scanning
 
 
 def factors(rng, count):
@@ -45,8 +45,8 @@ def random_step(rng, shape):
         (f"np.stack([x, x + 1], {axis})", f"tm.stack([x, x + 1], {axis})"),
         (f"np.repeat(x, 2, {axis})", f"a.repeat(x, 2, {axis})"),
         ("np.tile(x, (2, 1))", "a.tile(x, (2, 1))"),
-        (f"np.roll(x, {shift}, {axis})", f"a.roll(x, {shift}, {axis})"),
-        (f"np.pad(x, {widths}, constant_values=1)", f"a.pad(x, {widths}, 1)"),
+        (f"np.roll(x, {shift}, {axis})", f"j.roll(x, {shift}, {axis})"),
+        (f"np.pad(x, {widths}, constant_values=1)", f"j.pad(x, {widths}, 1)"),
         (f"np.cumsum(x, {axis})", f"running(add, x, {axis})"),
     ]
     return rng.choice(steps)
@@ -60,7 +60,7 @@ def random_chain(rng, x, w):
         if (after := eval(plain, {"np": np, "x": x, "w": w})).size < 2000 and after.ndim < 6:
             x = after
             texts.append(ours)
-    names = {"tm": tm, "a": arranging, "running": scanning.running, "add": lambda a, b: a + b}
+    names = {"tm": tm, "a": arranging, "j": joining, "running": scanning.running, "add": lambda a, b: a + b}
     exec("def chain(x, w):\n" + "".join(f" x = {text}\n" for text in texts) + " return x * 1", names)
     return texts, names["chain"], x
 

@@ -1,4 +1,4 @@
-"""The same elements in another shape: reshapes, broadcasts, repeats and joins. Sizes can be ints or traced ones."""
+"""The same elements in another shape: reshapes, transposes, broadcasts and repeats. Sizes can be traced."""
 
 from __future__ import annotations
 
@@ -10,16 +10,25 @@ from typing import Any
 
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
-from tilemm.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, DType, Kind, promote
+from tilemm.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, DType, Kind
 from tilemm.ir.graph import Node
-from tilemm.ir.primitives import Array, Assemble, Broadcast, Index, Product, Transpose
+from tilemm.ir.primitives import Array, Broadcast, Index, Product, Transpose
 from tilemm.ir.subscripts import WHOLE, axis_groups
-from tilemm.ir.values import ArrayValue, Scope, array_argument, nodes_of
-from tilemm.tracing.reducing import checked_axes
+from tilemm.ir.values import ArrayValue, Scope, nodes_of
+from tilemm.tracing.reducing import checked_axes, reduced_axes
 
 
 def axis_of(x: ArrayValue, axis: Any) -> int:
     return checked_axes(x, operator.index(axis))[0]
+
+
+def along(x: Any, axis: Any, key: Any) -> Any:
+    """x with this subscript on one axis."""
+    return x[(slice(None),) * axis_of(x, axis) + (key,)]
+
+
+def part(x: Any, axis: Any, start: Any = None, stop: Any = None, step: Any = None) -> Any:
+    return along(x, axis, slice(start, stop, step))
 
 
 # ---- Copies and views
@@ -90,6 +99,7 @@ def keeps_order(x: Any) -> bool:
 def _keeps_contiguous(op: object) -> bool:
     if not isinstance(op, Index):
         return not isinstance(op, Transpose | Broadcast)
+    # Any ints, then one slice with no gaps, and then only whole axes.
     first, *rest = [*itertools.dropwhile(lambda entry: not isinstance(entry, tuple), op.subscripts)] or [WHOLE]
     return isinstance(first, tuple) and first[2] in (None, 1) and set(rest) <= {WHOLE, None}
 
@@ -126,6 +136,34 @@ def permuted(x: Any, order: Sequence[int]) -> Any:
     return x if list(order) == sorted(order) else x.derived(Transpose(tuple(order)), ".transpose(...)")
 
 
+def transposed(x: ArrayValue, *axes: Any) -> Any:
+    """With the axes as a user gives them: one by one, in a sequence, or not at all, which reverses them."""
+    given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes
+    order = tuple(axis_of(x, axis) for axis in given) if given else tuple(reversed(range(x.ndim)))
+    if sorted(order) != list(range(x.ndim)):
+        raise ShapeError(f"{user_place()}: {given} must name each of the {x.ndim} axes of {x.label} once.")
+    return x.derived(Transpose(order), ".transpose(...)")
+
+
+def swapped(x: ArrayValue, dim0: Any, dim1: Any) -> Any:
+    if not x.ndim:
+        for dim in (dim0, dim1):
+            reduced_axes(x, dim)  # which refuses one that a scalar cannot have
+        return x[...]
+    order, first, second = list(range(x.ndim)), axis_of(x, dim0), axis_of(x, dim1)
+    order[first], order[second] = second, first
+    return transposed(x, order)
+
+
+def unsqueeze(x: ArrayValue, axis: Any) -> Any:
+    return x[(slice(None),) * axis_of(x[None], axis) + (None,)]
+
+
+def squeeze(x: ArrayValue, axis: Any = None) -> Any:
+    axes = reduced_axes(x, axis)
+    return x[tuple(0 if number in axes and x.shape[number] == 1 else slice(None) for number in range(x.ndim))]
+
+
 # ---- Broadcasts and repeats
 
 
@@ -146,11 +184,6 @@ def expand(x: Any, sizes: Sequence[Any]) -> Any:
     return x.derived(Broadcast(), ".expand(...)", (x.scope.zeros(sizes, BOOL).node,))
 
 
-def retyped(x: Any, dtype: DType) -> Any:
-    """x in a type that promotion gave it, or another float's. Unlike `converted`, it is not rounded."""
-    return x.retyped(dtype)
-
-
 def fitted(value: Any, sizes: Sequence[Any], dtype: DType, scope: Scope) -> Any:
     """An array or a number, as an array of these sizes and this type holds it after an assignment."""
     if isinstance(value, list | tuple) and (listed := scope.from_list(value)) is not None:
@@ -164,7 +197,7 @@ def fitted(value: Any, sizes: Sequence[Any], dtype: DType, scope: Scope) -> Any:
     while value.ndim > len(sizes) and value.shape[0] == 1:
         value = value[0]
     both_floats = value.type_.kind is dtype.kind is Kind.FLOAT
-    return copied(expand(retyped(value, dtype) if both_floats else value.converted(dtype), sizes))
+    return copied(expand(value.retyped(dtype) if both_floats else value.converted(dtype), sizes))
 
 
 def tile(x: Any, counts: Sequence[Any]) -> Any:
@@ -183,76 +216,3 @@ def repeat(x: Any, count: Any, axis: Any = None) -> Any:
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     spread = expand(x[(slice(None),) * (axis + 1) + (None,)], (*before, size, count, *after))
     return copied(spread.reshaped((*before, size * count, *after)))
-
-
-# ---- Joins
-
-
-def concatenate(arrays: Sequence[Any], axis: Any = 0) -> Any:
-    """The arrays end to end along an axis that they have, in their common type."""
-    arrays = _listed("concatenate", arrays)
-    first, axis = arrays[0], axis_of(arrays[0], axis)
-    for x in arrays:
-        if x.ndim != first.ndim or any(x.shape[i] != first.shape[i] for i in range(x.ndim) if i != axis):
-            raise ShapeError(
-                f"{user_place()}: {first.label} is {first.sizes} and {x.label} is {x.sizes}. "
-                f"To be joined along axis {axis}, they must agree in all the others."
-            )
-    dtype = promote([(x.type_, x.ndim) for x in arrays])
-    # The longest, such as a cache that grows, can have any length in later calls. Those after it count from the end.
-    longest = max(range(len(arrays)), key=lambda number: arrays[number].sizes[axis])
-    lengths = [0 if number == longest else operator.index(x.shape[axis]) for number, x in enumerate(arrays)]
-    cuts = [sum(lengths[:i]) if i <= longest else -sum(lengths[i:]) or None for i in range(len(arrays) + 1)]
-    kept = [number for number, length in enumerate(lengths) if length or number == longest]
-    if len(kept) == 1:
-        return copied(retyped(arrays[longest], dtype))
-    shape = list(first.shape)
-    shape[axis] = arrays[longest].shape[axis] + sum(lengths)
-    places = (tuple((cuts[n], cuts[n + 1], None) if i == axis else WHOLE for i in range(first.ndim)) for n in kept)
-    whole = first.scope.zeros(shape, dtype)
-    return whole.sibling(
-        Assemble(tuple(places)), whole, *(retyped(arrays[n], dtype) for n in kept), name="the joined arrays"
-    )
-
-
-def stack(arrays: Sequence[Any], axis: Any = 0) -> Any:
-    """The arrays, which have one shape, side by side along a new axis."""
-    arrays = _listed("stack", arrays)
-    first, axis = arrays[0], axis_of(arrays[0][None], axis)
-    for x in arrays:
-        if x.shape != first.shape:
-            raise ShapeError(
-                f"{user_place()}: {first.label} is {first.sizes} and {x.label} is {x.sizes}. "
-                "To be stacked, they must have one shape."
-            )
-    dtype = promote([(x.type_, x.ndim) for x in arrays])
-    places: Any = ((*[WHOLE] * axis, number, *[WHOLE] * (first.ndim - axis)) for number in range(len(arrays)))
-    whole = first.scope.zeros((*first.shape[:axis], len(arrays), *first.shape[axis:]), dtype)
-    return whole.sibling(
-        Assemble(tuple(places)), whole, *(retyped(x, dtype) for x in arrays), name="the stacked arrays"
-    )
-
-
-def _listed(what: str, arrays: Sequence[Any]) -> list[Any]:
-    if not len(arrays):
-        raise ShapeError(f"{user_place()}: {what} got no arrays. Give it one at least.")
-    nodes_of(what, *arrays)
-    return [array_argument(what, x) for x in arrays]
-
-
-def roll(x: Any, shift: Any, axis: Any) -> Any:
-    axis = axis_of(x, axis)
-    cut, before = -operator.index(shift) % max(1, operator.index(x.shape[axis])), (slice(None),) * axis
-    return concatenate([x[(*before, slice(cut, None))], x[(*before, slice(None, cut))]], axis)
-
-
-def pad(x: Any, widths: Sequence[tuple[Any, Any]], value: Any = 0) -> Any:
-    """`widths` has a pair for each axis. A negative one cuts."""
-    for axis, (before, after) in enumerate(widths):
-        if before == 0 and after == 0:
-            continue
-        if before < 0 or after < 0:
-            x = x[(slice(None),) * axis + (slice(-before if before < 0 else None, after if after < 0 else None),)]
-        edges = [(*x.shape[:axis], width if width > 0 else 0, *x.shape[axis + 1 :]) for width in (before, after)]
-        x = concatenate([fitted(value, edges[0], x.type_, x.scope), x, fitted(value, edges[1], x.type_, x.scope)], axis)
-    return copied(x)

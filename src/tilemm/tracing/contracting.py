@@ -41,7 +41,7 @@ class _Term(NamedTuple):
         if not axes:
             return self
         total, dtype = reducing.sum(self.array, axes), self.array.type_
-        total = arranging.retyped(total, PRODUCT_TYPES[dtype]) if dtype.kind is Kind.FLOAT else total
+        total = total.retyped(PRODUCT_TYPES[dtype]) if dtype.kind is Kind.FLOAT else total
         return _Term(total, tuple(letter for letter in self.letters if letter in kept))
 
 

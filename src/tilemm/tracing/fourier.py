@@ -14,7 +14,7 @@ from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT64, DType
 from tilemm.ir.values import apply, multiply_matrices
-from tilemm.tracing import arranging, functions
+from tilemm.tracing import arranging, functions, joining
 
 _LARGEST_FACTOR = 128  # where a length has a choice. One tile of a product is as wide.
 _LARGEST_PRIME = 2**12  # its matrix is stored
@@ -46,7 +46,7 @@ def to_reals(x: Any, axes: Sequence[Any], length: Any) -> Any:
 def resized(x: Any, axis: Any, length: Any) -> Any:
     """Cut short along this axis, or filled up with zeros."""
     axis = arranging.axis_of(x, axis)
-    return arranging.pad(x, [(0, 0)] * axis + [(0, operator.index(length - x.shape[axis]))])
+    return joining.pad(x, [(0, 0)] * axis + [(0, operator.index(length - x.shape[axis]))])
 
 
 def frequencies(scope: Any, length: Any, spacing: Any, one_sided: bool) -> Any:

@@ -8,7 +8,7 @@ from tilemm.errors import OptionError, ShapeError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import Kind, promote
 from tilemm.ir.primitives import Broadcast, Detach
-from tilemm.ir.values import Value, apply, array_argument, nodes_of
+from tilemm.ir.values import ArrayValue, Value, apply, array_argument, multiply_matrices, nodes_of
 
 
 def relu(x: Any) -> Any:
@@ -136,6 +136,22 @@ def is_complex(x: Any) -> bool:
     return x.type_.kind is Kind.COMPLEX if isinstance(x, Value) else isinstance(x, complex)
 
 
+def as_float(x: Any) -> Any:
+    """Integers and bools in the type that a function of floats gives them."""
+    return x if x.type_.is_inexact else x * 1.0
+
+
+def torch_sign(x: Any) -> Any:
+    """That of NaN is 0, and a bool is its own."""
+    if x.type_.kind is Kind.FLOAT:
+        return where(x != x, 0, sign(x))
+    return x if x.type_.kind is Kind.BOOL else sign(x)
+
+
+def ceil(x: Any) -> Any:
+    return -floor(-x)
+
+
 def floor(x: Any) -> Any:
     """The largest whole number that is not above x, in x's type."""
     return apply("floor", x)
@@ -163,6 +179,13 @@ def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     return x if max is None else minimum(x, max)
 
 
+def clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+    """torch's `clip`, in which x has the whole gradient at a bound."""
+    if min is None:
+        return apply("clamp_max", x, max)
+    return apply("clamp_min", x, min) if max is None else apply("clamp", x, min, max)
+
+
 def where(condition: Any, x: Any, y: Any) -> Any:
     """x where `condition` holds, and y elsewhere."""
     return apply("where", condition, x, y)
@@ -183,6 +206,11 @@ def like(x: Any, other: Any) -> Any:
     scope, nodes = nodes_of("like", x, other)
     dtype = promote([(scope.nodes[node].dtype, scope.nodes[node].ndim) for node in nodes])
     return scope.wrap(scope.add(Broadcast(), tuple(nodes), dtype))
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    product = multiply_matrices(x, weight.T if isinstance(weight, ArrayValue) else weight)
+    return product if bias is None else product + bias
 
 
 def scaled_sum(product: Any, c: Any, alpha: Any, beta: Any) -> Any:

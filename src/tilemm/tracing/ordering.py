@@ -11,8 +11,8 @@ from tilemm.ir.dtypes import INT64, Kind
 from tilemm.ir.primitives import Top
 from tilemm.ir.primitives.ranks import LONGEST_SORT, MOST_SELECTED
 from tilemm.ir.values import array_argument
-from tilemm.tracing import arranging, gathering
-from tilemm.tracing.functions import floor, where
+from tilemm.tracing import arranging, indexing
+from tilemm.tracing.functions import ceil, floor, where
 
 
 class TopK(NamedTuple):
@@ -61,7 +61,7 @@ def quantiles(x: Any, shares: Any, axes: tuple[int, ...], keepdims: bool) -> Any
     """Interpolated linearly, with the axes of `shares` first. A NaN makes them all NaN."""
     rows = as_rows(x, axes)
     ordered, ranks = ranked(rows, -1)[0], shares.reshaped([-1]) * (rows.shape[-1] - 1)
-    below, above = (gathering.take(ordered, rank.converted(INT64), -1) for rank in (floor(ranks), -floor(-ranks)))
+    below, above = (indexing.take(ordered, rank.converted(INT64), -1) for rank in (floor(ranks), ceil(ranks)))
     found, largest = lerp(below, above, ranks - floor(ranks)), ordered[..., -1:]
     found = arranging.move_axis(where(largest != largest, largest, found), -1, 0)
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]

@@ -14,7 +14,7 @@ from tilemm.ir.primitives import Broadcast, CustomGradient, Take
 from tilemm.ir.primitives.quantized import WEIGHT_TYPES, Dequantize
 from tilemm.ir.quantized import InParts
 from tilemm.ir.values import array_argument
-from tilemm.tracing import arranging, functions
+from tilemm.tracing import arranging, functions, joining
 
 _LARGEST_FLOAT16 = 65504.0
 _LIFT = 2.0**64  # which takes any scale to where its reciprocal is a normal number
@@ -94,7 +94,7 @@ def _split(x: Any, axis: int, size: Any, multiple: int = 1) -> Any:
         count, size = 1, (length + (multiple - 1)) // multiple * multiple if length else multiple
     else:
         count = (length + (size - 1)) // size
-    padded = arranging.pad(x, [*[(0, 0)] * axis, (0, count * size - length)])
+    padded = joining.pad(x, [*[(0, 0)] * axis, (0, count * size - length)])
     return arranging.unflatten(padded, axis, (count, size))
 
 

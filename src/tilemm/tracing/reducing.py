@@ -17,6 +17,7 @@ from tilemm.tracing import functions
 from tilemm.tracing.dialect import Library, library_of
 
 Axis = int | tuple[int, ...] | None
+_LARGEST_INT64 = 2**63 - 1
 
 
 def sum(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
@@ -140,15 +141,14 @@ def _position(kind: str, x: Any, axis: int | None, keepdims: bool) -> Any:
     for number in range(last):
         flat = flat + values.position(number) * math.prod(x.shape[number + 1 :])
     is_best = (values == _reduce(kind, values, None, True)) | (values != values)
-    return _reduce("min", functions.where(is_best, flat, 2**63 - 1), None, keepdims)
+    return _reduce("min", functions.where(is_best, flat, _LARGEST_INT64), None, keepdims)
 
 
 def _shifted(what: str, x: Any, axis: Axis) -> tuple[Any, Any]:
     """x less its maximum, and the sum of that's exponentials. The maximum cancels, so it needs no gradient."""
     x = array_argument(what, x)
     axes = reduced_axes(x, axis)
-    if not x.type_.is_inexact:
-        x = x * 1.0
+    x = functions.as_float(x)
     if not all(x.shape[number] for number in axes):  # empty, and so is the result
         return x, 1
     largest = _reduce("max", x, axes, True)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tilemm.ir.values import array_argument
-from tilemm.tracing import arranging, making, reducing
+from tilemm.tracing import arranging, joining, making, reducing
+from tilemm.tracing.arranging import part
 from tilemm.tracing.reducing import Axis
 
 
@@ -14,8 +15,8 @@ def running(combine: Callable[[Any, Any], Any], x: Any, axis: Any) -> Any:
     """Each element combined with all before it, by an associative function."""
     axis, reach = arranging.axis_of(x, axis), 1
     while reach < x.shape[axis]:
-        done, earlier, later = (_part(x, axis, *ends) for ends in ((None, reach), (None, -reach), (reach, None)))
-        x, reach = arranging.concatenate([done, combine(earlier, later)], axis), 2 * reach
+        done, earlier, later = (part(x, axis, *ends) for ends in ((None, reach), (None, -reach), (reach, None)))
+        x, reach = joining.concatenate([done, combine(earlier, later)], axis), 2 * reach
     return arranging.copied(x)
 
 
@@ -28,10 +29,6 @@ def product(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
             x = making.full(x.scope, (*x.shape[:number], 1, *x.shape[number + 1 :]), 1, x.type_)
         while x.shape[number] > 1:
             if x.shape[number] % 2:
-                x = arranging.pad(x, [(0, 0)] * number + [(0, 1)], 1)
-            x = _part(x, number, None, None, 2) * _part(x, number, 1, None, 2)
+                x = joining.pad(x, [(0, 0)] * number + [(0, 1)], 1)
+            x = part(x, number, None, None, 2) * part(x, number, 1, None, 2)
     return arranging.copied(x if keepdims else x[tuple(0 if n in axes else slice(None) for n in range(x.ndim))])
-
-
-def _part(x: Any, axis: int, *bounds: int | None) -> Any:
-    return x[(slice(None),) * axis + (slice(*bounds),)]

@@ -7,18 +7,17 @@ they differ. What is not here goes to the arrays' dialect, which for torch has t
 from __future__ import annotations
 
 import inspect
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
-from tilemm.errors import ShapeError, TraceError
+from tilemm.errors import TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT64, Kind, resolve
 from tilemm.ir.ops import OPS
-from tilemm.ir.primitives import Broadcast, Convert, Transpose
+from tilemm.ir.primitives import Broadcast, Convert
 from tilemm.ir.values import ArrayValue, Value, apply, multiply_matrices, nodes_of
-from tilemm.tracing import arranging, functions, reducing
+from tilemm.tracing import arranging, functions, joining, reducing
 from tilemm.tracing.dialect import Library, library_of
 from tilemm.tracing.pytree import leaves
 
@@ -121,8 +120,12 @@ def _pointwise(name: str) -> Spelling:
 
 def converted(x: Any, dtype: Any) -> Any:
     """torch gives the tensor itself if it has that type already."""
-    nodes_of("to", x, *[dtype] * isinstance(dtype, ArrayValue))
-    wanted = dtype.type_ if isinstance(dtype, ArrayValue) else resolve(dtype, f"{user_place()}: the type")
+    if isinstance(dtype, ArrayValue):
+        nodes_of("to", x, dtype)
+        wanted = dtype.type_
+    else:
+        nodes_of("to", x)
+        wanted = resolve(dtype, f"{user_place()}: the type")
     if wanted is not x.type_:
         return x.converted(wanted)
     return x.derived(Convert()) if x.scope.needs_rounding(x.node, wanted) else x
@@ -132,12 +135,6 @@ def _cast(dtype: str) -> Spelling:
     return lambda x: converted(x, dtype)
 
 
-def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    if min is None or max is None:
-        return apply("clamp_max", x, max) if min is None else apply("clamp_min", x, min)
-    return apply("clamp", x, min, max)
-
-
 def _over_all_if_empty(reduce: Spelling) -> Spelling:
     """An empty tuple of axes is none of them in NumPy, and all in torch."""
 
@@ -145,14 +142,6 @@ def _over_all_if_empty(reduce: Spelling) -> Spelling:
         return reduce(x, None if isinstance(axis, tuple | list) and not axis else axis, keepdims, dtype=dtype)
 
     return over_all
-
-
-def _as_float(x: Any) -> Any:
-    return x if x.type_.is_inexact else x * 1.0
-
-
-def _numpy_reciprocal(x: Any) -> Any:
-    return 1 / x if x.type_.is_inexact else x**-1
 
 
 def _reduction(function: Spelling) -> Spelling:
@@ -208,69 +197,10 @@ class TorchPair(NamedTuple):
         )
 
 
-def permuted(x: ArrayValue, *axes: Any) -> Any:
-    given = axes[0] if len(axes) == 1 and not hasattr(axes[0], "__index__") else axes
-    order = tuple(arranging.axis_of(x, axis) for axis in given) if given else tuple(reversed(range(x.ndim)))
-    if sorted(order) != list(range(x.ndim)):
-        raise ShapeError(f"{user_place()}: {given} must name each of the {x.ndim} axes of {x.label} once.")
-    return x.derived(Transpose(order), ".transpose(...)")
-
-
-def swapped(x: ArrayValue, dim0: Any, dim1: Any) -> Any:
-    if not x.ndim:
-        for dim in (dim0, dim1):
-            reducing.reduced_axes(x, dim)  # which refuses one that a scalar cannot have
-        return x[...]
-    order, first, second = list(range(x.ndim)), arranging.axis_of(x, dim0), arranging.axis_of(x, dim1)
-    order[first], order[second] = second, first
-    return permuted(x, order)
-
-
 def _transpose_method(x: ArrayValue, *axes: Any) -> Any:
     """Two ints are torch's, and swap those axes, unless the array's own library takes them for the new order."""
     as_in_numpy = x.ndim == 2 and library_of(x) not in (Library.TORCH, Library.TENSORFLOW)
-    return swapped(x, *axes) if len(axes) == 2 and not as_in_numpy else permuted(x, *axes)
-
-
-def _unsqueeze(x: ArrayValue, axis: Any) -> Any:
-    return x[(slice(None),) * arranging.axis_of(x[None], axis) + (None,)]
-
-
-def _squeeze(x: ArrayValue, axis: Any = None) -> Any:
-    axes = reducing.reduced_axes(x, axis)
-    return x[tuple(0 if number in axes and x.shape[number] == 1 else slice(None) for number in range(x.ndim))]
-
-
-def _pieces(x: ArrayValue, axis: int, cuts: Sequence[Any]) -> tuple[ArrayValue, ...]:
-    bounds = itertools.pairwise((0, *cuts, None))
-    return tuple(x[(slice(None),) * axis + (slice(start, stop),)] for start, stop in bounds)
-
-
-def split(x: ArrayValue, split_size_or_sections: Any, axis: Any = 0) -> tuple[ArrayValue, ...]:
-    axis, sizes = arranging.axis_of(x, axis), split_size_or_sections
-    if not isinstance(sizes, tuple | list):
-        return _pieces(x, axis, range(sizes, x.shape[axis], max(1, sizes)))
-    if sum(sizes) != x.shape[axis]:
-        raise ShapeError(f"{user_place()}: the sizes {sizes} must add up to {x.label}'s, which is {x.shape[axis]}.")
-    return _pieces(x, axis, list(itertools.accumulate(sizes[:-1])))
-
-
-def _chunk(x: ArrayValue, chunks: Any, axis: Any = 0) -> tuple[ArrayValue, ...]:
-    return split(x, -(-x.shape[arranging.axis_of(x, axis)] // chunks), axis)
-
-
-def _numpy_split(x: ArrayValue, indices_or_sections: Any, axis: Any = 0) -> list[ArrayValue]:
-    axis, cuts = arranging.axis_of(x, axis), indices_or_sections
-    if isinstance(cuts, tuple | list):
-        return list(_pieces(x, axis, cuts))
-    if x.shape[axis] % cuts:
-        raise ShapeError(f"{user_place()}: {x.label}'s size of {x.shape[axis]} does not split into {cuts} equal parts.")
-    return list(_pieces(x, axis, [x.shape[axis] // cuts * part for part in range(1, cuts)]))
-
-
-def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
-    product = multiply_matrices(x, weight.T if isinstance(weight, ArrayValue) else weight)
-    return product if bias is None else product + bias
+    return arranging.swapped(x, *axes) if len(axes) == 2 and not as_in_numpy else arranging.transposed(x, *axes)
 
 
 def _addmm(x: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
@@ -330,21 +260,21 @@ _SHARED: dict[str, Spelling] = {
     "astype": lambda x, dtype: x.astype(dtype),
     "positive": lambda x: +x,
     "contiguous": arranging.contiguous,
-    **dict.fromkeys(("unsqueeze", "expand_dims"), _unsqueeze),
+    **dict.fromkeys(("unsqueeze", "expand_dims"), arranging.unsqueeze),
     "amax": _reduction(reducing.max),
     "amin": _reduction(reducing.min),
     "softmax": _softmax(reducing.softmax),
     "log_softmax": _softmax(reducing.log_softmax),
     "where": lambda condition, x, other: functions.where(condition, x, other),
     "masked_fill": lambda x, mask, value: functions.where(mask, value, x),
-    "clamp": _clamp,
-    "clamp_min": lambda x, min: _clamp(x, min=min),
-    "clamp_max": lambda x, max: _clamp(x, max=max),
+    "clamp": functions.clamp,
+    "clamp_min": lambda x, min: functions.clamp(x, min=min),
+    "clamp_max": lambda x, max: functions.clamp(x, max=max),
     "softplus": _softplus,
     "reciprocal": lambda x: 1 / x,
-    "ceil": lambda x: -functions.floor(-x),
-    "fabs": lambda x: functions.abs(_as_float(x)),
-    "rint": lambda x: functions.round(_as_float(x)),
+    "ceil": functions.ceil,
+    "fabs": lambda x: functions.abs(functions.as_float(x)),
+    "rint": lambda x: functions.round(functions.as_float(x)),
     "is_floating_point": lambda x: x.type_.kind is Kind.FLOAT,
     "isnan": lambda x: x != x,
     "logical_and": lambda x, other: (x != 0) & (other != 0),
@@ -352,25 +282,23 @@ _SHARED: dict[str, Spelling] = {
     "logical_not": lambda x: x == 0,
     "zeros_like": _filled(0),
     "ones_like": _filled(1),
-    "linear": _linear,
+    "linear": functions.linear,
     "addmm": _addmm,
     "dot": _dot,
     "type_as": lambda x, other: converted(x, other),
-    "transpose": swapped,
-    "swapaxes": swapped,
-    "permute": permuted,
+    "transpose": arranging.swapped,
+    "swapaxes": arranging.swapped,
+    "permute": arranging.transposed,
     "t": lambda x: x.T,
-    "squeeze": _squeeze,
-    "split": split,
-    "chunk": _chunk,
+    "squeeze": arranging.squeeze,
+    "split": joining.split,
+    "chunk": joining.chunk,
 }
 
 _AS_IN_TORCH: dict[str, Spelling] = {
     **{name: _over_all_if_empty(_SHARED[name]) for name in ("sum", "mean", "amax", "amin")},
-    "clip": _clamp,
-    "sign": lambda x: (
-        functions.where(x != x, 0, functions.sign(x)) if x.type_.kind is Kind.FLOAT else functions.sign(x)
-    ),
+    "clip": functions.clamp,
+    "sign": functions.torch_sign,
 }
 
 
@@ -382,9 +310,6 @@ _BY_LIBRARY: dict[str, Spelling] = {
     **{f"torch.{kind}": partial(_torch_extreme, kind) for kind in ("max", "min")},
     **{f".{kind}": partial(_extreme_method, kind) for kind in ("max", "min")},
     **dict.fromkeys(("torch.equal", ".equal"), _whole_equal),
-    "np.transpose": lambda x, axes=None: permuted(x, axes),
-    "np.reciprocal": _numpy_reciprocal,
-    "np.split": _numpy_split,
     ".transpose": _transpose_method,
     ".where": lambda x, condition, other: functions.where(condition, x, other),
     ".size": lambda x, axis=None: x.shape if axis is None else x.shape[arranging.axis_of(x, axis)],

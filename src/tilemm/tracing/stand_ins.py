@@ -17,7 +17,7 @@ from tilemm.ir.ops import OPS, Rule
 from tilemm.ir.primitives import Broadcast, Detach, Pointwise
 from tilemm.ir.rules import Primitive
 from tilemm.ir.values import ArrayValue, NumberValue, Value, apply
-from tilemm.tracing import arranging, functions, gathering, quantized, spellings
+from tilemm.tracing import arranging, functions, indexing, quantized, spellings
 from tilemm.tracing.bytecode import name_being_called
 from tilemm.tracing.dialect import Library
 from tilemm.tracing.dtype_tests import dtype_for_this_line
@@ -189,8 +189,8 @@ class ArrayStandIn(StandIn, ArrayValue):
         self.scope.write(self, arranging.fitted(value, self.shape, self.type_, self.scope))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if gathering.selects_by_value(key):
-            self.assign(gathering.with_items(self, key, value))
+        if indexing.selects_by_value(key):
+            self.assign(indexing.with_items(self, key, value))
             return
         if (view := self[key]).is_scalar:
             view = self[(*key, None) if isinstance(key, tuple) else (key, None)]
@@ -224,7 +224,7 @@ class ArrayStandIn(StandIn, ArrayValue):
     def __getitem__(self, key: Any) -> Any:
         if self.pair and isinstance(key, int):
             return self.pair.as_in_torch()[key]
-        return gathering.items(self, key) if gathering.selects_by_value(key) else super().__getitem__(key)
+        return indexing.items(self, key) if indexing.selects_by_value(key) else super().__getitem__(key)
 
     # ---- What it says that it is
 

@@ -8,7 +8,7 @@ from typing import Any
 from tilemm.errors import ShapeError
 from tilemm.ir.builder import user_place
 from tilemm.ir.values import ArrayValue, array_argument
-from tilemm.tracing import arranging, functions, reducing
+from tilemm.tracing import functions, reducing
 from tilemm.tracing.reducing import Axis
 
 
@@ -50,9 +50,9 @@ def _rows(what: str, x: Any) -> Any:
     x = array_argument(what, x)
     if not x.ndim:
         raise ShapeError(f"{user_place()}: {what} works along the last axis, and {x.label} has none.")
-    return x if x.type_.is_inexact else x * 1.0
+    return functions.as_float(x)
 
 
 def _affine(normalised: Any, weight: Any, bias: Any, x: ArrayValue) -> Any:
     scaled = normalised if weight is None else normalised * weight
-    return arranging.retyped(scaled if bias is None else scaled + bias, x.type_)
+    return (scaled if bias is None else scaled + bias).retyped(x.type_)

@@ -10,7 +10,7 @@ from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT32, INT32, INT64, Kind
 from tilemm.ir.ops.hashes import RANDOM_BITS
 from tilemm.ir.values import ArrayValue, apply, array_argument
-from tilemm.tracing import arranging, functions, gathering, reducing
+from tilemm.tracing import functions, gathering, indexing, reducing
 from tilemm.tracing.dialect import Library, library_of
 
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64  # SplitMix64's step, as an int64
@@ -31,7 +31,7 @@ def dropout(z: Any, p: Any, key: Any = None) -> Any:
     if p == 0 or p == 1:
         return z * 0 if p else z
     factor = functions.where(uniform(z, key) >= p, z.scope.zeros((), z.type_.compute) + 1 / (1 - p), 0)
-    return z * arranging.retyped(factor, z.type_)
+    return z * factor.retyped(z.type_)
 
 
 def uniform(z: Any, key: Any = None) -> Any:
@@ -74,16 +74,16 @@ def cross_entropy(
     reduction: str = "mean",
     weight: Any = None,
 ) -> Any:
-    """Less the log of each label's softmax probability, with the classes along the last axis."""
+    """Minus the log of each label's softmax probability, with the classes along the last axis."""
     logits, labels = array_argument("cross_entropy", logits), array_argument("cross_entropy", labels)
     _check(logits, labels, label_smoothing, reduction)
     counts = labels != ignore_index
     chosen = functions.where(counts, labels, 0)[..., None]
-    values = logits if logits.type_.is_inexact else logits * 1.0
+    values = functions.as_float(logits)
     largest = reducing.max(values, -1, True)
     shift, log_total = functions.detach(largest), functions.log(values.reduced("exp_sum", (values.ndim - 1,), largest))
     loss = log_total - (gathering.take_along_axis(values, chosen, -1) - shift)
-    share = None if weight is None else gathering.take(weight, chosen)
+    share = None if weight is None else indexing.take(weight, chosen)
     loss = loss if share is None else loss * share
     if label_smoothing != 0:
         spread = reducing.mean(values if weight is None else values * weight, -1, True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tilemm.errors import ShapeError
 from tilemm.ir.builder import user_place
-from tilemm.tracing import arranging, contracting, gathering, reducing
+from tilemm.tracing import arranging, contracting, indexing, joining, reducing
 
 
 class Sweep(NamedTuple):
@@ -33,16 +33,16 @@ def split(x: Any, axis: int, sweep: Sweep) -> Any:
         )
     count, positions = (x.shape[axis] - sweep.reach) // sweep.step + 1, x.scope.positions
     if sweep.size == sweep.reach == sweep.step:  # they are side by side, and so a view
-        whole = x if count * sweep.size == x.shape[axis] else x[(slice(None),) * axis + (slice(count * sweep.size),)]
+        whole = x if count * sweep.size == x.shape[axis] else arranging.part(x, axis, None, count * sweep.size)
         return arranging.move_axis(arranging.unflatten(whole, axis, (count, sweep.size)), axis + 1, -1)
-    found = gathering.take(x, positions(count, 0, 2) * sweep.step + positions(sweep.size) * sweep.dilation, axis)
+    found = indexing.take(x, positions(count, 0, 2) * sweep.step + positions(sweep.size) * sweep.dilation, axis)
     return arranging.perhaps_a_view(arranging.move_axis(found, axis + 1, -1), x, "a window")
 
 
 def sliding(x: Any, sweeps: Sequence[Sweep], filler: Any = 0) -> Any:
     """Over the last axes."""
     first = x.ndim - len(sweeps)
-    x = arranging.pad(x, [(0, 0)] * first + [(sweep.padding, sweep.padding) for sweep in sweeps], filler)
+    x = joining.pad(x, [(0, 0)] * first + [(sweep.padding, sweep.padding) for sweep in sweeps], filler)
     for axis, sweep in enumerate(sweeps, start=first):
         x = split(x, axis, sweep)
     return x

@@ -6,11 +6,12 @@ import math
 from typing import Any
 
 from tilemm.errors import ShapeError
-from tilemm.interop.aten.table import along, axes_of, entry, in_type, scaled, with_gradients
+from tilemm.interop.aten.table import axes_of, entry, in_type, scaled, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT32, DType
 from tilemm.ir.values import apply
 from tilemm.tracing import arranging, functions, reducing
+from tilemm.tracing.arranging import along
 from tilemm.tracing.functions import where
 
 

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilemm.errors import ShapeError
-from tilemm.interop.aten.table import TABLE, Unsupported, along, axes_of, entry
+from tilemm.interop.aten.table import TABLE, Unsupported, axes_of, entry
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import DType, promote
 from tilemm.ir.primitives import Convert
-from tilemm.tracing import arranging, functions, gathering, making, spellings
-from tilemm.tracing.arranging import axis_of, copied
+from tilemm.tracing import arranging, functions, gathering, joining, making, spellings
+from tilemm.tracing.arranging import along, axis_of, copied
 
 TABLE.update(
     {
@@ -21,9 +21,11 @@ TABLE.update(
         "flatten.using_ints": arranging.flatten,
         "ravel": lambda x: arranging.reshape(x, [-1]),
         "unflatten.int": arranging.unflatten,
+        "unsqueeze": arranging.unsqueeze,
+        "squeeze": arranging.squeeze,
         "contiguous": arranging.contiguous,
         "repeat": arranging.tile,
-        "stack": arranging.stack,
+        "stack": joining.stack,
         "detach": functions.detach,
         "tril": lambda x, diagonal: making.triangle(x, diagonal, lower=True),
         "triu": lambda x, diagonal: making.triangle(x, diagonal, lower=False),
@@ -79,28 +81,17 @@ def expand(x: Any, sizes: Sequence[Any], *, implicit: bool) -> Any:
 
 @entry("permute")
 def permute(x: Any, dims: Sequence[Any]) -> Any:
-    return spellings.permuted(x, dims) if x.ndim else x[...]
+    return arranging.transposed(x, dims) if x.ndim else x[...]
 
 
 @entry("transpose.int")
 def transpose(x: Any, first: Any, second: Any) -> Any:
-    return spellings.swapped(x, first, second) if x.ndim else x[...]
+    return arranging.swapped(x, first, second) if x.ndim else x[...]
 
 
 @entry("t")
 def transpose_matrix(x: Any) -> Any:
     return x.T
-
-
-@entry("unsqueeze")
-def unsqueeze(x: Any, dim: Any) -> Any:
-    return x[(slice(None),) * axis_of(x[None], dim) + (None,)]
-
-
-@entry("squeeze")
-def squeeze(x: Any, dim: Any = None) -> Any:
-    axes = () if dim in ([], ()) else axes_of(x, dim)
-    return x[tuple(0 if axis in axes and x.shape[axis] == 1 else slice(None) for axis in range(x.ndim))]
 
 
 @entry("select.int")
@@ -121,7 +112,7 @@ def unbind(x: Any, dim: Any) -> Any:
 
 @entry("split.Tensor", "split_with_sizes", "unsafe_split.Tensor", "unsafe_split_with_sizes")
 def split(x: Any, sizes: Any, dim: Any) -> Any:
-    return list(spellings.split(x, sizes, dim))
+    return list(joining.split(x, sizes, dim))
 
 
 @entry("diagonal.default")
@@ -153,7 +144,7 @@ def concatenate(arrays: Sequence[Any], dim: Any) -> Any:
     """torch leaves out any that is an empty vector."""
     kept = [x for x in arrays if not (x.ndim == 1 and any(other.ndim > 1 for other in arrays) and x.shape[0] == 0)]
     dtype = promote([(x.type_, 1) for x in arrays])
-    joined = arranging.concatenate(kept, dim)
+    joined = joining.concatenate(kept, dim)
     return joined if joined.type_ is dtype else joined.converted(dtype)
 
 
@@ -166,9 +157,9 @@ def flip(x: Any, dims: Sequence[Any]) -> Any:
 @entry("roll")
 def roll(x: Any, shifts: Sequence[Any], dims: Sequence[Any]) -> Any:
     if not dims:
-        return arranging.roll(x.reshaped([-1]), shifts[0], 0).reshaped(x.shape)
+        return joining.roll(x.reshaped([-1]), shifts[0], 0).reshaped(x.shape)
     for shift, dim in zip(shifts, dims, strict=True):
-        x = arranging.roll(x, shift, dim)
+        x = joining.roll(x, shift, dim)
     return x
 
 
@@ -182,7 +173,7 @@ def pad(x: Any, widths: Sequence[Any], value: Any) -> Any:
     if len(widths) % 2 or len(widths) > 2 * x.ndim:
         raise ShapeError(f"{user_place()}: {x.label} has {x.ndim} axes, and {len(widths)} widths. Give two an axis.")
     pairs = [*zip(widths[::2], widths[1::2], strict=True), *[(0, 0)] * (x.ndim - len(widths) // 2)]
-    return arranging.pad(x, pairs[::-1], value)
+    return joining.pad(x, pairs[::-1], value)
 
 
 @entry("slice_scatter")

@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 from tilemm.errors import ShapeError
-from tilemm.interop.aten.table import TABLE, as_float, entry
+from tilemm.interop.aten.table import TABLE, entry
 from tilemm.ir.builder import user_place
 from tilemm.ir.values import apply
-from tilemm.tracing import arranging, functions
+from tilemm.tracing import arranging, functions, joining
+from tilemm.tracing.functions import as_float
 
 TABLE.update(dict.fromkeys(("real", "prims::real"), lambda x: x.real))
 TABLE.update(dict.fromkeys(("imag", "prims::imag"), lambda x: x.imag))
@@ -34,7 +35,7 @@ def angle(x: Any) -> Any:
 
 @entry("view_as_real")
 def as_pairs(x: Any) -> Any:
-    return arranging.perhaps_a_view(arranging.stack([x.real, x.imag], -1), x, "view_as_real")
+    return arranging.perhaps_a_view(joining.stack([x.real, x.imag], -1), x, "view_as_real")
 
 
 @entry("view_as_complex")

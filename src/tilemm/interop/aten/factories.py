@@ -14,7 +14,7 @@ from tilemm.interop.aten.table import TABLE, Unsupported, entry, type_of
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, COMPLEX128, FLOAT64, INT64, DType
 from tilemm.ir.values import ArrayValue, Value, as_number
-from tilemm.tracing import arranging, functions, making
+from tilemm.tracing import functions, joining, making
 from tilemm.tracing.pytree import leaves
 from tilemm.tracing.watches import Reading, Watch
 
@@ -137,7 +137,7 @@ def from_data(scope: Any, name: str, /, *args: Any, dtype: Any = None, copy: Any
         functions.detach(x).reshaped(()) if isinstance(x, ArrayValue) else full(scope, (), x, dtype=wanted)
         for x in numbers
     ]
-    joined = arranging.stack(parts)
+    joined = joining.stack(parts)
     return joined.reshaped(sizes).converted(wanted or joined.type_)
 
 

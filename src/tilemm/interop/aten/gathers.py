@@ -11,7 +11,7 @@ from tilemm.interop.aten.table import Unsupported, entry, in_type, scaled
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, INT64
 from tilemm.ir.values import ArrayValue
-from tilemm.tracing import arranging, functions, gathering, reducing, scanning
+from tilemm.tracing import arranging, functions, gathering, indexing, reducing, scanning
 from tilemm.tracing.arranging import axis_of
 
 _BAG_MODES = "sum", "mean", "max"  # by torch's numbers for them
@@ -49,12 +49,12 @@ def take_along(x: Any, index: Any, dim: Any) -> Any:
 
 @entry("take")
 def take(x: Any, index: Any) -> Any:
-    return gathering.take(x.reshaped([-1]), index)
+    return indexing.take(x.reshaped([-1]), index)
 
 
 @entry("index_select")
 def index_select(x: Any, dim: Any, index: Any) -> Any:
-    found = gathering.take(_with_an_axis(x), _with_an_axis(index), dim)
+    found = indexing.take(_with_an_axis(x), _with_an_axis(index), dim)
     return found if x.ndim else found[0]
 
 
@@ -62,7 +62,7 @@ def index_select(x: Any, dim: Any, index: Any) -> Any:
 def embedding(table: Any, index: Any, padding: Any, scales_by_frequency: bool, is_sparse: bool) -> Any:
     if scales_by_frequency or is_sparse:
         raise Unsupported("a table's gradient is a dense, plain sum", "Leave scale_grad_by_freq and sparse away.")
-    rows = gathering.take(table, index)
+    rows = indexing.take(table, index)
     return rows if padding < 0 else functions.where(index[..., None] == padding, functions.detach(rows), rows)
 
 
@@ -112,8 +112,8 @@ def items(x: Any, indices: Sequence[Any]) -> Any:
 @entry("index_put", "_unsafe_index_put")
 def with_items(x: Any, indices: Sequence[Any], values: Any, accumulates: bool) -> Any:
     key = _key(indices)
-    key = key if isinstance(key, ArrayValue) or gathering.selects_by_value(key) else (*key[:-1], key[-1][None])
-    return gathering.with_items(x, key, values, accumulates)
+    key = key if isinstance(key, ArrayValue) or indexing.selects_by_value(key) else (*key[:-1], key[-1][None])
+    return indexing.with_items(x, key, values, accumulates)
 
 
 @entry("masked_scatter")
@@ -121,13 +121,13 @@ def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     x = functions.like(x, mask)
     chosen = arranging.expand(mask, x.shape).reshaped([-1])
     places = scanning.running(operator.add, chosen.converted(INT64), 0) - 1
-    found = gathering.take(source.reshaped([-1]), functions.where(chosen, places, 0))
+    found = indexing.take(source.reshaped([-1]), functions.where(chosen, places, 0))
     return functions.where(mask, found.reshaped(x.shape), x)
 
 
 def _with_slices(x: Any, dim: Any, index: Any, values: Any, accumulates: bool = False) -> Any:
     key = (slice(None),) * axis_of(_with_an_axis(x), dim) + (_with_an_axis(index),)
-    changed = gathering.with_items(_with_an_axis(x), key, values, accumulates)
+    changed = indexing.with_items(_with_an_axis(x), key, values, accumulates)
     return changed if x.ndim else changed[0]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from tilemm.interop.aten.table import entry, in_type
 from tilemm.ir.dtypes import DType
 from tilemm.ir.values import multiply_matrices
-from tilemm.tracing import experts, gathering
+from tilemm.tracing import experts, indexing
 from tilemm.tracing.functions import where
 
 
@@ -17,6 +17,6 @@ def grouped_product(a: Any, b: Any, ends: Any, bias: Any, out_dtype: DType | Non
         result = multiply_matrices(a, b)
     else:
         numbers = ends.scope.positions(ends.shape[0])
-        sizes = ends - where(numbers > 0, gathering.take(ends, numbers - 1), 0)
+        sizes = ends - where(numbers > 0, indexing.take(ends, numbers - 1), 0)
         result = experts.grouped_matmul(b.T, a.mT, sizes).T if a.ndim == 3 else experts.grouped_matmul(a, b, sizes)
     return in_type(result if bias is None else result + bias, out_dtype or a.type_)

@@ -9,7 +9,7 @@ from tilemm.errors import ShapeError
 from tilemm.interop.aten.table import entry, in_type, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import Kind
-from tilemm.tracing import arranging, functions, gathering, reducing, training
+from tilemm.tracing import arranging, functions, gathering, indexing, reducing, training
 from tilemm.tracing.functions import where
 
 _REDUCTIONS = "none", "mean", "sum"  # by torch's numbers for them
@@ -62,7 +62,7 @@ def negative_log_likelihood_and_weight(x: Any, labels: Any, weight: Any, reducti
     counts = labels != ignore_index
     chosen = where(counts, labels, 0)
     losses = -gathering.take_along_axis(logs, chosen[..., None], -1)[..., 0]
-    shares = counts if weight is None else where(counts, gathering.take(weight, chosen), 0)
+    shares = counts if weight is None else where(counts, indexing.take(weight, chosen), 0)
     losses, total = where(counts, losses if weight is None else losses * shares, 0), reducing.sum(shares)
     if _REDUCTIONS[reduction] != "none":
         losses = reducing.sum(losses) / total if _REDUCTIONS[reduction] == "mean" else reducing.sum(losses)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from tilemm.errors import ShapeError
-from tilemm.interop.aten.table import Unsupported, along, axes_of, entry, in_type, with_gradients
+from tilemm.interop.aten.table import Unsupported, axes_of, entry, in_type, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import INT32
 from tilemm.ir.values import ArrayValue
 from tilemm.tracing import arranging, gathering, making, reducing
+from tilemm.tracing.arranging import along
 from tilemm.tracing.functions import detach, where
 from tilemm.tracing.ordering import is_before, quantiles, ranked, topk
 
@@ -70,4 +71,4 @@ def median(x: Any, dim: Any, keepdim: bool) -> Any:
     values, indices = kth_smallest(x, (_size(x, dim) + 1) // 2, dim, keepdim)
     largest, where_largest = reducing.extreme("max", x, dim, keepdim)
     has_nan = largest != largest
-    return where(has_nan, arranging.retyped(largest, x.type_), values), where(has_nan, where_largest, indices)
+    return where(has_nan, largest.retyped(x.type_), values), where(has_nan, where_largest, indices)

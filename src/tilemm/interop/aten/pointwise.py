@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from tilemm.errors import OptionError
-from tilemm.interop.aten.table import TABLE, as_float, entry, in_type, is_plainly, scaled, with_gradients
+from tilemm.interop.aten.table import TABLE, entry, in_type, is_plainly, scaled, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, Kind
 from tilemm.ir.values import ArrayValue, Value, apply
 from tilemm.tracing import arranging, functions, ordering
-from tilemm.tracing.functions import where
+from tilemm.tracing.functions import as_float, where
 
 _SAME_NAME = """abs exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh asinh acosh
 atanh atan2 erf erfc hypot copysign floor trunc floor_divide remainder fmod maximum minimum clamp_min clamp_max
@@ -27,6 +27,7 @@ _RENAMED = {
 }  # fmt: skip
 TABLE.update({name: partial(apply, name) for name in _SAME_NAME.split()})
 TABLE.update({name: partial(apply, own) for name, own in _RENAMED.items()})
+TABLE.update(sign=functions.torch_sign, sgn=functions.torch_sign, clamp=functions.clamp, lerp=ordering.lerp)
 
 
 def _is_float(x: Any) -> bool:
@@ -82,7 +83,7 @@ def reciprocal(x: Any) -> Any:
 
 @entry("ceil")
 def ceil(x: Any) -> Any:
-    return -functions.floor(-x) if _is_float(x) else x
+    return functions.ceil(x) if _is_float(x) else x
 
 
 @entry("round")
@@ -93,23 +94,9 @@ def rounded(x: Any, *, decimals: int = 0) -> Any:
     return functions.round(x * scale) / scale if decimals > 0 else functions.round(x / scale) * scale
 
 
-@entry("sign", "sgn")
-def sign(x: Any) -> Any:
-    if x.type_ is BOOL:
-        return x
-    return where(x != x, 0, functions.sign(x)) if _is_float(x) else functions.sign(x)
-
-
 @entry("signbit")
 def sign_bit(x: Any) -> Any:
     return (apply("copysign", 1, x) if _is_float(x) else x) < 0
-
-
-@entry("clamp")
-def clamp(x: Any, low: Any, high: Any) -> Any:
-    if low is None or high is None:
-        return apply("clamp_max", x, high) if low is None else apply("clamp_min", x, low)
-    return apply("clamp", x, low, high)
 
 
 @entry("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
@@ -121,9 +108,6 @@ def choose(condition: Any, x: Any, other: Any) -> Any:
 def masked_fill(x: Any, mask: Any, value: Any) -> Any:
     is_wider = isinstance(value, ArrayValue) or not _is_float(x)
     return where(mask, arranging.fitted(value, (), x.type_, x.scope) if is_wider else value, x)
-
-
-TABLE["lerp"] = ordering.lerp
 
 
 @entry("addcmul")
@@ -208,7 +192,7 @@ def _times_log(x: Any, y: Any, log: Any, argument: Any) -> Any:
 @entry("logit")
 def logit(x: Any, eps: Any) -> Any:
     x = as_float(x)
-    inside = x if eps is None else clamp(x, eps, 1 - eps)
+    inside = x if eps is None else functions.clamp(x, eps, 1 - eps)
     is_inside = (x >= (eps or 0)) & (x <= 1 - (eps or 0))
     outside = math.nan if eps is None else 0
     return with_gradients(

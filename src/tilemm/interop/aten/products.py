@@ -9,7 +9,7 @@ from typing import Any
 from tilemm.errors import ShapeError
 from tilemm.interop.aten.activations import safe_softmax
 from tilemm.interop.aten.reductions import length, total
-from tilemm.interop.aten.table import Unsupported, entry, in_type, is_plainly, scaled
+from tilemm.interop.aten.table import TABLE, Unsupported, entry, in_type, is_plainly, scaled
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, DType
 from tilemm.ir.values import multiply_matrices
@@ -24,15 +24,12 @@ def product(a: Any, b: Any, out_dtype: DType | None = None) -> Any:
     return in_type(multiply_matrices(a, b), out_dtype)
 
 
+TABLE["linear"] = functions.linear
+
+
 @entry("vdot")
 def conjugated_product(a: Any, b: Any) -> Any:
     return product(functions.conj(a), b)
-
-
-@entry("linear")
-def linear(x: Any, weight: Any, bias: Any) -> Any:
-    result = multiply_matrices(x, weight.T)
-    return result if bias is None else result + bias
 
 
 def _added(result: Any, x: Any, beta: Any, alpha: Any) -> Any:

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from tilemm.interop.aten.table import TABLE, along, axes_of, entry, in_type
+from tilemm.interop.aten.table import TABLE, axes_of, entry, in_type
 from tilemm.ir.dtypes import BOOL, INT64, UINT8, DType, Kind
 from tilemm.ir.values import Value
 from tilemm.tracing import arranging, functions, gathering, reducing, scanning, statistics
+from tilemm.tracing.arranging import along
 from tilemm.tracing.functions import where
 
 _LONGEST_DIRECT_SCAN = 2**10  # one kernel, whose time grows with the square of the length

@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 from tilemm.interop.aten.factories import default_float
-from tilemm.interop.aten.table import Unsupported, as_float, entry
+from tilemm.interop.aten.table import Unsupported, entry
 from tilemm.ir.dtypes import FLOAT64, DType
-from tilemm.tracing import arranging, fourier, functions, making, windows
+from tilemm.tracing import fourier, functions, joining, making, windows
+from tilemm.tracing.functions import as_float
 
 
 def _scaled(x: Any, count: Any, normalization: int) -> Any:
@@ -53,7 +54,7 @@ def short_time_transform(
         window = making.full(x.scope, [length if window_length is None else window_length], 1, x.type_.real)
     margin = (length - window.shape[0]) // 2
     frames = windows.split(as_float(x), x.ndim - 1, windows.Sweep(length, length // 4 if hop is None else hop))
-    frames = frames * arranging.pad(window, [(margin, length - window.shape[0] - margin)])
+    frames = frames * joining.pad(window, [(margin, length - window.shape[0] - margin)])
     one_sided = not functions.is_complex(frames) if one_sided is None else one_sided
     return of_reals(frames, [-1], int(is_normalized), one_sided).mT
 

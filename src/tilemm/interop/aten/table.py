@@ -15,7 +15,7 @@ from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import DType, Kind, resolve
 from tilemm.ir.primitives import CustomGradient, Detach, Upstream
 from tilemm.ir.values import ArrayValue, Value
-from tilemm.tracing import arranging, reducing
+from tilemm.tracing import reducing
 
 Entry = Callable[..., Any]
 _Defined = TypeVar("_Defined", bound=Entry)
@@ -59,22 +59,13 @@ def in_type(x: Any, dtype: DType | None) -> Any:
     if dtype is None or x.type_ is dtype:
         return x
     is_exact = x.type_.kind is dtype.kind is Kind.FLOAT and dtype.size > 1 and x.type_.compute is dtype.compute
-    return arranging.retyped(x, dtype) if is_exact else x.converted(dtype)
-
-
-def as_float(x: Any) -> Any:
-    return x if x.type_.is_inexact else x * 1.0
+    return x.retyped(dtype) if is_exact else x.converted(dtype)
 
 
 def axes_of(x: ArrayValue, dim: Any) -> tuple[int, ...]:
     """None and an empty list are all of them. To torch, a tensor with no dimensions has an axis 0."""
     given = dim if isinstance(dim, tuple | list) or dim is None else [dim]
     return reducing.reduced_axes(x, given or None)
-
-
-def along(x: Any, dim: Any, key: Any) -> Any:
-    """x with this subscript on one axis."""
-    return x[(slice(None),) * arranging.axis_of(x, dim) + (key,)]
 
 
 def with_gradients(value: Any, *rules: tuple[Any, Callable[[Any], Any]]) -> Any:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from tilemm.errors import ShapeError
-from tilemm.interop.aten.table import TABLE, Unsupported, along, entry, in_type, with_gradients
+from tilemm.interop.aten.table import TABLE, Unsupported, entry, in_type, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import Kind
-from tilemm.tracing import arranging, functions, gathering, reducing
+from tilemm.tracing import arranging, functions, gathering, joining, reducing
+from tilemm.tracing.arranging import along
 from tilemm.tracing.windows import Sweep, convolve, sliding, split
 
 
@@ -61,10 +62,10 @@ def _transposed_convolution(
     rank = x.ndim - 2
     sweeps = _sweeps(rank, weight.shape[2:], steps, padding, dilation)
     for axis, (sweep, added) in enumerate(zip(sweeps, extra * rank, strict=False), start=2):
-        spread = arranging.pad(along(x, axis, None), [(0, 0)] * axis + [(0, sweep.step - 1)])
+        spread = joining.pad(along(x, axis, None), [(0, 0)] * axis + [(0, sweep.step - 1)])
         x = arranging.flatten(arranging.move_axis(spread, axis, axis + 1), axis, axis + 1)
         edge = sweep.reach - 1 - sweep.padding
-        x = arranging.pad(x, [(0, 0)] * axis + [(edge, edge + added - (sweep.step - 1))])
+        x = joining.pad(x, [(0, 0)] * axis + [(edge, edge + added - (sweep.step - 1))])
     grouped = arranging.unflatten(weight[(..., *[slice(None, None, -1)] * rank)], 0, (groups, -1))
     filters = arranging.flatten(arranging.move_axis(grouped, 2, 1), 0, 1)
     return convolution(x, filters, bias, 1, 0, dilation, False, 0, groups)

@@ -11,7 +11,7 @@ import numpy as np
 from tilemm.interop.jaxpr.table import Equation, entry, is_constant, is_uniform
 from tilemm.ir.dtypes import BOOL
 from tilemm.ir.primitives import Assemble
-from tilemm.tracing import arranging, functions
+from tilemm.tracing import arranging, functions, joining
 
 _ALL = slice(None)
 
@@ -66,12 +66,12 @@ def _unstack(equation: Equation, x: Any, axis: int) -> list[Any]:
 
 @entry("concatenate")
 def _concatenate(equation: Equation, *arrays: Any, dimension: int) -> Any:
-    return arranging.concatenate(arrays, dimension)
+    return joining.concatenate(arrays, dimension)
 
 
 @entry("stack")
 def _stack(equation: Equation, *arrays: Any, axis: int) -> Any:
-    return arranging.stack(arrays, axis)
+    return joining.stack(arrays, axis)
 
 
 @entry("tile")
@@ -88,7 +88,7 @@ def _pad(equation: Equation, x: Any, value: Any, padding_config: Sequence[tuple[
         whole, mask = x.scope.zeros(sizes, x.type_), x.scope.zeros(sizes, BOOL)
         is_given = mask.sibling(spread, mask, ~x.scope.zeros(x.sizes, BOOL))
         x = functions.where(is_given, whole.sibling(spread, whole, x), value)
-    return arranging.pad(x, [(int(before), int(after)) for before, after, _ in padding_config], value)
+    return joining.pad(x, [(int(before), int(after)) for before, after, _ in padding_config], value)
 
 
 @entry("iota")

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilemm.interop.jaxpr.table import Equation, entry, is_constant
 from tilemm.ir.dtypes import resolve
-from tilemm.tracing import arranging, functions
+from tilemm.tracing import functions, joining
 
 
 @entry("scan", takes_constants=True)
@@ -24,7 +24,7 @@ def _scan(equation: Equation, *operands: Any, jaxpr: Any, length: int, reverse: 
     if not length:
         avals = (var.aval for var in equation.own.outvars[num_carry:])
         return [*carried, *(lowering.scope.zeros(aval.shape, resolve(aval.dtype, "A result")) for aval in avals)]
-    return [*carried, *(arranging.stack(rows[:: -1 if reverse else 1]) for rows in zip(*steps, strict=True))]
+    return [*carried, *(joining.stack(rows[:: -1 if reverse else 1]) for rows in zip(*steps, strict=True))]
 
 
 def _fixed_and_carried(params: dict[str, Any]) -> tuple[int, int]:

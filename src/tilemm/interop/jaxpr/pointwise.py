@@ -89,7 +89,7 @@ def _clamp(equation: Equation, low: Any, x: Any, high: Any) -> Any:
 
 @entry("ceil")
 def _ceiling(equation: Equation, x: Any) -> Any:
-    return -functions.floor(-x)
+    return functions.ceil(x)
 
 
 @entry("round")

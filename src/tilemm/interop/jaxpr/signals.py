@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilemm.interop.jaxpr.table import Equation, entry
-from tilemm.tracing import arranging, fourier, gathering, ordering, windows
+from tilemm.tracing import arranging, fourier, gathering, joining, ordering, windows
 
 
 @entry("fft")
@@ -41,7 +41,7 @@ def _convolution(
     x, weight = (one if one.type_ is equation.dtype else one.converted(equation.dtype) for one in (x, weight))
     settings = zip(weight.sizes[2:], window_strides, rhs_dilation, strict=True)
     sweeps = [windows.Sweep(size, step, 0, dilation) for size, step, dilation in settings]
-    found = windows.convolve(arranging.pad(x, [(0, 0), (0, 0), *padding]), weight, sweeps, feature_group_count)
+    found = windows.convolve(joining.pad(x, [(0, 0), (0, 0), *padding]), weight, sweeps, feature_group_count)
     return arranging.permuted(found, [result_axes.index(axis) for axis in range(found.ndim)])
 
 

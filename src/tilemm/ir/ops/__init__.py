@@ -3,7 +3,7 @@
 from tilemm.ir.ops import activations, arithmetic, complexes, hashes, quantizing, transcendental
 from tilemm.ir.ops.op import Op, Rule
 
-OPS = {
+OPS: dict[str, Op] = {
     op.name: op
     for module in (arithmetic, transcendental, activations, complexes, hashes, quantizing)
     for op in module.TABLE

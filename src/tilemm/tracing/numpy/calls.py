@@ -16,20 +16,38 @@ from tilemm.ir.dtypes import Kind
 from tilemm.ir.values import ArrayValue, Value
 from tilemm.tracing import arranging, functions, making, spellings
 from tilemm.tracing.dialect import Library
-from tilemm.tracing.numpy import algebra, elementwise, makers, selecting, shapes, sorting, spectra, summaries
+from tilemm.tracing.numpy import (
+    differences,
+    elementwise,
+    joins,
+    makers,
+    norms,
+    products,
+    reductions,
+    selecting,
+    shapes,
+    sorting,
+    spectra,
+    statistics,
+)
 from tilemm.tracing.numpy.table import NAMES, as_array, in_type, is_listed, is_number, type_of
 from tilemm.tracing.pytree import leaves, substituted
 
+# Importing these fills the table.
 __all__ = [
-    "algebra",
+    "differences",
     "elementwise",
+    "joins",
     "makers",
+    "norms",
+    "products",
+    "reductions",
     "selecting",
     "shapes",
     "sorting",
     "spectra",
-    "summaries",
-]  # they fill the table
+    "statistics",
+]
 
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "flat": shapes.Flat,
@@ -94,8 +112,8 @@ def _adopted(scope: Any, value: Any) -> Any:
 
 def _traced(scope: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     bare = name.removeprefix(".")
-    if bare in summaries.MASKED and not kwargs.keys().isdisjoint(("where", "initial")):
-        entry: Any = summaries.MASKED[bare]
+    if bare in reductions.MASKED and not kwargs.keys().isdisjoint(("where", "initial")):
+        entry: Any = reductions.MASKED[bare]
     elif (entry := NAMES.get(name)) is None:
         return spellings.call("np" if name == bare else "", bare, args, kwargs)
     parameters = inspect.signature(entry).parameters

@@ -28,6 +28,7 @@ NAMES.update(
     fmax=lambda x, y: where(x != x, y, where(y != y, x, functions.maximum(x, y))),
     fmin=lambda x, y: where(x != x, y, where(y != y, x, functions.minimum(x, y))),
     divmod=lambda x, y: (x // y, x % y),
+    reciprocal=lambda x: 1 / x if x.type_.is_inexact else x**-1,
     real=lambda val: val.real,
     imag=lambda val: val.imag,
     iscomplexobj=functions.is_complex,

@@ -12,7 +12,7 @@ from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import COMPLEX128, FLOAT64, INT64, Kind, promote
 from tilemm.ir.values import ArrayValue, NumberValue, as_number
-from tilemm.tracing import arranging, functions, making
+from tilemm.tracing import arranging, functions, joining, making
 from tilemm.tracing.numpy import shapes
 from tilemm.tracing.numpy.table import NAMES, Array, Scope, as_array, as_tuple, check_choice, is_number, named, type_of
 
@@ -226,7 +226,7 @@ def _grid(sparse: bool, scope: Scope, key: Any) -> Any:
     lines = [_line(scope, part) for part in key]
     common = promote([(x.type_, 1) for x in lines])
     grids = shapes.meshgrid(scope, *(x.converted(common) for x in lines), sparse=sparse, indexing="ij")
-    return grids if sparse else arranging.stack(grids)
+    return grids if sparse else joining.stack(grids)
 
 
 def _joined(as_columns: bool, scope: Scope, key: Any) -> Any:
@@ -238,8 +238,8 @@ def _joined(as_columns: bool, scope: Scope, key: Any) -> Any:
         common = promote([(dtype, 1) for dtype in types])
         arrays = [x.converted(common) if is_number(item) else x for x, item in zip(arrays, items, strict=True)]
     if as_columns:
-        return arranging.concatenate([x if x.ndim > 1 else x.reshaped((-1, 1)) for x in arrays], -1)
-    return arranging.concatenate([shapes.at_least(1, x) for x in arrays])
+        return joining.concatenate([x if x.ndim > 1 else x.reshaped((-1, 1)) for x in arrays], -1)
+    return joining.concatenate([shapes.at_least(1, x) for x in arrays])
 
 
 SUBSCRIPTED = {

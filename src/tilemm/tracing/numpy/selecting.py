@@ -11,46 +11,47 @@ from typing import Any
 from tilemm.errors import ShapeError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import INT64
-from tilemm.tracing import arranging, functions, gathering, making, reducing
+from tilemm.tracing import arranging, functions, gathering, indexing, joining, making, reducing
 from tilemm.tracing.functions import where
 from tilemm.tracing.numpy import shapes
 from tilemm.tracing.numpy.table import (
     NAMES,
     Array,
     Scope,
-    along,
     as_array,
     as_tuple,
     check_axes,
     check_choice,
+    flattened,
     in_double_precision,
     in_type,
     is_listed,
     is_number,
     named,
     type_of,
+    with_axis,
 )
 
 
 @named("take", ".take")
 def take(scope: Scope, a: Array, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
     check_choice("take's mode", mode, ["raise", "wrap", "clip"])
-    x, axis = along(a, axis)
+    x, axis = with_axis(a, axis)
     if mode != "raise":
         given, size = as_array(scope, indices).converted(INT64), x.shape[axis]
         indices = given % size if mode == "wrap" else functions.clip(given, 0, size - 1)
-    return arranging.copied(x[(slice(None),) * axis + (indices,)])
+    return arranging.copied(arranging.along(x, axis, indices))
 
 
 @named("take_along_axis")
 def take_along_axis(arr: Array, indices: Array, axis: Any = -1) -> Any:
-    x, axis = along(arr, axis)
+    x, axis = with_axis(arr, axis)
     return gathering.take_along_axis(x, indices, axis)
 
 
 @named("put_along_axis")
 def put_along_axis(arr: Array, indices: Array, values: Any, axis: Any) -> None:
-    x, axis = along(arr, axis)
+    x, axis = with_axis(arr, axis)
     arr.assign(gathering.put_along_axis(x, indices, values, axis).reshaped(arr.shape))
 
 
@@ -78,8 +79,8 @@ class At:
 
     def _changed(self, accumulate: bool, values: Any) -> Any:
         x, key = self._x, self._key
-        if gathering.selects_by_value(key):
-            return gathering.with_items(x, key, values, accumulate)
+        if indexing.selects_by_value(key):
+            return indexing.with_items(x, key, values, accumulate)
         whole = arranging.copied(x[None])  # so that even one element is a view
         view = whole[(slice(None), *(key if isinstance(key, tuple) else (key,)))]
         x.scope.write(view, arranging.fitted(view + values if accumulate else values, view.shape, x.type_, x.scope))
@@ -115,8 +116,8 @@ def diag(v: Array, k: Any = 0) -> Any:
 
 @named("diagflat")
 def diagflat(v: Array, k: Any = 0) -> Any:
-    line, scope = along(v, None)[0], v.scope
-    line = line if k == 0 else arranging.pad(line, [(k, 0) if k > 0 else (0, -k)])  # a value for each column
+    line, scope = flattened(v), v.scope
+    line = line if k == 0 else joining.pad(line, [(k, 0) if k > 0 else (0, -k)])  # a value for each column
     on_it = scope.positions(line.shape[0], 0, 2) + k == scope.positions(line.shape[0])
     return scope.made.marked(where(on_it, line, scope.zeros((), line.type_)))
 
@@ -133,8 +134,8 @@ def fill_diagonal(scope: Scope, a: Array, val: Any) -> None:
     check_axes("fill_diagonal", a, 2, 2)
     rows, columns = scope.positions(a.shape[0], 0, 2), scope.positions(a.shape[1])
     if not is_number(val) and (val := as_array(scope, val)).ndim:  # they repeat if they are too few
-        values = along(val, None)[0]
-        val = values if values.shape[0] == a.shape[1] else gathering.take(values, columns % values.shape[0])
+        values = flattened(val)
+        val = values if values.shape[0] == a.shape[1] else indexing.take(values, columns % values.shape[0])
     a.assign(where(rows == columns, arranging.fitted(val, a.shape, a.type_, scope), a))
 
 
@@ -191,7 +192,7 @@ def digitize(x: Array, bins: Array, right: bool = False) -> Any:
 @named("isin")
 def isin(element: Array, test_elements: Array, assume_unique: bool = False, invert: bool = False) -> Any:
     compare: Callable[..., Any] = operator.eq if invert else operator.ne
-    return compare(reducing.sum(element[..., None] == along(test_elements, None)[0], -1), 0)
+    return compare(reducing.sum(element[..., None] == flattened(test_elements), -1), 0)
 
 
 @named("interp")
@@ -200,7 +201,7 @@ def interp(x: Array, xp: Array, fp: Array, left: Any = None, right: Any = None) 
     if xp.ndim != 1 or xp.shape != fp.shape:
         raise ShapeError(f"{user_place()}: xp is {xp.sizes} and fp is {fp.sizes}. Give two vectors of one length.")
     after = functions.minimum(searchsorted(xp, x, "right"), xp.shape[0] - 1)
-    x0, x1, y0, y1 = (gathering.take(line, place) for line in (xp, fp) for place in (after - 1, after))
+    x0, x1, y0, y1 = (indexing.take(line, place) for line in (xp, fp) for place in (after - 1, after))
     between = where(x == x1, y1, where(x == x0, y0, (y1 - y0) / (x1 - x0) * (x - x0) + y0))
     between = where(x < xp[0], fp[0] if left is None else left, between)
     return where(x > xp[-1], fp[-1] if right is None else right, between)

@@ -8,11 +8,21 @@ from typing import Any
 from tilemm.ir.dtypes import FLOAT64
 from tilemm.tracing import arranging, functions, ordering, reducing
 from tilemm.tracing.numpy import makers
-from tilemm.tracing.numpy.table import NAMES, Array, Scope, along, as_array, as_floats, check_choice, is_number, named
+from tilemm.tracing.numpy.table import (
+    NAMES,
+    Array,
+    Scope,
+    as_array,
+    as_inexact,
+    check_choice,
+    is_number,
+    named,
+    with_axis,
+)
 
 
 def _sorted(which: int, a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    return arranging.copied(ordering.ranked(*along(a, axis))[which])
+    return arranging.copied(ordering.ranked(*with_axis(a, axis))[which])
 
 
 def _partitioned(which: int, a: Array, kth: Any, axis: Any = -1) -> Any:
@@ -27,7 +37,7 @@ NAMES.update(partition=partial(_partitioned, 0), argpartition=partial(_partition
 @named("quantile")
 def quantile(a: Array, q: Array, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Any:
     check_choice("method", method, ["linear"])
-    x = as_floats(a)
+    x = as_inexact(a)
     found = ordering.quantiles(x, q.converted(FLOAT64), reducing.checked_axes(x, axis), keepdims)
     return functions.where(
         ((q < 0) | (q > 1))[(...,) + (None,) * (found.ndim - q.ndim)], float("nan"), found
@@ -41,7 +51,7 @@ def percentile(a: Array, q: Array, axis: Any = None, *, method: str = "linear", 
 
 @named("median")
 def median(a: Array, axis: Any = None, *, keepdims: bool = False) -> Any:
-    x, axes = as_floats(a), reducing.checked_axes(a, axis)
+    x, axes = as_inexact(a), reducing.checked_axes(a, axis)
     rows = ordering.as_rows(x, axes)
     ordered, size = ordering.ranked(rows, -1)[0], rows.shape[-1]
     middle, largest = (ordered[..., (size - 1) // 2] + ordered[..., size // 2]) / 2, ordered[..., -1]
@@ -58,11 +68,11 @@ def histogram(
     if is_number(bins):
         low, high = (reducing.min(a), reducing.max(a)) if range is None else (as_array(scope, end) for end in range)
         margin = functions.where(low == high, 0.5, 0.0)
-        edges = makers.linspace(scope, as_floats(low) - margin, as_floats(high) + margin, bins + 1)
-        edges = edges.converted(as_floats(a).type_)
+        edges = makers.linspace(scope, as_inexact(low) - margin, as_inexact(high) + margin, bins + 1)
+        edges = edges.converted(as_inexact(a).type_)
     else:
         edges = as_array(scope, bins)
     is_last = scope.positions(edges.shape[0] - 1) == edges.shape[0] - 2
     inside = (values >= edges[:-1]) & ((values < edges[1:]) | (is_last & (values == edges[1:])))
     counts = reducing.sum(inside if weights is None else functions.where(inside, weights.reshaped((-1, 1)), 0), 0)
-    return (as_floats(counts) / (edges[1:] - edges[:-1]) / reducing.sum(counts) if density else counts), edges
+    return (as_inexact(counts) / (edges[1:] - edges[:-1]) / reducing.sum(counts) if density else counts), edges

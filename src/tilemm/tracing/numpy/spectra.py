@@ -1,4 +1,4 @@
-"""numpy.fft, and the unwrapping of phases."""
+"""numpy.fft."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from typing import Any
 
 from tilemm.errors import DTypeError, ShapeError
 from tilemm.ir.builder import user_place
-from tilemm.tracing import arranging, fourier, functions
-from tilemm.tracing.numpy import summaries
-from tilemm.tracing.numpy.table import NAMES, Array, Scope, as_floats, as_tuple, check_choice, named, part
+from tilemm.tracing import arranging, fourier, functions, joining
+from tilemm.tracing.numpy.table import NAMES, Array, Scope, as_inexact, as_tuple, check_choice
 
 
 def _transform(kind: str, a: Array, s: Any = None, axes: Any = None, norm: str | None = None) -> Any:
     check_choice("norm", norm, [None, "backward", "ortho", "forward"])
-    x, axes = as_floats(a), [*(range(-len(s or a.shape), 0) if axes is None else axes)]
+    x, axes = as_inexact(a), [*(range(-len(s or a.shape), 0) if axes is None else axes)]
     if kind == "rfft" and functions.is_complex(x):
         raise DTypeError(f"{user_place()}: rfft needs real values, and {x.label} is complex. Use fft.")
     if s is not None and len(s) != len(axes):
@@ -56,7 +55,7 @@ for _kind in ("fft", "ifft", "rfft", "irfft"):
 
 def _shifted(sign: int, x: Array, axes: Any = None) -> Any:
     for axis in range(x.ndim) if axes is None else as_tuple(axes):
-        x = arranging.roll(x, sign * (x.shape[arranging.axis_of(x, axis)] // 2), axis)
+        x = joining.roll(x, sign * (x.shape[arranging.axis_of(x, axis)] // 2), axis)
     return x
 
 
@@ -66,13 +65,3 @@ def _frequencies(one_sided: bool, scope: Scope, n: Any, d: Any = 1.0, device: An
 
 NAMES.update({"fft.fftshift": partial(_shifted, 1), "fft.ifftshift": partial(_shifted, -1)})
 NAMES.update({"fft.fftfreq": partial(_frequencies, False), "fft.rfftfreq": partial(_frequencies, True)})
-
-
-@named("unwrap")
-def unwrap(p: Array, discont: Any = None, axis: Any = -1, *, period: Any = 2 * math.pi) -> Any:
-    p, axis, half = as_floats(p), arranging.axis_of(p, axis), period / 2
-    steps = summaries.diff(p, axis=axis)
-    shortest = (steps + half) % period - half
-    shortest = functions.where((shortest == -half) & (steps > 0), half, shortest)
-    changes = functions.where(abs(steps) < (half if discont is None else discont), 0, shortest - steps)
-    return arranging.concatenate([part(p, axis, None, 1), part(p, axis, 1) + NAMES["cumsum"](changes, axis)], axis)

@@ -14,8 +14,9 @@ import numpy as np
 from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT64, INT64, DType, promote, resolve
+from tilemm.ir.subscripts import MAX_AXES
 from tilemm.ir.values import ArrayValue, NumberValue, as_number, nodes_of
-from tilemm.tracing import arranging, making
+from tilemm.tracing import arranging, joining, making
 from tilemm.tracing.pytree import leaves, substituted
 
 Array = Any
@@ -65,7 +66,7 @@ def as_array(scope: Scope, value: Any, dtype: DType | None = None) -> Any:
         return scope.made.marked(making.listed(scope, numbers, sample.shape, dtype or type_of(sample.dtype)))
     if not is_listed(value):
         nodes_of("NumPy", scope.zeros((), INT64), value)  # raises, with what the value is
-    return arranging.stack([as_array(scope, item, dtype) for item in value])
+    return joining.stack([as_array(scope, item, dtype) for item in value])
 
 
 def type_of(dtype: Any, default: DType = FLOAT64) -> DType:
@@ -76,7 +77,7 @@ def in_type(x: Any, dtype: Any) -> Any:
     return x if dtype is None else x.converted(type_of(dtype))
 
 
-def as_floats(x: Any) -> Any:
+def as_inexact(x: Any) -> Any:
     """For the functions that NumPy computes in float64 on integers."""
     return x if x.type_.is_inexact else x.converted(FLOAT64)
 
@@ -90,13 +91,13 @@ def as_tuple(sizes: Any) -> tuple[Any, ...]:
     return tuple(sizes) if has_axes(sizes) else (sizes,)
 
 
-def along(x: Any, axis: Any) -> tuple[Any, int]:
+def flattened(x: Any) -> Any:
+    return x if x.ndim == 1 else x.reshaped((-1,))
+
+
+def with_axis(x: Any, axis: Any) -> tuple[Any, int]:
     """With no axis, many functions work on the flattened array."""
-    return (x.reshaped((-1,)) if x.ndim != 1 else x, 0) if axis is None else (x, arranging.axis_of(x, axis))
-
-
-def part(x: Any, axis: int, start: Any = None, stop: Any = None, step: Any = None) -> Any:
-    return x[(slice(None),) * axis + (slice(start, stop, step),)]
+    return (flattened(x), 0) if axis is None else (x, arranging.axis_of(x, axis))
 
 
 def check_choice(what: str, given: Any, supported: Sequence[Any]) -> None:
@@ -105,7 +106,7 @@ def check_choice(what: str, given: Any, supported: Sequence[Any]) -> None:
         raise TraceError(f"{user_place()}: {what} is {given!r}. A fused function supports {listed}.")
 
 
-def check_axes(what: str, x: Any, fewest: int, most: int = 64) -> None:
+def check_axes(what: str, x: Any, fewest: int, most: int = MAX_AXES) -> None:
     if not fewest <= x.ndim <= most:
         wanted = f"at least {fewest}" if x.ndim < fewest else f"at most {most}"
         raise ShapeError(f"{user_place()}: np.{what} needs {wanted} axes, and {x.label} is {x.sizes}.")

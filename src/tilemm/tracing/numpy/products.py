@@ -1,8 +1,7 @@
-"""NumPy's products and norms."""
+"""NumPy's products."""
 
 from __future__ import annotations
 
-import math
 import operator
 import string
 from functools import partial, reduce
@@ -12,24 +11,21 @@ from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import INT64, promote
 from tilemm.ir.values import ArrayValue, multiply_matrices
-from tilemm.tracing import arranging, contracting, functions, making, reducing, statistics
-from tilemm.tracing.arranging import axis_of
+from tilemm.tracing import arranging, contracting, functions, joining, making, reducing
+from tilemm.tracing.arranging import part
 from tilemm.tracing.numpy import shapes
 from tilemm.tracing.numpy.table import (
     NAMES,
     Array,
     Arrays,
     Scope,
-    along,
     as_array,
-    as_floats,
-    as_tuple,
     check_axes,
     check_choice,
+    flattened,
     in_type,
     is_number,
     named,
-    part,
 )
 
 _LETTERS = string.ascii_uppercase + string.ascii_lowercase
@@ -67,12 +63,12 @@ def inner(a: Array, b: Array) -> Any:
 
 @named("vdot")
 def vdot(a: Array, b: Array) -> Any:
-    return inner(functions.conj(along(a, None)[0]), along(b, None)[0])
+    return inner(functions.conj(flattened(a)), flattened(b))
 
 
 @named("outer", "linalg.outer")
 def outer(scope: Scope, a: Array, b: Array) -> Any:
-    return scope.made.marked(along(a, None)[0][:, None] * along(b, None)[0])
+    return scope.made.marked(flattened(a)[:, None] * flattened(b))
 
 
 def _summed_over_equal_sizes(spec: str, axes: tuple[int, int], x1: Array, x2: Array) -> Any:
@@ -146,7 +142,7 @@ def cross(a: Array, b: Array, axisa: Any = -1, axisb: Any = -1, axisc: Any = -1,
     def area(i: int, j: int) -> Any:
         return a[..., i] * b[..., j] - a[..., j] * b[..., i]
 
-    return area(0, 1) if a.shape[-1] == 2 else arranging.stack([area(1, 2), area(2, 0), area(0, 1)], axisc)
+    return area(0, 1) if a.shape[-1] == 2 else joining.stack([area(1, 2), area(2, 0), area(0, 1)], axisc)
 
 
 @named("vander")
@@ -176,44 +172,3 @@ def correlate(a: Array, v: Array, mode: str = "valid") -> Any:
     if a.ndim == v.ndim == 1 and a.shape[0] < v.shape[0]:
         return functions.conj(correlate(v, a, mode))[::-1]
     return convolve(a, shapes.flip(functions.conj(v)), mode)
-
-
-# ---- Norms
-
-
-@named("linalg.vector_norm")
-def vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
-    x = as_floats(x)
-    if isinstance(ord, str):
-        raise ShapeError(f"{user_place()}: {ord!r} is no norm of vectors. Give a number.")
-    if ord == 2:
-        return statistics.root(reducing.sum(functions.squared_size(x), axis, keepdims))
-    if ord == 0:
-        return reducing.sum(x != 0, axis, keepdims).converted(x.type_.real.compute)
-    if ord in (math.inf, -math.inf):
-        return (reducing.max if ord > 0 else reducing.min)(abs(x), axis, keepdims)
-    return (
-        reducing.sum(abs(x), axis, keepdims) if ord == 1 else reducing.sum(abs(x) ** ord, axis, keepdims) ** (1 / ord)
-    )
-
-
-@named("linalg.norm")
-def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if axis is None and ord is None:
-        return vector_norm(x, keepdims=keepdims)
-    axes = range(x.ndim) if axis is None else [axis_of(x, one) for one in as_tuple(axis)]
-    if len(axes) not in (1, 2):
-        raise ShapeError(f"{user_place()}: this norm is of vectors or matrices, and would be over {len(axes)} axes.")
-    if len(axes) == 1:
-        return vector_norm(x, axis=axes[0], keepdims=keepdims, ord=2 if ord is None else ord)
-    if ord is None or ord in ("fro", "f"):
-        return vector_norm(x, axis=tuple(axes), keepdims=keepdims)
-    # The others need singular values.
-    check_choice("the matrix norm", ord, ["fro", 1, -1, math.inf, -math.inf])
-    sums = reducing.sum(abs(as_floats(x)), axes[0] if abs(ord) == 1 else axes[1], True)
-    return (reducing.max if ord > 0 else reducing.min)(sums, tuple(axes), keepdims)
-
-
-@named("linalg.matrix_norm")
-def matrix_norm(x: Array, *, keepdims: bool = False, ord: Any = "fro") -> Any:
-    return norm(x, ord, (-2, -1), keepdims)

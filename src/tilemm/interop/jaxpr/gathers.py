@@ -17,8 +17,6 @@ from tilemm.ir.dtypes import INT64
 from tilemm.ir.primitives import Assemble, Transpose
 from tilemm.tracing import arranging, functions, gathering
 
-_OUTSIDE = 2**62
-
 
 class _Windows:
     """All the windows together are "the values". They are taken along the first axis of the array as a table.
@@ -56,7 +54,7 @@ class _Windows:
         return _restored(found, self._shape, self._values_order)
 
     def written(self, values: Any, adds: bool, clips: bool) -> Any:
-        flat = self._flat if clips else functions.where(self.inside, self._flat, _OUTSIDE)
+        flat = self._flat if clips else functions.where(self.inside, self._flat, gathering.OUTSIDE)
         write = gathering.add_along_axis if adds else gathering.put_along_axis
         changed = write(self._table(), self._merged(flat), self._merged(values), 0)
         return _restored(changed, self._x.sizes, self._table_order)
