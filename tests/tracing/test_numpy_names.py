@@ -28,6 +28,7 @@ SHAPES = """
 x.reshape(6, -1), x.reshape((4, 6)), x.reshape(-1), np.reshape(x, [3, 8]), x.reshape(4, 6, order="F"), v[:1].reshape(())
 x.ravel(), np.ravel(x, "F"), x.flatten(), m.T.flatten(), m.T.ravel(), x[:, ::2].reshape(x.shape[0], -1)
 np.transpose(a=m), np.split(x, 2, -1), np.split(m, [1, 3], axis=1), np.reciprocal(i + 1), np.reciprocal(v)
+np.split(v, np.array([1, 2]).cumsum()), np.split(m, range(1, 3)), np.unravel_index(i, 4), divmod(m, 0.3), divmod(7, v)
 np.moveaxis(x, 0, -1), np.moveaxis(x, (0, 1), (2, 0)), np.matrix_transpose(x), np.linalg.matrix_transpose(x)
 np.expand_dims(m, (0, -1)), np.expand_dims(m, axis=1), np.swapaxes(x, axis1=0, axis2=2), x.swapaxes(1, 2)
 np.atleast_1d(m.sum()), np.atleast_2d(v, x), np.atleast_3d(v, m), m * np.shape(m)[0] + np.ndim(m) + np.size(x, 1)

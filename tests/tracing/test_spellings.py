@@ -128,6 +128,31 @@ def test_numpys_own_meanings_at_the_edges():
     assert_as_plain(lambda x: np.reciprocal(x), np.array([1, 2, -1], np.int32))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n, b: (n.masked_fill(b, 2.7), n.masked_fill(b, n.double().mean()), b.masked_fill(n > 1, 0), b.sign()),
+        lambda n, b: (*n[:0].chunk(3), *n[:0].split(0), *n.chunk(n.shape[0] - 1)),
+    ],
+)
+def test_torchs_types_and_counts_of_results(function):
+    args = torch.tensor([2**40 + 1, 0, 5, -3]), torch.tensor([False, True, True, False])
+    for got, expected in zip(tm.fuse(function)(*args), function(*args), strict=True):
+        assert got.dtype == expected.dtype and torch.equal(got, expected)
+
+
+def test_keepdims_can_be_any_truth_value():
+    got = tm.fuse(lambda w: (np.sum(w, 0, keepdims=1), w.mean(0, keepdims=0), w.sum(0, keepdims=np.True_)))(W)
+    for found, expected in zip(got, (W.sum(0)[None], W.mean(0), W.sum(0)[None]), strict=True):
+        np.testing.assert_allclose(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("split", ["x.chunk(0)", "x.split(0)", "x.split(-1)", "x.split([3, -1])", "np.split(x, 0)"])
+def test_a_split_refuses_a_count_that_is_too_low(split):
+    with pytest.raises(tm.ShapeError, match=r"is (0|-1)\. Give [01] or more"):
+        tm.fuse(eval(f"lambda x: {split}", {"np": np}))(X)
+
+
 def test_clip_keeps_its_halves():
     z, bound = tensor([1.0], grad=True), tensor([1.0], grad=True)
     assert torch.autograd.grad(tm.fuse(tm.clip)(z, bound), (z, bound)) == (0.5, 0.5)

@@ -200,6 +200,12 @@ class Value:
     def __pos__(self) -> Any:
         return self
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
     def __matmul__(self, other: Any) -> Any:
         return multiply_matrices(self, other)
 
@@ -237,9 +243,6 @@ class NumberValue(Value):
 
     def __ceil__(self) -> Any:
         return math.ceil(self._value())
-
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return self // other, self % other
 
     def __hash__(self) -> int:
         return hash(self._value())

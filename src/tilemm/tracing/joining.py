@@ -12,7 +12,7 @@ from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import promote
 from tilemm.ir.primitives import Assemble
 from tilemm.ir.subscripts import WHOLE
-from tilemm.ir.values import ArrayValue, array_argument, nodes_of
+from tilemm.ir.values import ArrayValue, NumberValue, array_argument, nodes_of
 from tilemm.tracing.arranging import axis_of, copied, fitted, part
 
 
@@ -96,7 +96,10 @@ def split(x: ArrayValue, split_size_or_sections: Any, axis: Any = 0) -> tuple[Ar
     """torch's, which takes the size of each piece."""
     axis, sizes = axis_of(x, axis), split_size_or_sections
     if not isinstance(sizes, tuple | list):
+        check_at_least("the size of a piece", sizes, 1 if x.sizes[axis] else 0)
         return pieces(x, axis, range(sizes, x.shape[axis], max(1, sizes)))
+    for size in sizes:
+        check_at_least("the size of a piece", size, 0)
     if sum(sizes) != x.shape[axis]:
         raise ShapeError(f"{user_place()}: the sizes {sizes} must add up to {x.label}'s, which is {x.shape[axis]}.")
     return pieces(x, axis, itertools.accumulate(sizes[:-1]))
@@ -104,4 +107,14 @@ def split(x: ArrayValue, split_size_or_sections: Any, axis: Any = 0) -> tuple[Ar
 
 def chunk(x: ArrayValue, chunks: Any, axis: Any = 0) -> tuple[ArrayValue, ...]:
     """torch's, which gives this many pieces at most."""
-    return split(x, -(-x.shape[axis_of(x, axis)] // chunks), axis)
+    check_at_least("the number of chunks", chunks, 1)
+    axis = axis_of(x, axis)
+    found = split(x, -(-x.shape[axis] // chunks), axis)
+    return found if x.sizes[axis] else found * operator.index(chunks)  # an empty axis gives them all
+
+
+def check_at_least(what: str, count: Any, least: int) -> None:
+    """A traced count needs no guard here, since the trace is specialised to the cuts that follow from it."""
+    value = count.scope.values[count.node] if isinstance(count, NumberValue) else count
+    if value < least:
+        raise ShapeError(f"{user_place()}: {what} is {value}. Give {least} or more.")

@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from tilemm.errors import TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT64, Kind, resolve
@@ -146,7 +148,7 @@ def _over_all_if_empty(reduce: Spelling) -> Spelling:
 
 def _reduction(function: Spelling) -> Spelling:
     def reduce(x: Any, axis: Any = None, keepdims: bool = False, *, dtype: Any = None) -> Any:
-        if not isinstance(keepdims, bool):  # NumPy has the type in third place
+        if not isinstance(keepdims, int | np.bool_):  # NumPy has the type in third place
             keepdims, dtype = False, keepdims
         result = function(x, axis, keepdims)
         return result if dtype is None else function(x.astype(dtype), axis, keepdims).astype(dtype)
@@ -225,6 +227,14 @@ def _softplus(x: Any, beta: Any = 1) -> Any:
     return functions.where(x * beta > _DEFAULTS["threshold"], x, smooth) if x.type_ is FLOAT64 else smooth
 
 
+def _masked_fill(x: Any, mask: Any, value: Any) -> Any:
+    """Unlike `where`, it keeps x's type."""
+    filled = functions.where(mask, value, x)
+    if filled.type_ is x.type_:
+        return filled
+    return functions.where(mask, arranging.fitted(value, getattr(value, "shape", ()), x.type_, x.scope), x)
+
+
 def _filled(value: int) -> Spelling:
     return lambda x: x.sibling(Broadcast(), x.scope.wrap(x.scope.literal(value)), x)
 
@@ -266,7 +276,7 @@ _SHARED: dict[str, Spelling] = {
     "softmax": _softmax(reducing.softmax),
     "log_softmax": _softmax(reducing.log_softmax),
     "where": lambda condition, x, other: functions.where(condition, x, other),
-    "masked_fill": lambda x, mask, value: functions.where(mask, value, x),
+    "masked_fill": _masked_fill,
     "clamp": functions.clamp,
     "clamp_min": lambda x, min: functions.clamp(x, min=min),
     "clamp_max": lambda x, max: functions.clamp(x, max=max),

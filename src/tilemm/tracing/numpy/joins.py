@@ -129,7 +129,8 @@ def array_split(ary: Array, indices_or_sections: Any, axis: Any = 0) -> Any:
 @named("split")
 def split(ary: Array, indices_or_sections: Any, axis: Any = 0) -> Any:
     axis, cuts = axis_of(ary, axis), indices_or_sections
-    if not isinstance(cuts, tuple | list):
+    if not has_axes(cuts):
+        joining.check_at_least("the number of parts", cuts, 1)
         if (size := ary.shape[axis]) % cuts:
             raise ShapeError(f"{user_place()}: {ary.label}'s size of {size} does not split into {cuts} equal parts.")
         cuts = [size // cuts * number for number in range(1, cuts)]

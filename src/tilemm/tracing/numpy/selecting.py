@@ -180,7 +180,8 @@ def searchsorted(a: Array, v: Array, side: str = "left") -> Any:
 
 @named("unravel_index")
 def unravel_index(indices: Array, shape: Any) -> Any:
-    return tuple(indices // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape))
+    sizes = as_tuple(shape)
+    return tuple(indices // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
 
 
 @named("digitize")
