@@ -47,7 +47,7 @@ def random_step(rng, shape):
         ("np.tile(x, (2, 1))", "a.tile(x, (2, 1))"),
         (f"np.roll(x, {shift}, {axis})", f"j.roll(x, {shift}, {axis})"),
         (f"np.pad(x, {widths}, constant_values=1)", f"j.pad(x, {widths}, 1)"),
-        (f"np.cumsum(x, {axis})", f"running(add, x, {axis})"),
+        (f"np.cumsum(x, {axis})", f"scan(add, x, {axis})"),
     ]
     return rng.choice(steps)
 
@@ -60,7 +60,7 @@ def random_chain(rng, x, w):
         if (after := eval(plain, {"np": np, "x": x, "w": w})).size < 2000 and after.ndim < 6:
             x = after
             texts.append(ours)
-    names = {"tm": tm, "a": arranging, "j": joining, "running": scanning.running, "add": lambda a, b: a + b}
+    names = {"tm": tm, "a": arranging, "j": joining, "scan": scanning.scan, "add": lambda a, b: a + b}
     exec("def chain(x, w):\n" + "".join(f" x = {text}\n" for text in texts) + " return x * 1", names)
     return texts, names["chain"], x
 

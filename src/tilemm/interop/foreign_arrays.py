@@ -119,9 +119,7 @@ class ForeignAdapter(Adapter):
 
     def check_writable(self, out: Any) -> None:
         if not (memory := self.memory_of(out)).writable or not self._is_its_own(out, memory):
-            raise ShapeError(
-                "out is read-only, or shares only a copy of itself. Pass a writable array, or leave out away."
-            )
+            raise ShapeError("out is read-only, or shares only a copy of itself. Pass a writable array, or omit out=.")
 
     def _is_its_own(self, array: Any, memory: Memory) -> bool:
         """While one export is alive, a copy for a second cannot be at the same address."""

@@ -59,4 +59,4 @@ class NumpyAdapter(Adapter):
 
     def check_writable(self, out: Any) -> None:
         if not out.flags.writeable:
-            raise ShapeError("out is read-only. Pass a writable array, or leave out away to get a new one.")
+            raise ShapeError("out is read-only. Pass a writable array, or omit out= to get a new one.")

@@ -72,6 +72,7 @@ class TensorStandIn(ArrayStandIn, torch.Tensor):  # type: ignore[misc]
 
     @property
     def _is_param(self) -> bool:
+        """`isinstance(x, torch.nn.Parameter)` asks this."""
         return self.claimed_class is torch.nn.Parameter
 
     @property
@@ -107,7 +108,7 @@ class TensorStandIn(ArrayStandIn, torch.Tensor):  # type: ignore[misc]
                 dtype = value.dtype if type(value) in (torch.Tensor, torch.nn.Parameter) else value
         result = self if dtype is None else spellings.converted(self, dtype)
         flags = [value for value in args if isinstance(value, bool)]
-        if kwargs.get("copy") or flags[1:] == [True]:
+        if kwargs.get("copy") or flags[1:] == [True]:  # by position they are `non_blocking` and `copy`
             return arranging.copied(result)
         keeps_strides = kwargs.get("memory_format") in (None, torch.preserve_format)
         return result if keeps_strides else arranging.perhaps_a_view(result, result, "a change of memory format")
@@ -185,6 +186,7 @@ class TensorStandIn(ArrayStandIn, torch.Tensor):  # type: ignore[misc]
         return bool(self.__getattr__("requires_grad"))
 
 
+# Tensor's own attributes would hide `__getattr__`, which leads to the spellings.
 for _name in dir(torch.Tensor):
     if not _name.startswith("_") and _name not in vars(TensorStandIn) and not hasattr(ArrayStandIn, _name):
         setattr(TensorStandIn, _name, property(lambda self, name=_name: self.__getattr__(name)))  # type: ignore[misc]
@@ -238,11 +240,9 @@ _is_grad_enabled = torch.is_grad_enabled
 
 
 def current_modes() -> Any:
-    return (
-        (_is_grad_enabled(), autocast_type("cpu"), autocast_type("cuda"))
-        if is_any_autocast_enabled()
-        else _is_grad_enabled()
-    )
+    if is_any_autocast_enabled():
+        return _is_grad_enabled(), autocast_type("cpu"), autocast_type("cuda")
+    return _is_grad_enabled()
 
 
 def class_of(tensor: Any) -> type:

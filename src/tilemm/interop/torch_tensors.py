@@ -54,12 +54,7 @@ def run_and_write(writes: Sequence[Write], run: Run, tensors: Sequence[Any]) -> 
     given, tracking = list(tensors), torch.is_grad_enabled()
     for write in writes:
         target = tensors[write.array]
-        if (
-            tracking
-            and write.tracked
-            and (target if target._base is None else target._base).is_leaf
-            and target.requires_grad
-        ):
+        if tracking and write.tracked and _base_of(target).is_leaf and target.requires_grad:
             raise TraceError(
                 "The function changes an argument in place, and that is a leaf which requires a gradient. torch "
                 "refuses that too. Write x = x + y, or do it under torch.no_grad()."
@@ -70,6 +65,10 @@ def run_and_write(writes: Sequence[Write], run: Run, tensors: Sequence[Any]) -> 
         with torch.set_grad_enabled(tracking and write.tracked):
             results[write.result] = tensors[write.array].copy_(results[write.result])
     return results
+
+
+def _base_of(tensor: Any) -> Any:
+    return tensor if tensor._base is None else tensor._base
 
 
 def seed_beside(tensor: Any) -> Any:
@@ -176,10 +175,8 @@ class TorchAdapter(Adapter):
             raise DeviceError(f"{name} is on {array.device}. Move it to the CPU or a CUDA device.")
         misalignment = array.data_ptr() % VECTOR_BYTES
         layout = Layout(tuple(array.shape), array.stride(), resolve(array.dtype, name), misalignment, array.is_conj())
-        if (
-            0 not in layout.shape
-            and array.storage_offset() * layout.dtype.size + layout.span[1] > array.untyped_storage().nbytes()
-        ):
+        end = array.storage_offset() * layout.dtype.size + layout.span[1]
+        if 0 not in layout.shape and end > array.untyped_storage().nbytes():
             raise TraceError(f"{name}: {_NO_MEMORY}")
         return Description(layout, array.device.index if array.is_cuda else HOST)
 

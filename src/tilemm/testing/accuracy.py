@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _PROMOTED_EVERY, _FLOAT8_EPS = 128, 2.0**-13  # Hopper's tensor cores add float8 products with that precision
+# A sum's error, in units of eps sqrt(K). Tensor cores truncate, where other units round.
+_ROUNDED_GROWTH, _SPLIT_GROWTH, _TRUNCATED_GROWTH = 2, 6, 12
 _TF32_ROUNDING = 2.0**-10  # of two operands
 _SPLIT_FLOOR = 2.0**-38  # of a row's amax
 
@@ -39,9 +41,12 @@ def ulp(values: NDArray[Any], dtype: Any) -> NDArray[Any]:
 def slack(a: NDArray[Any], b: NDArray[Any], dtype: Any, precision: str | None = None) -> Any:
     """How far a kernel's sum may be from a @ b, for float64 copies of operands of this type: see docs/numerics.md."""
     size, depth, a, b = np.dtype(dtype).itemsize, a.shape[-1], np.abs(a), np.abs(b)
-    precision = precision or "ieee" if size == 4 else None
-    c = 2 if size == 8 or precision == "ieee" else 6 if precision == "split" else 12  # tensor cores truncate
-    share = c * math.sqrt(depth) * float(np.finfo(np.float64 if size == 8 else np.float32).eps)
+    precision = (precision or "ieee") if size == 4 else None
+    if size == 8 or precision == "ieee":
+        growth = _ROUNDED_GROWTH
+    else:
+        growth = _SPLIT_GROWTH if precision == "split" else _TRUNCATED_GROWTH
+    share = growth * math.sqrt(depth) * float(np.finfo(np.float64 if size == 8 else np.float32).eps)
     if precision == "tf32":
         share += _TF32_ROUNDING
     if size == 1:

@@ -89,12 +89,9 @@ class Allowance:
             return self._in_range(bounds.reduced(op, node.dtype, terms), node.dtype)
         if isinstance(op, Convert):
             # A result is allowed its rounding by the comparison itself.
-            is_final = position not in self._read
-            return (
-                bounds.converted(args[0], node.dtype, rounds=False)
-                if is_final
-                else self._converted(args[0], node.dtype)
-            )
+            if position not in self._read:
+                return bounds.converted(args[0], node.dtype, rounds=False)
+            return self._converted(args[0], node.dtype)
         if isinstance(op, Pointwise):
             return self._pointwise(node, op.function, args)
         shape = self._sample.shape(position)

@@ -130,7 +130,7 @@ def taken(op: Take, table: Bounded, indices: Bounded) -> Bounded:
 def ranked(op: Top, given: Bounded, gives_values: bool) -> Bounded:
     """No rank's value moves further than any element does. Unless none moves, any index may take its place."""
     error = np.broadcast_to(given.error, given.value.shape).max(op.axis, keepdims=True, initial=0)
-    found = op.numpy(*[given.value] * (1 + gives_values))
+    found = op.numpy(given.value, None) if gives_values else op.numpy(given.value)
     return Bounded(found, np.broadcast_to(error if gives_values else np.where(error, np.inf, 0), found.shape))
 
 

@@ -33,10 +33,8 @@ class Reference:
     ) -> None:
         """`twin` is the function for NumPy arrays, perhaps the same one. For `axes`, see sampling.py."""
         bound = Binder(function).bind(tuple(arrays), {}, None, None)
-        program, numbers = (
-            rewritten(bound.trace.program),
-            bound.lowered.numbers.evaluate(bound.trace.outside_numbers() or []),
-        )
+        program = rewritten(bound.trace.program)
+        numbers = bound.lowered.numbers.evaluate(bound.trace.outside_numbers() or [])
         assert numbers is not None
         self.results, self._positions = bound.chain.results, program.results
         self._sample = sample = Sample(program, [array.shape for array in arrays], axes)

@@ -17,6 +17,7 @@ from tilemm.ir.graph import Node
 from tilemm.ir.primitives import GroupedMatmul, Index, OneExpert, Take, Transpose
 from tilemm.ir.subscripts import WHOLE
 from tilemm.ir.values import ArrayValue
+from tilemm.tracing.arranging import along
 
 _NEED_ALL_THEIR_ARGUMENTS = primitives.CustomGradient | primitives.Upstream | primitives.Reduce  # for a derivative
 
@@ -87,9 +88,9 @@ class _Lifting:
             axes = {next((i for i, n in enumerate(shape) if (math.prod(shape[:i]), n) == (before, rows)), -1)}
         else:
             maps = [{theirs: own for own, theirs in one.items()} for one in node.op.axis_maps(shape, *shapes)]
-            pairs = list(zip(node.args, maps, strict=True))[
-                : 1 if isinstance(node.op, primitives.CustomGradient) else None
-            ]
+            pairs = list(zip(node.args, maps, strict=True))
+            if isinstance(node.op, primitives.CustomGradient):  # its values are its first argument's
+                pairs = pairs[:1]
             axes = {of_arg.get(self.row_axis[arg], -1) for arg, of_arg in pairs if arg in self.row_axis}
         if len(axes) != 1 or min(axes) < 0:
             raise TraceError(
@@ -111,19 +112,24 @@ class _Lifting:
 
     def _grouped(self, node: Node, rows: Any, side: int) -> Any:
         """The parameter is operand number `side`."""
-        matrices = self._of_experts[node.args[side]]
+        matrices, is_on_the_left = self._of_experts[node.args[side]], side == 0
         if rows.ndim != 2 or matrices.ndim > 3:
             raise _unsupported(node)
         is_vector, op = matrices.ndim == 2, GroupedMatmul(node.op.precision)  # type: ignore[attr-defined]
-        matrices = matrices[..., None] if is_vector else matrices if side else matrices.mT
-        product = self._made(node, op, rows if side else rows.T, matrices, self._sizes)
-        return product[:, 0] if is_vector else product if side else product.T
+        if is_vector:
+            matrices = matrices[..., None]
+        elif is_on_the_left:
+            matrices = matrices.mT
+        product = self._made(node, op, rows.T if is_on_the_left else rows, matrices, self._sizes)
+        if is_vector:
+            return product[:, 0]
+        return product.T if is_on_the_left else product
 
     def _of_each_row(self, node: Node, param: Any, row_axis: int) -> Any:
         param = _with_rank(param, node.ndim)
         if param.shape[1 + row_axis] != 1:
             raise _unsupported(node)
-        param = param[(slice(None),) * (1 + row_axis) + (0,)]
+        param = along(param, 1 + row_axis, 0)
         index = self._expert_of_row[(..., *[None] * (param.ndim - 1))]
         # Rows with no expert must stay finite, since their zero gradients still meet them.
         taken = param.ops.where(index < param.shape[0], param.sibling(Take(0), param, index), False)

@@ -127,7 +127,7 @@ def angle(x: Any) -> Any:
     return apply("atan2", imag(x), real(x))
 
 
-def squared_size(x: Any) -> Any:
+def squared_abs(x: Any) -> Any:
     """The square of abs(x), with no root in between."""
     return square(real(x)) + square(imag(x)) if is_complex(x) else x * x
 

@@ -94,7 +94,7 @@ def _without_known_masks(x: Any, given: tuple[Any, ...]) -> tuple[Any, ...]:
             entries += [indices.tolist() for indices in known.nonzero()]
             continue
         chosen = entry.reshaped((-1,))
-        places = functions.where(chosen, scanning.running(operator.add, chosen.converted(INT64), 0) - 1, OUTSIDE)
+        places = functions.where(chosen, scanning.scan(operator.add, chosen.converted(INT64), 0) - 1, OUTSIDE)
         flat = add_along_axis(x.scope.zeros([known.sum()], INT64), places, x.scope.positions(known.size), 0)
         entries += [flat // math.prod(known.shape[axis + 1 :]) % size for axis, size in enumerate(known.shape)]
     return tuple(entries)

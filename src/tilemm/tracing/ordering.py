@@ -57,15 +57,15 @@ def as_rows(x: Any, axes: tuple[int, ...]) -> Any:
     return arranging.flatten(arranging.permuted(x, [*others, *axes]), len(others)) if axes else x[..., None]
 
 
-def quantiles(x: Any, shares: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
-    """Interpolated linearly, with the axes of `shares` first. A NaN makes them all NaN."""
+def quantiles(x: Any, fractions: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
+    """Interpolated linearly, with the axes of `fractions` first. A NaN makes them all NaN."""
     rows = as_rows(x, axes)
-    ordered, ranks = ranked(rows, -1)[0], shares.reshaped([-1]) * (rows.shape[-1] - 1)
+    ordered, ranks = ranked(rows, -1)[0], fractions.reshaped([-1]) * (rows.shape[-1] - 1)
     below, above = (indexing.take(ordered, rank.converted(INT64), -1) for rank in (floor(ranks), ceil(ranks)))
     found, largest = lerp(below, above, ranks - floor(ranks)), ordered[..., -1:]
     found = arranging.move_axis(where(largest != largest, largest, found), -1, 0)
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
-    return arranging.copied(found.reshaped((*shares.shape, *kept)))
+    return arranging.copied(found.reshaped((*fractions.shape, *kept)))
 
 
 def lerp(start: Any, end: Any, weight: Any) -> Any:

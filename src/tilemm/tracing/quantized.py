@@ -94,7 +94,7 @@ def taken_apart(result: Any, types: ResultTypes = None) -> Any:
         if id(leaf) in parts and not set(asked) <= {None, leaf.type_}:
             raise OptionError(
                 "The function returns a quantised array, whose types are its format's. "
-                "Leave out and out_dtype away, or return its .dequantize()."
+                "Omit out and out_dtype, or return its .dequantize()."
             )
     return result
 

@@ -27,7 +27,8 @@ def quantize(x: Any, format: str, block: Block, has_zeros: bool) -> Any:
     op = replace(op, is_odd=code.per_byte == 2 and bool(x.shape[-1] % 2))
     # It is first rounded to its own type, so that a layer's result gives the same codes inside and outside.
     groups = _Groups(functions.detach(x).converted(x.type_).converted(FLOAT32), op)
-    fit = _with_zeros if has_zeros else _signed if op.entry.has_signed_scales else _symmetric
+    without_zeros = _signed if op.entry.has_signed_scales else _symmetric
+    fit = _with_zeros if has_zeros else without_zeros
     parts, scaled = fit(groups, op, x.type_)
     parts["codes"] = groups.joined(code.packed(code.encoded(scaled)))
     whole = InParts(op, {name: parts[name] for name in op.part_types}, False).whole(x.type_, f"quantize({x.label})")
@@ -139,7 +140,7 @@ def _held_scales(scales: Any, op: Dequantize, dtype: DType) -> Any:
     if not (op.entry.has_short_scales and dtype.is_short_float):
         return scales
     # Among float16's subnormals the nearest scale can be far too small, and would cut the block's range off.
-    tiny = 2.0**-24
+    tiny = 2.0**-24  # the step between those, which end at 2^-14
     rounded_up = -scales.ops.floor(scales / -tiny) * tiny if dtype is FLOAT16 else scales
     return scales.ops.where(scales < 2.0**-14, rounded_up, scales).converted(dtype)
 

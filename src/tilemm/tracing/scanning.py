@@ -1,4 +1,4 @@
-"""Running totals and products, in as many steps as the axis's size has bits."""
+"""Scans and products along an axis, in as many steps as the axis's size has bits."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from tilemm.tracing.arranging import part
 from tilemm.tracing.reducing import Axis
 
 
-def running(combine: Callable[[Any, Any], Any], x: Any, axis: Any) -> Any:
+def scan(combine: Callable[[Any, Any], Any], x: Any, axis: Any) -> Any:
     """Each element combined with all before it, by an associative function."""
-    axis, reach = arranging.axis_of(x, axis), 1
-    while reach < x.shape[axis]:
-        done, earlier, later = (part(x, axis, *ends) for ends in ((None, reach), (None, -reach), (reach, None)))
-        x, reach = joining.concatenate([done, combine(earlier, later)], axis), 2 * reach
+    axis, stride = arranging.axis_of(x, axis), 1
+    while stride < x.shape[axis]:
+        done, earlier, later = (part(x, axis, *ends) for ends in ((None, stride), (None, -stride), (stride, None)))
+        x, stride = joining.concatenate([done, combine(earlier, later)], axis), 2 * stride
     return arranging.copied(x)
 
 

@@ -206,7 +206,8 @@ class TracingScope(Scope):
 
     def write(self, target: ArrayStandIn, value: ArrayStandIn) -> None:
         node, tracked = value.node, self.dialect.tracks_gradients()
-        self.untracked_writes += not tracked
+        if not tracked:
+            self.untracked_writes += 1
         if self._began_tracked:  # a derivative that is still to be attached means the values before this write
             self.dialect.attach_gradients(list(self.made_untracked))
         with self.uncounted():

@@ -20,7 +20,7 @@ from tilemm.ir.values import ArrayValue, NumberValue, Value, apply
 from tilemm.tracing import arranging, functions, indexing, quantized, spellings
 from tilemm.tracing.bytecode import name_being_called
 from tilemm.tracing.dialect import Library
-from tilemm.tracing.dtype_tests import dtype_for_this_line
+from tilemm.tracing.either_dtype import dtype_for_this_line
 from tilemm.tracing.memory import DETACHED, Memory, Path, Step
 from tilemm.tracing.numpy import calls as numpy_calls
 
@@ -167,8 +167,10 @@ class ArrayStandIn(StandIn, ArrayValue):
 
     def _can_hold(self, result: ArrayStandIn) -> bool:
         own, given = self.type_, result.type_
-        loses_sign = own.numpy.kind + given.numpy.kind == "ui" and self.scope.dialect.library is not Library.TORCH
-        if given.kind > own.kind or loses_sign or result.ndim != self.ndim:
+        loses_sign = own.numpy.kind == "u" and given.numpy.kind == "i"
+        if loses_sign and self.scope.dialect.library is not Library.TORCH:
+            return False
+        if given.kind > own.kind or result.ndim != self.ndim:
             return False
         # Where they differ, asking for the traced sizes makes later calls check that they still do.
         return result.sizes == self.sizes or all(a == b for a, b in zip(result.shape, self.shape, strict=True))

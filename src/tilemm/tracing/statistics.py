@@ -17,15 +17,15 @@ def var(x: Any, axis: Axis = None, keepdims: bool = False, ddof: Any = 0) -> Any
     x = array_argument("var", x)
     count = math.prod(x.shape[number] for number in reducing.reduced_axes(x, axis))
     deviations = x - reducing.mean(x, axis, True)  # the mean square less the squared mean would cancel
-    return reducing.sum(functions.squared_size(deviations), axis, keepdims) / functions.maximum(count - ddof, 0)
+    return reducing.sum(functions.squared_abs(deviations), axis, keepdims) / functions.maximum(count - ddof, 0)
 
 
 def std(x: Any, axis: Axis = None, keepdims: bool = False, ddof: Any = 0) -> Any:
     """The square root of `var`. Where it is 0, so is its gradient."""
-    return root(var(array_argument("std", x), axis, keepdims, ddof))
+    return safe_sqrt(var(array_argument("std", x), axis, keepdims, ddof))
 
 
-def root(squares: Any) -> Any:
+def safe_sqrt(squares: Any) -> Any:
     """The square root, with the slope 0 at 0, as torch has it for lengths and deviations."""
     is_zero = squares == 0
     return functions.where(is_zero, 0, functions.sqrt(functions.where(is_zero, 1, squares)))
@@ -34,7 +34,7 @@ def root(squares: Any) -> Any:
 def rms_norm(x: Any, weight: Any = None, eps: Any = 1e-6) -> Any:
     """x over the root of its mean square along the last axis, times `weight`."""
     x = _rows("rms_norm", x)
-    return _affine(x * functions.rsqrt(reducing.mean(functions.squared_size(x), -1, True) + eps), weight, None, x)
+    return _affine(x * functions.rsqrt(reducing.mean(functions.squared_abs(x), -1, True) + eps), weight, None, x)
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) -> Any:
@@ -42,7 +42,7 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: Any = 1e-5) ->
     x = _rows("layer_norm", x)
     centred = x - reducing.mean(x, -1, True)
     return _affine(
-        centred * functions.rsqrt(reducing.mean(functions.squared_size(centred), -1, True) + eps), weight, bias, x
+        centred * functions.rsqrt(reducing.mean(functions.squared_abs(centred), -1, True) + eps), weight, bias, x
     )
 
 

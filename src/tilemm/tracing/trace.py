@@ -16,8 +16,8 @@ from tilemm.ir.graph import MAX_ARRAYS, Program
 from tilemm.ir.shapes import Shape
 from tilemm.ir.values import ArrayValue, NumberValue, as_number, nodes_of
 from tilemm.tracing import outside, quantized
-from tilemm.tracing.chance import Chance, refusal
 from tilemm.tracing.dialect import Dialect, Library
+from tilemm.tracing.nondeterminism import Nondeterminism, refusal
 from tilemm.tracing.numpy.namespace import Namespace
 from tilemm.tracing.pytree import filled, leaves, named_leaves
 from tilemm.tracing.scope import TracingScope
@@ -81,7 +81,7 @@ class _Tracing:
         self.arguments: list[ArrayStandIn] = []
         self.result_type: DType | None = None
         self.watches: list[Watch] = []
-        self.chances: list[Chance] = []
+        self.nondeterminism: list[Nondeterminism] = []  # one for each function
         self._functions: list[Callable[..., Any]] = []
 
     def stand_ins(self, name: str, nest: Any) -> Any:
@@ -108,7 +108,7 @@ class _Tracing:
             self._functions.append(function)
             reach = Reach(function, variables)
             self.watches += reach.watches
-            self.chances.append(Chance(reach))
+            self.nondeterminism.append(Nondeterminism(reach))
             self.scope.numbers_can_change |= any(watch.is_numeric for watch in reach.watches)
         joined = quantized.joined((args, kwargs))
         enclosing, self.result_type = self.result_type, dtype if isinstance(dtype, DType) else None
@@ -128,20 +128,20 @@ class _Tracing:
         for array, read_later in scope.written.items():
             argument = self.arguments[array]
             number = next((i for i, value in enumerate(returned) if value is argument), len(results))
-            results[number : number + 1] = [argument.memory.node]
+            results[number : number + 1] = [argument.memory.node]  # replaces it, or adds one
             others = frozenset(read_later | scope.written.keys()) - {array}
             writes.append(Write(array, number, argument.memory.has_tracked_write, others))
         return Trace(
-            scope.finish(results),
-            None if returns_nothing else filled(result, iter(range(len(returned)))),
-            tuple(self.variables),
+            program=scope.finish(results),
+            form=None if returns_nothing else filled(result, iter(range(len(returned)))),
+            variables=tuple(self.variables),
             # Those that no longer hold are the function's own state.
-            tuple(watch for watch in (*self.watches, *scope.watches) if watch.holds()),
-            () if returns_nothing else tuple(value.type_ for value in leaves(result)),
-            tuple(writes),
-            scope.enables_gradients,
-            scope.seed is not None,
-            scope.pauses_gradients or scope.untracked_writes > 0,
+            watches=tuple(watch for watch in (*self.watches, *scope.watches) if watch.holds()),
+            own_types=() if returns_nothing else tuple(value.type_ for value in leaves(result)),
+            writes=tuple(writes),
+            enables_gradients=scope.enables_gradients,
+            takes_seed=scope.seed is not None,
+            pauses_gradients=scope.pauses_gradients or scope.untracked_writes > 0,
         )
 
     @property
@@ -149,7 +149,7 @@ class _Tracing:
         counters = [watch for watch in self.watches if watch.is_numeric and not watch.holds()]
         counts = [count for watch in counters for count in (watch.value, watch.read()) if as_number(count) is not None]
         uses_a_count = any(count in self.scope.worked_out for count in counts)
-        return uses_a_count or any(chance.suspected for chance in self.chances)
+        return uses_a_count or any(source.suspected for source in self.nondeterminism)
 
 
 _current: ContextVar[_Tracing | None] = ContextVar("tracing", default=None)
@@ -180,8 +180,8 @@ def trace(
 
     found, tracing = once()
     if tracing.may_differ_next_time:
-        states = [chance.states() for chance in tracing.chances]
-        if once()[0].program != found.program or states != [chance.states() for chance in tracing.chances]:
+        states = [source.states() for source in tracing.nondeterminism]
+        if once()[0].program != found.program or states != [source.states() for source in tracing.nondeterminism]:
             raise refusal(function)
     return found
 
@@ -200,12 +200,6 @@ def inline(
     else:
         result = function(*args, **kwargs)
     return result if dtype is None else filled(result, iter(_typed_results(function, result, dtype)))
-
-
-def current_scope() -> TracingScope | None:
-    """For an array that is made from no other."""
-    tracing = _current.get()
-    return tracing.scope if tracing else None
 
 
 def call_own(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -240,7 +234,9 @@ def _typed_results(function: Callable[..., Any], result: Any, dtype: ResultTypes
             raise TraceError(f"{name} returns {found}. Return arrays that are computed from its arguments.")
     if len(results) > MAX_ARRAYS:
         raise TraceError(f"{name} returns {len(results)} arrays, and the limit is {MAX_ARRAYS}. Split it into several.")
-    types: Sequence[DType | None] = dtype if isinstance(dtype, tuple) else [dtype] * (1 if dtype else len(results))
+    if dtype is None:
+        return [_typed(value, None) for value in results]
+    types = dtype if isinstance(dtype, tuple) else (dtype,)
     if len(types) != len(results):
         raise OptionError(
             f"{name} returns {counted(len(results), 'array')}, but out or out_dtype has {len(types)}. "

@@ -150,8 +150,10 @@ class Reach:
         if isinstance(holder, type) and is_library(holder.__module__):
             return
         layers = getattr(holder, "__dict__", {}).get("_modules")  # torch keeps a module's layers there
-        self._waiting += [layers] if isinstance(layers, Mapping) else []
-        self._waiting += [wrapped] if (wrapped := inspect.getattr_static(holder, "__wrapped__", None)) else []
+        if isinstance(layers, Mapping):
+            self._waiting.append(layers)
+        if wrapped := inspect.getattr_static(holder, "__wrapped__", None):
+            self._waiting.append(wrapped)
         for name in sorted(self.names):
             found = inspect.getattr_static(holder, name, _MISSING)
             if isinstance(found, property | staticmethod | classmethod):

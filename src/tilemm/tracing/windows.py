@@ -15,27 +15,27 @@ class Sweep(NamedTuple):
     """How a window moves along one axis."""
 
     size: Any
-    step: Any
+    stride: Any
     padding: Any = 0
     dilation: Any = 1
 
     @property
-    def reach(self) -> Any:
+    def extent(self) -> Any:
         return (self.size - 1) * self.dilation + 1
 
 
 def split(x: Any, axis: int, sweep: Sweep) -> Any:
     """The axis counts windows, and a new last one runs through each."""
-    if sweep.reach > x.shape[axis] or sweep.step < 1:
+    if sweep.extent > x.shape[axis] or sweep.stride < 1:
         raise ShapeError(
-            f"{user_place()}: {x.label} is {x.sizes}, and axis {axis} has no windows of {sweep.reach} "
-            f"with a step of {sweep.step}."
+            f"{user_place()}: {x.label} is {x.sizes}, and axis {axis} has no windows of {sweep.extent} "
+            f"with a step of {sweep.stride}."
         )
-    count, positions = (x.shape[axis] - sweep.reach) // sweep.step + 1, x.scope.positions
-    if sweep.size == sweep.reach == sweep.step:  # they are side by side, and so a view
+    count, positions = (x.shape[axis] - sweep.extent) // sweep.stride + 1, x.scope.positions
+    if sweep.size == sweep.extent == sweep.stride:  # they are side by side, and so a view
         whole = x if count * sweep.size == x.shape[axis] else arranging.part(x, axis, None, count * sweep.size)
         return arranging.move_axis(arranging.unflatten(whole, axis, (count, sweep.size)), axis + 1, -1)
-    found = indexing.take(x, positions(count, 0, 2) * sweep.step + positions(sweep.size) * sweep.dilation, axis)
+    found = indexing.take(x, positions(count, 0, 2) * sweep.stride + positions(sweep.size) * sweep.dilation, axis)
     return arranging.perhaps_a_view(arranging.move_axis(found, axis + 1, -1), x, "a window")
 
 

@@ -125,5 +125,7 @@ def safe_softmax(x: Any, dim: Any, dtype: DType | None = None) -> Any:
     x, axes = in_type(x, dtype), axes_of(x, dim)
     if not all(x.shape[axis] for axis in axes):
         return x
-    shares = where(reducing.max(x, axes, True) == -math.inf, 0, reducing.softmax(x, axes))
-    return with_gradients(shares, (x, lambda g: shares * (g - reducing.sum(g * shares, axes, True))))
+    probabilities = where(reducing.max(x, axes, True) == -math.inf, 0, reducing.softmax(x, axes))
+    return with_gradients(
+        probabilities, (x, lambda g: probabilities * (g - reducing.sum(g * probabilities, axes, True)))
+    )

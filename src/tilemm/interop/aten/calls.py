@@ -14,7 +14,7 @@ from tilemm.interop.aten.lowering import Lowering, apart_from_torchs_modes, stor
 from tilemm.interop.aten.table import Unsupported
 from tilemm.ir.builder import user_place
 from tilemm.ir.values import Value, as_number, captured, from_another_trace
-from tilemm.tracing.dtype_tests import EitherDType
+from tilemm.tracing.either_dtype import EitherDType
 from tilemm.tracing.pytree import leaves, substituted
 
 # Any other call that needs no op asks about strides, memory or autograd, which a trace does not know.

@@ -36,11 +36,13 @@ def default_float(scope: Any) -> DType:
 
 
 def _inferred(scope: Any, *numbers: Any) -> DType:
-    if all(isinstance(number, bool) for number in numbers) and numbers:
+    if not numbers:
+        return default_float(scope)
+    if all(isinstance(number, bool) for number in numbers):
         return BOOL
     if any(isinstance(number, complex) for number in numbers):
         return default_float(scope).complex
-    return INT64 if all(isinstance(number, int) for number in numbers) and numbers else default_float(scope)
+    return INT64 if all(isinstance(number, int) for number in numbers) else default_float(scope)
 
 
 @entry("full", needs_scope=True)
@@ -122,7 +124,8 @@ def from_data(scope: Any, name: str, /, *args: Any, dtype: Any = None, copy: Any
     owner, args = (args[0], args[1:]) if name == "new_tensor" else (None, args)
     data = args[0] if args else kwargs["obj" if name == "asarray" else "data"]
     dtype = args[1] if len(args) > 1 else dtype
-    wanted = type_of(dtype) if dtype is not None else None if owner is None else owner.type_
+    inherited = None if owner is None else owner.type_
+    wanted = inherited if dtype is None else type_of(dtype)
     if isinstance(data, ArrayValue):
         if name in ("tensor", "new_tensor"):
             return functions.detach(data).converted(wanted or data.type_)

@@ -61,7 +61,7 @@ def index_select(x: Any, dim: Any, index: Any) -> Any:
 @entry("embedding")
 def embedding(table: Any, index: Any, padding: Any, scales_by_frequency: bool, is_sparse: bool) -> Any:
     if scales_by_frequency or is_sparse:
-        raise Unsupported("a table's gradient is a dense, plain sum", "Leave scale_grad_by_freq and sparse away.")
+        raise Unsupported("a table's gradient is a dense, plain sum", "Omit scale_grad_by_freq and sparse.")
     rows = indexing.take(table, index)
     return rows if padding < 0 else functions.where(index[..., None] == padding, functions.detach(rows), rows)
 
@@ -81,7 +81,8 @@ def embedding_bag(
     """The other three results serve only torch's own backward."""
     if _BAG_MODES[mode] == "max":
         raise Unsupported("a bag can take a sum or a mean, and no max")
-    rows, count = embedding(table, index, -1, scales_by_frequency, is_sparse), offsets.shape[0] - has_last_offset
+    rows = embedding(table, index, -1, scales_by_frequency, is_sparse)
+    count = offsets.shape[0] - has_last_offset
     bags = reducing.sum(table.scope.positions(index.shape[0], 0, 2) >= offsets, -1) - 1
     if padding is not None:  # sent past the last bag
         bags = functions.where(index == padding % table.shape[0], count, bags)
@@ -120,7 +121,7 @@ def with_items(x: Any, indices: Sequence[Any], values: Any, accumulates: bool) -
 def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     x = functions.like(x, mask)
     chosen = arranging.expand(mask, x.shape).reshaped([-1])
-    places = scanning.running(operator.add, chosen.converted(INT64), 0) - 1
+    places = scanning.scan(operator.add, chosen.converted(INT64), 0) - 1
     found = indexing.take(source.reshaped([-1]), functions.where(chosen, places, 0))
     return functions.where(mask, found.reshaped(x.shape), x)
 
@@ -171,4 +172,4 @@ def scatter_reduce(x: Any, dim: Any, index: Any, values: Any, reduce: str, *, in
     if reduce == "sum":
         return sums
     counts = counts + 1 if include_self else functions.maximum(counts, 1)
-    return in_type(sums / counts if x.type_.kind > INT64.kind else sums // counts, x.type_)
+    return in_type(sums / counts if x.type_.is_inexact else sums // counts, x.type_)

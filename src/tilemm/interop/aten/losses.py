@@ -104,8 +104,8 @@ def binary_cross_entropy(p: Any, target: Any, weight: Any, reduction: int) -> An
 
 @entry("binary_cross_entropy_with_logits")
 def binary_cross_entropy_of_logits(x: Any, target: Any, weight: Any, positive_weight: Any, reduction: int) -> Any:
-    surprise = functions.softplus(-x)
-    losses = (1 - target) * x + (
-        surprise if positive_weight is None else surprise * (1 + (positive_weight - 1) * target)
-    )
+    minus_log_p, linear = functions.softplus(-x), (1 - target) * x
+    if positive_weight is not None:
+        minus_log_p = minus_log_p * (1 + (positive_weight - 1) * target)
+    losses = linear + minus_log_p
     return _reduced(in_type(losses if weight is None else losses * weight, target.type_), reduction)

@@ -24,6 +24,7 @@ _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking",
 _CONVERSIONS = {"to", "_to_copy", "type_as", "prims::convert_element_type"}
 # Their results after the first are statistics, which have no gradient.
 _NORMS = {"native_layer_norm", "_fused_rms_norm", "native_batch_norm", "_native_batch_norm_legit"}
+_DEFAULT_TYPES = {4: torch.int64}  # a schema gives a default type by its number
 _FOR_EACH = {"norm": "linalg_vector_norm", "maximum": "clamp_min", "minimum": "clamp_max"}  # where names differ
 
 
@@ -95,7 +96,9 @@ class Lowering:
             raise Unsupported("its tensors are dense")
         if function := TABLE.get(f"{name}.{overload}") or (not _outs(op) and TABLE.get(name)):
             positional, named = _by_schema(op, args, kwargs)
-            result = function(*[self._scope] * (function in NEEDS_SCOPE), *positional, **named)
+            if function in NEEDS_SCOPE:
+                positional.insert(0, self._scope)
+            result = function(*positional, **named)
             if name in _CONVERSIONS and self._decomposing:
                 result = _unrounded(args[0], result)
             if result is not NotImplemented:
@@ -132,7 +135,7 @@ class Lowering:
         return result if _can_alias(op) else _apart_from(args, result)
 
     def _for_each(self, name: str, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        bare, suffix = name.removesuffix("_"), "_" * name.endswith("_")
+        bare, suffix = name.removesuffix("_"), "_" if name.endswith("_") else ""
         function = getattr(torch.ops.aten, _FOR_EACH.get(bare, bare) + suffix)
         if bare in ("addcmul", "addcdiv") and len(args) == 4:
             args, kwargs = args[:3], {"value": args[3]}
@@ -166,8 +169,8 @@ def _by_schema(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[li
         if parameter.name in _PLACEMENT:
             continue
         value = args[number] if number < len(args) else kwargs.get(parameter.name, parameter.default_value)
-        if "dtype" in parameter.name and isinstance(value, int):  # a default, as its number
-            value = {4: torch.int64}[value]
+        if "dtype" in parameter.name and isinstance(value, int):
+            value = _DEFAULT_TYPES[value]
         value = type_of(value) if isinstance(value, torch.dtype) else value
         if parameter.kwarg_only:
             named[parameter.name] = value

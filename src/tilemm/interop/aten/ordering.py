@@ -41,11 +41,11 @@ def kth_smallest(x: Any, k: Any, dim: Any, keepdim: bool) -> Any:
 
 
 @entry("quantile.default", "quantile.scalar")
-def quantile(x: Any, shares: Any, dim: Any, keepdim: bool, *, interpolation: str) -> Any:
+def quantile(x: Any, fractions: Any, dim: Any, keepdim: bool, *, interpolation: str) -> Any:
     if interpolation != "linear":
         raise Unsupported("its interpolation must be linear")
-    shares = shares if isinstance(shares, ArrayValue) else making.full(x.scope, (), shares, x.type_.compute)
-    return in_type(quantiles(x, shares, axes_of(x, dim), keepdim), x.type_)
+    fractions = fractions if isinstance(fractions, ArrayValue) else making.full(x.scope, (), fractions, x.type_.compute)
+    return in_type(quantiles(x, fractions, axes_of(x, dim), keepdim), x.type_)
 
 
 @entry("searchsorted.Tensor")

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilemm.errors import ShapeError
 from tilemm.interop.aten.activations import safe_softmax
-from tilemm.interop.aten.reductions import length, total
+from tilemm.interop.aten.reductions import sum_of, vector_norm
 from tilemm.interop.aten.table import TABLE, Unsupported, entry, in_type, is_plainly, scaled
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, DType
@@ -64,8 +64,8 @@ def tensordot(a: Any, b: Any, a_axes: Sequence[Any], b_axes: Sequence[Any]) -> A
     """Unlike NumPy's, it broadcasts an axis of size 1."""
     for one, other in zip(a_axes, b_axes, strict=False):
         if a.ndim and b.ndim and a.shape[one] != b.shape[other]:
-            a = total(a, one, True, dtype=a.type_) if b.shape[other] == 1 else a
-            b = total(b, other, True, dtype=b.type_) if a.shape[one] == 1 else b
+            a = sum_of(a, one, True, dtype=a.type_) if b.shape[other] == 1 else a
+            b = sum_of(b, other, True, dtype=b.type_) if a.shape[one] == 1 else b
     return arranging.copied(contracting.tensordot(a, b, (a_axes, b_axes)))
 
 
@@ -96,18 +96,18 @@ def distances(x: Any, y: Any, order: Any, mode: int | None) -> Any:
     is_large = x.shape[-2] >= _FEWEST_ROWS_FOR_A_PRODUCT or y.shape[-2] >= _FEWEST_ROWS_FOR_A_PRODUCT
     if order == 2 and (mode == 1 or (not mode and is_large)):
         return euclidean_distances(x, y)
-    return length(x[..., None, :] - y[..., None, :, :], order, -1)
+    return vector_norm(x[..., None, :] - y[..., None, :, :], order, -1)
 
 
 @entry("_pdist_forward")
 def distances_of_pairs(x: Any, order: Any) -> Any:
-    return length(x[:, None] - x, order, -1)[x.scope.positions(x.shape[0], 0, 2) < x.scope.positions(x.shape[0])]
+    return vector_norm(x[:, None] - x, order, -1)[x.scope.positions(x.shape[0], 0, 2) < x.scope.positions(x.shape[0])]
 
 
 @entry("_euclidean_dist")
 def euclidean_distances(x: Any, y: Any) -> Any:
-    squares = total(x * x, -1, True) + total(y * y, -1, True).mT - 2 * multiply_matrices(x, y.mT)
-    return statistics.root(functions.relu(squares))
+    squares = sum_of(x * x, -1, True) + sum_of(y * y, -1, True).mT - 2 * multiply_matrices(x, y.mT)
+    return statistics.safe_sqrt(functions.relu(squares))
 
 
 @entry("scaled_dot_product_attention")
@@ -116,10 +116,10 @@ def attention(q: Any, k: Any, v: Any, mask: Any, p: Any, is_causal: bool, *, sca
     if is_causal:
         scores = where(functions.col_index(scores) <= functions.row_index(scores), scores, -math.inf)
     if mask is None:
-        shares = reducing.softmax(scores)
+        probabilities = reducing.softmax(scores)
     else:
-        shares = safe_softmax(where(mask, scores, -math.inf) if mask.type_ is BOOL else scores + mask, -1)
-    return _by_groups(training.dropout(in_type(shares, q.type_), p), v, enable_gqa)
+        probabilities = safe_softmax(where(mask, scores, -math.inf) if mask.type_ is BOOL else scores + mask, -1)
+    return _by_groups(training.dropout(in_type(probabilities, q.type_), p), v, enable_gqa)
 
 
 def _by_groups(a: Any, b: Any, is_grouped: bool) -> Any:

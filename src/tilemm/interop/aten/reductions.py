@@ -1,4 +1,4 @@
-"""Sums, extremes, variances and lengths."""
+"""Sums, extremes, scans, variances and norms."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _like(result: Any, x: Any) -> Any:
 
 
 @entry("sum")
-def total(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
+def sum_of(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
     x = in_type(x, dtype)
     return in_type(_like(reducing.sum(x, axes_of(x, dim), keepdim), x), dtype)
 
@@ -36,8 +36,8 @@ def mean(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: DType | None 
 
 
 @entry("nansum")
-def total_of_numbers(x: Any, dim: Any, keepdim: bool, *, dtype: DType | None) -> Any:
-    return total(where(x != x, False, x), dim, keepdim, dtype=dtype)
+def sum_without_nan(x: Any, dim: Any, keepdim: bool, *, dtype: DType | None) -> Any:
+    return sum_of(where(x != x, False, x), dim, keepdim, dtype=dtype)
 
 
 @entry("logsumexp")
@@ -85,10 +85,10 @@ def all_true(x: Any, dim: Any = None, keepdim: bool = False) -> Any:
 
 @entry("count_nonzero")
 def count_nonzero(x: Any, dim: Any) -> Any:
-    return total(x != 0, dim)
+    return sum_of(x != 0, dim)
 
 
-# ---- Products and running totals
+# ---- Products and scans
 
 
 def _accumulated_in(x: Any, dtype: DType | None) -> Any:
@@ -111,18 +111,18 @@ def _prefixes(x: Any, dim: Any, filler: Any) -> Any:
 def running_sum(x: Any, dim: Any, *, dtype: DType | None) -> Any:
     x = _accumulated_in(x, dtype)
     if x.ndim and x.shape[arranging.axis_of(x, dim)] <= _LONGEST_DIRECT_SCAN:
-        return total(_prefixes(x, dim, False), -1, dtype=x.type_)
-    return _running(operator.add, x, dim)
+        return sum_of(_prefixes(x, dim, False), -1, dtype=x.type_)
+    return _scan(operator.add, x, dim)
 
 
 @entry("cumprod")
 def running_product(x: Any, dim: Any, *, dtype: DType | None) -> Any:
-    return _running(operator.mul, _accumulated_in(x, dtype), dim)
+    return _scan(operator.mul, _accumulated_in(x, dtype), dim)
 
 
-def _running(combine: Callable[[Any, Any], Any], x: Any, dim: Any) -> Any:
+def _scan(combine: Callable[[Any, Any], Any], x: Any, dim: Any) -> Any:
     """Steps that are stored must not round to a short float."""
-    return in_type(scanning.running(combine, in_type(x, x.type_.compute), dim), x.type_) if x.ndim else x
+    return in_type(scanning.scan(combine, in_type(x, x.type_.compute), dim), x.type_) if x.ndim else x
 
 
 @entry("logcumsumexp")
@@ -136,15 +136,15 @@ def _running_extreme(kind: str, x: Any, dim: Any) -> Any:
         return x, x.scope.zeros((), INT64)
     axis, best = arranging.axis_of(x, dim), getattr(functions, f"{kind}imum")
     keys = gathering.stored(functions.detach(x), axis)
-    is_best = (keys == scanning.running(best, keys, axis)) | (keys != keys)
-    indices = scanning.running(functions.maximum, where(is_best, x.position(axis), 0), axis)
+    is_best = (keys == scanning.scan(best, keys, axis)) | (keys != keys)
+    indices = scanning.scan(functions.maximum, where(is_best, x.position(axis), 0), axis)
     return gathering.take_along_axis(x, indices, axis), indices
 
 
 TABLE["cummax"], TABLE["cummin"] = partial(_running_extreme, "max"), partial(_running_extreme, "min")
 
 
-# ---- Variances and lengths
+# ---- Variances and norms
 
 
 @entry("var.correction")
@@ -168,25 +168,26 @@ def deviation_and_mean(x: Any, dim: Any, *, correction: Any, keepdim: bool) -> A
 
 
 @entry("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim", "norm.ScalarOpt_dtype", "norm.ScalarOpt_dim_dtype")
-def length(x: Any, order: Any, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
+def vector_norm(x: Any, order: Any, dim: Any = None, keepdim: bool = False, *, dtype: DType | None = None) -> Any:
     """Where an element is 0, so is its gradient."""
     x, axes = in_type(x, dtype), axes_of(x, dim)
-    order = x.scope.specialise(order.node) if isinstance(order, Value) else 2 if order is None else order
-    if order == 2:
-        return _like(statistics.root(reducing.sum(functions.squared_size(x), axes, keepdim)), x)
+    if isinstance(order, Value):
+        order = x.scope.specialise(order.node)
+    if order is None or order == 2:
+        return _like(statistics.safe_sqrt(reducing.sum(functions.squared_abs(x), axes, keepdim)), x)
     if order in (math.inf, -math.inf):
         return _extreme("max" if order > 0 else "min", abs(x), axes, keepdim)
     if order in (0, 1):
-        return total(abs(x) if order else where(x != x, 1, functions.sign(abs(x))), axes, keepdim, dtype=x.type_.real)
+        return sum_of(abs(x) if order else where(x != x, 1, functions.sign(abs(x))), axes, keepdim, dtype=x.type_.real)
     powers = reducing.sum(where(x == 0, 0 if order > 0 else math.inf, where(x == 0, 1, abs(x)) ** order), axes, keepdim)
     return _like(where(powers == 0, 0 if order > 0 else math.inf, where(powers == 0, 1, powers) ** (1 / order)), x)
 
 
 @entry("dist")
 def distance(x: Any, other: Any, order: Any) -> Any:
-    return length(x - other, order)
+    return vector_norm(x - other, order)
 
 
 @entry("trace")
 def trace(x: Any) -> Any:
-    return total(where(functions.row_index(x) == functions.col_index(x), x, False))
+    return sum_of(where(functions.row_index(x) == functions.col_index(x), x, False))

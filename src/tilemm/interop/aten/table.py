@@ -27,7 +27,8 @@ NEEDS_SCOPE: set[Entry] = set()  # as a first argument, since they get no array
 def entry(*names: str, needs_scope: bool = False) -> Callable[[_Defined], _Defined]:
     def enter(function: _Defined) -> _Defined:
         TABLE.update(dict.fromkeys(names, function))
-        NEEDS_SCOPE.update([function] if needs_scope else [])
+        if needs_scope:
+            NEEDS_SCOPE.add(function)
         return function
 
     return enter

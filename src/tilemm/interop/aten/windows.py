@@ -34,7 +34,7 @@ def convolution(
     x: Any,
     weight: Any,
     bias: Any,
-    steps: Any,
+    strides: Any,
     padding: Any,
     dilation: Any,
     is_transposed: bool,
@@ -42,7 +42,7 @@ def convolution(
     groups: Any,
 ) -> Any:
     if is_transposed:
-        return _transposed_convolution(x, weight, bias, steps, padding, dilation, extra, groups)
+        return _transposed_convolution(x, weight, bias, strides, padding, dilation, extra, groups)
     if x.ndim != weight.ndim or x.shape[1] != weight.shape[1] * groups or weight.shape[0] % groups:
         raise ShapeError(
             f"{user_place()}: {x.label} is {x.sizes} and {weight.label} is {weight.sizes}. "
@@ -51,54 +51,54 @@ def convolution(
     rank = x.ndim - 2
     if autocast := x.scope.dialect.autocast():  # before the gather, which copies each element many times
         x, weight = (x.scope.wrap(x.scope.autocast_operand(one.node, autocast)) for one in (x, weight))
-    result = convolve(x, weight, _sweeps(rank, weight.shape[2:], steps, padding, dilation), groups)
+    result = convolve(x, weight, _sweeps(rank, weight.shape[2:], strides, padding, dilation), groups)
     return result if bias is None else result + bias[(slice(None),) + (None,) * rank]
 
 
 def _transposed_convolution(
-    x: Any, weight: Any, bias: Any, steps: Any, padding: Any, dilation: Any, extra: Any, groups: Any
+    x: Any, weight: Any, bias: Any, strides: Any, padding: Any, dilation: Any, extra: Any, groups: Any
 ) -> Any:
     """An ordinary one, with the filters reversed and zeros between x's elements."""
     rank = x.ndim - 2
-    sweeps = _sweeps(rank, weight.shape[2:], steps, padding, dilation)
+    sweeps = _sweeps(rank, weight.shape[2:], strides, padding, dilation)
     for axis, (sweep, added) in enumerate(zip(sweeps, extra * rank, strict=False), start=2):
-        spread = joining.pad(along(x, axis, None), [(0, 0)] * axis + [(0, sweep.step - 1)])
+        spread = joining.pad(along(x, axis, None), [(0, 0)] * axis + [(0, sweep.stride - 1)])
         x = arranging.flatten(arranging.move_axis(spread, axis, axis + 1), axis, axis + 1)
-        edge = sweep.reach - 1 - sweep.padding
-        x = joining.pad(x, [(0, 0)] * axis + [(edge, edge + added - (sweep.step - 1))])
+        edge = sweep.extent - 1 - sweep.padding
+        x = joining.pad(x, [(0, 0)] * axis + [(edge, edge + added - (sweep.stride - 1))])
     grouped = arranging.unflatten(weight[(..., *[slice(None, None, -1)] * rank)], 0, (groups, -1))
     filters = arranging.flatten(arranging.move_axis(grouped, 2, 1), 0, 1)
     return convolution(x, filters, bias, 1, 0, dilation, False, 0, groups)
 
 
 def average_pool(
-    rank: int, x: Any, sizes: Any, steps: Any, padding: Any, rounds_up: bool, counts_padding: bool, divisor: Any
+    rank: int, x: Any, sizes: Any, strides: Any, padding: Any, ceil_mode: bool, counts_padding: bool, divisor: Any
 ) -> Any:
-    sweeps = _sweeps(rank, sizes, steps or sizes, padding)
+    sweeps = _sweeps(rank, sizes, strides or sizes, padding)
     axes = list(enumerate(sweeps, start=x.ndim - rank))
-    _check_last_windows(x, sweeps, rounds_up)
+    _check_last_windows(x, sweeps, ceil_mode)
     if divisor is None:
         divisor = math.prod(one.size if counts_padding else _count_inside(x, axis, one) for axis, one in axes)
     return in_type(reducing.sum(sliding(x, sweeps), tuple(range(-rank, 0))) / divisor, x.type_)
 
 
 def _count_inside(x: Any, axis: int, sweep: Sweep) -> Any:
-    count = (x.shape[axis] + 2 * sweep.padding - sweep.size) // sweep.step + 1
-    starts = x.scope.positions(count, axis, x.ndim) * sweep.step - sweep.padding
+    count = (x.shape[axis] + 2 * sweep.padding - sweep.size) // sweep.stride + 1
+    starts = x.scope.positions(count, axis, x.ndim) * sweep.stride - sweep.padding
     return functions.minimum(starts + sweep.size, x.shape[axis]) - functions.maximum(starts, 0)
 
 
-def largest_pool(rank: int, x: Any, sizes: Any, steps: Any, padding: Any, dilation: Any, rounds_up: bool) -> Any:
-    sweeps = _sweeps(rank, sizes, steps or sizes, padding, dilation)
-    _check_last_windows(x, sweeps, rounds_up)
+def max_pool(rank: int, x: Any, sizes: Any, strides: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
+    sweeps = _sweeps(rank, sizes, strides or sizes, padding, dilation)
+    _check_last_windows(x, sweeps, ceil_mode)
     lowest = -math.inf if x.type_.kind is Kind.FLOAT else int(np.iinfo(x.type_.numpy).min)
     windows = arranging.flatten(sliding(x, sweeps, lowest), -rank, -1)
     return in_type(reducing.extreme("max", windows, -1, False).values, x.type_)
 
 
-def _check_last_windows(x: Any, sweeps: Sequence[Sweep], rounds_up: bool) -> None:
+def _check_last_windows(x: Any, sweeps: Sequence[Sweep], ceil_mode: bool) -> None:
     pairs = zip(x.shape[-len(sweeps) :], sweeps, strict=True)
-    if rounds_up and any((size + 2 * one.padding - one.reach) % one.step for size, one in pairs):
+    if ceil_mode and any((size + 2 * one.padding - one.extent) % one.stride for size, one in pairs):
         raise Unsupported("ceil_mode leaves it a last window that is cut short")
 
 
@@ -113,4 +113,4 @@ def unpooled(x: Any, places: Any, sizes: Sequence[Any], *_: Any) -> Any:
 
 
 TABLE.update({f"avg_pool{rank}d": partial(average_pool, rank) for rank in (2, 3)})
-TABLE.update({f"max_pool{rank}d": partial(largest_pool, rank) for rank in (1, 2, 3)})
+TABLE.update({f"max_pool{rank}d": partial(max_pool, rank) for rank in (1, 2, 3)})

@@ -1,4 +1,4 @@
-"""Products, reductions and running totals."""
+"""Products, reductions and scans."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tilemm.ir.dtypes import BOOL, INT32, Kind, promote
 from tilemm.tracing import contracting, functions, reducing, scanning
 
 _REDUCTIONS = {"sum": reducing.sum, "max": reducing.max, "min": reducing.min, "prod": scanning.product}
-_RUNNING: dict[str, Any] = {
+_SCANS: dict[str, Any] = {
     "cumsum": operator.add,
     "cumprod": operator.mul,
     "cummax": functions.maximum,
@@ -67,10 +67,10 @@ def _position(equation: Equation, x: Any, axes: Sequence[int]) -> Any:
     return (reducing.argmax if equation.own.primitive.name == "argmax" else reducing.argmin)(x, axes[0])
 
 
-@entry(*_RUNNING)
-def _running(equation: Equation, x: Any, axis: int, reverse: bool) -> Any:
-    combine = _RUNNING[equation.own.primitive.name]
+@entry(*_SCANS)
+def _scan(equation: Equation, x: Any, axis: int, reverse: bool) -> Any:
+    combine = _SCANS[equation.own.primitive.name]
     if not reverse:
-        return scanning.running(combine, x, axis)
+        return scanning.scan(combine, x, axis)
     backwards = (*[slice(None)] * axis, slice(None, None, -1))
-    return scanning.running(combine, x[backwards], axis)[backwards]
+    return scanning.scan(combine, x[backwards], axis)[backwards]

@@ -36,7 +36,8 @@ _REMEDIES = {
 def entry(*names: str, takes_constants: bool = False) -> Callable[[_Defined], _Defined]:
     def enter(function: _Defined) -> _Defined:
         TABLE.update(dict.fromkeys(names, function))
-        TAKE_CONSTANTS.update([function] if takes_constants else [])
+        if takes_constants:
+            TAKE_CONSTANTS.add(function)
         return function
 
     return enter

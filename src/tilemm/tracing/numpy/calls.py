@@ -117,13 +117,13 @@ def _traced(scope: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) 
     elif (entry := NAMES.get(name)) is None:
         return spellings.call("np" if name == bare else "", bare, args, kwargs)
     parameters = inspect.signature(entry).parameters
-    takes_scope = "scope" in parameters
+    leading = [scope] if "scope" in parameters else []
     try:
-        bound = inspect.signature(entry).bind(*[scope] * takes_scope, *args, **kwargs)
+        bound = inspect.signature(entry).bind(*leading, *args, **kwargs)
     except TypeError as error:
         raise TraceError(
             f"{user_place()}: {'np.' if name == bare else ''}{name} is not supported with these arguments in a fused "
-            f"function ({error}). It takes ({', '.join(list(parameters)[takes_scope:])})."
+            f"function ({error}). It takes ({', '.join(list(parameters)[len(leading) :])})."
         ) from None
     for key, value in bound.arguments.items():
         if parameters[key].annotation == "Array" and value is not None:

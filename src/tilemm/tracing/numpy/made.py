@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilemm.ir.dtypes import COMPLEX128, FLOAT64, DType, Kind, promote, resolve
+from tilemm.ir.dtypes import COMPLEX128, FLOAT64, INT32, DType, Kind, promote, resolve
 from tilemm.ir.graph import sources
 from tilemm.ir.ops import OPS, Rule
 from tilemm.ir.primitives import Array, Broadcast, Pointwise, Product, Reduce, Upstream
@@ -52,13 +52,14 @@ class MadeArrays:
             return args
         conditions, operands = (args[:1], args[1:]) if rule is Rule.SELECT else ((), args)
         common = self._common_type(operands)
-        if not (common.real is FLOAT64 or (rule is Rule.FLOAT and common.kind is Kind.INTEGER and common.size >= 4)):
+        is_too_wide_for_float32 = common.kind is Kind.INTEGER and common.size >= INT32.size
+        if not (common.real is FLOAT64 or (rule is Rule.FLOAT and is_too_wide_for_float32)):
             return args
 
         def widest(arg: int) -> DType:
             return COMPLEX128 if scope.nodes[arg].dtype.kind is Kind.COMPLEX else FLOAT64
 
-        if all(arg in scope.values for arg in operands):
+        if all(arg in scope.values for arg in operands):  # a `where` between two numbers
             return args[0], scope.add(Broadcast(), (args[1], args[0]), widest(args[1])), args[2]
         return *conditions, *(arg if arg in scope.values else scope.convert(arg, widest(arg)) for arg in operands)
 

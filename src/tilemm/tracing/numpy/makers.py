@@ -57,11 +57,9 @@ NAMES.update(zeros=partial(_constant, 0), empty=partial(_constant, 0), ones=part
 def array(scope: Scope, object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: Any = 0) -> Any:
     wanted = None if dtype is None else type_of(dtype)
     x = as_array(scope, object, wanted)
-    if not isinstance(object, ArrayValue):
-        x = x if wanted in (None, x.type_) else x.converted(wanted)
-    elif wanted not in (None, x.type_):
+    if wanted not in (None, x.type_):
         x = x.converted(wanted)
-    elif copy:
+    elif copy and isinstance(object, ArrayValue):
         x = arranging.copied(x)
     return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
 
@@ -83,7 +81,10 @@ def ascontiguousarray(scope: Scope, a: Any, dtype: Any = None) -> Any:
 def arange(
     scope: Scope, start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
 ) -> Any:
-    start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
+    if stop is None:
+        start, stop = 0, start
+    elif start is None:
+        start = 0
     numbers = [_number(value) for value in (start, stop, 1 if step is None else step)]
     are_ints = all(isinstance(number, int) for number in numbers)
     wanted = type_of(dtype, INT64 if are_ints else FLOAT64)

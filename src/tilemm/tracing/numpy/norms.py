@@ -24,14 +24,14 @@ def vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any 
     if isinstance(ord, str):
         raise ShapeError(f"{user_place()}: {ord!r} is no norm of vectors. Give a number.")
     if ord == 2:
-        return statistics.root(reducing.sum(functions.squared_size(x), axis, keepdims))
+        return statistics.safe_sqrt(reducing.sum(functions.squared_abs(x), axis, keepdims))
     if ord == 0:
         return reducing.sum(x != 0, axis, keepdims).converted(x.type_.real.compute)
     if ord in (math.inf, -math.inf):
         return (reducing.max if ord > 0 else reducing.min)(abs(x), axis, keepdims)
-    return (
-        reducing.sum(abs(x), axis, keepdims) if ord == 1 else reducing.sum(abs(x) ** ord, axis, keepdims) ** (1 / ord)
-    )
+    if ord == 1:
+        return reducing.sum(abs(x), axis, keepdims)
+    return reducing.sum(abs(x) ** ord, axis, keepdims) ** (1 / ord)
 
 
 @named("linalg.norm")

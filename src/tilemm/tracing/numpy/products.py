@@ -35,9 +35,9 @@ _LETTERS = string.ascii_uppercase + string.ascii_lowercase
 def einsum(scope: Scope, *operands: Any, optimize: Any = False, dtype: Any = None) -> Any:
     spec, *arrays = operands
     if not isinstance(spec, str):  # each array is followed by a list of its axes' numbers
-        lists = [*operands[1::2], *operands[len(operands) // 2 * 2 :]]
+        paired = len(operands) // 2 * 2  # a list after those is the result's
+        arrays, lists = list(operands[:paired:2]), [*operands[1::2], *operands[paired:]]
         texts = ["".join("..." if axis is ... else _LETTERS[axis] for axis in axes) for axes in lists]
-        arrays = list(operands[: len(operands) // 2 * 2 : 2])
         spec = "->".join([",".join(texts[: len(arrays)]), *texts[len(arrays) :]])
     arrays = [x if is_number(x) and dtype is None else in_type(as_array(scope, x), dtype) for x in arrays]
     return in_type(contracting.einsum(spec, *arrays), dtype)
@@ -112,12 +112,10 @@ def matrix_power(a: Array, n: Any) -> Any:
         raise ShapeError(f"{user_place()}: a power needs square matrices, and {a.label} is {a.sizes}.")
     if (n := operator.index(n)) < 0:
         raise TraceError(f"{user_place()}: a negative power needs an inverse. Compute that before the call.")
-    if n < 2:
-        return (
-            a
-            if n
-            else arranging.copied(arranging.expand(making.eye(a.scope, a.shape[-1], a.shape[-1], a.type_), a.shape))
-        )
+    if n == 0:
+        return arranging.copied(arranging.expand(making.eye(a.scope, a.shape[-1], a.shape[-1], a.type_), a.shape))
+    if n == 1:
+        return a
     half = matrix_power(a, n // 2)
     return half @ half @ a if n % 2 else half @ half
 

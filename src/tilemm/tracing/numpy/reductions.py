@@ -58,12 +58,12 @@ def prod(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fals
     return in_type(scanning.product(_widened(a, dtype), axis, keepdims), dtype)
 
 
-def _running(combine: Callable[..., Any], a: Array, axis: Any = None, dtype: Any = None) -> Any:
-    return scanning.running(combine, *with_axis(_widened(a, dtype), axis))
+def _scan(combine: Callable[..., Any], a: Array, axis: Any = None, dtype: Any = None) -> Any:
+    return scanning.scan(combine, *with_axis(_widened(a, dtype), axis))
 
 
 for _name, _combine in (("cumsum", operator.add), ("cumprod", operator.mul)):
-    named(_name, f".{_name}")(partial(_running, _combine))
+    named(_name, f".{_name}")(partial(_scan, _combine))
 
 
 def masked(
@@ -101,7 +101,7 @@ def _reduce(function: Callable[..., Any], array: Array, axis: Any = 0, dtype: An
 
 
 def _accumulate(combine: Callable[..., Any], array: Array, axis: Any = 0, dtype: Any = None) -> Any:
-    return scanning.running(combine, in_type(array, dtype), axis_of(array, axis))
+    return scanning.scan(combine, in_type(array, dtype), axis_of(array, axis))
 
 
 _REDUCERS: dict[str, Callable[..., Any]] = {
@@ -111,8 +111,8 @@ _REDUCERS: dict[str, Callable[..., Any]] = {
 NAMES.update({f"{name}.reduce": partial(_reduce, function) for name, function in _REDUCERS.items()})
 NAMES.update(
     {
-        "add.accumulate": partial(_running, operator.add, axis=0),
-        "multiply.accumulate": partial(_running, operator.mul, axis=0),
+        "add.accumulate": partial(_scan, operator.add, axis=0),
+        "multiply.accumulate": partial(_scan, operator.mul, axis=0),
         "maximum.accumulate": partial(_accumulate, functions.maximum),
         "minimum.accumulate": partial(_accumulate, functions.minimum),
         "logaddexp.accumulate": partial(_accumulate, elementwise.logaddexp),
@@ -134,7 +134,7 @@ def nansum(a: Array, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fa
 
 @named("nancumsum")
 def nancumsum(a: Array, axis: Any = None, dtype: Any = None) -> Any:
-    return _running(operator.add, functions.where(a == a, a, False), axis, dtype)
+    return _scan(operator.add, functions.where(a == a, a, False), axis, dtype)
 
 
 @named("nanmean")

@@ -181,7 +181,9 @@ def broadcast_arrays(*args: Arrays) -> Any:
 @named("meshgrid")
 def meshgrid(scope: Scope, *xi: Arrays, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
     check_choice("indexing", indexing, ["xy", "ij"])
-    axes = [1 - n if n < 2 <= len(xi) and indexing == "xy" else n for n in range(len(xi))]
+    axes = list(range(len(xi)))
+    if indexing == "xy" and len(xi) > 1:
+        axes[:2] = 1, 0
     lines = [reshape(x, [-1 if n == axis else 1 for n in range(len(xi))]) for x, axis in zip(xi, axes, strict=True)]
     grids = lines if sparse else broadcast_arrays(*lines)
     return tuple(map(scope.made.marked, grids) if copy else grids)

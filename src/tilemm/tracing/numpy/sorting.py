@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from tilemm.ir.dtypes import FLOAT64
 from tilemm.tracing import arranging, functions, ordering, reducing
 from tilemm.tracing.numpy import makers
 from tilemm.tracing.numpy.table import (
-    NAMES,
     Array,
     Scope,
     as_array,
@@ -21,17 +19,27 @@ from tilemm.tracing.numpy.table import (
 )
 
 
-def _sorted(which: int, a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    return arranging.copied(ordering.ranked(*with_axis(a, axis))[which])
+@named("sort")
+def sort(a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    values, _ = ordering.ranked(*with_axis(a, axis))
+    return arranging.copied(values)
 
 
-def _partitioned(which: int, a: Array, kth: Any, axis: Any = -1) -> Any:
+@named("argsort", ".argsort")
+def argsort(a: Array, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    _, indices = ordering.ranked(*with_axis(a, axis))
+    return arranging.copied(indices)
+
+
+@named("partition")
+def partition(a: Array, kth: Any, axis: Any = -1) -> Any:
     """A sort is a partition at every place."""
-    return _sorted(which, a, axis)
+    return sort(a, axis)
 
 
-NAMES.update({"sort": partial(_sorted, 0), "argsort": partial(_sorted, 1), ".argsort": partial(_sorted, 1)})
-NAMES.update(partition=partial(_partitioned, 0), argpartition=partial(_partitioned, 1))
+@named("argpartition")
+def argpartition(a: Array, kth: Any, axis: Any = -1) -> Any:
+    return argsort(a, axis)
 
 
 @named("quantile")
@@ -39,9 +47,8 @@ def quantile(a: Array, q: Array, axis: Any = None, *, method: str = "linear", ke
     check_choice("method", method, ["linear"])
     x = as_inexact(a)
     found = ordering.quantiles(x, q.converted(FLOAT64), reducing.checked_axes(x, axis), keepdims)
-    return functions.where(
-        ((q < 0) | (q > 1))[(...,) + (None,) * (found.ndim - q.ndim)], float("nan"), found
-    ).converted(x.type_)
+    is_outside = ((q < 0) | (q > 1))[(...,) + (None,) * (found.ndim - q.ndim)]
+    return functions.where(is_outside, float("nan"), found).converted(x.type_)
 
 
 @named("percentile")

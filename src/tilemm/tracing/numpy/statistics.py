@@ -46,7 +46,7 @@ def _spread(
 
 def _nan_var(x: Any, axis: Any, keepdims: bool, ddof: Any) -> Any:
     squares = masked(
-        "sum", functions.squared_size(x - mean_without_nan(x, axis, True)), axis, keepdims=keepdims, where=x == x
+        "sum", functions.squared_abs(x - mean_without_nan(x, axis, True)), axis, keepdims=keepdims, where=x == x
     )
     freedom = reducing.sum(x == x, axis, keepdims).converted(squares.type_) - ddof
     return functions.where(freedom > 0, squares / freedom, math.nan)

@@ -24,7 +24,9 @@ _OTHER_SOURCES = {
 }
 
 
-class Chance:
+class Nondeterminism:
+    """The generators and clocks that one function can reach."""
+
     def __init__(self, reach: Reach) -> None:
         self._readers = list(_state_readers(reach))
         self._names_a_source = not _OTHER_SOURCES.isdisjoint(reach.names)
