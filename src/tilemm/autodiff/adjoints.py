@@ -22,7 +22,7 @@ class Adjoints:
         self,
         scope: Scope,
         active: Collection[int],
-        known: int,
+        forward_nodes: int,
         conjugates: bool,
         unsaved: Collection[int] = (),
         softmaxes: Sequence[SavedSoftmax] = (),
@@ -30,10 +30,10 @@ class Adjoints:
     ) -> None:
         """Gradients flow into the `active` nodes. Those of the `unsaved` products are never held whole.
 
-        The first `known` nodes are the forward pass's. The gradients of the gathers that are `set_aside` go no further.
+        The first `forward_nodes` are the forward pass's. Gradients of gathers that are `set_aside` go no further.
         With `conjugates`, the gradients that it takes and gives are the conjugates of those that the rules pass on.
         """
-        self._scope, self._active, self._unsaved, self._known = scope, active, unsaved, known
+        self._scope, self._active, self._unsaved, self._forward_nodes = scope, active, unsaved, forward_nodes
         self._softmaxes, self._set_aside = {softmax.product: softmax for softmax in softmaxes}, set_aside
         self._conjugates = conjugates
         self.totals: dict[int | None, Any] = {}
@@ -101,15 +101,19 @@ class Adjoints:
     def _pass_on_from_saved(self, softmax: SavedSoftmax) -> None:
         given = self.totals[softmax.product], self.totals.get(softmax.gather)
         is_zero = all(gradient is None for gradient in given)
-        gradients = (None, None) if is_zero else softmax.operand_gradients(self._scope, self._known, *given)
+        gradients = (None, None) if is_zero else softmax.operand_gradients(self._scope, self._forward_nodes, *given)
         for arg, gradient in zip(self._scope.nodes[softmax.product].args, gradients, strict=True):
             if arg in self._active:
-                self._terms.setdefault(arg, []).extend([] if gradient is None else [gradient])
+                terms = self._terms.setdefault(arg, [])  # reached, even if by a derivative of zero
+                if gradient is not None:
+                    terms.append(gradient)
 
     def _from_saved(self, term: ArrayValue, wanted: Shape) -> Any:
         """A term that is about to be summed would otherwise need its product again."""
-        for softmax in self._softmaxes.values() if term.sizes != wanted else ():
-            if (rebuilt := softmax.rebuilt(self._scope, self._known, term)) is not None:
+        if term.sizes == wanted:
+            return term
+        for softmax in self._softmaxes.values():
+            if (rebuilt := softmax.rebuilt(self._scope, self._forward_nodes, term)) is not None:
                 return rebuilt
         return term
 

@@ -1,4 +1,4 @@
-"""Splits a Program and its derivative into a forward and a backward Program, and chooses what passes between."""
+"""Splits a Program and its derivative into a forward and a backward Program. saving.py chooses what passes between."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 from tilemm.autodiff.adjoints import Adjoints, active_nodes
 from tilemm.autodiff.preparing import prepared, products_and_operands
 from tilemm.autodiff.saved_softmax import SavedSoftmax, candidates
+from tilemm.autodiff.saving import choose_saved
 from tilemm.errors import TraceError
 from tilemm.fusion.rewrites.scales import is_scaled_array
 from tilemm.fusion.squares import large_squares
 from tilemm.ir.dtypes import DType
 from tilemm.ir.graph import Node, Program, pointwise_sources, sources
-from tilemm.ir.ops import OPS, Rule
-from tilemm.ir.primitives import Array, Convert, Pointwise, Product, Reduce, Take
+from tilemm.ir.primitives import Array, Convert, Product, Reduce
 from tilemm.ir.quantized import dequantize_beneath
 from tilemm.ir.shapes import Shape
 from tilemm.ir.values import Scope
@@ -78,7 +78,7 @@ class Gradient:
         joint, adjoints, gradients = self._joint(self.differentiable)
         forced = [position for softmax in self._softmaxes for position in softmax.saved]
         unsaved = self._unsaved | squares
-        self._saved = _choose_saved(joint, len(nodes), gradients.values(), results, operands, unsaved, forced)
+        self._saved = choose_saved(joint, len(nodes), gradients.values(), results, operands, unsaved, forced)
 
         stored = [p if dtype is nodes[p].dtype else scope.convert(p, dtype) for p, dtype in self._saved.items()]
         returned = [*results, *(position for position in stored if position not in results)]
@@ -118,13 +118,13 @@ class Gradient:
 
     def _derive_plain_backward(self, given: tuple[int, ...]) -> Backward:
         scope, seeds = self._continued(), []
-        known = len(scope.nodes)
+        forward_nodes = len(scope.nodes)
         for returned in (self.forward.results[number] for number in given):
             position = self._unconverted.get(returned, returned)
             array = scope.array("a result's gradient", self.forward.nodes[returned].dtype, scope.shapes[position])
             seeds.append((position, array))
         active = active_nodes(scope.nodes, sources(scope.nodes, dict(seeds)), self._wanted)
-        gradients = Adjoints(scope, active, known, self._conjugates).propagate(seeds)
+        gradients = Adjoints(scope, active, forward_nodes, self._conjugates).propagate(seeds)
         return self._reading_what_is_saved(scope, gradients, len(given))
 
     def _arrays_read(self, *programs: Program) -> list[int]:
@@ -152,11 +152,11 @@ class Gradient:
         """Derives the gradient once, to see which of these products have one of the right form."""
         if not gathers:
             return
-        self._start, known = _snapshot(scope, self._results), len(scope.nodes)
+        self._start, forward_nodes = _snapshot(scope, self._results), len(scope.nodes)
         adjoints = self._adjoints(self.differentiable, list(gathers.values()))[1]
         for product, gather in gathers.items():
             gradient = adjoints.totals.get(product)
-            if gradient is not None and (softmax := SavedSoftmax.of(scope, known, product, gather, gradient)):
+            if gradient is not None and (softmax := SavedSoftmax.of(scope, forward_nodes, product, gather, gradient)):
                 self._softmaxes.append(softmax)
 
     def _joint(self, given: Sequence[bool]) -> tuple[Scope, Adjoints, dict[int, int]]:
@@ -196,59 +196,3 @@ def _rounded_for_operands(nodes: Sequence[Node], results: Iterable[int], unround
 
 def _snapshot(scope: Scope, results: Sequence[int]) -> tuple[Program, list[Shape], dict[int, Any]]:
     return scope.finish(results), list(scope.shapes), dict(scope.values)
-
-
-def _choose_saved(
-    joint: Scope,
-    forward_nodes: int,
-    gradients: Collection[int],
-    results: Collection[int],
-    operands: Collection[int],
-    unsaved: Collection[int],
-    forced: Collection[int],
-) -> dict[int, DType]:
-    """The forward nodes that the backward pass reads from memory, with their types there. It recomputes the rest."""
-    nodes, shapes = joint.nodes, joint.shapes
-    costly: set[int] = set()  # to recompute
-    too_large: set[int] = set()  # to save
-    for position, node in enumerate(nodes[:forward_nodes]):
-        if node.op.sums or costly.intersection(node.reads):
-            costly.add(position)
-        if position in unsaved or (not node.op.sums and too_large.intersection(node.reads)):
-            too_large.add(position)
-    # Rounded logits beside their unrounded logsumexp would give probabilities that do not add up to 1.
-    reduced = [node.args[0] for node in nodes[:forward_nodes] if isinstance(node.op, Reduce) and node.op.kind != "sum"]
-    gathered = [position for position, node in enumerate(nodes[:forward_nodes]) if isinstance(node.op, Take)]
-    delicate = {*pointwise_sources(nodes, reduced), *gathered} - set(operands)
-
-    def is_saved(position: int) -> bool:
-        node = nodes[position]
-        if position >= forward_nodes or position in too_large or isinstance(node.op, Array) or position in forced:
-            return position in forced
-        if not node.op.is_saved:
-            return False
-        # Rounding its arguments could change a mask.
-        is_mask = isinstance(node.op, Pointwise) and OPS[node.op.function].rule is Rule.COMPARE
-        at_hand = position in results and position not in delicate
-        return node.op.sums or position in operands or (position in costly and (is_mask or at_hand))
-
-    readers: dict[int, set[int]] = {gradient: {len(nodes)} for gradient in gradients}
-    for position in reversed(range(len(nodes))):
-        if position in readers and not is_saved(position):
-            for arg in nodes[position].reads:
-                readers.setdefault(arg, set()).add(position)
-
-    def latest(position: int) -> int:
-        """Of `x @ w + bias`, the sum is saved: the backward pass needs nothing before it."""
-        while len(readers[position]) == 1:
-            (reader,) = readers[position]
-            is_pointwise = reader < forward_nodes and isinstance(nodes[reader].op, Pointwise)
-            if not is_pointwise or shapes[reader] != shapes[position]:
-                break
-            position = reader
-        return position
-
-    in_memory_anyway = {*results, *operands}
-    movable = {p for p in readers if isinstance(nodes[p].op, Product)} - in_memory_anyway
-    saved = {latest(p) if p in movable else p for p in readers if is_saved(p)}
-    return {p: nodes[p].dtype.compute if p in delicate else nodes[p].dtype for p in sorted(saved)}

@@ -32,7 +32,7 @@ BUDGET_VARIABLE, _DEFAULT_BUDGET_MIB = "TILEMM_SAVE_MIB", 3072
 SMALLEST_BYTES = 32 << 20  # below this, the additional launches cost more than a product
 _SAMPLED_COLUMNS = 64
 _WIDEST_GAP = 48.0  # between c and the maximum. E and the scales then keep 17 of their 38 decades spare.
-_LINE = 64  # E's rows are padded to a multiple of it
+_ROW_MULTIPLE = 64  # of elements, to which E's rows are padded
 
 
 def budget() -> int:
@@ -73,16 +73,16 @@ class SavedSoftmax(NamedTuple):
         return [node for node in (self.exponentials, self.shift, self.at_label) if node is not None]
 
     @staticmethod
-    def of(forward: Scope, known: int, product: int, gather: int | None, gradient: Any) -> SavedSoftmax | None:
+    def of(forward: Scope, forward_nodes: int, product: int, gather: int | None, gradient: Any) -> SavedSoftmax | None:
         """Adds its nodes to `forward`, if the product's gradient has the form. That is in a scope which began as
-        the first `known` nodes of `forward`."""
+        the first `forward_nodes` of `forward`."""
         z = forward.wrap(product)
         try:
-            dense = [term for term in terms_of(gradient, known) if term.logits is not None or term.factors]
-            if len({_form(term, known) for term in dense}) != 1 or dense[0].logits is None:
+            dense = [term for term in terms_of(gradient, forward_nodes) if term.logits is not None or term.factors]
+            if len({_form(term, forward_nodes) for term in dense}) != 1 or dense[0].logits is None:
                 return None
             logits, largest, *factors = (
-                _copied(x, forward, known) for x in (dense[0].logits, dense[0].largest, *dense[0].factors)
+                _copied(x, forward, forward_nodes) for x in (dense[0].logits, dense[0].largest, *dense[0].factors)
             )
         except NoTerms:
             return None
@@ -102,14 +102,14 @@ class SavedSoftmax(NamedTuple):
             exact, guessed = (f.where(is_at(index, z, last), 0, x) for x in (exact, guessed))
         is_wrong = (~is_near).reduced("max", tuple(range(z.ndim))).reshaped(())
         saved = z.sibling(Guessed(), exact.retyped(z.type_), guessed.retyped(z.type_), is_wrong, name="exponentials")
-        return SavedSoftmax(product, gather, _form(dense[0], known), _padded(saved).node, shift.node, at_label)
+        return SavedSoftmax(product, gather, _form(dense[0], forward_nodes), _padded(saved).node, shift.node, at_label)
 
-    def operand_gradients(self, scope: Scope, known: int, gradient: Any, of_label: Any) -> tuple[Any, Any]:
+    def operand_gradients(self, scope: Scope, forward_nodes: int, gradient: Any, of_label: Any) -> tuple[Any, Any]:
         """From the gradient of the product, without its gather's, and from that. Either can be None."""
         z = scope.wrap(self.product)
         (x, w), op = args_of(z), node_of(z).op
         assert isinstance(op, Matmul)
-        scale, constant = self._scales(scope, known, gradient)
+        scale, constant = self._scales(scope, forward_nodes, gradient)
         dx, dw = [], []
         if scale is not None:
             exponentials = self._exponentials(scope)
@@ -130,13 +130,13 @@ class SavedSoftmax(NamedTuple):
             dw.append((constant * x).reduced("sum", tuple(range(x.ndim - 1))).reshaped((-1, 1)))
         return tuple(arg.sibling(Broadcast(), _sum(terms), arg) for arg, terms in ((x, dx), (w, dw)))
 
-    def rebuilt(self, scope: Scope, known: int, gradient: Any) -> Any:
+    def rebuilt(self, scope: Scope, forward_nodes: int, gradient: Any) -> Any:
         """The same values from what is saved, for a sum such as a bias's gradient. None if they have another form."""
         z = scope.wrap(self.product)
         if gradient.sizes[-1:] != z.sizes[-1:] or math.prod(gradient.sizes) != math.prod(z.sizes):
             return None
         try:
-            scale, constant = self._scales(scope, known, gradient.reshaped(z.shape))
+            scale, constant = self._scales(scope, forward_nodes, gradient.reshaped(z.shape))
         except NoTerms:
             return None
         if scale is None:
@@ -146,13 +146,13 @@ class SavedSoftmax(NamedTuple):
             values = z.ops.where(is_at(self._index(scope), z, z.ndim - 1), scope.wrap(self.at_label), values)
         return _sum([scale * values, constant]).reshaped(gradient.shape)
 
-    def _scales(self, scope: Scope, known: int, gradient: Any) -> tuple[Any, Any]:
+    def _scales(self, scope: Scope, forward_nodes: int, gradient: Any) -> tuple[Any, Any]:
         """Each row's factor for E, and its constant."""
         shift, scales, constants = scope.wrap(self.shift), [], []
-        for term in () if gradient is None else terms_of(gradient, known):
+        for term in () if gradient is None else terms_of(gradient, forward_nodes):
             if term.logits is None and not term.factors:
                 constants.append(term.row)
-            elif _form(term, known) == self.form:
+            elif _form(term, forward_nodes) == self.form:
                 scales.append(term.row * shift.ops.exp(shift - _in_shape(term.largest, shift.shape)))
             else:
                 raise NoTerms
@@ -182,33 +182,31 @@ def _in_shape(value: Any, shape: Any) -> Any:
 
 def _padded(value: Any) -> Any:
     """The tensor cores then read it where it is."""
-    if value.shape[-1] % _LINE == 0:
+    if value.shape[-1] % _ROW_MULTIPLE == 0:
         return value
     length, leading = operator.index(value.shape[-1]), (WHOLE,) * (value.ndim - 1)
-    whole, zeros = (
-        value.scope.zeros((*value.shape[:-1], n), value.type_) for n in (length + -length % _LINE, -length % _LINE)
-    )
-    return whole.sibling(
-        Assemble(((*leading, (None, length, None)), (*leading, (length, None, None)))), whole, value, zeros
-    )
+    added = -length % _ROW_MULTIPLE
+    whole, zeros = (value.scope.zeros((*value.shape[:-1], width), value.type_) for width in (length + added, added))
+    places = (*leading, (None, length, None)), (*leading, (length, None, None))
+    return whole.sibling(Assemble(places), whole, value, zeros)
 
 
-def _form(term: Term, known: int) -> Any:
+def _form(term: Term, forward_nodes: int) -> Any:
     """Equal for equal values, although each backward pass makes its own nodes."""
 
     def key(value: Any) -> Any:
-        return value.node if value.node < known else (node_of(value).op, value.type_, *map(key, args_of(value)))
+        return value.node if value.node < forward_nodes else (node_of(value).op, value.type_, *map(key, args_of(value)))
 
     return None if term.logits is None else key(term.logits), *sorted(map(key, term.factors), key=repr)
 
 
-def _copied(value: Any, scope: Scope, known: int) -> Any:
+def _copied(value: Any, scope: Scope, forward_nodes: int) -> Any:
     """Into another scope that has the same first nodes."""
-    if value.node < known:
+    if value.node < forward_nodes:
         return scope.wrap(value.node)
     if isinstance(node_of(value).op, Array):  # a result's gradient, which lends its shape
         raise NoTerms
-    node, args = node_of(value), tuple(_copied(arg, scope, known).node for arg in args_of(value))
+    node, args = node_of(value), tuple(_copied(arg, scope, forward_nodes).node for arg in args_of(value))
     position = scope.add(node.op, args, node.dtype, node.name)
     if node.dtype.is_number:
         scope.values[position] = value.scope.values[value.node]

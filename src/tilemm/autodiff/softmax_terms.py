@@ -35,7 +35,7 @@ class NoTerms(Exception):
 def terms_of(value: Any, forward_nodes: int, depth: int = _DEEPEST) -> list[Term]:
     """The first `forward_nodes` of the scope are the forward pass's."""
     op, args, f = node_of(value).op, args_of(value), value.ops
-    if value.type_.is_number or value.sizes[-1:] in ((), (1,)):
+    if _is_one_a_row(value):
         return [Term(value)]
     if op == Pointwise("exp") and (found := _softmax_term(args[0])):
         return [found]
@@ -54,15 +54,17 @@ def terms_of(value: Any, forward_nodes: int, depth: int = _DEEPEST) -> list[Term
         terms = [_in_rows_of(term, args[0], value) for term in inner(0)]
     elif function == "add":
         terms = inner(0) + inner(1)
-    elif function in ("subtract", "negative"):
-        terms = [*(inner(0) if args[1:] else ()), *(term._replace(row=-term.row) for term in inner(-1))]
+    elif function == "subtract":
+        terms = inner(0) + _negated(inner(1))
+    elif function == "negative":
+        terms = _negated(inner(0))
     elif function == "multiply":
         right = inner(1)
         terms = [_product(one, other) for one in inner(0) for other in right]
-    elif function == "divide" and (args[1].type_.is_number or args[1].sizes[-1:] in ((), (1,))):
+    elif function == "divide" and _is_one_a_row(args[1]):
         terms = [term._replace(row=term.row / args[1]) for term in inner(0)]
     elif function == "where" and 0 in (zeros := [constant_of(node_of(arg)) for arg in args[1:]]):
-        kept = 2 - zeros.index(0)
+        kept = 2 if zeros[0] == 0 else 1  # the argument that is not the zero
         mask = terms_of(args[0] if kept == 1 else f.invert(args[0]), forward_nodes, 0)[0]
         terms = [_product(term, mask) for term in inner(kept)]
     else:
@@ -81,6 +83,14 @@ def core(value: Any) -> Any:
 
 def rows_of(value: Any) -> tuple[Any, ...]:
     return *value.shape[:-1], 1
+
+
+def _is_one_a_row(value: Any) -> bool:
+    return bool(value.type_.is_number or value.sizes[-1:] in ((), (1,)))
+
+
+def _negated(terms: list[Term]) -> list[Term]:
+    return [term._replace(row=-term.row) for term in terms]
 
 
 def _softmax_term(exponent: Any) -> Term | None:
