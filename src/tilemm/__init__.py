@@ -59,6 +59,7 @@ from tilemm.tracing.functions import (
 from tilemm.tracing.reducing import argmax, argmin, log_softmax, logsumexp, max, mean, min, softmax, sum
 from tilemm.tracing.trace import exported as _exported
 
+# These take stand-ins. As exported they also take JAX's tracers, while JAX traces a fused function.
 for _name, _function in list(globals().items()):
     if getattr(_function, "__module__", None) in ("tilemm.tracing.functions", "tilemm.tracing.reducing"):
         globals()[_name] = _exported(_function)

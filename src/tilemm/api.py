@@ -85,18 +85,18 @@ class _Imported:
 _IMPORTED = _Imported()
 
 
-def _under_dynamo() -> bool:
+def under_dynamo() -> bool:
     torch = getattr(_IMPORTED, "torch", None)
     return torch is not None and torch.compiler.is_dynamo_compiling()
 
 
-def _kept_from_autograph(function: Function) -> Function:
+def kept_from_autograph(function: Function) -> Function:
     """tf.function would rewrite the source of the function, and of all that it calls."""
     vars(function)["autograph_info__"] = None
     return function
 
 
-def _through(module: Any, dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
+def _call_through_framework(module: Any, dispatcher: Dispatcher, args: Any, kwargs: Any, out: Any) -> Any:
     """If the framework is tracing another fused function for us, this call becomes a part of that."""
     result = call_own(lambda *args, **kwargs: dispatcher.call(args, kwargs, out), args, kwargs)
     return module.call(dispatcher, args, kwargs, out) if result is NotImplemented else result
@@ -118,7 +118,7 @@ def _fused(binder: Binder, options: Options) -> Fused:
     dispatch, key = dispatcher.call, register(dispatcher)
 
     def call(*args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if _under_dynamo():
+        if under_dynamo():
             from tilemm.frameworks.torch import dynamo
 
             return dynamo.call(key, dispatcher.variables, args, kwargs, out)
@@ -126,7 +126,7 @@ def _fused(binder: Binder, options: Options) -> Fused:
             return dispatch(args, kwargs, out)
         except Diverted as diverted:
             module = framework(diverted.args[0])
-        return _through(module, dispatcher, args, kwargs, out)
+        return _call_through_framework(module, dispatcher, args, kwargs, out)
 
     def explain(*args: Any, out: Any = None, **kwargs: Any) -> str:
         arch = None if "arch" in _parameters(binder.function) else kwargs.pop("arch", None)
@@ -146,13 +146,9 @@ def _fused(binder: Binder, options: Options) -> Fused:
     # Dynamo keeps what it compiles on the code object, and stops after 8 variants of one.
     call.__code__ = call.__code__.replace(co_name=getattr(binder.function, "__name__", "fused"))
     functools.update_wrapper(call, binder.function, updated=())
-    vars(call).update(
-        with_options=with_options,
-        explain=explain,
-        source=source,
-    )
+    vars(call).update(with_options=with_options, explain=explain, source=source)
     vars(call)[FUSED_ATTRIBUTE] = key
-    return cast(Fused, _kept_from_autograph(call))
+    return cast(Fused, kept_from_autograph(call))
 
 
 def _product(a: Any, b: Any) -> Any:
@@ -163,7 +159,7 @@ def _gemm(a: Any, b: Any, c: Any, alpha: Any, beta: Any) -> Any:
     return functions.scaled_sum(_product(a, b), c, alpha, beta)
 
 
-class _WithOptions:
+class Variants:
     """A built-in function under each set of options that calls have given."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -173,14 +169,18 @@ class _WithOptions:
 
     def call(self, args: tuple[Any, ...], out: Any, options: dict[str, Any]) -> Any:
         if options:
-            return self(options)(*args, out=out)
+            return self._under(options)(*args, out=out)
         try:
             return self._dispatcher.call(args, {}, out)
         except Diverted as diverted:
             module = framework(diverted.args[0])
-        return _through(module, self._dispatcher, args, {}, out)
+        return _call_through_framework(module, self._dispatcher, args, {}, out)
 
-    def __call__(self, options: dict[str, Any]) -> Fused:
+    def key(self, options: dict[str, Any]) -> str:
+        """By which torch.compile's graph finds that variant."""
+        return str(getattr(self._under(options), FUSED_ATTRIBUTE))
+
+    def _under(self, options: dict[str, Any]) -> Fused:
         if not options:
             return self._plain
         try:
@@ -192,28 +192,28 @@ class _WithOptions:
             return self._plain.with_options(**options)
 
 
-_BUILT_IN: dict[str, _WithOptions] = {}
+_BUILT_IN: dict[str, Variants] = {}
 
 
 def built_in(traced: Callable[..., Any]) -> Callable[[Function], Function]:
     """Marks a public function whose body is `call_built_in` with its own name. That runs `traced`, fused."""
 
     def register_under_its_name(public: Function) -> Function:
-        _BUILT_IN[public.__name__] = _WithOptions(traced)
-        return _kept_from_autograph(public)
+        _BUILT_IN[public.__name__] = Variants(traced)
+        return kept_from_autograph(public)
 
     return register_under_its_name
 
 
 def _key_of(name: str, **options: Any) -> str:
-    return str(getattr(_BUILT_IN[name](options), FUSED_ATTRIBUTE))
+    return _BUILT_IN[name].key(options)
 
 
 vars(_key_of)["_dynamo_marked_constant"] = True  # Dynamo calls it, and does not read it
 
 
 def call_built_in(name: str, args: tuple[Any, ...], out: Any, options: dict[str, Any]) -> Any:
-    if _under_dynamo():
+    if under_dynamo():
         from tilemm.frameworks.torch import dynamo
 
         return dynamo.call(_key_of(name, **options), [], args, {}, out)

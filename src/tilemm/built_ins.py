@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from tilemm.api import _kept_from_autograph, built_in, call_built_in
+from tilemm.api import built_in, call_built_in, kept_from_autograph
 from tilemm.higher_order import call_around
 from tilemm.ir.dtypes import INT64, Kind
 from tilemm.ir.values import ArrayValue
@@ -51,7 +51,7 @@ def grouped_matmul(a: Any, b: Any, sizes: Any, *, out: Any = None, **options: An
     return call_built_in("grouped_matmul", (a, b, sizes), out, options)
 
 
-@_kept_from_autograph
+@kept_from_autograph
 def mixture(
     expert: Callable[..., Any], x: Any, ids: Any, weights: Any, *params: Any, out: Any = None, **options: Any
 ) -> Any:

@@ -7,25 +7,24 @@ from functools import lru_cache
 from types import MethodType
 from typing import Any
 
-from tilemm.api import _under_dynamo, _WithOptions
+from tilemm.api import Variants, under_dynamo
 from tilemm.errors import TraceError
-from tilemm.tracing.watches import FUSED_ATTRIBUTE
 
 Function = Callable[..., Any]
 
 
 @lru_cache(maxsize=256)
-def _fused(traced: Function, function: Function) -> _WithOptions:
+def _fused(traced: Function, function: Function) -> Variants:
     def with_its_function(*args: Any) -> Any:
         return traced(function, *args)
 
     with_its_function.__name__ = traced.__name__
-    return _WithOptions(with_its_function)
+    return Variants(with_its_function)
 
 
 def _key_of(traced: Function, function: Function, *owner: Any, **options: Any) -> str:
     bound = MethodType(function, *owner) if owner else function
-    return str(getattr(_fused(traced, bound)(options), FUSED_ATTRIBUTE))
+    return _fused(traced, bound).key(options)
 
 
 vars(_key_of)["_dynamo_marked_constant"] = True  # Dynamo calls it, and does not read it
@@ -35,7 +34,7 @@ def call_around(traced: Function, function: Function, args: tuple[Any, ...], out
     """Runs `traced(function, *args)`, fused. Each function object has traces of its own."""
     if not callable(function):
         raise TraceError(f"{traced.__name__} takes a function first, and got {type(function).__name__}.")
-    if _under_dynamo():
+    if under_dynamo():
         from tilemm.frameworks.torch import dynamo
 
         if not dynamo.holds_for_real(function):

@@ -69,7 +69,8 @@ def _layer(outline: str, x: Any, ids: Any, weights: Any, stacked: dict[str, Any]
             hidden = module.act_fn(linear(rows, "up_proj"))
         result = linear(hidden, "down_proj")
         if getattr(module, "has_post_expert_norm", False):
-            result = module._apply_post_expert_norm(result, (rows[:, 0] > 0) * 0 + number)
+            zeros = (rows[:, 0] > 0) * 0  # an integer for each row, which an expert can only get from its rows
+            result = module._apply_post_expert_norm(result, zeros + number)
         return result
 
     numbers = torch.arange(stacked["down_proj"].shape[0], device=x.device)

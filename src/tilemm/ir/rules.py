@@ -55,6 +55,7 @@ class Primitive:
         return args
 
     def needs(self, args: tuple[int, ...]) -> tuple[int, ...]:
+        """Those that it reads, and any others whose values its derivative reads."""
         return self.reads(args)
 
     def accepts(self, node: Typed, args: Sequence[Typed]) -> bool:

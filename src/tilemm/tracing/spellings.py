@@ -24,6 +24,7 @@ from tilemm.tracing.dialect import Library, library_of
 from tilemm.tracing.pytree import leaves
 
 Spelling = Callable[..., Any]
+# torch's and NumPy's names for our parameters, and keywords that are dropped while they have these values.
 _KEYWORDS = {"dim": "axis", "keepdim": "keepdims", "a_min": "min", "a_max": "max", "input": "x", "a": "x"}
 _DEFAULTS = {
     "inplace": False,

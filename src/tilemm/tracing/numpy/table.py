@@ -1,7 +1,7 @@
 """The table of NumPy's names, and what its entries share. spellings.py has those that torch spells alike.
 
 An entry has NumPy's own parameters, less `out`, which calls.py handles. One that is annotated `Array` or `Arrays` gets
-stand-ins in place of numbers and lists, and one that is annotated `Scope` gets the trace's.
+stand-ins in place of numbers and lists, and a first one that is named `scope` gets the trace's.
 """
 
 from __future__ import annotations
