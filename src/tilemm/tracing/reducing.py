@@ -17,7 +17,6 @@ from tilemm.tracing import functions
 from tilemm.tracing.dialect import Library, library_of
 
 Axis = int | tuple[int, ...] | None
-_LARGEST_INT64 = 2**63 - 1
 
 
 def sum(x: Any, axis: Axis = None, keepdims: bool = False) -> Any:
@@ -141,7 +140,7 @@ def _position(kind: str, x: Any, axis: int | None, keepdims: bool) -> Any:
     for number in range(last):
         flat = flat + values.position(number) * math.prod(x.shape[number + 1 :])
     is_best = (values == _reduce(kind, values, None, True)) | (values != values)
-    return _reduce("min", functions.where(is_best, flat, _LARGEST_INT64), None, keepdims)
+    return _reduce("min", functions.where(is_best, flat, 2**63 - 1), None, keepdims)  # int64's largest
 
 
 def _shifted(what: str, x: Any, axis: Axis) -> tuple[Any, Any]:

@@ -217,7 +217,10 @@ class TracingScope(Scope):
 
 
 def _is_spelled_out(value: float) -> bool:
-    """Whether it stands on the user's line, or on one of ours that leads from there to here."""
+    """Whether it stands on the user's line, or on one of ours that leads from there to here.
+
+    So a number in tilemm's own maths is compiled in only while it is written out. A named one can become a parameter.
+    """
     frame, last = sys._getframe(2), user_frame()
     while True:
         constants = [
