@@ -8,41 +8,41 @@ from typing import Any, NamedTuple
 
 from tilemm.errors import ShapeError
 from tilemm.ir.builder import user_place
-from tilemm.tracing import arranging, contracting, gathering, reducing
+from tilemm.tracing import arranging, contracting, indexing, joining, reducing
 
 
 class Sweep(NamedTuple):
     """How a window moves along one axis."""
 
     size: Any
-    step: Any
+    stride: Any
     padding: Any = 0
     dilation: Any = 1
 
     @property
-    def reach(self) -> Any:
+    def extent(self) -> Any:
         return (self.size - 1) * self.dilation + 1
 
 
 def split(x: Any, axis: int, sweep: Sweep) -> Any:
     """The axis counts windows, and a new last one runs through each."""
-    if sweep.reach > x.shape[axis] or sweep.step < 1:
+    if sweep.extent > x.shape[axis] or sweep.stride < 1:
         raise ShapeError(
-            f"{user_place()}: {x.label} is {x.sizes}, and axis {axis} has no windows of {sweep.reach} "
-            f"with a step of {sweep.step}."
+            f"{user_place()}: {x.label} is {x.sizes}, and axis {axis} has no windows of {sweep.extent} "
+            f"with a step of {sweep.stride}."
         )
-    count, positions = (x.shape[axis] - sweep.reach) // sweep.step + 1, x.scope.positions
-    if sweep.size == sweep.reach == sweep.step:  # they are side by side, and so a view
-        whole = x if count * sweep.size == x.shape[axis] else x[(slice(None),) * axis + (slice(count * sweep.size),)]
+    count, positions = (x.shape[axis] - sweep.extent) // sweep.stride + 1, x.scope.positions
+    if sweep.size == sweep.extent == sweep.stride:  # they are side by side, and so a view
+        whole = x if count * sweep.size == x.shape[axis] else arranging.part(x, axis, None, count * sweep.size)
         return arranging.move_axis(arranging.unflatten(whole, axis, (count, sweep.size)), axis + 1, -1)
-    found = gathering.take(x, positions(count, 0, 2) * sweep.step + positions(sweep.size) * sweep.dilation, axis)
+    found = indexing.take(x, positions(count, 0, 2) * sweep.stride + positions(sweep.size) * sweep.dilation, axis)
     return arranging.perhaps_a_view(arranging.move_axis(found, axis + 1, -1), x, "a window")
 
 
 def sliding(x: Any, sweeps: Sequence[Sweep], filler: Any = 0) -> Any:
     """Over the last axes."""
     first = x.ndim - len(sweeps)
-    x = arranging.pad(x, [(0, 0)] * first + [(sweep.padding, sweep.padding) for sweep in sweeps], filler)
+    x = joining.pad(x, [(0, 0)] * first + [(sweep.padding, sweep.padding) for sweep in sweeps], filler)
     for axis, sweep in enumerate(sweeps, start=first):
         x = split(x, axis, sweep)
     return x

@@ -11,7 +11,7 @@ from tilemm.interop.aten.table import Unsupported, entry, in_type, scaled
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, INT64
 from tilemm.ir.values import ArrayValue
-from tilemm.tracing import arranging, functions, gathering, reducing, scanning
+from tilemm.tracing import arranging, functions, gathering, indexing, reducing, scanning
 from tilemm.tracing.arranging import axis_of
 
 _BAG_MODES = "sum", "mean", "max"  # by torch's numbers for them
@@ -49,20 +49,20 @@ def take_along(x: Any, index: Any, dim: Any) -> Any:
 
 @entry("take")
 def take(x: Any, index: Any) -> Any:
-    return gathering.take(x.reshaped([-1]), index)
+    return indexing.take(x.reshaped([-1]), index)
 
 
 @entry("index_select")
 def index_select(x: Any, dim: Any, index: Any) -> Any:
-    found = gathering.take(_with_an_axis(x), _with_an_axis(index), dim)
+    found = indexing.take(_with_an_axis(x), _with_an_axis(index), dim)
     return found if x.ndim else found[0]
 
 
 @entry("embedding")
 def embedding(table: Any, index: Any, padding: Any, scales_by_frequency: bool, is_sparse: bool) -> Any:
     if scales_by_frequency or is_sparse:
-        raise Unsupported("a table's gradient is a dense, plain sum", "Leave scale_grad_by_freq and sparse away.")
-    rows = gathering.take(table, index)
+        raise Unsupported("a table's gradient is a dense, plain sum", "Omit scale_grad_by_freq and sparse.")
+    rows = indexing.take(table, index)
     return rows if padding < 0 else functions.where(index[..., None] == padding, functions.detach(rows), rows)
 
 
@@ -81,7 +81,8 @@ def embedding_bag(
     """The other three results serve only torch's own backward."""
     if _BAG_MODES[mode] == "max":
         raise Unsupported("a bag can take a sum or a mean, and no max")
-    rows, count = embedding(table, index, -1, scales_by_frequency, is_sparse), offsets.shape[0] - has_last_offset
+    rows = embedding(table, index, -1, scales_by_frequency, is_sparse)
+    count = offsets.shape[0] - has_last_offset
     bags = reducing.sum(table.scope.positions(index.shape[0], 0, 2) >= offsets, -1) - 1
     if padding is not None:  # sent past the last bag
         bags = functions.where(index == padding % table.shape[0], count, bags)
@@ -112,22 +113,22 @@ def items(x: Any, indices: Sequence[Any]) -> Any:
 @entry("index_put", "_unsafe_index_put")
 def with_items(x: Any, indices: Sequence[Any], values: Any, accumulates: bool) -> Any:
     key = _key(indices)
-    key = key if isinstance(key, ArrayValue) or gathering.selects_by_value(key) else (*key[:-1], key[-1][None])
-    return gathering.with_items(x, key, values, accumulates)
+    key = key if isinstance(key, ArrayValue) or indexing.selects_by_value(key) else (*key[:-1], key[-1][None])
+    return indexing.with_items(x, key, values, accumulates)
 
 
 @entry("masked_scatter")
 def masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     x = functions.like(x, mask)
     chosen = arranging.expand(mask, x.shape).reshaped([-1])
-    places = scanning.running(operator.add, chosen.converted(INT64), 0) - 1
-    found = gathering.take(source.reshaped([-1]), functions.where(chosen, places, 0))
+    places = scanning.scan(operator.add, chosen.converted(INT64), 0) - 1
+    found = indexing.take(source.reshaped([-1]), functions.where(chosen, places, 0))
     return functions.where(mask, found.reshaped(x.shape), x)
 
 
 def _with_slices(x: Any, dim: Any, index: Any, values: Any, accumulates: bool = False) -> Any:
     key = (slice(None),) * axis_of(_with_an_axis(x), dim) + (_with_an_axis(index),)
-    changed = gathering.with_items(_with_an_axis(x), key, values, accumulates)
+    changed = indexing.with_items(_with_an_axis(x), key, values, accumulates)
     return changed if x.ndim else changed[0]
 
 
@@ -171,4 +172,4 @@ def scatter_reduce(x: Any, dim: Any, index: Any, values: Any, reduce: str, *, in
     if reduce == "sum":
         return sums
     counts = counts + 1 if include_self else functions.maximum(counts, 1)
-    return in_type(sums / counts if x.type_.kind > INT64.kind else sums // counts, x.type_)
+    return in_type(sums / counts if x.type_.is_inexact else sums // counts, x.type_)

@@ -12,7 +12,7 @@ from tilemm.errors import ShapeError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import COMPLEX128, FLOAT64, INT64, Kind, promote
 from tilemm.ir.values import ArrayValue, NumberValue, as_number
-from tilemm.tracing import arranging, functions, making
+from tilemm.tracing import arranging, functions, joining, making
 from tilemm.tracing.numpy import shapes
 from tilemm.tracing.numpy.table import NAMES, Array, Scope, as_array, as_tuple, check_choice, is_number, named, type_of
 
@@ -57,11 +57,9 @@ NAMES.update(zeros=partial(_constant, 0), empty=partial(_constant, 0), ones=part
 def array(scope: Scope, object: Any, dtype: Any = None, *, copy: bool | None = True, ndmin: Any = 0) -> Any:
     wanted = None if dtype is None else type_of(dtype)
     x = as_array(scope, object, wanted)
-    if not isinstance(object, ArrayValue):
-        x = x if wanted in (None, x.type_) else x.converted(wanted)
-    elif wanted not in (None, x.type_):
+    if wanted not in (None, x.type_):
         x = x.converted(wanted)
-    elif copy:
+    elif copy and isinstance(object, ArrayValue):
         x = arranging.copied(x)
     return x[(None,) * (ndmin - x.ndim)] if ndmin > x.ndim else x
 
@@ -83,7 +81,10 @@ def ascontiguousarray(scope: Scope, a: Any, dtype: Any = None) -> Any:
 def arange(
     scope: Scope, start: Any = None, stop: Any = None, step: Any = None, dtype: Any = None, *, device: Any = None
 ) -> Any:
-    start, stop = (0, start) if stop is None else (0 if start is None else start, stop)
+    if stop is None:
+        start, stop = 0, start
+    elif start is None:
+        start = 0
     numbers = [_number(value) for value in (start, stop, 1 if step is None else step)]
     are_ints = all(isinstance(number, int) for number in numbers)
     wanted = type_of(dtype, INT64 if are_ints else FLOAT64)
@@ -226,7 +227,7 @@ def _grid(sparse: bool, scope: Scope, key: Any) -> Any:
     lines = [_line(scope, part) for part in key]
     common = promote([(x.type_, 1) for x in lines])
     grids = shapes.meshgrid(scope, *(x.converted(common) for x in lines), sparse=sparse, indexing="ij")
-    return grids if sparse else arranging.stack(grids)
+    return grids if sparse else joining.stack(grids)
 
 
 def _joined(as_columns: bool, scope: Scope, key: Any) -> Any:
@@ -238,8 +239,8 @@ def _joined(as_columns: bool, scope: Scope, key: Any) -> Any:
         common = promote([(dtype, 1) for dtype in types])
         arrays = [x.converted(common) if is_number(item) else x for x, item in zip(arrays, items, strict=True)]
     if as_columns:
-        return arranging.concatenate([x if x.ndim > 1 else x.reshaped((-1, 1)) for x in arrays], -1)
-    return arranging.concatenate([shapes.at_least(1, x) for x in arrays])
+        return joining.concatenate([x if x.ndim > 1 else x.reshaped((-1, 1)) for x in arrays], -1)
+    return joining.concatenate([shapes.at_least(1, x) for x in arrays])
 
 
 SUBSCRIPTED = {
