@@ -63,7 +63,7 @@ for _name, _function in list(globals().items()):
     if getattr(_function, "__module__", None) in ("tilemm.tracing.functions", "tilemm.tracing.reducing"):
         globals()[_name] = _exported(_function)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 float16 = _dtypes.FLOAT16.numpy
 float32 = _dtypes.FLOAT32.numpy
