@@ -13,6 +13,8 @@ from tilemm.errors import OptionError, ShapeError
 
 __all__ = ["Dense"]
 
+_CONFIG_VERSION = 2  # a config of version 1 names none
+
 # Keras's activations, with our names for them. Its losses look for the logits on the results of its own sigmoid and
 # softmax, so those are left to it.
 _FUSED_ACTIVATIONS = {
@@ -82,11 +84,14 @@ class Dense(keras.layers.Dense):  # type: ignore[misc]
         """An epilogue of ours is stored by name. Any other must be known to Keras, as an activation must."""
         name = getattr(self.epilogue, "__name__", "")
         epilogue = name if self.epilogue and getattr(tilemm, name, None) is self.epilogue else self.epilogue
-        stored = {"epilogue": epilogue, "options": dict(self.options)}
+        stored = {"version": _CONFIG_VERSION, "epilogue": epilogue, "options": dict(self.options)}
         return {**super().get_config(), **keras.saving.serialize_keras_object(stored)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Dense:
+        config = dict(config)
+        if (version := config.pop("version", 1)) not in range(1, _CONFIG_VERSION + 1):
+            raise OptionError(f"This layer has format version {version!r:.20}. Upgrade tilemm.")
         epilogue = config["epilogue"]
         named = isinstance(epilogue, str) and epilogue in tilemm.__all__
         epilogue = getattr(tilemm, epilogue) if named else keras.saving.deserialize_keras_object(epilogue)

@@ -172,6 +172,9 @@ def test_a_config_of_version_2_opens():
     layer = Dense.from_config(json.loads((ROOT / "tests/stored/dense_v2.json").read_text()))
     assert (layer.epilogue, layer.activation, layer.lora_rank) == (tm.gelu, keras.activations.tanh, 2)
     assert layer.kernel_regularizer.l2 == pytest.approx(0.01)
+    assert layer.get_config()["version"] == 2
+    with pytest.raises(tm.OptionError, match="Upgrade"):
+        Dense.from_config(layer.get_config() | {"version": 3})
 
 
 def test_a_model_that_0_1_0_saved_opens_whole():

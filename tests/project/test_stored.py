@@ -12,6 +12,8 @@ import tilemm as tm
 from tilemm.backends import cache
 from tilemm.backends.cuda import tuning
 from tilemm.bench.results import Results
+from tilemm.ir.ops import OPS
+from tilemm.ir.primitives import PRIMITIVES
 from tilemm.ir.stored import from_json, to_json
 from tilemm.options import Options
 from tilemm.plan.target import TYPICAL
@@ -57,8 +59,9 @@ def test_a_later_kind_of_schedule_is_tuned_and_remembered(recall, field, words):
     assert (words in text, "when it was tuned" in text, untuned) == (True, True, {})
 
 
-def test_results_of_version_1_open_whole():
-    path = STORED / "results_v1.json"
+@pytest.mark.parametrize("version", [1, 2])
+def test_results_open_whole(version):
+    path = STORED / f"results_v{version}.json"
     assert json.loads(Results.read(path).to_json()) == json.loads(path.read_text())
 
 
@@ -77,6 +80,50 @@ def test_a_backward_program_of_version_1_is_migrated():
     got = Dispatcher(ProgramBinder(program), Options()).call(arrays, {}, None)
     for found, expected in zip(got, sample["results"], strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_programs_of_version_2_give_their_results():
+    """The names of primitives, attributes and ops are part of the format, and so is the mask that a key gives."""
+    sample = json.loads((STORED / "primitives_v2.json").read_text())
+    assert set(sample["pointwise ops"]) <= set(OPS)
+    for case in sample["cases"]:
+        program = from_json(json.dumps(case["program"]))
+        arrays = tuple(np.array(values, dtype) for dtype, values in case["arrays"])
+        got = Dispatcher(ProgramBinder(program), Options()).call(arrays, {}, None)
+        for found, (dtype, values) in zip(got, case["results"], strict=True):
+            np.testing.assert_allclose(found, np.array(values, dtype), atol=1e-12, strict=True)
+
+
+def test_every_primitive_is_in_a_sample():
+    texts = "".join(path.read_text() for path in STORED.glob("*.json"))
+    assert [name for name in PRIMITIVES if f'["{name}", ' not in texts] == []
+
+
+def test_a_saved_quantised_model_of_version_1_opens():
+    """A Mixtral, for its experts."""
+    torch, _ = map(pytest.importorskip, ("torch", "transformers"))
+    from tilemm.torch import load_quantized
+
+    logits = load_quantized(STORED / "quantized_model_v1")(torch.tensor([[1, 5, 2]])).logits[0, -1]
+    assert logits.tolist() == pytest.approx([-0.394, 0.883, 0.716, 0.815, 0.839, 0.797, -0.672, -0.544], abs=1e-3)
+
+
+def test_a_pickled_quantised_module_of_version_1_opens():
+    """It names tilemm's classes by their modules."""
+    torch = pytest.importorskip("torch")
+    layer = torch.load(STORED / "quantized_module_v1.pt", weights_only=False)
+    assert layer(torch.ones(1, 4)).tolist() == [[133.5, -111]]
+
+
+def test_a_jax_export_of_version_1_opens():
+    """It is of `tm.topk(x @ w.T, 1)`, and so names both a quantised array and a named pair."""
+    jax = pytest.importorskip("jax")
+    import tilemm.jax  # noqa: F401
+
+    exported = jax.export.deserialize(bytearray((STORED / "exported_v1.jax").read_bytes()))
+    weight = tm.quantize(jax.numpy.array([[127.0, 1, 2, 3], [-127, 4, 5, 6]]), "int8")
+    best = exported.call(jax.numpy.ones((1, 4)), weight)
+    assert (best.values.item(), best.indices.item()) == (133, 0)
 
 
 def test_a_pickled_function_of_version_1_opens_with_its_options():
