@@ -88,10 +88,30 @@ def test_every_command_in_the_reference_runs(tmp_path):
     assert (np.load(tmp_path / "C.npy") == 33).all()
 
 
-def test_links_lead_somewhere_and_every_public_name_is_in_the_reference():
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    for page in (*PAGES, ROOT / "CHANGELOG.md"):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {path}#{anchor}"
+
+
+def test_the_source_files_that_the_docs_name_exist():
+    files = [path.as_posix() for folder in ("src", "tests", "tools") for path in (ROOT / folder).rglob("*.*")]
     for page in PAGES:
-        for link in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for name in re.findall(r"`([\w/]+\.(?:py|cuh|c|cpp))`", page.read_text()):
+            assert any(file.endswith(f"/{name}") for file in files), f"{page.name}: {name}"
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1] == tm.__version__
+
+
+def test_every_public_name_is_in_the_reference():
     assert set(tm.__all__) <= set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
 
 
