@@ -1,5 +1,5 @@
-// Reductions along the rows of a formula whose inputs each vary with the row or with the column, as those of two sets of
-// points do. A thread keeps a few rows in registers, and the columns pass by in shared memory. So no lanes have to meet.
+// Reductions along the rows of a formula whose inputs each vary with the row or with the column, as those of two sets
+// of points do. A thread keeps a few rows in registers, and the columns pass by in shared memory, so no lanes meet.
 #pragma once
 #include "epilogue/warp_reductions.cuh"
 
@@ -13,7 +13,8 @@ struct Rowwise {
 
   struct WarpLayout {
     static constexpr int patch_rows = Cfg::thread_rows, patches_down = 1;
-    static constexpr int patch_columns = 8, patches_across = Cfg::columns / patch_columns, thread_columns = Cfg::columns;
+    static constexpr int patch_columns = 8, patches_across = Cfg::columns / patch_columns;
+    static constexpr int thread_columns = Cfg::columns;
     static constexpr u32 row_lanes = kWarpSize - 1, column_lanes = 0;
     static constexpr u32 rows = patch_rows * kWarpSize, columns = Cfg::columns, interleaved = 1, row_gap = rows;
 

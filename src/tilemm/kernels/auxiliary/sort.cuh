@@ -92,7 +92,8 @@ struct Sort {
     if (ptx::block_index() == 0 && expert < p.experts) ptx::store_global(p.sizes + expert, size);
     u32 next = sum_before(shared, size, rows_so_far) + in_earlier_chunks;
     const u32 first_expert = expert - ptx::thread_index();
-    walk(p, shared, expert, [&](u32 place) { ptx::store_shared(shared.rows + place, next++); }, [&](u32 choice, u32 id) {
+    const auto give_next_row = [&](u32 place) { ptx::store_shared(shared.rows + place, next++); };
+    walk(p, shared, expert, give_next_row, [&](u32 choice, u32 id) {
       if (id - first_expert < Cfg::threads)
         store_links(p, choice, id, ptx::load_shared(shared.rows + ptx::thread_index()));
     });

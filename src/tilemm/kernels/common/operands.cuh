@@ -16,7 +16,8 @@ struct Operands {
 
 template <class Cfg, class Epilogue, int MainLoops = Epilogue::products, class SourceA = Matrix<typename Cfg::A>>
 struct PointerParams {
-  using Order = Choose<Cfg::ragged != Ragged::none, GroupedOrder, Choose<Epilogue::mirrors, TriangularOrder, TileOrder>>;
+  using DenseOrder = Choose<Epilogue::mirrors, TriangularOrder, TileOrder>;
+  using Order = Choose<Cfg::ragged != Ragged::none, GroupedOrder, DenseOrder>;
   TM_FIELDS(PointerParams);
 };
 

@@ -1,7 +1,7 @@
 // A product with a few rows, which is all reading B. Nothing of B is used twice, so it goes straight into registers.
 //
-// A thread has a run of 4 columns, and a slice of k: one run of 4 in each step. Neighbouring threads take neighbours in memory,
-// whichever way B lies. At the end the threads of a column meet in shared memory, and are added in order.
+// A thread has a run of 4 columns, and a slice of k: one run of 4 in each step. Neighbouring threads take neighbours in
+// memory, whichever way B lies. At the end the threads of a column meet in shared memory, and are added in order.
 #pragma once
 #include "common/operands.cuh"
 #include "epilogue/elements.cuh"
@@ -19,8 +19,12 @@ struct VectorGemm {
   using Sums = Run<Accumulator>[kSlices][kRows * kRuns + 1];  // the odd pitch spreads the slices over the banks
   static_assert(Cfg::b_wide && sizeof(Sums) <= Cfg::shared_bytes);
 
-  static TM_DEVICE u32 own_run() { return Cfg::b_k_major ? ptx::thread_index() / kSlices : ptx::thread_index() % kRuns; }
-  static TM_DEVICE u32 own_slice() { return Cfg::b_k_major ? ptx::thread_index() % kSlices : ptx::thread_index() / kRuns; }
+  static TM_DEVICE u32 own_run() {
+    return Cfg::b_k_major ? ptx::thread_index() / kSlices : ptx::thread_index() % kRuns;
+  }
+  static TM_DEVICE u32 own_slice() {
+    return Cfg::b_k_major ? ptx::thread_index() % kSlices : ptx::thread_index() / kRuns;
+  }
 
   // A thread's operands for 4 values of k. They are zero past the depth, and repeat the last row or column past those.
   struct Step {
@@ -31,7 +35,8 @@ struct VectorGemm {
 #pragma unroll
       for (u32 i = 0; i < 4; ++i)
         b[i] = Cfg::b_k_major ? run_at(from.b.at(tile.batch, smaller(tile.column + i, sizes.n - 1), 0) + k, k < depth)
-                              : run_at(from.b.at(tile.batch, 0, k + i) + smaller(tile.column, sizes.n - 4), k + i < depth);
+                              : run_at(from.b.at(tile.batch, 0, k + i) + smaller(tile.column, sizes.n - 4),
+                                       k + i < depth);
 #pragma unroll
       for (u32 i = 0; i < kRows; ++i) {
         const u32 row = smaller(tile.row + i, sizes.m - 1);
@@ -39,7 +44,8 @@ struct VectorGemm {
           a[i] = run_at(from.a.at(tile.batch, row, 0) + k, k < depth);
         } else {
 #pragma unroll
-          for (u32 e = 0; e < 4; ++e) a[i].at[e] = k + e < depth ? from.a.load(tile.batch, row, k + e) : typename Cfg::A{};
+          for (u32 e = 0; e < 4; ++e)
+            a[i].at[e] = k + e < depth ? from.a.load(tile.batch, row, k + e) : typename Cfg::A{};
         }
       }
     }

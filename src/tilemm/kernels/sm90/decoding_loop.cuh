@@ -26,7 +26,8 @@ struct DecodingLoop {
                           Callback) const {
     const u32 row = first_row + ptx::thread_index() / kWarpSize % kGroupWarps * kWarpRows;
     OwnDecoder decoder(codings[First > 0], work.tile.batch, work.tile.row, row, pipeline.memory() - Cfg::table_bytes);
-    sum_in_spans<Cfg::span / Cfg::block_k, First, kLoopAccumulators<Cfg>>(acc, work.k_blocks, [&](u32 first, u32 count) {
+    constexpr int kSpan = Cfg::span / Cfg::block_k;
+    sum_in_spans<kSpan, First, kLoopAccumulators<Cfg>>(acc, work.k_blocks, [&](u32 first, u32 count) {
       multiply_span<First>(acc, pipeline, decoder, (work.split + first * splits) * Cfg::block_k, count);
     });
   }

@@ -4,7 +4,7 @@
 //     Params, Scheduler(params, sizes, split_k, multicast), done(), current(), advance(), and the sizes() at which the
 //     current tile's matrix ends. One that `is_ragged` reads memory, and can have tiles with no k-blocks.
 //     Producers and consumers each walk one for themselves, so the pipeline is all that they share. All blocks of a
-//     cluster must walk it to the same end. One that shares tiles among clusters adds their sums in complete(acc, warp).
+//     cluster must walk it to the same end. One that shares a tile among clusters adds it up in complete(acc, warp).
 //   Loader        how one operand's k-blocks get into the pipeline
 //     Params, Loader(params, maps, sizes, split_k, warp), load(pipeline, product, work), finish(), for a dense
 //     schedule bring_to_l2(work), stage_bytes, uses_tma, and the `arrivals` with which it signals a stage's full

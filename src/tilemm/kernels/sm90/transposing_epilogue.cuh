@@ -1,7 +1,7 @@
 // The TileEpilogue of a trimmed tile, whose results have 16 bits and run down its columns.
 //
 // A warp's 16 rows would be only a quarter of a line there. So the four warps of a group fill one panel together,
-// transposed, and one thread has TMA store it. The last panel has a tensor map of its own, which ends where the tile does.
+// transposed, and one thread has TMA store it. The last panel has its own tensor map, which ends with the tile.
 #pragma once
 #include "common/swizzle.cuh"
 #include "epilogue/fragments.cuh"

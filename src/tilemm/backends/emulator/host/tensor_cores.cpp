@@ -27,7 +27,8 @@ void store_matrices(void* row, const u32* registers, bool transpose, Site site) 
     for (int lane = 0; lane < kWarpSize; ++lane)
       for (int i = 0; i < 8; ++i) {
         const int matrix = i / 2, r = lane / 4, c = lane % 4 * 2 + i % 2;
-        of(8 * matrix + (transpose ? c : r)).row.at[transpose ? r : c] = u16(of(lane).registers[matrix] >> 16 * (i % 2));
+        const u16 element = u16(of(lane).registers[matrix] >> 16 * (i % 2));
+        of(8 * matrix + (transpose ? c : r)).row.at[transpose ? r : c] = element;
       }
   });
   store_shared(row, &offer.row, sizeof(Vector128), sizeof(Vector128), site);
@@ -102,7 +103,8 @@ static void read_operand(Row* to, u64 descriptor, bool k_major, int first, int c
 static void read_registers(Row* to, const std::vector<const u32*>& registers, Type type) {
   for (int lane = 0; lane < kWarpSize; ++lane)
     for (int i = 0; i < 8; ++i)
-      to[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] = decode(registers[lane][i / 2] >> i % 2 * 16, type);
+      to[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] =
+          decode(registers[lane][i / 2] >> i % 2 * 16, type);
 }
 
 void wgmma_fence(Site site) {
