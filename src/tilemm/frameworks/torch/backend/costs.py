@@ -62,7 +62,7 @@ class Times(NamedTuple):
 def times_of(region: Region, ours: float, outline: Outline, target: Target, options: Options) -> Times | None:
     """`ours` is the op's time. What the region leaves to Inductor's kernels, or forces on them, is added to it."""
     products = [
-        _cublas(*(layout_of(value_of(operand)) for operand in operands_of(product)), target, options)
+        cublas_time(*(layout_of(value_of(operand)) for operand in operands_of(product)), target, options)
         for product in region.products
     ]
     if None in products:
@@ -88,7 +88,7 @@ def times_of_head(
 
     def cublas(rows: int, columns: int, depth: int) -> float | None:
         a, b = (Layout.contiguous(shape, type_of(logits.dtype)) for shape in ((rows, depth), (depth, columns)))
-        return _cublas(a, b, target, options)
+        return cublas_time(a, b, target, options)
 
     products = [cublas(m, n, k)]
     products += [cublas(m, k, n)] if gradient and x.requires_grad else []
@@ -114,7 +114,7 @@ def time_after(products: Collection[Node], outline: Outline) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _cublas(a: Layout, b: Layout, target: Target, options: Options) -> float | None:
+def cublas_time(a: Layout, b: Layout, target: Target, options: Options) -> float | None:
     scope = Scope()
     product = scope.matmul(scope.array("a", a.dtype, a.shape), scope.array("b", b.dtype, b.shape))
     lowered = Lowered.of(scope.finish([product]), [a, b])

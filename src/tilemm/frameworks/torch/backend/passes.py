@@ -16,6 +16,7 @@ from tilemm.frameworks.torch.backend.choosing import Chooser, Left, Taken, Taken
 from tilemm.frameworks.torch.backend.compiling_ahead import compile_ahead
 from tilemm.frameworks.torch.backend.folding import fold_norms
 from tilemm.frameworks.torch.backend.head_calls import Returned, replace_head, with_logits_attached
+from tilemm.frameworks.torch.backend.joins import read_parts_in_place
 from tilemm.frameworks.torch.backend.outline import Outline, hoist_early_products
 from tilemm.frameworks.torch.backend.patches import rewrite_patch_convolutions
 from tilemm.frameworks.torch.backend.policy import Policy
@@ -64,6 +65,7 @@ def _settings_for(policy: Policy, mode: str | None, inductors: dict[str, Any]) -
 
 
 def _choices(graph: Graph, policy: Policy) -> list[Taken | Left]:
+    read_parts_in_place(graph, policy)
     hoist_early_products(graph)
     fold_norms(graph, chooser := Chooser(policy))
     return chooser.choices(Outline(graph))

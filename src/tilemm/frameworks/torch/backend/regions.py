@@ -26,7 +26,7 @@ from tilemm.frameworks.torch.backend.nodes import (
 )
 from tilemm.frameworks.torch.backend.outline import Outline
 
-_MOST_PRODUCTS = 4  # that one kernel can sum
+MOST_PRODUCTS = 4  # that one kernel can sum
 _LONGEST_WAIT = 8  # in products and opaque nodes. A product that waits keeps its operands in memory.
 
 
@@ -58,7 +58,7 @@ def _with_siblings(product: Node, outline: Outline, free: Container[Node]) -> tu
     for known in found:
         for node in outline.anchored[known]:
             for anchor in (outline.anchor[arg] for arg in node.all_input_nodes if outline.role[node].is_fusible):
-                is_new = anchor in free and anchor not in found and len(found) < _MOST_PRODUCTS
+                is_new = anchor in free and anchor not in found and len(found) < MOST_PRODUCTS
                 if is_new and _are_alike(anchor, product) and _can_wait(anchor, found, outline):
                     found.append(anchor)
     return tuple(outline.in_order(set(found)))
@@ -70,7 +70,7 @@ def _with_sharers(products: tuple[Node, ...], outline: Outline, free: Container[
     for other in reversed(outline.products[: outline.products.index(products[0])]):
         if not (other in free and _rows_of(other, outline) == rows and _can_wait(other, found, outline)):
             break
-        found += [other] * (len(found) < _MOST_PRODUCTS)
+        found += [other] * (len(found) < MOST_PRODUCTS)
     return tuple(reversed(found))
 
 
