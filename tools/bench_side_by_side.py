@@ -13,11 +13,11 @@ import pkgutil
 import random
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Lock
 from pathlib import Path
@@ -26,18 +26,28 @@ from unittest.mock import patch
 
 from rich.console import Console
 
-from tilemm.backends.cuda import driver
+from tilemm.backends.cuda import driver, nvrtc
 from tilemm.backends.cuda.graphs import Stream
-from tilemm.bench import device_arrays, on_gpu, programs, report, suites, workloads
+from tilemm.bench import device_arrays, framework_peers, on_gpu, programs, report, suites, workloads
+from tilemm.bench.checks import Checker
 from tilemm.bench.machine import describe_machine
 from tilemm.bench.results import OUT_OF_MEMORY, Results, Row
+from tilemm.options import Options
+from tilemm.plan.planner import plan
 
 TASKS = suites.SUITES | {"programs": programs.LAYERS}
+QUEUED = "plain", "types", "float32", "ladder", "sweep"  # a few processes share their many rows
 # Where a row waits until the card is its own. An eager model can take half of the memory, so that is before its check.
 GATES = "on_gpu.race", "programs.race", "workloads.meters.race", "workloads.model_contest.checked"
 HUNGRY = "workloads.model_contest._step", "workloads.contest._second_call", "workloads.checks.compare"
 READY, TRIES = "ready", 20
 PROCESSES = multiprocessing.get_context("spawn")
+
+
+@cache
+def own_stream() -> Stream:
+    device_arrays.use_stream(stream := Stream(driver.device(0)))
+    return stream
 
 
 @dataclass(frozen=True)
@@ -58,8 +68,8 @@ class Job:
             ]
             with patch.object(Suite, "workloads", lambda _: rows):
                 return [suite.run_row(self.number)]
-        with (gpu := driver.device(0)).current():
-            device_arrays.use_stream(stream := Stream(gpu))
+        with driver.device(0).current():
+            stream = own_stream()
             run: Any = programs.run_layer if self.suite == "programs" else on_gpu.run_on_gpu
             return run(stream, TASKS[self.suite][self.number])
 
@@ -148,6 +158,44 @@ class Worker:
         return self._message
 
 
+_card: list[Lock] = []
+
+
+def join_the_queue(card: Lock) -> None:
+    _card.append(card)
+    with card:
+        Job("float32", 0, None, False).run()  # which loads the libraries
+
+
+def in_the_queue(job: Job) -> list[Row]:
+    """For a row with no peer that compiles. Its reference and its kernels are made while another has the card."""
+    case = TASKS[job.suite][job.number]
+    checker, bound, gpu = Checker(case), case.binding(), driver.device(0)
+    for kernel in filter(None, case.kernels):
+        options = Options(kernel=kernel, precision=case.precision)
+        for launch in plan(bound.chain, bound.layouts, gpu.target, options).launches:
+            nvrtc.cached_cubin(launch.kernel.source(), gpu.arch)
+    if case.peers:
+        framework_peers.cuda_torch()
+    with _card[0], patch.object(on_gpu, "Checker", lambda _: checker):
+        rows = job.run()
+        gc.collect()
+    return rows
+
+
+def rows_of(jobs: list[Job], asked: argparse.Namespace) -> Iterator[tuple[Job, list[Row]]]:
+    queued = [job for job in jobs if job.suite in QUEUED]
+    with ThreadPoolExecutor(asked.at_once) as threads:
+        start = partial(Worker, PROCESSES.Lock(), asked.timeout)
+        workers = list(threads.map(start, (job for job in jobs if job not in queued)))
+    if asked.before_timing:
+        subprocess.run(asked.before_timing, shell=True, check=True)
+    yield from ((worker.job, worker.rows()) for worker in workers)
+    if queued:
+        with PROCESSES.Pool(asked.at_once, join_the_queue, [PROCESSES.Lock()]) as pool:
+            yield from zip(queued, pool.imap(in_the_queue, queued), strict=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="it gets SUITE.json for each")
@@ -163,15 +211,11 @@ def main() -> None:
     for suite, _, rows in (text.partition(":") for text in asked.suites):
         numbers = [int(row) - 1 for row in rows.split(",")] if rows else range(row_count(suite))
         jobs += [Job(suite, number, asked.layers, asked.profile) for number in numbers]
-    with ThreadPoolExecutor(asked.at_once) as pool:
-        workers = list(pool.map(partial(Worker, PROCESSES.Lock(), asked.timeout), jobs))
-    if asked.before_timing:
-        subprocess.run(asked.before_timing, shell=True, check=True)
 
     machine, console = describe_machine(driver.device(0)), Console(markup=False, highlight=False, width=200)
     found = {job.suite: Results(job.suite, machine, []) for job in jobs}
-    for worker in workers:
-        (results := found[worker.job.suite]).rows.extend(worker.rows())
+    for job, rows in rows_of(jobs, asked):
+        (results := found[job.suite]).rows.extend(rows)
         (asked.folder / f"{results.suite}.json").write_text(results.to_json())
     for results in found.values():
         console.print(report.table(results.rows))

@@ -41,6 +41,11 @@ TORCH_PEERS = ("eager torch", "torch.compile", "max-autotune")
 _RUNGS: tuple[Entrant, ...] = (VENDOR, *map(Config, FAMILIES))
 _CUBES = 128, 256, 512, 1024, 2048, 4096, 8192
 _WIDE = 4096, 8192, 4096
+_SMALL_FLOAT32 = (
+    *((size, size, size) for size in (256, 512, 1024)),
+    *((m, 4096, 4096) for m in (1, 16, 32)),
+    *((64, 64, 4096), (256, 256, 65536)),
+)
 _SWEPT_SHAPES = 200
 
 
@@ -88,6 +93,7 @@ SUITES = {
         Case(*_WIDE, E4M3, peers=("torch._scaled_mm",)),
         *(Case(4096, 4096, 4096, dtype, "NN", peers=("CuPy",)) for dtype in (INT32, INT64)),
     ],
+    "float32": [Case(*sizes, FLOAT32, peers=()) for sizes in _SMALL_FLOAT32],
     "ladder": [
         *(Case(size, size, size, FLOAT16, kernels=_RUNGS, peers=()) for size in _CUBES),
         Case(*_WIDE, FLOAT32, kernels=_RUNGS[:4], peers=()),
