@@ -57,6 +57,7 @@ FUNCTIONS = {
     "reversed": lambda x, y, v: torch.tanh(x @ y.T).flip(0)[3::2] @ v,
     "joined": lambda x, y, v: torch.cat([torch.tanh(x @ y.T), x[:90] @ y.T]) @ v,
     "flat batch": lambda x, y, v: torch.tanh(x[:300].reshape(3, 100, -1) @ y.T).reshape(300, -1) @ v,
+    "gathered rows": lambda x, y, v: torch.tanh(x @ y.T)[(x[:9, 0] * 290).long()] @ v,
     "pairwise": lambda x, y, v: torch.exp(-pairwise(x, y)) @ v,
     "pairwise in 3": lambda x, y, v: (-pairwise(x[:, :3], y[:, :3])).logsumexp(-1),
     "manhattan": lambda x, y, v: torch.tanh((x[:, None] - y).abs().sum(-1) / 9).mean(),

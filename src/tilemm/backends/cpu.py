@@ -17,6 +17,7 @@ from tilemm.backends.cpu_product import multiply, scatter
 from tilemm.errors import OptionError
 from tilemm.fusion.chain import Chain, Ragged, Selection
 from tilemm.fusion.formula import Formula
+from tilemm.fusion.loops import every_window
 from tilemm.fusion.pairings import Pairing
 from tilemm.fusion.recomputing import within_bounds
 from tilemm.fusion.searches import with_searches
@@ -44,7 +45,8 @@ class CpuBackend:
                 f"kernel={options.kernel.kernel!r} chooses a GPU kernel, but this call runs on the CPU. "
                 "Add device='cuda' or device='emulator', or leave kernel out."
             )
-        return CpuExecutable(list(fold(within_bounds(with_searches(chain, sieves=False)), layouts)), options)
+        chain = within_bounds(with_searches(chain, every_window, sieves=False), every_window)
+        return CpuExecutable(list(fold(chain, layouts)), options)
 
     def explain(self, chain: Chain, layouts: Sequence[Layout], options: Options) -> str:
         lines = ["On the CPU, since that is where the arrays are or what was asked for"]

@@ -148,6 +148,7 @@ class Fusion:
     sorts_among: int | None = None  # experts. It has no formula: its input has ids, and its outputs their sorted parts.
     selects: Selection | None = None  # it has no formula either
     stream: Stream | None = None
+    iteration: int | None = None  # if it is one of the samples that stand for a loop: see loops.py
 
     @property
     def groups(self) -> Groups[Access] | None:
@@ -227,6 +228,10 @@ class Chain:
     # The temporaries that a backend may make only as they are read: see recomputing.py. So what they are made from
     # can be read later than the order of the fusions says.
     squares: tuple[int, ...] = ()
+
+    @property
+    def buffer_count(self) -> int:
+        return self.arrays + len(self.results) + len(self.temporaries)
 
     def temporary(self, buffer: int) -> Buffer:
         return self.temporaries[buffer - self.arrays - len(self.results)]

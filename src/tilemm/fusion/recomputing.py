@@ -15,10 +15,11 @@ from functools import reduce
 from tilemm.fusion import squares, views, windows
 from tilemm.fusion.chain import Buffer, Chain, Fusion, Maths
 from tilemm.fusion.formula import Formula, Output, Step
+from tilemm.fusion.loops import Loop, every_window
 from tilemm.fusion.pruning import with_outputs
-from tilemm.fusion.views import Access
+from tilemm.fusion.views import Access, Walk
 from tilemm.fusion.windows import Box
-from tilemm.ir.dtypes import BOOL, INT64
+from tilemm.ir.dtypes import BOOL, INT64, DType
 from tilemm.ir.shapes import Shape
 
 _NEGLIGIBLE = 16  # a square that takes less than one part in so many of the room stays whole
@@ -31,12 +32,12 @@ class _TooLarge(Exception):
         self.buffers = buffers
 
 
-def within_bounds(chain: Chain) -> Chain:
+def within_bounds(chain: Chain, loop: Loop) -> Chain:
     sizes = {n: chain.temporary(n).bytes for n in chain.squares if _is_written_and_then_read(chain, n)}
     chosen = {buffer for buffer, size in sizes.items() if size * _NEGLIGIBLE > squares.CHUNK_BYTES}
     while sum(sizes[buffer] for buffer in chosen) > squares.CHUNK_BYTES:
         try:
-            return _Recomputing(reduce(_with_axes_merged, chosen, chain), chosen).chain()
+            return _Recomputing(reduce(_with_axes_merged, chosen, chain), chosen).chain(loop)
         except _TooLarge as error:
             chosen.difference_update(error.buffers)
     return chain
@@ -73,7 +74,7 @@ def _with_axes_merged(chain: Chain, buffer: int) -> Chain:
 class _Recomputing:
     def __init__(self, chain: Chain, chosen: Collection[int]) -> None:
         self._chain, self._squares = chain, chosen
-        self._first_piece = chain.arrays + len(chain.results) + len(chain.temporaries)
+        self._first_piece = chain.buffer_count
         self._pieces: list[Buffer] = []
         fusions = chain.fusions
         if any(self._compares(fusion) for fusion in fusions):
@@ -86,18 +87,22 @@ class _Recomputing:
                 assert writer
                 self._writers.setdefault(output.buffer, []).append(writer)
 
-    def chain(self) -> Chain:
+    def chain(self, loop: Loop) -> Chain:
+        loop = loop if self._has_like_windows() else every_window
         fusions: list[Fusion] = []
         for reader in itertools.chain.from_iterable(map(self._readers_in, self._fusions)):
             if not self._of_squares(reader.reads):
                 fusions.append(reader)
                 continue
-            steps = zip(reader.shape, self._window_shape(reader), strict=True)
-            cuts = [[range(at, min(at + step, size)) for at in range(0, size, step)] for size, step in steps]
-            for window in itertools.product(*cuts):
-                fusions += self._computed(reader, window, {}, {})
+            for window, iteration in loop(reader.shape, self._window_shape(reader)):
+                fusions += (replace(one, iteration=iteration) for one in self._computed(reader, window, {}, {}))
         temporaries = (*self._chain.temporaries, *self._pieces)
         return replace(self._chain, temporaries=temporaries, fusions=tuple(fusions), squares=())
+
+    def _has_like_windows(self) -> bool:
+        """Where a square is joined or reshaped, the fusions that make a piece of it depend on where that lies."""
+        writes = [output for fusion in self._fusions for output in self._of_squares(fusion.outputs)]
+        return len(writes) == len(self._squares) and all(len(walk.runs) <= 1 for x in writes for walk in x.view)
 
     def _of_squares(self, accesses: Sequence[Access]) -> list[Access]:
         return [access for access in dict.fromkeys(accesses) if access.buffer in self._squares]
@@ -195,25 +200,29 @@ class _Recomputing:
         shape = tuple(sizes[axis] for axis in axes)
         moved = Access(self._new(Buffer(shape, INT64)), INT64, views.identity(shape))
         own_axes = [views.along(axes.index(axis), n) if axis in axes else views.FIXED for axis, n in enumerate(sizes)]
-        maths = Maths(_counted_from(product.a, rows, size), (product.a.through(tuple(own_axes)),), (moved,), ())
+        # As positions these two are parameters, so that all windows share one kernel.
+        bounds = (Access(None, INT64, (Walk(position),)) for position in (size, rows.start))
+        maths = Maths(_counted_from(product.a.dtype), (product.a.through(tuple(own_axes)), *bounds), (moved,), ())
         indices = moved.through(tuple(views.along(axis, sizes[axis]) for axis in axes))
         return [Fusion(shape, (), maths), replace(fusion, products=(product._replace(a=indices),))]
 
 
-def _counted_from(indices: Access, rows: range, size: int) -> Formula:
-    """An index that comes before the rows must not become negative, and so count from their end."""
-    steps = (
-        Step("input", (), indices.dtype.compute),
-        Step("convert", (0,), INT64),
-        *(Step("literal", (), INT64, repr(value)) for value in (0, size, rows.start)),  # 2, 3 and 4
-        Step("less", (1, 2), BOOL),
-        Step("add", (1, 3), INT64),
-        Step("where", (5, 6, 1), INT64),  # 7: from the start
-        Step("less", (7, 4), BOOL),
-        Step("subtract", (7, 4), INT64),
-        Step("where", (8, 3, 9), INT64),
-    )
-    return Formula(steps, (Output(len(steps) - 1, INT64),))
+def _counted_from(index_type: DType) -> Formula:
+    """Its inputs are an index, the count of all rows, and the window's first row.
+
+    An index that comes before the window must not become negative, and so count from its end. It goes past all rows.
+    """
+    steps: list[Step] = []
+
+    def step(op: str, *args: int, dtype: DType = INT64, detail: int | str = 0) -> int:
+        steps.append(Step(op, args, dtype, detail))
+        return len(steps) - 1
+
+    index = step("convert", step("input", dtype=index_type.compute))
+    size, first, zero = step("input", detail=1), step("input", detail=2), step("literal", detail="0")
+    row = step("where", step("less", index, zero, dtype=BOOL), step("add", index, size), index)
+    counted = step("where", step("less", row, first, dtype=BOOL), size, step("subtract", row, first))
+    return Formula(tuple(steps), (Output(counted, INT64),))
 
 
 def _repeatable(fusion: Fusion) -> Fusion:

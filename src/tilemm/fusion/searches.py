@@ -14,6 +14,7 @@ from dataclasses import replace
 from tilemm.fusion import squares, views, windows
 from tilemm.fusion.chain import Buffer, Chain, Fusion, Maths, Selection
 from tilemm.fusion.formula import SIEVE_COLUMNS, Formula, Output, Step
+from tilemm.fusion.loops import Loop
 from tilemm.fusion.views import Access, View, Walk
 from tilemm.ir.dtypes import BOOL, Kind
 from tilemm.ir.shapes import Shape
@@ -38,11 +39,11 @@ def chunk_shape(shape: Shape, kept: int, element_bytes: int) -> Shape | None:
     return (*rows, columns) if kept <= columns <= length // _FEWEST_CHUNKS else None
 
 
-def with_searches(chain: Chain, sieves: bool) -> Chain:
+def with_searches(chain: Chain, loop: Loop, sieves: bool) -> Chain:
     """Without `sieves`, every score is stored and read."""
     for selecting in [fusion for fusion in chain.fusions if fusion.selects and len(fusion.outputs) == 2]:
         if search := _Search.of(chain, selecting):
-            chain = search.chain(sieves)
+            chain = search.chain(loop, sieves)
     return chain
 
 
@@ -50,7 +51,7 @@ class _Search:
     def __init__(self, chain: Chain, scoring: Fusion, selecting: Fusion, axes: list[int | None], chunk: Shape) -> None:
         """`axes` has, for each of the selection's, that of the fusion which makes the scores."""
         self._chain, self._scoring, self._selecting, self._axes, self._chunk = chain, scoring, selecting, axes, chunk
-        self._first_buffer = chain.arrays + len(chain.results) + len(chain.temporaries)
+        self._first_buffer = chain.buffer_count
 
     @staticmethod
     def of(chain: Chain, selecting: Fusion) -> _Search | None:
@@ -73,11 +74,13 @@ class _Search:
         is_free = len(windows.free_axes(scoring)) == len(scoring.shape)
         return _Search(chain, scoring, selecting, axes, chunk) if axes and is_free and is_one_launch else None
 
-    def chain(self, sieves: bool) -> Chain:
+    def chain(self, loop: Loop, sieves: bool) -> Chain:
         chain, (scores,) = self._chain, self._selecting.reads
-        steps = zip(self._selecting.shape, self._chunk, strict=True)
-        cuts = [[range(at, min(at + step, size)) for at in range(0, size, step)] for size, step in steps]
-        own = [fusion for window in itertools.product(*cuts) for fusion in self._fusions(window, sieves)]
+        own = [
+            replace(fusion, iteration=iteration)
+            for window, iteration in loop(self._selecting.shape, self._chunk)
+            for fusion in self._fusions(window, sieves)
+        ]
         others = (fusion for fusion in chain.fusions if fusion is not self._scoring)
         fusions = tuple(itertools.chain.from_iterable(own if one is self._selecting else [one] for one in others))
         buffers = Buffer(self._chunk, scores.dtype), Buffer((*self._chunk[:-1], self._chunk[-1] // SIEVE_COLUMNS), BOOL)

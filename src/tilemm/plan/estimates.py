@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tilemm.fusion.chain import Chain
+from tilemm.fusion.loops import every_window
 from tilemm.options import Options
 from tilemm.plan.folding import fold
 from tilemm.plan.planner import fitted, plan
@@ -30,7 +31,7 @@ def microseconds(chain: Chain, layouts: Sequence[Layout], target: Target, option
         times.append(SHORTEST_KERNEL if problem.only_if else predicted)  # which is rarely needed
         return ranked[0], ""
 
-    planned = plan(chain, layouts, target, options, timing_the_choice)
+    planned = plan(chain, layouts, target, options, timing_the_choice, every_window)
     problems = [problem for problem, _ in fold(fitted(chain, layouts, target, options), layouts)]
     passes = [problem for problem in problems if problem.scatters or not problem.products]
     if len(times) + len(passes) < len(problems):

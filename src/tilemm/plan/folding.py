@@ -161,7 +161,7 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor], p
         }
         if all(p.symmetry and main["m"] == fusion.shape[p.row_axis or 0] for p in fusion.products):
             main["symmetry"] = tuple(product.symmetry for product in fusion.products)
-    main |= {"sorts_among": fusion.sorts_among, "selects": fusion.selects}
+    main |= {"sorts_among": fusion.sorts_among, "selects": fusion.selects, "iteration": fusion.iteration}
     if stream := fusion.stream:
         first = Operands(next(tensors), next(tensors), stream.depth)
         middle = fields(stream.maths, axes[0].size, axes[1].size, main["m"], products[0].k)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from tilemm.fusion.loops import Loop, every_window
 from tilemm.fusion.windows import halved
 from tilemm.ir.reductions import REDUCTIONS
 from tilemm.kernels.kernel import ceil_div
@@ -19,7 +20,7 @@ _SMALLEST_PART = (1, 1, 4, 32)  # that any kernel reduces to one partial
 _ROWS, _COLUMNS = 2, 3
 
 
-def in_pieces(problem: Problem, workspace_of: Callable[[Problem], int]) -> Iterator[Problem]:
+def in_pieces(problem: Problem, workspace_of: Callable[[Problem], int], loop: Loop) -> Iterator[Problem]:
     """The kernel decides how many partials there are, so `workspace_of` plans a problem, and gives its bytes."""
     most = _most_bytes(problem)
     if most <= PARTIAL_BYTES or problem.groups or problem.scatters or problem.is_coded or problem.stream:
@@ -31,21 +32,23 @@ def in_pieces(problem: Problem, workspace_of: Callable[[Problem], int]) -> Itera
         yield problem
     elif len(problem.mergings) > 1:
         for number in range(len(problem.mergings)):
-            yield from in_pieces(_with_one_merging(problem, number), workspace_of)
+            yield from in_pieces(_with_one_merging(problem, number), workspace_of, loop)
     else:
-        yield from _cut(problem, max(free, key=problem.sizes.__getitem__), workspace_of)
+        yield from _cut(problem, max(free, key=problem.sizes.__getitem__), workspace_of, loop)
 
 
-def _cut(problem: Problem, axis: int, workspace_of: Callable[[Problem], int]) -> Iterator[Problem]:
+def _cut(problem: Problem, axis: int, workspace_of: Callable[[Problem], int], loop: Loop) -> Iterator[Problem]:
     size = step = problem.sizes[axis]
     needed = workspace_of(problem)
     while step > 1 and needed > PARTIAL_BYTES:
         step = halved(step)
         piece = _piece(problem, axis, 0, step)
         needed = min(_most_bytes(piece), workspace_of(piece))
-    for start in range(0, size, step):
-        piece = _piece(problem, axis, start, min(step, size - start))
-        yield from in_pieces(piece, workspace_of) if needed > PARTIAL_BYTES else (piece,)
+    if problem.iteration is not None:  # samples do not nest
+        loop = every_window
+    for (window,), iteration in loop((size,), (step,)):
+        piece = replace(_piece(problem, axis, window.start, len(window)), iteration=iteration or problem.iteration)
+        yield from in_pieces(piece, workspace_of, loop) if needed > PARTIAL_BYTES else (piece,)
 
 
 def _operand_bytes(problem: Problem) -> int:

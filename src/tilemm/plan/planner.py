@@ -9,6 +9,7 @@ from functools import partial
 
 from tilemm.errors import ShapeError
 from tilemm.fusion.chain import Chain, Fusion
+from tilemm.fusion.loops import Loop, every_window, sampled_windows
 from tilemm.fusion.recomputing import within_bounds
 from tilemm.fusion.searches import with_searches
 from tilemm.fusion.streams import with_streams
@@ -22,6 +23,7 @@ from tilemm.plan.folding import fold
 from tilemm.plan.groups import loader_can_gather, with_rows_copied
 from tilemm.plan.joined import stays_joined, taken_apart
 from tilemm.plan.launch import Plan, PlanBuilder
+from tilemm.plan.loops import with_all_iterations
 from tilemm.plan.operands import prepared, rounded_to_tf32
 from tilemm.plan.pairs import with_paired_results
 from tilemm.plan.pairwise import add_pairwise
@@ -57,9 +59,14 @@ def trust_the_model(problem: Problem, ranked: Sequence[Schedule]) -> tuple[Sched
 
 
 def plan(
-    chain: Chain, layouts: Sequence[Layout], target: Target, options: Options, choose: Chooser = trust_the_model
+    chain: Chain,
+    layouts: Sequence[Layout],
+    target: Target,
+    options: Options,
+    choose: Chooser = trust_the_model,
+    loop: Loop = sampled_windows,
 ) -> Plan:
-    """`layouts` are the arrays' and the results'."""
+    """`layouts` are the arrays' and the results'. `loop` changes which problems `choose` sees, and never the plan."""
     builder = PlanBuilder(target, len(layouts), options.batch_invariant)
 
     def workspace_of(problem: Problem) -> int:
@@ -70,18 +77,24 @@ def plan(
             return sys.maxsize
         return trial.finish().workspace_bytes
 
-    folded = list(fold(fitted(chain, layouts, target, options), layouts))
+    folded = list(fold(fitted(chain, layouts, target, options, loop), layouts))
+    iterations: list[int | None] = []  # of each launch
     for number, (problem, temporaries) in enumerate(folded, 1):
         builder.following = folded[number][0] if number < len(folded) else None
         if not (options.batch_invariant and problem.mergings):  # the layouts at M = 1 must not change the order
             problem = problem.row_major()
-        for piece in in_pieces(with_paired_results(problem), workspace_of):
+        for piece in in_pieces(with_paired_results(problem), workspace_of, loop):
             builder.release_workspace(keep=temporaries)
             _add(builder, piece, options, choose)
-    return builder.finish()
+            iterations += [piece.iteration] * (len(builder.launches) - len(iterations))
+    if (launches := with_all_iterations(builder.launches, iterations)) is None:
+        return plan(chain, layouts, target, options, choose, every_window)
+    return replace(builder.finish(), launches=launches)
 
 
-def fitted(chain: Chain, layouts: Sequence[Layout], target: Target, options: Options) -> Chain:
+def fitted(
+    chain: Chain, layouts: Sequence[Layout], target: Target, options: Options, loop: Loop = every_window
+) -> Chain:
     """With the fusions joined that the target's kernels can run as one, and with its squares in chunks."""
 
     def holds_whole_rows(fusion: Fusion) -> bool:
@@ -89,9 +102,9 @@ def fitted(chain: Chain, layouts: Sequence[Layout], target: Target, options: Opt
         return all(can_hold_whole_rows(problem, len(layouts), target, options) for problem, _ in problems)
 
     if not _can_join(target, options):
-        return within_bounds(with_searches(chain, sieves=True))
+        return within_bounds(with_searches(chain, loop, sieves=True), loop)
     chain = with_streams(chain, lambda *sizes: splits_for(target, *sizes) > 1)
-    chain = within_bounds(with_searches(chain, sieves=True))
+    chain = within_bounds(with_searches(chain, loop, sieves=True), loop)
     return with_whole_rows(chain, holds_whole_rows)
 
 

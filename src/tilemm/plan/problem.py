@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
@@ -101,6 +101,7 @@ class Problem(Elementwise):
     mirrors: int = 0  # of its results, where only a triangle is computed: see triangles.py
     head_columns: int = 0  # if its columns are those of all its heads: see sm90/heads.py
     prepared_for: Method | None = None  # once its operands are as the tensor cores read them
+    iteration: int | None = field(default=None, compare=False)  # see fusion/chain.py
 
     @property
     def method(self) -> Method:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from tilemm.backends.cuda import nvrtc
@@ -53,17 +53,18 @@ class CudaExecutable:
         make_launcher = launcher_class()  # first, so that nothing is compiled in vain
         load(device, (launch.kernel for launch in plan.launches))
         self.workspace_bytes = plan.workspace_bytes
+        cuda = version()
         self.launcher = make_launcher(
             {name: entry_point(name) for name in ENTRY_POINTS},
             int(device.handle),
             int(device.context),
-            tuple(_described(launch, _functions[device.index, launch.kernel]) for launch in plan.launches),
+            tuple(_described(launch, _functions[device.index, launch.kernel], cuda) for launch in plan.launches),
             partial(_error, [launch.parameters.maps for launch in plan.launches]),
         )
         self.run: Any = self.launcher.run  # with no Python between it and its caller
 
 
-def _described(launch: Launch, function: int) -> tuple[Any, ...]:
+def _described(launch: Launch, function: int, cuda: tuple[int, int]) -> tuple[Any, ...]:
     """As native/plan_parser.c reads it."""
     parameters = launch.parameters
     return (
@@ -71,7 +72,7 @@ def _described(launch: Launch, function: int) -> tuple[Any, ...]:
         launch.blocks,
         launch.kernel.config.threads,
         launch.shared_bytes,
-        _attributes(launch),
+        _attributes(launch.kernel.generation, launch.cluster, cuda),
         parameters.data,
         parameters.pointers,
         tuple((place, number, dtype.size) for place, number, dtype in parameters.scalars),
@@ -79,29 +80,36 @@ def _described(launch: Launch, function: int) -> tuple[Any, ...]:
     )
 
 
-def _attributes(launch: Launch) -> tuple[tuple[int, ...], ...]:
+@cache
+def _attributes(generation: int, cluster: int, cuda: tuple[int, int]) -> tuple[tuple[int, ...], ...]:
     """Each is its id, and then the numbers of its value."""
     ids = api().CUlaunchAttributeID
     attributes: list[tuple[int, ...]] = []
     # Only those kernels wait for their predecessor themselves.
-    if launch.kernel.generation >= 90 and version() >= _GRAPHS_HOLD_DEPENDENT_LAUNCHES:
+    if generation >= 90 and cuda >= _GRAPHS_HOLD_DEPENDENT_LAUNCHES:
         attributes.append((int(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), 1))
-    if launch.cluster > 1:
-        attributes.append((int(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), launch.cluster, 1, 1))
+    if cluster > 1:
+        attributes.append((int(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), cluster, 1, 1))
     return tuple(attributes)
 
 
 def _described_map(place: int, spec: TensorMap) -> tuple[Any, ...]:
-    driver = api()
     element = "TFLOAT32" if spec.rounds_to_tf32 else f"UINT{8 * spec.element_bytes}"  # which TMA only moves
+    choices = _map_choices(element, spec.swizzle_bytes)
+    return (place, spec.buffer, spec.offset), spec.sizes, spec.strides, (*spec.box, 1, 1), *choices
+
+
+@cache
+def _map_choices(element: str, swizzle_bytes: int) -> tuple[int, ...]:
+    driver = api()
     choices = (
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{spec.swizzle_bytes}B"),
+        getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle_bytes}B"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,  # 256 gains nothing
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return (place, spec.buffer, spec.offset), spec.sizes, spec.strides, (*spec.box, 1, 1), *map(int, choices)
+    return tuple(map(int, choices))
 
 
 def _error(
