@@ -8,9 +8,11 @@ from typing import Generic, TypeVar
 Item = TypeVar("Item")
 
 
-def bits_of(jobs: int) -> Iterator[int]:
+def numbers_in(jobs: int) -> Iterator[int]:
+    """A set of jobs is an int, in which bit n stands for job n."""
     while jobs:
-        yield (lowest := jobs & -jobs).bit_length()
+        lowest = jobs & -jobs
+        yield lowest.bit_length() - 1
         jobs ^= lowest
 
 
@@ -28,17 +30,17 @@ class Agenda(Generic[Item]):
 
     def filed_under(self, jobs: int) -> list[Item]:
         """Among them is every item that waits for these jobs alone."""
-        return [item for bit in bits_of(jobs) for item, _ in self._filed.get(bit, ())]
+        return [item for number in numbers_in(jobs) for item, _ in self._filed.get(number, ())]
 
     def newly_ready(self, finished: int, done: int) -> list[Item]:
-        for bit in bits_of(finished):
-            for item, jobs in self._filed.pop(bit, ()):
+        for number in numbers_in(finished):
+            for item, jobs in self._filed.pop(number, ()):
                 self._file(item, jobs & ~done)
         ready, self._ready = self._ready, []
         return ready
 
     def _file(self, item: Item, jobs: int) -> None:
         if jobs:
-            self._filed.setdefault(next(bits_of(jobs)), []).append((item, jobs))
+            self._filed.setdefault(next(numbers_in(jobs)), []).append((item, jobs))
         else:
             self._ready.append(item)

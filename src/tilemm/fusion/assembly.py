@@ -13,7 +13,8 @@ from tilemm.fusion.emitter import Emitter, Scalars, Term
 from tilemm.fusion.formula import Step
 from tilemm.fusion.jobs import Job
 from tilemm.fusion.lowering import emit_terms
-from tilemm.fusion.offers import MAX_OUTPUTS, Accumulated, Offer, offer_within
+from tilemm.fusion.offers import MAX_OUTPUTS, Offer, offer_within
+from tilemm.fusion.products import Accumulated
 from tilemm.fusion.progress import Progress
 from tilemm.fusion.views import Access
 from tilemm.ir.graph import without_views
@@ -38,23 +39,30 @@ class OpenFusion:
 
     def gains_from(self, offer: Offer) -> bool:
         """Whether the job fits, and shares a product, an operand or a full-size value with those that are here."""
+        return self._has_room_for(offer) and self._shares_with(offer)
+
+    def _has_room_for(self, offer: Offer) -> bool:
         main, products = self._main, list(self._products)
         if offer.job.only_if or self.jobs[0].only_if:
             return False
         if offer.shape != self._shape or len(main.inputs) + offer.inputs > limits.MAX_JOINED_INPUTS:
             return False
-        if len(main.outputs) >= MAX_OUTPUTS if offer.job.target else len(main.reductions) >= limits.MAX_REDUCTIONS:
+        if offer.job.target and len(main.outputs) >= MAX_OUTPUTS:
             return False
-        if limits.misfits(offer, self._progress.jobs) or any(
-            limits.slot_of(products, one) is None for one in offer.products.values()
-        ):
+        if not offer.job.target and len(main.reductions) >= limits.MAX_REDUCTIONS:
             return False
-        if not limits.can_reduce(set(offer.axes).union(*self._finishes), products, len(self._shape)):
+        if limits.products_to_store(offer, self._progress.jobs):
             return False
-        operands = {one.product.a for one in self._products}
-        shares_operand = any(operands & {one.product.a, one.product.b} for one in offer.products.values())
+        if any(limits.slot_of(products, one) is None for one in offer.products.values()):
+            return False
+        return limits.can_reduce(set(offer.axes).union(*self._finishes), products, len(self._shape))
+
+    def _shares_with(self, offer: Offer) -> bool:
+        if offer.products:
+            operands = {one.product.a for one in self._products}
+            return any(operands & {one.product.a, one.product.b} for one in offer.products.values())
         is_in_registers = (offer.job.node, offer.view) in self._terms  # as a dropout's mask is, which reads nothing
-        return shares_operand or (not offer.products and (is_in_registers or bool(offer.full_size & self._full_size)))
+        return is_in_registers or bool(offer.full_size & self._full_size)
 
     def take(self, offer: Offer) -> None:
         job, given = offer.job, self._reads(offer)

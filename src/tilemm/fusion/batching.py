@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilemm.fusion.chain import Buffer, Chain, Fusion, Maths
+from tilemm.fusion.chain import Buffer, Chain, Fusion, TileProduct
 from tilemm.fusion.views import BLOCKS, INDEXED, Access, Run, along
 
 
@@ -23,30 +23,24 @@ def with_batch(chain: Chain, size: int, batched: Sequence[bool]) -> Chain:
         view = (walk._replace(runs=tuple(map(moved, walk.runs))) for walk in old.view)
         return old._replace(view=(along(0, size), *view) if has_axis else tuple(view))
 
-    def maths(old: Maths) -> Maths:
-        return old._replace(inputs=tuple(map(access, old.inputs)), outputs=tuple(map(access, old.outputs)))
+    def product(old: TileProduct) -> TileProduct:
+        return old._replace(
+            row_axis=shifted(old.row_axis), column_axis=shifted(old.column_axis), group_axis=shifted(old.group_axis)
+        )
 
     def fusion(old: Fusion) -> Fusion:
-        products = tuple(
-            p.with_accesses(access)._replace(
-                row_axis=shifted(p.row_axis), column_axis=shifted(p.column_axis), group_axis=shifted(p.group_axis)
-            )
-            for p in old.products
-        )
-        finishes = tuple(
-            f._replace(axes=tuple(axis + 1 for axis in f.axes), maths=maths(f.maths)) for f in old.finishes
-        )
-        shape = size, *old.shape
-        return replace(old, shape=shape, products=products, maths=maths(old.maths), finishes=finishes, only_if=None)
+        own = replace(old, only_if=None).with_accesses(access)
+        finishes = tuple(finish._replace(axes=tuple(axis + 1 for axis in finish.axes)) for finish in own.finishes)
+        return replace(own, shape=(size, *old.shape), products=tuple(map(product, own.products)), finishes=finishes)
 
     def buffers(old: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
         return tuple(buffer._replace(shape=(size, *buffer.shape)) for buffer in old)
 
     fusions = tuple(map(fusion, chain.fusions)) if size else ()
-    lodgings = tuple(one._replace(start=size * one.start) for one in chain.lodgings)
+    aliases = tuple(one._replace(start=size * one.start) for one in chain.aliases)
     return replace(
         chain,
-        lodgings=lodgings,
+        aliases=aliases,
         results=buffers(chain.results),
         temporaries=buffers(chain.temporaries),
         fusions=fusions,

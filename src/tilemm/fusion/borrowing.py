@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tilemm.fusion.chain import Buffer, Chain, Fusion, Lodging
+from tilemm.fusion.chain import Alias, Buffer, Chain, Fusion
 from tilemm.fusion.views import Access
 
 SMALLEST_BYTES = 8 << 20  # less is not worth another order of launches
-_LODGING_ALIGNMENT = 256
+_ALIAS_ALIGNMENT = 256
 _MOST_FUSIONS = 64  # the search for an order is quadratic
 
 
@@ -24,14 +24,16 @@ def with_borrowed_results(chain: Chain) -> Chain:
     if not pairs or chain.squares or len(chain.fusions) > _MOST_FUSIONS:
         return chain
 
+    of_one_form = [(one, result) for one, result in pairs if _form(buffers[one]) == _form(buffers[result])]
+
     def in_this_order(fusions: Sequence[Fusion]) -> Chain:
-        loans = _loans(fusions, [pair for pair in pairs if _form(buffers[pair[0]]) == _form(buffers[pair[1]])])
+        loans = _loans(fusions, of_one_form)
         moved = tuple(_moved(fusion, loans) for fusion in fusions)
-        return replace(chain, fusions=moved, lodgings=_lodgings(moved, pairs, buffers))
+        return replace(chain, fusions=moved, aliases=_aliases(moved, pairs, buffers))
 
     def workspace_bytes(one: Chain) -> int:
         lives = _lives(one.fusions)
-        own = [buffer for buffer in large if buffer in lives and all(buffer != x.temporary for x in one.lodgings)]
+        own = [buffer for buffer in large if buffer in lives and all(buffer != x.temporary for x in one.aliases)]
         return max(sum(buffers[x].bytes for x in own if at in lives[x]) for at in range(len(one.fusions)))
 
     sizes = [sum(buffers[buffer].bytes for buffer in _written(fusion)) for fusion in chain.fusions]
@@ -98,19 +100,19 @@ def _loans(fusions: Sequence[Fusion], pairs: Sequence[tuple[int, int]]) -> dict[
     return loans
 
 
-def _lodgings(
+def _aliases(
     fusions: Sequence[Fusion], pairs: Sequence[tuple[int, int]], buffers: Mapping[int, Buffer]
-) -> tuple[Lodging, ...]:
+) -> tuple[Alias, ...]:
     """For the other temporaries: any part of a result that is written only after their last reader."""
-    lives, found = _lives(fusions), dict[int, Lodging]()
+    lives, found = _lives(fusions), dict[int, Alias]()
     for temporary, result in sorted(pairs, key=lambda pair: (-buffers[pair[0]].bytes, buffers[pair[1]].bytes)):
         if temporary in found or not {temporary, result} <= lives.keys() or lives[temporary].stop > lives[result].start:
             continue
         others = [x for x in found.values() if x.result == result and _meet(lives[x.temporary], lives[temporary])]
         start = max((x.start + buffers[x.temporary].bytes for x in others), default=0)
-        start += -start % _LODGING_ALIGNMENT
+        start += -start % _ALIAS_ALIGNMENT
         if start + buffers[temporary].bytes <= buffers[result].bytes:
-            found[temporary] = Lodging(temporary, result, start)
+            found[temporary] = Alias(temporary, result, start)
     return tuple(found.values())
 
 

@@ -165,7 +165,10 @@ class Fusion:
         parts = (self.maths, *(finish.maths for finish in self.finishes))
         operands = [access for operand in self.operands for access in operand]
         others = [access for maths in parts for access in (*maths.inputs, *maths.outputs)]
-        others += self.stream.accesses if self.stream else [self.only_if] if self.only_if else []
+        if self.stream:
+            others += self.stream.accesses
+        elif self.only_if:
+            others.append(self.only_if)
         return operands + (self.groups.arrays if self.groups else []) + others
 
     @property
@@ -204,10 +207,11 @@ class Buffer(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape[:1]) * math.prod(self.strides[:1]) * self.dtype.size
+        elements = self.shape[0] * self.strides[0] if self.shape else 1
+        return elements * self.dtype.size
 
 
-class Lodging(NamedTuple):
+class Alias(NamedTuple):
     """A temporary that lives in a result's memory: see borrowing.py."""
 
     temporary: int
@@ -224,7 +228,7 @@ class Chain:
     temporaries: tuple[Buffer, ...]
     fusions: tuple[Fusion, ...]
     scalars: tuple[tuple[int, DType], ...]  # the program's number nodes, and the types they are used in
-    lodgings: tuple[Lodging, ...] = ()
+    aliases: tuple[Alias, ...] = ()
     # The temporaries that a backend may make only as they are read: see recomputing.py. So what they are made from
     # can be read later than the order of the fusions says.
     squares: tuple[int, ...] = ()

@@ -46,7 +46,7 @@ def find_chunked_operands(jobs: Jobs) -> dict[Job, ChunkedOperand]:
             continue
         home, first = jobs.rounded[operand, node.dtype], len(jobs.all)
         assert home.access.buffer is not None
-        maker = jobs.all[home.jobs.bit_length() - 1]
+        maker = jobs.last_writer(home)
         for user in users:
             jobs.require(user)
         for job in (maker, *jobs.all[first:]):
@@ -59,22 +59,24 @@ def find_chunked_operands(jobs: Jobs) -> dict[Job, ChunkedOperand]:
 
 def _chunk_shape(shape: Shape, dtype: DType, sums_bytes: int) -> Shape:
     """Each chunk costs a pass over the running sums, so it is about as large as they are."""
-    rows = max(1, min(max(sums_bytes, SMALLEST_BYTES), LARGEST_BYTES) // max(1, shape[-1] * dtype.size))
+    chunk_bytes = min(max(sums_bytes, SMALLEST_BYTES), LARGEST_BYTES)
+    rows = max(1, chunk_bytes // max(1, shape[-1] * dtype.size))
     if math.prod(shape[:-1]) <= rows or 0 in shape:
         return shape
     chunk = [shape[-1]]
     for size in reversed(shape[:-1]):
-        chunk.insert(0, size if size <= rows else rows - rows % _TILE_ROWS or rows)
+        in_whole_tiles = rows - rows % _TILE_ROWS
+        chunk.insert(0, size if size <= rows else in_whole_tiles or rows)
         rows = max(1, rows // size)
     return tuple(chunk)
 
 
 def in_chunks(fusions: list[Fusion], operand: ChunkedOperand) -> list[Fusion]:
-    group = [
+    users = [
         number for number, fusion in enumerate(fusions) if any(a.buffer == operand.buffer for a in fusion.accesses)
     ]
-    first, end = group[0], group[-1] + 1
-    assert len(group) == end - first
+    first, end = users[0], users[-1] + 1
+    assert len(users) == end - first
     corners = itertools.product(
         *(range(0, size, step) for size, step in zip(operand.shape, operand.chunk, strict=True))
     )
@@ -83,6 +85,7 @@ def in_chunks(fusions: list[Fusion], operand: ChunkedOperand) -> list[Fusion]:
 
 
 def _restricted(fusion: Fusion, operand: ChunkedOperand, corner: tuple[int, ...]) -> Fusion:
+    """To the chunk that starts there. Unlike a window, that can lie along a summed axis."""
     own = next(access for access in fusion.accesses if access.buffer == operand.buffer)
     starts, sizes = {}, {}
     for walk, start, size, step in zip(own.view, corner, operand.shape, operand.chunk, strict=True):
@@ -103,10 +106,13 @@ def _restricted(fusion: Fusion, operand: ChunkedOperand, corner: tuple[int, ...]
 
     ndim = len(fusion.shape)
     products = tuple(p.with_accesses(moved)._replace(depth=cut(p.depth, ndim)) for p in fusion.products)
-    inputs, outputs = (tuple(map(moved, accesses)) for accesses in (fusion.maths.inputs, fusion.maths.outputs))
-    maths = fusion.maths._replace(inputs=inputs, outputs=outputs)
-    if any(start for axis, start in starts.items() if axis >= ndim):
-        dtype = outputs[0].dtype
-        steps = Step("product", (), dtype), Step("input", (), dtype), Step("add", (0, 1), dtype)
-        maths = Maths(Formula(steps, (Output(2, dtype),)), outputs, outputs, ())
+    maths = fusion.maths.with_accesses(moved)
+    continues_a_sum = any(start for axis, start in starts.items() if axis >= ndim)
+    maths = _added_to(*maths.outputs) if continues_a_sum else maths
     return replace(fusion, shape=cut(fusion.shape, 0), products=products, maths=maths)
+
+
+def _added_to(total: Access) -> Maths:
+    """`total += product`."""
+    steps = Step("product", (), total.dtype), Step("input", (), total.dtype), Step("add", (0, 1), total.dtype)
+    return Maths(Formula(steps, (Output(len(steps) - 1, total.dtype),)), (total,), (total,), ())

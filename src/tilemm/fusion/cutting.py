@@ -10,55 +10,69 @@ is on its way to memory anyway, the earlier one stores it unrounded. If it is on
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from tilemm.fusion import chunks, limits, squares, streams, views
 from tilemm.fusion.assembly import OpenFusion, finish_all
 from tilemm.fusion.chain import Chain, Fusion
 from tilemm.fusion.emitter import Scalars, Term
-from tilemm.fusion.jobs import Jobs
+from tilemm.fusion.jobs import Job, Jobs
 from tilemm.fusion.offers import Offer, offer_of, offer_within
 from tilemm.fusion.progress import Progress
 from tilemm.ir.graph import Program, pointwise_sources
 from tilemm.ir.shapes import Shape
 
-_TINY = 8
+_TINY = 8  # times smaller than a grouped product's result
 _MAX_OFFERS = 32  # for one fusion, so that cutting stays linear where very many jobs are ready
 
 
 def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> Chain:
     """`strides` are the arrays', and then those of any results that are not contiguous."""
-    jobs = Jobs(program, shapes, strides)
+    jobs, results = Jobs(program, shapes, strides), len(program.results)
     chunked = chunks.find_chunked_operands(jobs)
-    too_large = {*chunked, *(job for job in jobs.all if job.is_guess or job.only_if)}  # to be stored unrounded too
+    middles = streams.find_middles(jobs, results)
     large = squares.large_squares(jobs.nodes, shapes, program.results)
-    middles = streams.find_middles(jobs, len(program.results))
-    too_large |= {*middles, *(job for job in jobs.all if job.node in large)}
-    writes = (job.node for job in jobs.all if job.target and job.node is not None and job not in too_large)
-    guesses = (job.node for job in jobs.all if job.is_guess and job.node is not None)
-    on_their_way_to_memory = pointwise_sources(jobs.nodes, writes) - pointwise_sources(jobs.nodes, guesses)
-    progress = Progress(jobs, {operand.buffer for operand in chunked.values()})
+    never_whole = {*chunked, *middles, *(job for job in jobs.all if job.node in large)}
     scalars: Scalars = {}
-    opened: list[OpenFusion | Fusion] = []
+    fusions = finish_all(_fusions(jobs, chunked, _worth_storing(jobs, never_whole), scalars))
 
+    arrays, buffers = jobs.buffers.arrays, list(jobs.buffers.written)
+    for operand in chunked.values():
+        fusions = chunks.in_chunks(fusions, operand)
+        buffers[operand.buffer - arrays] = buffers[operand.buffer - arrays]._replace(shape=operand.chunk)
+    temporaries, most = tuple(buffers[results:]), squares.most_elements(jobs.nodes, shapes, program.results)
+    found = {number for number, buffer in enumerate(temporaries, arrays + results) if math.prod(buffer.shape) > most}
+    found.update(middles.values())
+    return Chain(
+        arrays, tuple(buffers[:results]), temporaries, tuple(fusions), tuple(scalars), squares=tuple(sorted(found))
+    )
+
+
+def _worth_storing(jobs: Jobs, never_whole: Container[Job]) -> set[int]:
+    """The nodes that are on their way to memory anyway, and so may be stored unrounded too."""
+    writes = (job for job in jobs.all if job.target and not (job.is_guess or job.only_if or job in never_whole))
+    guesses = (job for job in jobs.all if job.is_guess)
+
+    def behind(some: Iterable[Job]) -> set[int]:
+        return pointwise_sources(jobs.nodes, (job.node for job in some if job.node is not None))
+
+    return behind(writes) - behind(guesses)
+
+
+def _fusions(
+    jobs: Jobs, chunked: Mapping[Job, chunks.ChunkedOperand], worth_storing: Container[int], scalars: Scalars
+) -> list[OpenFusion | Fusion]:
+    progress = Progress(jobs, {operand.buffer for operand in chunked.values()})
+    opened: list[OpenFusion | Fusion] = []
     while progress.ready:
         if sorting := next((job for job in progress.ready if job.sort), None):
-            opened.append(sorting.sort)  # type: ignore[arg-type]
+            assert sorting.sort
+            opened.append(sorting.sort)
             progress.advance(sorting.bit)
             continue
-        known = len(jobs.all)
-        offers = _offers(progress)
-        if len(jobs.all) > known:  # a reshape has to be stored first
+        if not (chosen := _first_and_others(progress)):
             continue
-        # A product first, since a job with none can often ride along with one.
-        first = min(offers, key=lambda offer: (not offer.products, offer.job.node or 0))
-        first = next((offer for offer in offers if _goes_before(offer, first)), first)
-        if too_much := limits.parts_to_store(first, jobs) or limits.misfits(first, jobs):
-            for position in too_much:
-                jobs.require(position)
-            progress.advance(0)
-            continue
-        first, offers = _aligned(first, offers, progress)
+        first, offers = chosen
         opened.append(fusion := OpenFusion(first, progress, scalars))
         if first.job in chunked:
             fusion.close(worth_storing=())
@@ -66,25 +80,33 @@ def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> 
                 offer = offer_of(user, progress)
                 assert offer
                 opened.append(reader := OpenFusion(offer, progress, scalars))
-                reader.close(on_their_way_to_memory)
+                reader.close(worth_storing)
             continue
         others = [offer for offer in offers if offer.job not in chunked]
         while joiner := next(filter(fusion.gains_from, others), None):
             others = [offer for offer in others if offer is not joiner]
             fusion.take(joiner)
         fusion.take_maths_after_reductions(excluded=chunked)
-        fusion.close(on_their_way_to_memory)
-
+        fusion.close(worth_storing)
     assert progress.done.bit_count() == len(jobs.all)
-    fusions, buffers, results = finish_all(opened), list(jobs.buffers), len(program.results)
-    for operand in chunked.values():
-        number = operand.buffer - jobs.arrays
-        fusions = chunks.in_chunks(fusions, operand)
-        buffers[number] = buffers[number]._replace(shape=operand.chunk)
-    most = squares.most_elements(jobs.nodes, shapes, program.results)
-    found = [n for n, buffer in enumerate(buffers[results:], jobs.arrays + results) if math.prod(buffer.shape) > most]
-    parts = tuple(buffers[:results]), tuple(buffers[results:]), tuple(fusions), tuple(scalars)
-    return Chain(jobs.arrays, *parts, squares=tuple(sorted({*found, *middles.values()})))
+    return opened
+
+
+def _first_and_others(progress: Progress) -> tuple[Offer, list[Offer]] | None:
+    """The offer that starts the next fusion, and those that might join. None if new jobs must store values first."""
+    jobs, known = progress.jobs, len(progress.jobs.all)
+    offers = _offers(progress)
+    if len(jobs.all) > known:  # for a reshape
+        return None
+    # A product first, since a job with none can often ride along with one.
+    first = min(offers, key=lambda offer: (not offer.products, offer.job.node or 0))
+    first = next((offer for offer in offers if _goes_before(offer, first)), first)
+    if too_much := limits.parts_to_store(first, jobs) or limits.products_to_store(first, jobs):
+        for position in too_much:
+            jobs.require(position)
+        progress.advance(0)
+        return None
+    return _aligned(first, offers, progress)
 
 
 def _offers(progress: Progress) -> list[Offer]:
@@ -116,7 +138,7 @@ def _aligned(first: Offer, offers: list[Offer], progress: Progress) -> tuple[Off
         related = not {node for node, _ in sources(first)}.isdisjoint(node for node, _ in sources(other))
         if related and (shape := views.refined(first.shape, other.shape)) and shape != first.shape:
             one, two = within(first, shape), within(other, shape)
-            if one and two and sources(one) & sources(two) and not limits.misfits(one, progress.jobs):
+            if one and two and sources(one) & sources(two) and not limits.products_to_store(one, progress.jobs):
                 first = one
     others = (within(offer, first.shape) for offer in offers if offer.job is not first.job)
     return first, [offer for offer in others if offer]

@@ -137,14 +137,14 @@ class Formula:
         used: dict[str, list[int]] = {"input": [], "scalar": [], "sum": []}
         for step in (self.steps[old] for old in behind):
             if kind := _NUMBERED.get(step.op):
-                used[kind] += [] if step.detail in used[kind] else [int(step.detail)]
+                if step.detail not in used[kind]:
+                    used[kind].append(int(step.detail))
                 step = step._replace(detail=used[kind].index(int(step.detail)))
             steps.append(step._replace(args=tuple(place[arg] for arg in step.args)))
-        own = (
-            tuple(x._replace(step=place[x.step]) for x in kept),
-            tuple(x._replace(step=place[x.step]) for x in reduced),
-        )
-        return Pruned(Formula(tuple(steps), *own, self.fast, self.exact), *used.values())
+        own_outputs = tuple(Output(place[step], dtype) for step, dtype in kept)
+        own_reductions = tuple(Reduced(place[step], kind) for step, kind in reduced)
+        formula = Formula(tuple(steps), own_outputs, own_reductions, self.fast, self.exact)
+        return Pruned(formula, used["input"], used["scalar"], used["sum"])
 
     def with_products_exchanged(self) -> Formula:
         steps = (step._replace(detail=1 - int(step.detail)) if step.op == "product" else step for step in self.steps)

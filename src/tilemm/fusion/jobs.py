@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import NamedTuple
 
-from tilemm.errors import TraceError
-from tilemm.fusion import views
-from tilemm.fusion.agenda import bits_of
-from tilemm.fusion.chain import ALIGNMENT, Buffer, Fusion, Maths, Selection
-from tilemm.fusion.formula import Formula
-from tilemm.fusion.lowering import arguments_of
+from tilemm.fusion import sorts, views
+from tilemm.fusion.agenda import numbers_in
+from tilemm.fusion.buffers import Buffers, Home
+from tilemm.fusion.chain import ALIGNMENT, Fusion
 from tilemm.fusion.views import Access, View, coded_access
-from tilemm.ir.dtypes import BOOL, INT32, INT64, DType
+from tilemm.ir.dtypes import BOOL, DType
 from tilemm.ir.graph import Node, Program, pointwise_sources, without_views
 from tilemm.ir.primitives import (
     Array,
@@ -37,7 +34,6 @@ from tilemm.ir.primitives import (
     Zeros,
 )
 from tilemm.ir.primitives.quantized import Coded
-from tilemm.ir.primitives.ranks import LONGEST_SORT, MOST_SELECTED
 from tilemm.ir.primitives.routing import SORTED_PARTS
 from tilemm.ir.shapes import Shape
 from tilemm.ir.subscripts import WHOLE
@@ -59,14 +55,12 @@ class Job:
     sort: Fusion | None = None  # for a job that is a sort, and so shares its launch with no other
 
 
-class Home(NamedTuple):
-    """Where a node's values are, in its own axes, once these jobs have run."""
-
-    access: Access
-    jobs: int
+def _union(sets_of_jobs: Iterable[int]) -> int:
+    return reduce(operator.or_, sets_of_jobs, 0)
 
 
 def _operands_of(product: Node) -> list[tuple[int, bool]]:
+    """Each with whether its rows must merge into one axis."""
     return [(argument, isinstance(product.op, Gram)) for argument in product.reads]
 
 
@@ -77,15 +71,14 @@ def _is_done_by_the_store(node: Node, target: Access) -> bool:
 class Jobs:
     def __init__(self, program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> None:
         """`strides` are the arrays', and then those of any results that are not contiguous."""
-        self.nodes, self.shapes, self._strides = program.nodes, shapes, strides
-        self.arrays = len(program.inputs(Array))
-        self.buffers: list[Buffer] = []
+        self.nodes, self.shapes = program.nodes, shapes
+        self.buffers = Buffers(program, shapes, strides)
         self.all: list[Job] = []
         self.reductions: dict[int, Job] = {}
         self.rounded: dict[tuple[int, DType], Home] = {}  # each node that some job stores, by its type there
         self.required: dict[int, Home] = {}  # nodes that every reader must take from memory
         self.users: dict[int, list[int]] = {}  # the products of each computed operand
-        self._operands: dict[tuple[int, bool], Home] = {}  # by node, and whether its leading axes must merge
+        self._operands: dict[tuple[int, bool], Home] = {}  # see `_operands_of`
         self._tables: dict[int, Home] = {}  # of each gather
         self._sorts: dict[tuple[object, ...], Job] = {}  # by their arguments
         self._read: set[int] = set()
@@ -105,6 +98,9 @@ class Jobs:
     def needs(self, job: Job) -> int:
         return job.after | (0 if job.node is None else self._needs[job.node])
 
+    def last_writer(self, home: Home) -> Job:
+        return self.all[max(numbers_in(home.jobs))]
+
     def is_empty_sum(self, position: int) -> bool:
         """Whether it is a product or a reduction over no elements, and so a constant."""
         node = self.nodes[position]
@@ -112,8 +108,10 @@ class Jobs:
             return any(self.shapes[node.args[0]][axis] == 0 for axis in node.op.axes)
         if isinstance(node.op, Top):
             return 0 in self.shapes[position]
-        if isinstance(node.op, Sorted) or (isinstance(node.op, Grouped) and self.shapes[node.args[2]] == (0,)):
-            return isinstance(node.op, Grouped) or 0 in self.shapes[node.args[0]]
+        if isinstance(node.op, Sorted):
+            return 0 in self.shapes[node.args[0]]
+        if isinstance(node.op, Grouped) and self.shapes[node.args[2]] == (0,):  # it has no groups
+            return True
         return isinstance(node.op, Product | Scatter) and 0 in self.depth(position)
 
     def depth(self, product: int) -> Shape:
@@ -132,39 +130,33 @@ class Jobs:
         return self._tables[gather].access.through(tuple(walks))._replace(indexed=shape[op.axis])
 
     def new_buffer(self, position: int, dtype: DType, is_operand: bool = False) -> Access:
-        return self._buffer(self.shapes[position], dtype, is_operand)
-
-    def _buffer(self, shape: Shape, dtype: DType, is_operand: bool = False) -> Access:
-        self.buffers.append(Buffer(shape, dtype, is_operand))
-        return Access(self.arrays + len(self.buffers) - 1, dtype, views.identity(shape))
+        return self.buffers.add(self.shapes[position], dtype, is_operand)
 
     def store(self, position: int, dtype: DType, is_operand: bool = False) -> Home:
         access = self.new_buffer(position, dtype, is_operand)
         return Home(access, self._write(position, access, 0))
 
-    def require(self, position: int) -> None:
+    def require(self, position: int) -> Home:
+        """From now on every reader takes the node from memory, unrounded."""
         if position not in self.required:
             self.required[position] = self.store(position, self.nodes[position].dtype.compute)
+        return self.required[position]
+
+    # ---- Finding the jobs
 
     def _write(self, position: int, target: Access, after: int) -> int:
-        """Views and assembled pieces are written through a view of the target, so they cost no launch."""
+        """Views and assembled pieces are written through a view of the target, so they cost no launch.
+
+        It returns the jobs that write it, which run `after` those.
+        """
         homes = [(position, target)]
         while (beneath := self._target_of_argument(position, target)) is not None:
             position, target = self.nodes[position].args[0], beneath
             homes.append((position, target))
 
-        node = self.nodes[position]
-        shape = self.shapes[position]
+        node, shape = self.nodes[position], self.shapes[position]
         if isinstance(node.op, Assemble):
-            pieces = node.args[1:]
-            if sum(math.prod(self.shapes[piece]) for piece in pieces) < math.prod(shape):
-                after |= self._add(None, shape, target, after=after).bit
-            jobs = after
-            for piece, subscripts in zip(pieces, node.op.places, strict=True):
-                part = views.subscripted(subscripts, shape, views.identity(self.shapes[piece]))
-                padding = self._is_padding(node, piece)
-                own = target.through(part)._replace(padded=self._is_padding(node, pieces[-1]) and not padding)
-                jobs |= self._write(piece, own, jobs if padding else after)
+            jobs = self._write_pieces(position, node.op, target, after)
         elif isinstance(node.op, Guessed):
             guess, wrong = self._add(node.args[1], shape, target, after), self.store(node.args[2], BOOL)
             exact = self._add(node.args[0], shape, target, guess.bit | wrong.jobs)
@@ -173,6 +165,20 @@ class Jobs:
             jobs = self._add(position, shape, target, after=after).bit
         for stored, access in homes:
             self.rounded.setdefault((stored, access.dtype), Home(access, jobs))
+        return jobs
+
+    def _write_pieces(self, position: int, op: Assemble, target: Access, after: int) -> int:
+        node, shape = self.nodes[position], self.shapes[position]
+        pieces = node.args[1:]
+        if sum(math.prod(self.shapes[piece]) for piece in pieces) < math.prod(shape):
+            after |= self._add(None, shape, target, after=after).bit
+        jobs, has_padding = after, any(self._is_padding(node, piece) for piece in pieces[-1:])
+        for piece, subscripts in zip(pieces, op.places, strict=True):
+            part = target.through(views.subscripted(subscripts, shape, views.identity(self.shapes[piece])))
+            if self._is_padding(node, piece):  # it goes last, over what the other piece's kernel has overrun
+                jobs |= self._write(piece, part._replace(padded=False), jobs)
+            else:
+                jobs |= self._write(piece, part._replace(padded=has_padding), after)
         return jobs
 
     def _is_padding(self, whole: Node, piece: int) -> bool:
@@ -185,34 +191,13 @@ class Jobs:
         in_order = (first, second) == ((*leading, (None, length, None)), (*leading, (length, None, None)))
         return in_order and shape[-1] * whole.dtype.size % ALIGNMENT == 0
 
-    def _let_others_wait_for(self, guess: Job) -> None:
-        """Jobs with the same product must not run before the guess can, or that would be computed twice."""
-
-        def products(job: Job) -> set[int]:
-            behind = pointwise_sources(self.nodes, [] if job.node is None else [job.node])
-            return {position for position in behind if isinstance(self.nodes[position].op, Product)}
-
-        # The guess may read a required node, and then waits for that one's job although its needs do not say so.
-        required = reduce(operator.or_, (home.jobs for home in self.required.values()), 0)
-        earlier, own = self._with_all_before(self.needs(guess) | required), products(guess)
-        for job in self.all:
-            if not job.bit & earlier and not own.isdisjoint(products(job)):
-                job.after |= self.needs(guess)
-
-    def _with_all_before(self, jobs: int) -> int:
-        found, new = 0, jobs
-        while new:
-            found |= new
-            new = reduce(operator.or_, (self.needs(self.all[number - 1]) for number in bits_of(new))) & ~found
-        return found
-
     def _target_of_argument(self, position: int, target: Access) -> Access | None:
         node = self.nodes[position]
         if isinstance(node.op, Transpose):
             own = views.identity(self.shapes[node.args[0]])
             return target.through(tuple(own[axis] for axis in node.op.axes))
         if isinstance(node.op, Reshape):
-            return self._reshaped(target, self.shapes[position], self.shapes[node.args[0]])
+            return self.buffers.reshaped(target, self.shapes[position], self.shapes[node.args[0]])
         return target if _is_done_by_the_store(node, target) else None
 
     def _add(self, node: int | None, shape: Shape, target: Access | None = None, after: int = 0) -> Job:
@@ -242,119 +227,81 @@ class Jobs:
         elif isinstance(node.op, Take):
             self._tables[position] = self._place_table(node.args[0])
             self._read.add(node.args[1])
-        elif isinstance(node.op, Reshape) and (home := self._view_of_an_array(position)):
+        elif isinstance(node.op, Reshape) and (home := self.buffers.view_of_an_array(position)):
             self.required[position] = home  # whatever view a fusion takes of it, its axes need no splitting
             self._always_in_memory.add(position)
         else:
             self._read.update(node.reads)
 
+    # ---- Values that must be in memory before they are read
+
     def _place_sorted(self, position: int) -> None:
-        """One job writes all the parts of a sort."""
+        """If the node is a part of a sort or a top-k. One job writes all the parts."""
         node = self.nodes[position]
-        if isinstance(node.op, Top) and not self.is_empty_sum(position):
-            self._place_top(position, node.op)
-        if not isinstance(node.op, Sorted) or self.is_empty_sum(position):
+        if not isinstance(node.op, Sorted | Top) or self.is_empty_sum(position):
             return
-        if node.args not in self._sorts:
-            ids, (shape, experts) = self._place_operand(node.args[0], False), (self.shapes[arg] for arg in node.args)
-            parts = [self._buffer(experts if part == "sizes" else shape, INT32) for part in SORTED_PARTS]
-            parts[-1] = parts[-1]._replace(view=(views.FIXED,))  # its axis is none of the fusion's
-            job = self._sorts[node.args] = self._add(None, shape, after=ids.jobs)
-            job.sort = Fusion(
-                shape, (), Maths(Formula((), ()), (ids.access,), tuple(parts), ()), sorts_among=experts[0]
-            )
-        job = self._sorts[node.args]
+        if isinstance(node.op, Sorted):
+            job, part = self._sort_by_expert(*node.args), SORTED_PARTS.index(node.op.part)
+        else:
+            job, part = self._top_k(position, node.op), sorts.part_of_top_k(node)
         assert job.sort
-        written = job.sort.maths.outputs[SORTED_PARTS.index(node.op.part)]
-        self._comes_from(position, job, written)
-
-    def _place_top(self, position: int, op: Top) -> None:
-        """One job writes the values and their indices."""
-        node, kept = self.nodes[position], self.shapes[position][op.axis]
-        shape = self.shapes[node.args[0]]
-        if shape[op.axis] > LONGEST_SORT and kept > MOST_SELECTED:
-            raise TraceError(
-                f"{node.place}: a fused function can put {LONGEST_SORT} elements in order, or the first "
-                f"{MOST_SELECTED} of any number, and this takes {kept} of {shape[op.axis]}. "
-                "Take fewer, or sort before or after the call."
-            )
-        if (key := (op, node.args[0])) not in self._sorts:
-            rows = self._place_unrounded(node.args[0])
-            order = [*(axis for axis in range(len(shape)) if axis != op.axis), op.axis]
-            view = [views.along(order.index(axis), size) for axis, size in enumerate(shape)]
-            read, view[op.axis] = rows.access.through(tuple(view)), views.along(views.INDEXED, kept)
-            parts = (self.new_buffer(position, dtype).through(tuple(view)) for dtype in (read.dtype, INT64))
-            maths = Maths(Formula((), ()), (read,), tuple(part._replace(indexed=kept) for part in parts), ())
-            job = self._sorts[key] = self._add(None, shape, after=rows.jobs)
-            selection = Selection(kept, op.descends, op.last_wins)
-            job.sort = Fusion(tuple(shape[axis] for axis in order), (), maths, selects=selection)
-        job = self._sorts[key]
-        assert job.sort
-        self._comes_from(position, job, job.sort.maths.outputs[len(node.args) == 1])
-
-    def _comes_from(self, position: int, sort: Job, written: Access) -> None:
-        home = Home(Access(written.buffer, written.dtype, views.identity(self.shapes[position])), sort.bit)
+        written = job.sort.maths.outputs[part]
+        home = Home(Access(written.buffer, written.dtype, views.identity(self.shapes[position])), job.bit)
         self.required[position] = self.rounded[position, written.dtype] = home
         self._always_in_memory.add(position)
 
-    # ---- Views of what is in memory
+    def _sort_by_expert(self, ids: int, experts: int) -> Job:
+        if (key := (ids, experts)) not in self._sorts:
+            home, shape = self._place_operand(ids), self.shapes[ids]
+            job = self._sorts[key] = self._add(None, shape, after=home.jobs)
+            job.sort = sorts.sort_by_expert(self.buffers, home.access, shape, self.shapes[experts][0])
+        return self._sorts[key]
 
-    def _reshaped(self, access: Access, shape: Shape, new: Shape) -> Access | None:
-        assert access.buffer is not None
-        given = access.buffer < len(self._strides)
-        strides = self._strides[access.buffer] if given else self.buffers[access.buffer - self.arrays].strides
-        return access.reshaped(shape, new, strides)
+    def _top_k(self, position: int, op: Top) -> Job:
+        rows, kept = self.nodes[position].args[0], self.shapes[position][op.axis]
+        sorts.check_top_k(self.shapes[rows][op.axis], kept, self.nodes[position].place)
+        if (key := (op, rows)) not in self._sorts:
+            home, shape = self._place_unrounded(rows), self.shapes[rows]
+            job = self._sorts[key] = self._add(None, shape, after=home.jobs)
+            job.sort = sorts.top_k(self.buffers, home.access, shape, op, kept)
+        return self._sorts[key]
 
-    def _viewed(self, position: int, base: int, home: Home | None) -> Home | None:
-        """Where a view is, given where the value beneath it is. None if its strides do not allow that."""
-        if position == base or home is None:
-            return home
-        node, shape = self.nodes[position], self.shapes[position]
-        if (home := self._viewed(node.args[0], base, home)) is None:
-            return None
-        if isinstance(node.op, Reshape):
-            access = self._reshaped(home.access, self.shapes[node.args[0]], shape)
-            return access and home._replace(access=access)
-        ((_, view),) = arguments_of(self.nodes, self.shapes, (position, views.identity(shape)))
-        return home._replace(access=home.access.through(view))
-
-    def _view_of_an_array(self, position: int) -> Home | None:
-        node = self.nodes[base := without_views(self.nodes, position)]
-        if not isinstance(node.op, Array):
-            return None
-        return self._viewed(
-            position, base, Home(Access(node.op.number, node.dtype, views.identity(self.shapes[base])), 0)
-        )
-
-    def _place_operand(self, position: int, merges_axes: bool) -> Home:
-        base, dtype, shape = without_views(self.nodes, position), self.nodes[position].dtype, self.shapes[position]
-        if isinstance(op := self.nodes[base].op, Coded):
-            parts = [self._place_operand(part, False) for part in self.nodes[base].args]
-            access = coded_access(op.op, dtype, self.shapes[base], [part.access for part in parts])
-            home = self._viewed(position, base, Home(access, reduce(operator.or_, (part.jobs for part in parts))))
-            assert home
-            return home
+    def _place_operand(self, position: int, merges_rows: bool = False) -> Home:
+        """As a view of what is in memory anyway, if that serves. `merges_rows` asks for one stride for all its rows."""
+        node, base = self.nodes[position], without_views(self.nodes, position)
+        if isinstance(self.nodes[base].op, Coded):
+            return self._place_coded(position, base)
         self._place_sorted(base)
+        buffers, dtype = self.buffers, node.dtype
 
-        def serves(home: Home | None) -> Home | None:
-            rows = math.prod(shape[:-1]), *shape[-1:]
-            return home if home and (not merges_axes or self._reshaped(home.access, shape, rows)) else None
+        def if_it_serves(home: Home | None) -> Home | None:
+            serves = home and (not merges_rows or buffers.can_merge_rows(home.access, self.shapes[position]))
+            return home if serves else None
 
         if not isinstance(self.nodes[base].op, Array) and (base, dtype) not in self.rounded:
             trial = Home(self.new_buffer(base, dtype, is_operand=True), 0)
-            would_serve = serves(self._viewed(position, base, trial))
-            self.buffers.pop()
+            would_serve = if_it_serves(buffers.viewed(position, base, trial))
+            buffers.remove_last()
             if would_serve:
                 self.store(base, dtype, is_operand=True)
-        found = serves(self._view_of_an_array(position)) or serves(
-            self._viewed(position, base, self.rounded.get((base, dtype)))
-        )
-        if found or not self.nodes[position].op.is_view:
-            return found or self.store(position, dtype, is_operand=True)
-        if merges_axes or isinstance(self.nodes[position].op, Reshape):
-            return serves(self.rounded.get((position, dtype))) or self.store(position, dtype, is_operand=True)
-        beneath = self.nodes[position].args[0]
-        home = self._viewed(position, beneath, self._place_operand(beneath, False))
+        rounded = buffers.viewed(position, base, self.rounded.get((base, dtype)))
+        if home := if_it_serves(buffers.view_of_an_array(position)) or if_it_serves(rounded):
+            return home
+        if not node.op.is_view:
+            return self.store(position, dtype, is_operand=True)
+        if merges_rows or isinstance(node.op, Reshape):
+            return if_it_serves(self.rounded.get((position, dtype))) or self.store(position, dtype, is_operand=True)
+        home = buffers.viewed(position, node.args[0], self._place_operand(node.args[0]))
+        assert home
+        return home
+
+    def _place_coded(self, position: int, base: int) -> Home:
+        """A view of a quantised operand, which is read as its parts."""
+        op, dtype = self.nodes[base].op, self.nodes[position].dtype
+        assert isinstance(op, Coded)
+        parts = list(map(self._place_operand, self.nodes[base].args))
+        access = coded_access(op.op, dtype, self.shapes[base], [part.access for part in parts])
+        home = self.buffers.viewed(position, base, Home(access, _union(part.jobs for part in parts)))
         assert home
         return home
 
@@ -362,13 +309,13 @@ class Jobs:
         """All readers of a computed value then see the same bits, as in `z >= topk(z).values[:, -1:]` they must."""
         base = without_views(self.nodes, position)
         if isinstance(self.nodes[base].op, Array | Convert):
-            return self._place_operand(position, False)
+            return self._place_operand(position)
         self._place_sorted(base)
-        self.require(base)
-        return self._viewed(position, base, self.required[base]) or self._place_table(position)
+        return self.buffers.viewed(position, base, self.require(base)) or self._place_table(position)
 
     def _place_table(self, position: int) -> Home:
-        if home := self._view_of_an_array(position):
+        """Of a gather."""
+        if home := self.buffers.view_of_an_array(position):
             return home
         base = position
         while self.nodes[base].op.is_view and not isinstance(self.nodes[base].op, Reshape):
@@ -376,12 +323,14 @@ class Jobs:
         node = self.nodes[base]
         self._place_sorted(base)
         if isinstance(node.op, Convert):
-            home = self.rounded.get((base, node.dtype)) or self.store(base, node.dtype)
+            stored = self.rounded.get((base, node.dtype)) or self.store(base, node.dtype)
         else:
-            self.require(base)
-        home = self._viewed(position, base, home or self.required[base])
+            stored = self.require(base)
+        home = self.buffers.viewed(position, base, stored)
         assert home
         return home
+
+    # ---- The order of the jobs
 
     def _find_needs(self) -> list[int]:
         needs = [0] * len(self.nodes)
@@ -402,3 +351,24 @@ class Jobs:
                 for argument in node.reads:
                     needs[position] |= needs[argument]
         return needs
+
+    def _let_others_wait_for(self, guess: Job) -> None:
+        """Jobs with the same product must not run before the guess can, or that would be computed twice."""
+
+        def products(job: Job) -> set[int]:
+            behind = pointwise_sources(self.nodes, [] if job.node is None else [job.node])
+            return {position for position in behind if isinstance(self.nodes[position].op, Product)}
+
+        # The guess may read a required node, and then waits for that one's job although its needs do not say so.
+        required = _union(home.jobs for home in self.required.values())
+        earlier, own = self._with_all_before(self.needs(guess) | required), products(guess)
+        for job in self.all:
+            if not job.bit & earlier and not own.isdisjoint(products(job)):
+                job.after |= self.needs(guess)
+
+    def _with_all_before(self, jobs: int) -> int:
+        found, new = 0, jobs
+        while new:
+            found |= new
+            new = _union(self.needs(self.all[number]) for number in numbers_in(new)) & ~found
+        return found

@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from tilemm.fusion import views
-from tilemm.fusion.chain import Ragged
+from tilemm.fusion.chain import Ragged, TileProduct
 from tilemm.fusion.emitter import MAX_INPUTS, Term
 from tilemm.fusion.jobs import Jobs
 from tilemm.fusion.lowering import arguments_of
-from tilemm.fusion.offers import Accumulated, Offer
-from tilemm.fusion.views import Access
+from tilemm.fusion.offers import Offer
+from tilemm.fusion.products import Accumulated
+from tilemm.fusion.views import Access, View
 from tilemm.ir.dtypes import FLOAT32
+from tilemm.ir.shapes import Shape
 
 MAX_PRODUCTS = 2
 MAX_REDUCTIONS = 8  # more would crowd the accumulators out of the registers
@@ -28,12 +30,12 @@ def parts_to_store(offer: Offer, jobs: Jobs) -> set[int]:
     products: dict[Term, frozenset[Accumulated]] = {}
     inputs: dict[Term, frozenset[Term]] = {}
 
-    def gather(term: Term, below: Sequence[Term], own: Sequence[Accumulated] = ()) -> None:
+    def note(term: Term, below: Sequence[Term], own: Sequence[Accumulated] = ()) -> None:
         products[term] = frozenset(own).union(*(products.get(arg, ()) for arg in below))
         inputs[term] = frozenset(() if below or own else [term]).union(*(inputs.get(arg, ()) for arg in below))
 
     def store(term: Term) -> None:
-        gather(term, ())
+        note(term, ())
         if jobs.nodes[term[0]].op.is_view:
             store(*arguments_of(jobs.nodes, jobs.shapes, term))
         else:
@@ -41,55 +43,59 @@ def parts_to_store(offer: Offer, jobs: Jobs) -> set[int]:
 
     for term in offer.terms:
         below = [] if term in stored else arguments_of(jobs.nodes, jobs.shapes, term)
-        gather(term, below, [offer.products[term]] if term in offer.products else [])
+        note(term, below, [offer.products[term]] if term in offer.products else [])
         while len(products[term]) > MAX_PRODUCTS:
             store(max(below, key=lambda arg: len(products.get(arg, ()))))
-            gather(term, below)
+            note(term, below)
         if below and term != offer.terms[-1] and len(inputs[term]) > _MAX_PART_INPUTS:
             store(term)
     return parts
 
 
-def misfits(offer: Offer, jobs: Jobs) -> set[int]:
+def products_to_store(offer: Offer, jobs: Jobs) -> set[int]:
     """The products that one kernel cannot compute for this job. They get fusions of their own."""
     kept: list[Accumulated] = []
-    found = set()
-    for (position, view), product in reversed(offer.products.items()):
-        repeats = views.axes_of(view) != views.axes_of(offer.view)
-        own = -2 if product.product.scatters else 0 if product.product.groups else None
-        if own is not None and view[own] != views.along(view[own].axis or 0, jobs.shapes[position][own]):
-            found.add(position)  # an index or a group's start must count along the kernel's own axis
-        elif repeats or slot_of(kept, product) is None or not can_reduce(offer.axes, kept, len(offer.shape)):
-            found.add(position)
-    return found
+
+    def fits(position: int, view: View, product: Accumulated) -> bool:
+        is_broadcast = views.axes_of(view) != views.axes_of(offer.view)
+        if is_broadcast or not _counts_from_zero(product.product, view, jobs.shapes[position]):
+            return False
+        return slot_of(kept, product) is not None and can_reduce(offer.axes, kept, len(offer.shape))
+
+    return {position for (position, view), one in reversed(offer.products.items()) if not fits(position, view, one)}
+
+
+def _counts_from_zero(product: TileProduct, view: View, shape: Shape) -> bool:
+    """A scatter's indices and the starts of groups count along the kernel's own axis, so that must be seen whole."""
+    if product.scatters:
+        return view[-2].is_whole(shape[-2])
+    return not product.groups or view[0].is_whole(shape[0])
 
 
 def slot_of(products: list[Accumulated], wanted: Accumulated) -> int | None:
     """The product's number among a kernel's, to which it is added if it is new. None if it cannot be."""
-
-    def form(one: Accumulated) -> tuple[object, ...]:
-        product = one.product
-        types = *map(_type_of, (product.a, product.b)), product.precision, one.dtype
-        return product.row_axis, product.column_axis, product.groups, product.pairing, *types
-
-    if (
-        any(one.later or one.product.scatters or _ragged(one) is Ragged.DEPTH for one in (wanted, *products))
-        and products
-    ):
+    if products and any(map(_needs_its_own_kernel, (wanted, *products))):
         return 0 if products == [wanted] else None
     # A split float32 product adds its two small parts in the order of its operands, so that must stay.
-    if (
-        products
-        and form(wanted) != form(products[0])
-        and wanted.product.a.dtype is not FLOAT32
-        and not wanted.product.groups
-    ):
+    can_swap = wanted.product.a.dtype is not FLOAT32 and not wanted.product.groups
+    if products and can_swap and _form_of(wanted) != _form_of(products[0]):
         wanted = wanted._replace(product=wanted.product.swapped())
     if wanted not in products:
-        if len(products) == MAX_PRODUCTS or any(form(wanted) != form(other) for other in products):
+        if len(products) == MAX_PRODUCTS or any(_form_of(wanted) != _form_of(other) for other in products):
             return None
         products.append(wanted)
     return products.index(wanted)
+
+
+def _needs_its_own_kernel(one: Accumulated) -> bool:
+    return bool(one.later) or one.product.scatters or one.ragged is Ragged.DEPTH
+
+
+def _form_of(one: Accumulated) -> tuple[object, ...]:
+    """What the products of one kernel have in common."""
+    product = one.product
+    types = _type_of(product.a), _type_of(product.b), product.precision, one.dtype
+    return product.row_axis, product.column_axis, product.groups, product.pairing, *types
 
 
 def _type_of(operand: Access) -> object:
@@ -98,12 +104,10 @@ def _type_of(operand: Access) -> object:
 
 
 def can_reduce(axes: Collection[int], products: list[Accumulated], fusion_axes: int) -> bool:
-    if products and _ragged(products[0]) is Ragged.ROWS and products[0].product.row_axis in axes:
+    if not products:
+        return len(set(axes) - {fusion_axes - 1}) <= _MAX_REDUCED_BATCH_AXES
+    product, ragged = products[0].product, products[0].ragged
+    if ragged is Ragged.ROWS and product.row_axis in axes:
         return False  # its tiles start on any row, so they have no fixed places for their partials
-    in_tile = (products[0].product.row_axis, products[0].product.column_axis) if products else (fusion_axes - 1,)
-    is_grouped = bool(products) and _ragged(products[0]) is not Ragged.NONE  # the groups take a batch axis
-    return sum(axis not in in_tile for axis in axes) <= (0 if is_grouped else _MAX_REDUCED_BATCH_AXES)
-
-
-def _ragged(one: Accumulated) -> Ragged:
-    return one.product.groups.ragged if one.product.groups else Ragged.NONE
+    batch_axes = set(axes) - {product.row_axis, product.column_axis}
+    return len(batch_axes) <= (_MAX_REDUCED_BATCH_AXES if ragged is Ragged.NONE else 0)  # groups take a batch axis

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 from tilemm.fusion.agenda import Agenda
+from tilemm.fusion.buffers import Home
 from tilemm.fusion.emitter import Emitter
-from tilemm.fusion.jobs import Home, Job, Jobs
+from tilemm.fusion.jobs import Job, Jobs
 from tilemm.fusion.views import Access, View
 from tilemm.ir.dtypes import DType
 from tilemm.ir.primitives import Array, Convert

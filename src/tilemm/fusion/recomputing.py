@@ -54,7 +54,8 @@ def _with_axes_merged(chain: Chain, buffer: int) -> Chain:
     """Axes that one access walks as one become one for all, so that every access stays within each axis."""
     old = chain.temporary(buffer)
     accesses = (access for fusion in chain.fusions for access in fusion.accesses if access.buffer == buffer)
-    if not (axes := next(filter(None, (windows.merged_axes(access, old.shape) for access in accesses)), None)):
+    merged_by_each = (windows.merged_axes(access, old.shape) for access in accesses)
+    if not (axes := next(filter(None, merged_by_each), None)):
         return chain
     if len(axes) == 1 or old.strides[axes[0]] != math.prod(old.shape[axes[1] : axes.stop]) * old.strides[axes[-1]]:
         raise _TooLarge([buffer])

@@ -21,9 +21,10 @@ from tilemm.ir.shapes import Shape
 
 FEWEST_ROWS = 128  # a warp takes each. Fewer go in segments: see rewrites/ranks.py.
 _FEWEST_CHUNKS = 3  # along a row, since the first has no bar
-_COLUMNS_FOR_EACH = 128  # that is kept: then the second chunk has under half of its groups flagged
+_COLUMNS_FOR_EACH = 128  # winner, so that under half of the second chunk's groups are flagged
 _NARROWEST, _WIDEST = 2048, 1 << 17  # a warp lists a chunk's groups in shared memory
 _WHOLE_WORDS = 4 * SIEVE_COLUMNS  # flags are read in fours
+_BATCH_AXES = 2  # of a kernel
 
 
 def chunk_shape(shape: Shape, kept: int, element_bytes: int) -> Shape | None:
@@ -69,10 +70,8 @@ class _Search:
         if sum(chain.temporary(buffer).bytes for buffer in winners if buffer is not None) > squares.CHUNK_BYTES:
             return None
         axes = _corresponding(scoring, selecting)
-        in_tile = {scoring.products[0].row_axis, scoring.products[0].column_axis} if scoring.products else {None}
-        is_one_launch = len(scoring.shape) - len(in_tile - {None}) <= 2 + (not scoring.products)
         is_free = len(windows.free_axes(scoring)) == len(scoring.shape)
-        return _Search(chain, scoring, selecting, axes, chunk) if axes and is_free and is_one_launch else None
+        return _Search(chain, scoring, selecting, axes, chunk) if axes and is_free and _is_one_launch(scoring) else None
 
     def chain(self, loop: Loop, sieves: bool) -> Chain:
         chain, (scores,) = self._chain, self._selecting.reads
@@ -121,6 +120,14 @@ class _Search:
         return access.through((*view, Walk(rank)))._replace(indexed=None)
 
 
+def _is_one_launch(fusion: Fusion) -> bool:
+    """Whatever its strides are, and so even if none of its axes merge."""
+    if not fusion.products:
+        return len(fusion.shape) <= _BATCH_AXES + 1
+    in_tile = {fusion.products[0].row_axis, fusion.products[0].column_axis} - {None}
+    return len(fusion.shape) <= _BATCH_AXES + len(in_tile)
+
+
 def _corresponding(scoring: Fusion, selecting: Fusion) -> list[int | None] | None:
     """None unless the one's axes are just the other's, in some order."""
     axes: list[int | None] = [None] * len(selecting.shape)
@@ -130,7 +137,7 @@ def _corresponding(scoring: Fusion, selecting: Fusion) -> list[int | None] | Non
         if written.axis is None or read.axis is None:
             return None
         size = selecting.shape[read.axis]
-        if written != views.along(written.axis, size) or read != views.along(read.axis, size):
+        if not (written.is_whole(size) and read.is_whole(size)):
             return None
         axes[read.axis] = written.axis
     return axes if math.prod(scoring.shape) == math.prod(selecting.shape) else None
@@ -139,11 +146,12 @@ def _corresponding(scoring: Fusion, selecting: Fusion) -> list[int | None] | Non
 def _sieving(formula: Formula, selection: Selection, bar_number: int) -> Formula:
     """A NaN on either side passes, and the selection then judges it."""
     steps, ((score, dtype),) = list(formula.steps), formula.outputs
-    keeps_order = dtype.kind is Kind.FLOAT and steps[score].dtype.compute is dtype.compute
-    if not keeps_order:  # the store's conversion, that is
+    store_keeps_order = dtype.kind is Kind.FLOAT and steps[score].dtype.compute is dtype.compute
+    if not store_keeps_order:
         steps.append(Step("convert", (score,), dtype))
         score = len(steps) - 1
-    loses = ("less" if selection.descends else "greater") + ("" if selection.last_wins else "_equal")
+    worse = "less" if selection.descends else "greater"
+    loses = worse if selection.last_wins else f"{worse}_equal"  # a tie goes to the earlier column, unless the last wins
     bar = len(steps)
     steps += (
         Step("input", (), dtype.compute, bar_number),

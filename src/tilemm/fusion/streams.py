@@ -35,8 +35,8 @@ def find_middles(jobs: Jobs, results: int) -> dict[Job, int]:
         products = [at for at in pointwise_sources(nodes, [operand]) if isinstance(nodes[at].op, Matmul)]
         if len(products) == 1 and jobs.depth(products[0])[0] <= WIDEST:
             assert home.access.buffer is not None
-            if home.access.buffer >= jobs.arrays + results:
-                found[jobs.all[home.jobs.bit_length() - 1]] = home.access.buffer
+            if home.access.buffer >= jobs.buffers.arrays + results:
+                found[jobs.last_writer(home)] = home.access.buffer
     return found
 
 
@@ -45,19 +45,24 @@ def with_streams(chain: Chain, is_split: Callable[[int, int, int], bool]) -> Cha
 
     Those cannot know a row's largest score, so a softmax then has its reductions from an earlier launch.
     """
+    if not chain.squares:
+        return chain
     fusions, spared = list(chain.fusions), set[int | None]()
-    for number, reader in enumerate(chain.fusions if chain.squares else ()):
+    for number, reader in enumerate(chain.fusions):
         if len(reader.products) == 1 and not reader.only_if:
             for product in (reader.products[0], reader.products[0].swapped()):
                 if found := _streaming(chain, replace(reader, products=(product,)), is_split):
-                    fusions[number] = found[0]
-                    spared |= found[1]
+                    fusions[number], unread = found
+                    spared |= unread
                     break
-    if not spared:
-        return chain
+    return _without_unread(replace(chain, fusions=tuple(fusions)), spared) if spared else chain
+
+
+def _without_unread(chain: Chain, buffers: set[int | None]) -> Chain:
+    """Drops the work for those of these temporaries that nothing reads."""
     read, kept = set[int | None](), []
-    spared -= set(range(chain.arrays + len(chain.results)))
-    for fusion in reversed(fusions):
+    spared = buffers - set(range(chain.arrays + len(chain.results)))
+    for fusion in reversed(chain.fusions):
         if needed := with_outputs(fusion, lambda output: output.buffer in read or output.buffer not in spared):
             kept.append(needed)
             read.update(access.buffer for access in needed.reads)

@@ -38,6 +38,10 @@ class Walk(NamedTuple):
         """The fusion's, along which it takes its smallest steps."""
         return min(self.runs, key=lambda run: abs(run.step)).axis if self.runs else None
 
+    def is_whole(self, size: int) -> bool:
+        """Whether it takes all of an axis of this size, in order, along one axis of the fusion."""
+        return self == along(self.axis or 0, size)
+
 
 FIXED = Walk()
 View = tuple[Walk, ...]  # one for each axis of a value
@@ -86,7 +90,8 @@ class Access(NamedTuple):
         for walk, stride in zip(self.view, strides, strict=True):
             for run in walk.runs:
                 steps[run.axis] += run.step * stride
-        for others, axes in [] if 0 in shape else axis_groups(new, shape):
+        groups = [] if 0 in shape else axis_groups(new, shape)
+        for others, axes in groups:
             if any(steps[outer] != steps[inner] * shape[inner] for outer, inner in itertools.pairwise(axes)):
                 return None
             view[axes[-1]] = _flat(identity(new), new, others)

@@ -49,7 +49,7 @@ def _can_join(first: Fusion, second: Fusion) -> bool:
 
 def _shares_memory(fusion: Fusion, chain: Chain) -> bool:
     """Two launches could read a buffer and then write it. See borrowing.py."""
-    hosts = {lodging.temporary: lodging.result for lodging in chain.lodgings}
+    hosts = {alias.temporary: alias.result for alias in chain.aliases}
 
     def memory(accesses: Sequence[Access]) -> list[int]:
         return [hosts.get(access.buffer, access.buffer) for access in accesses if access.buffer is not None]
@@ -95,9 +95,10 @@ class _Joining:
 
     def _number_of(self, step: Step, maths: Maths) -> int:
         if step.op in ("input", "gather"):
-            if (access := maths.inputs[int(step.detail)]) not in self.outputs:
+            access = maths.inputs[int(step.detail)]
+            if (stored := self.outputs.get(access)) is None:
                 step = step._replace(detail=self.inputs.setdefault(access, len(self.inputs)))
-            elif self.steps[(stored := self.outputs[access]).step].dtype is stored.dtype is stored.dtype.compute:
+            elif self.steps[stored.step].dtype is stored.dtype is stored.dtype.compute:  # the store would not round
                 return stored.step
             else:
                 step = Step("convert", (stored.step,), stored.dtype)

@@ -41,7 +41,7 @@ def fold(chain: Chain, layouts: Sequence[Layout]) -> Iterator[tuple[Problem, int
         buffer = chain.temporaries[temporary - len(layouts)]
         return Layout(buffer.shape, buffer.strides, buffer.dtype)
 
-    for temporary, result, start in chain.lodgings:
+    for temporary, result, start in chain.aliases:
         places[temporary] = Place(result, start // layout_of(temporary).dtype.size, layout_of(temporary))
     used = [[access.buffer for access in fusion.accesses if access.buffer is not None] for fusion in chain.fusions]
     last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}

@@ -10,7 +10,7 @@ from tilemm.fusion.borrowing import with_borrowed_results
 from tilemm.fusion.chain import Chain
 from tilemm.fusion.cutting import cut
 from tilemm.fusion.rewrites import rewritten_for
-from tilemm.fusion.rewrites.complexes import Stored, has_complex_values, in_real_arithmetic
+from tilemm.fusion.rewrites.complexes import Strided, has_complex_values, in_real_arithmetic
 from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import Numbers
@@ -29,8 +29,12 @@ def as_reals(layout: Layout) -> Layout:
 
 def batch_sizes(shapes: Sequence[Shape], batches: Sequence[Sequence[bool]]) -> list[int]:
     """The leading axes of every result."""
-    owners = (has_axis.index(True) for has_axis in batches)
-    return [shapes[n][sum(outer[n] for outer in batches[level + 1 :])] for level, n in enumerate(owners)][::-1]
+    sizes = []
+    for level, has_axis in enumerate(batches):
+        array = has_axis.index(True)
+        outer_axes = sum(outer[array] for outer in batches[level + 1 :])
+        sizes.append(shapes[array][outer_axes])
+    return sizes[::-1]
 
 
 class Lowered(NamedTuple):
@@ -46,8 +50,8 @@ class Lowered(NamedTuple):
         """Results beyond the `outs` are newly allocated."""
         if not has_complex_values(program):
             return Lowered._of_reals(program, arrays, outs, batch_invariant)
-        stored = [Stored(x.shape, x.strides, x.conjugated) for x in (*arrays, *outs)]
-        real = in_real_arithmetic(program, stored[: len(arrays)], stored[len(arrays) :], batch_invariant)
+        strided = [Strided(x.shape, x.strides, x.conjugated) for x in (*arrays, *outs)]
+        real = in_real_arithmetic(program, strided[: len(arrays)], strided[len(arrays) :], batch_invariant)
         lowered = Lowered._of_reals(real, [*map(as_reals, arrays)], [*map(as_reals, outs)], batch_invariant)
         declared = [*arrays, *outs]
         for result, layout in zip(program.results[len(outs) :], lowered.layouts[len(declared) :], strict=True):

@@ -36,32 +36,33 @@ class Wish(IntEnum):
     PARTS = 2
 
 
-def complex_product(op: Product, a: Complex, b: Complex, wish: Wish, any_sizes: bool) -> Complex:
-    """With `any_sizes` the order of summing must not depend on them."""
+def complex_product(op: Product, a: Complex, b: Complex, wish: Wish, batch_invariant: bool) -> Complex:
+    """Under `batch_invariant` the order of summing must not depend on the sizes."""
     real_op = Matmul(op.precision, op.recomputed)
     if isinstance(op, Gram):
         a, b = (x.reshaped((math.prod(x.sizes[:-1]), x.sizes[-1])) for x in (a, b))
         a = a.mT
     left, right = a.with_new_axis(0) if a.ndim == 1 else a, b.with_new_axis(1) if b.ndim == 1 else b
-    product = _of_matrices(real_op, left, right, wish, any_sizes)
+    product = _of_matrices(real_op, left, right, wish, batch_invariant)
     product = product.without_axis(-2) if a.ndim == 1 else product
     return product.without_axis(-1) if b.ndim == 1 else product
 
 
-def _of_matrices(op: Matmul, a: Complex, b: Complex, wish: Wish, any_sizes: bool) -> Complex:
+def _of_matrices(op: Matmul, a: Complex, b: Complex, wish: Wish, batch_invariant: bool) -> Complex:
     may_interleave = wish is not Wish.PARTS
     if a.parts.is_real or b.parts.is_real:
         return _with_a_real_operand(op, a, b, may_interleave)
-    if not any_sizes and (sign := _symmetry(a, b)):
+    if not batch_invariant and (sign := _symmetry(a, b)):
         return _by_expanding((Symmetric(op.precision, op.recomputed, own) for own in (1, sign)), a, b, False)
-    if not any_sizes:
+    if not batch_invariant:
         usual = _copying(a, -1) + _EXPANSION_PASSES * math.prod(b.sizes)
         mirrored = _copying(b, -2) + _EXPANSION_PASSES * math.prod(a.sizes)
         results = max(math.prod(x.sizes[:-2]) for x in (a, b)) * a.sizes[-2] * b.sizes[-1]
         apart = _copying(a, -2) + _copying(b, -1) + _EXPANSION_PASSES * results
         if _WORTHWHILE * apart < min(usual, mirrored):
             return _as_four_products(op, a, b)
-        if mirrored < _WORTHWHILE * usual if wish is Wish.INTERLEAVED_COLUMNS else _WORTHWHILE * mirrored < usual:
+        wants_mirrored = wish is Wish.INTERLEAVED_COLUMNS
+        if (mirrored < _WORTHWHILE * usual) if wants_mirrored else (_WORTHWHILE * mirrored < usual):
             return _by_expanding((op, op), b.mT, a.mT, may_interleave).mT
     return _by_expanding((op, op), a, b, may_interleave)
 
@@ -109,7 +110,7 @@ def _interleaved(x: Complex, axis: int) -> tuple[Any, bool]:
     if x.is_interleaved_along(axis):
         return x.interleaved, x.is_conjugated
     if x.axis == x.ndim - 2:
-        return _interleaved(x.mT, -3 - axis)[0].mT, False
+        return _interleaved(x.mT, -2 if axis == -1 else -1)[0].mT, False
     places = [(EVEN,), (ODD,)] if axis == -1 else [(EVEN, WHOLE), (ODD, WHOLE)]
     return stored(doubled(x.sizes, x.ndim + axis), dict(zip(places, x.together(), strict=True))), False
 

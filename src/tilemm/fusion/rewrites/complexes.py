@@ -32,7 +32,7 @@ _ON_EACH_PART = (
 )
 
 
-class Stored(NamedTuple):
+class Strided(NamedTuple):
     """How one of a call's arrays or results lies in memory."""
 
     shape: Shape
@@ -44,11 +44,13 @@ def has_complex_values(program: Program) -> bool:
     return any(node.dtype.kind is Kind.COMPLEX for node in program.nodes)
 
 
-def in_real_arithmetic(program: Program, arrays: Sequence[Stored], outs: Sequence[Stored], any_sizes: bool) -> Program:
-    """For these layouts alone. With `any_sizes`, the order of summing does not depend on them."""
+def in_real_arithmetic(
+    program: Program, arrays: Sequence[Strided], outs: Sequence[Strided], batch_invariant: bool
+) -> Program:
+    """For these layouts alone. Under `batch_invariant` the order of summing does not depend on the sizes."""
     wishes: dict[int, Wish] = defaultdict(lambda: Wish.INTERLEAVED_ROWS)
     while True:
-        rewrite = _Rewrite(program, arrays, wishes, any_sizes)
+        rewrite = _Rewrite(program, arrays, wishes, batch_invariant)
         found = rewrite.finish(outs)
         if not (unmet := rewrite.unmet_wishes(found)):
             return found
@@ -56,8 +58,10 @@ def in_real_arithmetic(program: Program, arrays: Sequence[Stored], outs: Sequenc
 
 
 class _Rewrite:
-    def __init__(self, program: Program, arrays: Sequence[Stored], wishes: Mapping[int, Wish], any_sizes: bool) -> None:
-        self._program, self._wishes, self._any_sizes = program, wishes, any_sizes
+    def __init__(
+        self, program: Program, arrays: Sequence[Strided], wishes: Mapping[int, Wish], batch_invariant: bool
+    ) -> None:
+        self._program, self._wishes, self._batch_invariant = program, wishes, batch_invariant
         self._shapes = infer_shapes(program, [array.shape for array in arrays])
         self._fixed = Numbers.of(program, self._shapes).fixed
         self._scope = Scope()
@@ -66,7 +70,7 @@ class _Rewrite:
         for position, node in enumerate(program.nodes):
             self._values.append(self._rewritten(position, node))
 
-    def finish(self, outs: Sequence[Stored]) -> Program:
+    def finish(self, outs: Sequence[Strided]) -> Program:
         results = [
             self._result(self._values[result], outs[number] if number < len(outs) else None).node
             for number, result in enumerate(self._program.results)
@@ -92,7 +96,7 @@ class _Rewrite:
 
     # ---- The call's arrays and results
 
-    def _array(self, node: Node, array: Stored) -> Any:
+    def _array(self, node: Node, array: Strided) -> Any:
         scope, is_complex = self._scope, node.dtype.kind is Kind.COMPLEX
         value = scope.wrap(scope.array(node.name, node.dtype.real, (*array.shape, 2) if is_complex else array.shape))
         if not is_complex:
@@ -103,7 +107,7 @@ class _Rewrite:
             found = Complex(found.parts, axis, value.derived(Transpose(order)).reshaped(doubled(array.shape, axis)))
         return found.conjugate() if array.conjugated else found
 
-    def _result(self, value: Any, out: Stored | None) -> Any:
+    def _result(self, value: Any, out: Strided | None) -> Any:
         if not isinstance(value, Complex):
             return value
         value = value.conjugate() if out and out.conjugated else value
@@ -142,7 +146,7 @@ class _Rewrite:
             return _summed(x, op.axes)
         if isinstance(op, primitives.Matmul | primitives.Gram):
             y = self._as_complex(args[1], node.dtype)
-            return complex_product(op, x, y, self._wishes[position], self._any_sizes)
+            return complex_product(op, x, y, self._wishes[position], self._batch_invariant)
         if isinstance(op, primitives.GroupedMatmul | primitives.GroupedGram):
             return self._in_groups(node, x, self._as_complex(args[1], node.dtype), args[2])
         raise DTypeError(f"{node.place}: {op} does not take complex values. Apply it to their .real and .imag.")
@@ -238,9 +242,11 @@ class _Rewrite:
         return int(exponent.real) if is_whole else 0
 
 
-def _dense_axis(array: Stored) -> int | None:
+def _dense_axis(array: Strided) -> int | None:
     axes = [axis for axis, size in enumerate(array.shape) if size > 1 and array.strides[axis] == 1]
-    return axes[-1] if axes else len(array.shape) - 1 if array.shape[-1:] == (1,) else None
+    if axes:
+        return axes[-1]
+    return len(array.shape) - 1 if array.shape[-1:] == (1,) else None
 
 
 def _summed(x: Complex, axes: tuple[int, ...]) -> Complex:
@@ -261,10 +267,13 @@ def _pointwise_result(name: str, operands: Sequence[Any], parts: Parts) -> Compl
     linear = (int(operands[0].parts.is_real),) if name == "multiply" else _LINEAR_IN.get(name, ())
 
     def form(number: int, x: Any) -> Any:
+        """What stands for it beside the interleaved operands, if anything can."""
         if number in linear:
             is_alike = x.sizes[from_end:][:1] == shape[from_end:][:1] and x.is_conjugated == model.is_conjugated
             return x.interleaved if x.ndim >= -from_end and is_alike and x.is_interleaved_along(from_end) else None
-        real = x if not isinstance(x, Complex) else x.parts.real if x.parts.is_real else None
+        if isinstance(x, Complex) and not x.parts.is_real:
+            return None
+        real = x.parts.real if isinstance(x, Complex) else x
         sizes = getattr(real, "sizes", ())
         return real if len(sizes) < -from_end or sizes[from_end] == 1 else None
 

@@ -11,21 +11,21 @@ from dataclasses import replace
 from typing import Any
 
 from tilemm.fusion.codings import is_block_scaled
-from tilemm.fusion.rewrites.sized import Uses, args_of, node_of, remade
+from tilemm.fusion.rewrites.sized import Uses, args_of, is_chunked, node_of, remade
 from tilemm.ir.dtypes import FLOAT32, INT32
-from tilemm.ir.graph import without_views
-from tilemm.ir.primitives import Convert, GroupedMatmul, Matmul, Scatter, Take
+from tilemm.ir.primitives import GroupedMatmul, Matmul, Scatter, Take
 from tilemm.ir.primitives.quantized import Coded
 from tilemm.ir.quantized import InParts, in_parts
 
-_STEP, _DEEPEST_K_BLOCK = 16, 256
+_STEP = 16  # the k of one instruction of the tensor cores
+_DEEPEST_K_BLOCK = 256
 
 
 def decode_in_products(value: Any, uses: Uses) -> Any:
-    args, nodes = args_of(value), value.scope.nodes
+    args = args_of(value)
     if not isinstance(node_of(value).op, Matmul | GroupedMatmul) or args[0].type_.size != 2 or 0 in value.sizes:
         return None
-    if any(nodes[without_views(nodes, arg.node)].op == Convert(chunked=True) for arg in args):
+    if any(map(is_chunked, args)):
         return None  # a chunk could start anywhere along K
     found = {side: parts for side in (0, 1) if (parts := _decodable(args[side], side))}
     if len(found) == 2 and all(is_block_scaled(parts.op) for parts in found.values()):
@@ -34,7 +34,7 @@ def decode_in_products(value: Any, uses: Uses) -> Any:
             wide = scales if scales.type_ is FLOAT32 else scales.converted(FLOAT32)
             args[side] = _coded(parts._replace(parts=parts.parts | {"scales": wide}), args[side])
         return remade(value, *args)
-    if isinstance(node_of(value).op, GroupedMatmul):
+    if isinstance(node_of(value).op, GroupedMatmul):  # only its matrices, which are B
         found = {side: parts for side, parts in found.items() if side and not parts.op.has_places}
     if not found:
         return None

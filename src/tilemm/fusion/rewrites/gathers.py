@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tilemm.fusion.rewrites.sized import Uses, args_of, node_of, remade
+from tilemm.fusion.rewrites.sized import Uses, args_of, beneath_views, node_of, remade
 from tilemm.ir.dtypes import BOOL, INT32, INT64, Kind
-from tilemm.ir.graph import pointwise_sources, without_views
+from tilemm.ir.graph import pointwise_sources
 from tilemm.ir.host_numbers import Numbers
 from tilemm.ir.primitives import (
     Array,
@@ -75,8 +75,7 @@ def is_at(index: Any, table: Any, axis: int) -> Any:
 
 
 def _is_product(value: ArrayValue) -> bool:
-    nodes = value.scope.nodes
-    return isinstance(nodes[without_views(nodes, value.node)].op, Product)
+    return isinstance(beneath_views(value).op, Product)
 
 
 def _pushed(gather: Any) -> Any:
@@ -93,28 +92,27 @@ def _pushed(gather: Any) -> Any:
 
 def _is_clamped(index: ArrayValue, table: ArrayValue, axis: int) -> bool:
     """As an earlier push has left it."""
-    scope = index.scope
-    node = scope.nodes[without_views(scope.nodes, index.node)]
-    if (
-        node.op != Pointwise("clamp")
-        or scope.nodes[node.args[1]].op != Literal("0")
-        or not scope.nodes[node.args[2]].dtype.is_number
-    ):
+    scope, node = index.scope, beneath_views(index)
+    if node.op != Pointwise("clamp"):
         return False
-    return Numbers(scope.nodes, scope.shapes, node.args[2:]).fixed.get(node.args[2]) == table.sizes[axis] - 1
+    _, low, high = node.args
+    if scope.nodes[low].op != Literal("0") or not scope.nodes[high].dtype.is_number:
+        return False
+    return Numbers(scope.nodes, scope.shapes, (high,)).fixed.get(high) == table.sizes[axis] - 1
 
 
 def taken(table: Any, index: Any, axis: int) -> Any:
     """For an int64 index that is in range, and not negative. The result may be broadcast along any axis."""
-    scope, behind, made = table.scope, table.ndim - axis, dict[int, Any]()
+    scope, from_end, made = table.scope, table.ndim - axis, dict[int, Any]()
 
     def varies(position: int) -> bool:
-        return bool(len(scope.shapes[position]) >= behind and scope.shapes[position][-behind] > 1)
+        return bool(len(scope.shapes[position]) >= from_end and scope.shapes[position][-from_end] > 1)
 
     wanted, waiting = {table.node}, [table.node]
     while waiting:
         if varies(position := waiting.pop()) and isinstance(scope.nodes[position].op, _PASSES_ON):
-            waiting += (new := set(scope.nodes[position].reads) - wanted)
+            new = set(scope.nodes[position].reads) - wanted
+            waiting += new
             wanted |= new
     for position in sorted(wanted):
         value, node = scope.wrap(position), scope.nodes[position]

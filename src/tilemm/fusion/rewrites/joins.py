@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tilemm.fusion.rewrites.sized import Uses, args_of, follows_a_product, node_of, remade
+from tilemm.fusion.rewrites.sized import Uses, along, args_of, follows_a_product, node_of, place_along, remade
 from tilemm.ir.primitives import Assemble, Broadcast, Convert, Index, Pointwise, Reshape, Transpose
 from tilemm.ir.subscripts import WHOLE, Subscripts, axis_groups, selected
 from tilemm.ir.values import ArrayValue
@@ -39,7 +39,7 @@ def sink_joins(value: Any, uses: Uses) -> Any:
 
 
 def _subscripts(ndim: int, axis: int, place: range) -> Subscripts:
-    return tuple((place.start, place.stop, place.step) if own == axis else WHOLE for own in range(ndim))
+    return place_along(ndim, axis, (place.start, place.stop, place.step))
 
 
 def _join_of(value: Any) -> _Join | None:
@@ -53,9 +53,7 @@ def _join_of(value: Any) -> _Join | None:
     for place, piece in zip(op.places, args_of(value)[1:], strict=True):
         entry, size = place[axis], value.sizes[axis]
         places.append(selected(entry, size) if isinstance(entry, tuple) else range(size)[entry:][:1])
-        pieces.append(
-            (piece if isinstance(entry, tuple) else piece[(slice(None),) * axis + (None,)]).retyped(value.type_)
-        )
+        pieces.append((piece if isinstance(entry, tuple) else along(piece, axis, None)).retyped(value.type_))
     covers = sum(map(len, places)) == value.sizes[axis] and all(place and place.step > 0 for place in places)
     return _Join(axis, places, pieces) if covers else None
 
@@ -66,25 +64,19 @@ def _past_maths(value: Any, args: list[Any], uses: Uses) -> Any:
     if not joins:
         return None
     join = next(iter(joins.values()))
-    joins = {node: other for node, other in joins.items() if other[:2] == join[:2]}
-    behind, are_halves = (
-        value.ndim - join.axis,
-        [2 * len(place) for place in join.places] == [value.sizes[join.axis]] * 2,
-    )
-    cut = {
-        arg.node
-        for arg in args
-        if isinstance(arg, ArrayValue) and arg.sizes[-behind:][:1] > (1,) and arg.ndim >= behind
-    }
+    joins = {node: other for node, other in joins.items() if (other.axis, other.places) == (join.axis, join.places)}
+    from_end = value.ndim - join.axis
+    are_halves = [2 * len(place) for place in join.places] == [value.sizes[join.axis]] * 2
+    cut = {x.node for x in args if isinstance(x, ArrayValue) and x.ndim >= from_end and x.sizes[-from_end] > 1}
     if not are_halves and any(follows_a_product(arg) for arg in args if arg.node in cut - joins.keys()):
         return None
 
     def part(arg: Any, place: range) -> Any:
         if arg.node in joins:
             return joins[arg.node].pieces[join.places.index(place)]
-        return arg.derived(Index(_subscripts(arg.ndim, arg.ndim - behind, place))) if arg.node in cut else arg
+        return arg.derived(Index(_subscripts(arg.ndim, arg.ndim - from_end, place))) if arg.node in cut else arg
 
-    copies = 2 if isinstance(node_of(value).op, Broadcast) else 1
+    copies = 2 if isinstance(node_of(value).op, Broadcast) else 1  # a piece of one lends its own shape
     return join.like(value, lambda _, place: remade(value, *(part(arg, place) for arg in args * copies)))
 
 

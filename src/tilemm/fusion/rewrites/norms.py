@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from tilemm.fusion.rewrites.gathers import keeps_rows
 from tilemm.fusion.rewrites.rewriting import constant_of
-from tilemm.fusion.rewrites.sized import Uses, args_of, bare, keeps_values, node_of, remade
+from tilemm.fusion.rewrites.sized import Uses, args_of, bare, is_rounded, keeps_values, node_of, remade
 from tilemm.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, DType
 from tilemm.ir.graph import pointwise_sources
-from tilemm.ir.primitives import Array, Convert, Matmul, Pointwise, Reduce, Transpose
+from tilemm.ir.primitives import Convert, Matmul, Pointwise, Reduce, Transpose
 from tilemm.ir.values import ArrayValue
 
 _MULTIPLY, _DIVIDE = Pointwise("multiply"), Pointwise("divide")
@@ -43,13 +43,7 @@ def move_row_scales(value: Any, uses: Uses) -> Any:
 def _movable(operand: Any, axis: int, uses: Uses) -> _Scaled | None:
     dtype = operand.type_
     scaled = _scaled(operand, axis, dtype, uses, _DEEPEST) if dtype in (FLOAT16, BFLOAT16, FLOAT32, FLOAT64) else None
-    if not scaled:
-        return None
-    core = scaled.rest
-    while node_of(core).op.is_view:
-        core = args_of(core)[0]
-    is_stored = isinstance(node_of(core).op, Array | Convert)
-    return scaled if dtype is not FLOAT16 or is_stored else None
+    return scaled if scaled and (dtype is not FLOAT16 or is_rounded(scaled.rest)) else None
 
 
 def _scaled(value: Any, axis: int, dtype: DType, uses: Uses, depth: int) -> _Scaled | None:
@@ -66,7 +60,9 @@ def _scaled(value: Any, axis: int, dtype: DType, uses: Uses, depth: int) -> _Sca
         return inner and inner._replace(
             rest=inner.rest.reshaped(value.shape), scale=inner.scale.reshaped((*value.shape[:-1], 1))
         )
-    for x, other in [args, args[::-1]] if op == _MULTIPLY else [args] if op == _DIVIDE else []:
+    if op not in (_MULTIPLY, _DIVIDE):
+        return None
+    for x, other in (args, args[::-1]) if op == _MULTIPLY else (args,):
         if not isinstance(x, ArrayValue) or x.sizes != value.sizes:
             continue
         if _is_statistic(other, x, axis):

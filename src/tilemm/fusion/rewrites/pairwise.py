@@ -13,11 +13,10 @@ from tilemm.fusion import views
 from tilemm.fusion.emitter import Emitter, Scalars
 from tilemm.fusion.formula import Formula, Output, Step
 from tilemm.fusion.lowering import emit_terms, expand
-from tilemm.fusion.pairings import Pairing, Pairwise
-from tilemm.fusion.rewrites.sized import Uses, args_of, node_of
-from tilemm.ir.dtypes import DType
-from tilemm.ir.graph import without_views
-from tilemm.ir.primitives import Array, Broadcast, Convert, Pointwise, Reduce, Transpose
+from tilemm.fusion.pairings import MERGES, Pairing, Pairwise
+from tilemm.fusion.rewrites.sized import Uses, args_of, is_rounded, node_of
+from tilemm.ir.dtypes import FLOAT32, DType
+from tilemm.ir.primitives import Broadcast, Convert, Pointwise, Reduce, Transpose
 
 FEWEST_ROWS = 32  # and columns
 _MOST_STEPS = 16  # the kernel repeats them for each accumulator and each k of a block
@@ -25,11 +24,11 @@ _MOST_STEPS = 16  # the kernel repeats them for each accumulator and each k of a
 
 def pair_in_tiles(most: int, value: Any, uses: Uses) -> Any:
     op = node_of(value).op
-    if not isinstance(op, Reduce) or op.kind not in ("sum", "max", "min") or len(op.axes) != 1:
+    if not isinstance(op, Reduce) or op.kind not in MERGES or len(op.axes) != 1:
         return None
     terms, (summed,) = args_of(value)[0], op.axes
     shape, dtype = terms.sizes, value.type_
-    if math.prod(shape) <= most or shape[summed] < 2 or terms.type_.compute is not dtype or dtype.size < 4:
+    if math.prod(shape) <= most or shape[summed] < 2 or terms.type_.compute is not dtype or dtype.size < FLOAT32.size:
         return None
     leaves = _leaves(terms)
     if len(leaves) != 2 or any(leaf.type_.compute is not dtype for leaf in leaves):
@@ -81,6 +80,4 @@ def _formula(terms: Any, leaves: list[Any], dtype: DType) -> Formula | None:
 
 def _unrounded(operand: Any) -> Any:
     """An operand is stored in its own type, and a computed one was not rounded to that."""
-    nodes = operand.scope.nodes
-    is_stored = isinstance(nodes[without_views(nodes, operand.node)].op, Array | Convert)
-    return operand if is_stored else operand.retyped(operand.type_.compute)
+    return operand if is_rounded(operand) else operand.retyped(operand.type_.compute)

@@ -10,15 +10,12 @@ import math
 from typing import Any
 
 from tilemm.fusion import chunks
-from tilemm.fusion.rewrites.sized import Uses, args_of, node_of, remade
+from tilemm.fusion.rewrites.sized import Uses, args_of, is_chunked, node_of, remade
 from tilemm.ir.codes import Code, Integer
 from tilemm.ir.dtypes import ARRAY_TYPES, FLOAT32, INT32, UINT8
-from tilemm.ir.graph import without_views
 from tilemm.ir.primitives import Convert, Index, Matmul, Take, Transpose
 from tilemm.ir.primitives.quantized import Dequantize
 from tilemm.ir.quantized import in_parts
-
-_CHUNKED = Convert(chunked=True)
 
 
 def select_parts(value: Any, uses: Uses) -> Any:
@@ -29,15 +26,14 @@ def select_parts(value: Any, uses: Uses) -> Any:
 
 def expand_in_chunks(value: Any, uses: Uses) -> Any:
     """Chunks serve one operand of a product. They cost it its fused epilogue, so a small operand is left whole."""
-    args, nodes = args_of(value), value.scope.nodes
+    args = args_of(value)
     if not isinstance(node_of(value).op, Matmul) or args[0].node == args[1].node:
         return None
-    if any(nodes[without_views(nodes, arg.node)].op == _CHUNKED for arg in args):
+    if any(map(is_chunked, args)):
         return None
+    smallest_chunk = min(chunks.SMALLEST_BYTES, chunks.LARGEST_BYTES)
     for side in sorted((0, 1), key=lambda side: -math.prod(args[side].sizes)):
-        is_large = math.prod(args[side].sizes) * args[side].type_.size > min(
-            chunks.SMALLEST_BYTES, chunks.LARGEST_BYTES
-        )
+        is_large = math.prod(args[side].sizes) * args[side].type_.size > smallest_chunk
         if is_large and (chunked := _chunked(args[side], uses)) is not None:
             return remade(value, *(chunked if number == side else arg for number, arg in enumerate(args)))
     return None
@@ -50,7 +46,7 @@ def _chunked(operand: Any, uses: Uses) -> Any:
     if isinstance(op, Transpose):
         inner = _chunked(args_of(operand)[0], uses)
         return None if inner is None else inner.derived(op)
-    return operand.sibling(_CHUNKED, _elements(operand, op)) if isinstance(op, Dequantize) else None
+    return operand.sibling(Convert(chunked=True), _elements(operand, op)) if isinstance(op, Dequantize) else None
 
 
 def expand_whole(value: Any, uses: Uses) -> Any:
@@ -73,7 +69,8 @@ def _elements(value: Any, op: Dequantize) -> Any:
 
     codes = parts["codes"]
     if code.per_byte == 2:
-        codes = _taken(codes, k >> 1, columns) >> ((k & 1) * 4).converted(UINT8) & 15
+        both = _taken(codes, k >> 1, columns)  # the even k has the low bits
+        codes = (both >> ((k & 1) * code.bits).converted(UINT8)) & (2**code.bits - 1)
     elif op.has_places:
         codes = _taken(codes, k, columns)
     values = _decoded(code, codes)

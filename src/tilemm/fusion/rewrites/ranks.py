@@ -9,8 +9,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from tilemm.fusion.rewrites.sized import Uses, args_of, node_of
+from tilemm.fusion.rewrites.sized import Uses, along, args_of, node_of, place_along
 from tilemm.fusion.searches import chunk_shape
+from tilemm.fusion.sorts import part_of_top_k
 from tilemm.ir.graph import pointwise_sources, without_views
 from tilemm.ir.primitives import Assemble, Index, Matmul, Product, Take, Top
 from tilemm.ir.primitives.quantized import Dequantize
@@ -26,7 +27,7 @@ def narrow_sorts(value: Any, uses: Uses) -> Any:
     index = node_of(value).op
     if not isinstance(index, Index) or not isinstance(top := node_of(order := args_of(value)[0]).op, Top):
         return None
-    x, part = args_of(order)[0], 2 - len(args_of(order))
+    x, part = args_of(order)[0], part_of_top_k(node_of(order))
     if top.count is not None or (x.sizes[top.axis] <= LONGEST_SORT and not uses.only_one(order)):
         return None
     place = [number for number, entry in enumerate(index.subscripts) if entry is not None][top.axis]
@@ -38,7 +39,7 @@ def narrow_sorts(value: Any, uses: Uses) -> Any:
         return None
     if count > 0:
         return replace(top, count=count).of(x)[part].derived(index)
-    return _along(replace(top.backwards, count=-count).of(x)[part], top.axis, slice(*_REVERSED)).derived(index)
+    return along(replace(top.backwards, count=-count).of(x)[part], top.axis, slice(*_REVERSED)).derived(index)
 
 
 def _reach(entry: Any) -> int:
@@ -58,7 +59,8 @@ def select_in_segments(value: Any, uses: Uses) -> Any:
     if not isinstance(top, Top) or not top.count or top.count > MOST_SELECTED or 0 in value.sizes:
         return None
     x, axis, count = args_of(value)[0], top.axis, top.count
-    length = max(SHORTEST_SEGMENT, _SEGMENT_FOR_EACH << (count - 1).bit_length())
+    power_of_two = 1 << (count - 1).bit_length()
+    length = max(SHORTEST_SEGMENT, _SEGMENT_FOR_EACH * power_of_two)
     segments, left = divmod(x.sizes[axis], length)
     if segments < 2 or top.last_wins or _suits_a_search(x, top):
         return None
@@ -66,13 +68,13 @@ def select_in_segments(value: Any, uses: Uses) -> Any:
     def resized(*sizes: int) -> tuple[int, ...]:
         return *x.sizes[:axis], *sizes, *x.sizes[axis + 1 :]
 
-    split = _along(x, axis, slice(segments * length)).reshaped(resized(segments, length))
+    split = along(x, axis, slice(segments * length)).reshaped(resized(segments, length))
     best = [part.reshaped(resized(segments * count)) for part in replace(top, axis=axis + 1).of(split)]
     if left:
-        last = top.of(_along(x, axis, slice(segments * length, None)))
+        last = top.of(along(x, axis, slice(segments * length, None)))
         best = [_joined(*parts, axis) for parts in zip(best, last, strict=True)]
     values, places = top.of(best[0])  # equal values are still in the order of their indices
-    if len(args_of(value)) > 1:
+    if part_of_top_k(node_of(value)) == 0:
         return values
     return best[1].sibling(Take(axis), best[1], places) + places // count * length
 
@@ -89,13 +91,9 @@ def _suits_a_search(x: Any, top: Top) -> bool:
     return bool(products and is_plain and chunk)
 
 
-def _along(x: Any, axis: int, entry: slice) -> Any:
-    return x[(*[slice(None)] * axis, entry)]
-
-
 def _joined(first: Any, second: Any, axis: int) -> Any:
     sizes, middle = list(first.sizes), first.sizes[axis]
     sizes[axis] += second.sizes[axis]
     ends = (None, middle, None), (middle, None, None)
-    places = tuple(tuple(end if own == axis else WHOLE for own in range(first.ndim)) for end in ends)
+    places = tuple(place_along(first.ndim, axis, end) for end in ends)
     return first.sibling(Assemble(places), first.scope.zeros(sizes, first.type_), first, second)

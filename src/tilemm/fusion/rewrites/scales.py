@@ -46,16 +46,20 @@ def _taken_apart(nodes: Sequence[Node], operand: int) -> tuple[int, list[Node], 
         node = nodes[operand]
         if node.op == _MULTIPLY and nodes[node.args[0]].ndim == 0:
             node = replace(node, args=node.args[::-1])
-        scaled, *factors = [nodes[arg] for arg in node.args] or [node]
         if node.op.is_view:
             views.append(node)
-        elif (
-            node.op in (_MULTIPLY, _DIVIDE, _NEGATE) and scaled.dtype is node.dtype and not any(f.ndim for f in factors)
-        ):
+        elif _is_scaling(nodes, node):
             scalings.append(node)
         else:
             return operand, views[::-1], scalings[::-1]
         operand = node.args[0]
+
+
+def _is_scaling(nodes: Sequence[Node], node: Node) -> bool:
+    if node.op not in (_MULTIPLY, _DIVIDE, _NEGATE):
+        return False
+    scaled, *factors = (nodes[arg] for arg in node.args)
+    return scaled.dtype is node.dtype and not any(factor.ndim for factor in factors)
 
 
 def _unscaled(graph: Graph, operand: int) -> tuple[int, list[Node]]:
@@ -79,7 +83,7 @@ def _only_grow(graph: Graph, scalings: Sequence[Node]) -> bool:
     for scaling in scalings:
         if scaling.op != _NEGATE:
             size = abs(constant_of(graph.nodes[scaling.args[1]]) or 0)
-            growth = size if scaling.op == _MULTIPLY else size and 1 / size
+            growth = 1 / size if scaling.op == _DIVIDE and size else size
             if not growth >= 1:
                 return False
             total *= growth

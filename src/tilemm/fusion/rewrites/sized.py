@@ -7,8 +7,9 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from tilemm.ir.dtypes import Kind
-from tilemm.ir.graph import Node, pointwise_sources, sources
-from tilemm.ir.primitives import Broadcast, Convert, Product
+from tilemm.ir.graph import Node, pointwise_sources, sources, without_views
+from tilemm.ir.primitives import Array, Broadcast, Convert, Product
+from tilemm.ir.subscripts import WHOLE, Subscripts
 from tilemm.ir.values import Scope, Value
 
 
@@ -64,6 +65,29 @@ def args_of(value: Value) -> list[Any]:
 def remade(value: Any, *args: Value) -> Any:
     """The same op and type, on other arguments."""
     return value.sibling(node_of(value).op, *args, name=value.label)
+
+
+def beneath_views(value: Value) -> Node:
+    return value.scope.nodes[without_views(value.scope.nodes, value.node)]
+
+
+def is_rounded(value: Value) -> bool:
+    """Whether its own type holds it exactly, as it does not a value that is computed in a wider one."""
+    return isinstance(beneath_views(value).op, Array | Convert)
+
+
+def is_chunked(value: Value) -> bool:
+    return beneath_views(value).op == Convert(chunked=True)
+
+
+def along(value: Any, axis: int, entry: slice | None) -> Any:
+    """With this subscript for one axis."""
+    return value[(*[slice(None)] * axis, entry)]
+
+
+def place_along(ndim: int, axis: int, entry: Any) -> Subscripts:
+    """The place of a piece that is whole along all other axes."""
+    return tuple(entry if own == axis else WHOLE for own in range(ndim))
 
 
 def follows_a_product(value: Value) -> bool:

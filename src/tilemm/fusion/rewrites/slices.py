@@ -58,7 +58,7 @@ def push_slices(builder: Builder, results: Sequence[int]) -> list[int]:
         for cut in wanted[position]:
             args = [made[need] if need else arg for arg, need in zip(node.args, needs(position, cut), strict=True)]
             if isinstance(node.op, Index) and passes_on(nodes[node.args[0]]):
-                rest = tuple(WHOLE if isinstance(entry, tuple) else entry and 0 for entry in node.op.subscripts)
+                rest = tuple(map(_after_its_slice, node.op.subscripts))
                 made[position, cut] = sliced(sliced(args[0], rest), cut)
                 continue
             if isinstance(node.op, Matmul):
@@ -73,6 +73,13 @@ def push_slices(builder: Builder, results: Sequence[int]) -> list[int]:
 
 def _as_slice(entry: Any) -> Any:
     return entry if isinstance(entry, tuple) else (entry, entry + 1 or None, None)
+
+
+def _after_its_slice(entry: Any) -> Any:
+    """What is left to do of a subscript, once `_as_slice` has been taken."""
+    if entry is None:
+        return None
+    return WHOLE if isinstance(entry, tuple) else 0
 
 
 def _broadcast(cut: Cut, shape: Shape, argument: Shape) -> Cut:

@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tilemm.fusion.rewrites.sized import Uses, args_of, keeps_values, node_of, remade
+from tilemm.fusion.rewrites.sized import Uses, args_of, beneath_views, is_chunked, keeps_values, node_of, remade
 from tilemm.ir.dtypes import FLOAT32
-from tilemm.ir.graph import without_views
-from tilemm.ir.primitives import Convert, Gram, GroupedMatmul, Matmul, Pointwise, ProductSum, Reshape
+from tilemm.ir.primitives import Gram, GroupedMatmul, Matmul, Pointwise, ProductSum, Reshape
 from tilemm.ir.primitives.quantized import Coded
 from tilemm.ir.values import NumberValue
 
@@ -34,7 +33,8 @@ def join_products(value: Any, uses: Uses) -> Any:
     terms = [*_terms(args[0], uses), *second]
     products = [term for term in terms if _can_join(term.value, value, uses)]
     products = [term for term in products if _kind_of(term.value) == _kind_of(products[0].value)]
-    joined = [*[term for term in products if term.scale is not None][:1], *(t for t in products if t.scale is None)]
+    scaled = [term for term in products if term.scale is not None]
+    joined = [*scaled[:1], *(term for term in products if term.scale is None)]
     if not 1 < len(joined) <= MAX_TERMS:
         return None
     scale = [] if joined[0].scale is None else [joined[0].scale]
@@ -55,7 +55,8 @@ def _terms(value: Any, uses: Uses, depth: int = _DEEPEST) -> Iterator[_Term]:
         for arg in args:
             yield from _terms(arg, uses, depth - 1)
     elif isinstance(op, Reshape):
-        yield from _terms(unfolded, uses, depth) if (unfolded := _unfolded(value, uses)) is not None else [_Term(value)]
+        unfolded = _unfolded(value, uses)
+        yield from [_Term(value)] if unfolded is None else _terms(unfolded, uses, depth)
     elif isinstance(op, ProductSum):
         scale = args.pop() if isinstance(args[-1], NumberValue) else None
         yield from (_Term(product, None if number else scale) for number, product in enumerate(args))
@@ -92,10 +93,10 @@ def _kind_of(product: Any) -> tuple[Any, ...]:
 
 
 def _can_join(term: Any, total: Any, uses: Uses) -> bool:
-    op, nodes = node_of(term).op, term.scope.nodes
+    op = node_of(term).op
     if not isinstance(op, Matmul | Gram | GroupedMatmul) or term.sizes != total.sizes or not uses.only_one(term):
         return False
-    operands = [nodes[without_views(nodes, arg.node)] for arg in args_of(term)]
-    is_special = any(operand.op == Convert(chunked=True) or isinstance(operand.op, Coded) for operand in operands)
-    are_matrices = all(arg.ndim > 1 and 0 not in arg.sizes for arg in args_of(term)[:2])
-    return are_matrices and operands[0].dtype.size == 2 and not (is_special or op.recomputed)
+    args = args_of(term)
+    is_special = any(is_chunked(arg) or isinstance(beneath_views(arg).op, Coded) for arg in args)
+    are_matrices = all(arg.ndim > 1 and 0 not in arg.sizes for arg in args[:2])
+    return are_matrices and beneath_views(args[0]).dtype.size == 2 and not (is_special or op.recomputed)

@@ -13,11 +13,10 @@ from typing import Any
 
 from tilemm.fusion import squares
 from tilemm.fusion.pairings import MERGES
-from tilemm.fusion.rewrites.sized import SizedIdentity, Uses, args_of, node_of
+from tilemm.fusion.rewrites.sized import SizedIdentity, Uses, along, args_of, follows_a_product, node_of, place_along
 from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import pointwise_sources, without_views
 from tilemm.ir.primitives import Assemble, Matmul, Product, Reduce
-from tilemm.ir.subscripts import WHOLE
 
 _MOST_COLUMNS = 4
 _SHORTEST_SUM = 512
@@ -33,12 +32,12 @@ def _write_out_short_sums(most: int, value: Any, uses: Uses) -> Any:
     op, size = node_of(value).op, math.prod(value.sizes)
     if not isinstance(op, Reduce) or op.kind not in MERGES or len(op.axes) != 1:
         return None
-    x, (axis,), nodes = args_of(value)[0], op.axes, value.scope.nodes
+    x, (axis,) = args_of(value)[0], op.axes
     if size <= max(most, _SHORTEST_SUM**2) or not 1 < x.sizes[axis] <= _MOST_TERMS or x.type_.kind is not Kind.FLOAT:
         return None
-    if any(isinstance(nodes[position].op, Product) for position in pointwise_sources(nodes, [x.node])):
+    if follows_a_product(x):
         return None
-    terms = (x[(*[slice(None)] * axis, slice(at, at + 1))].retyped(value.type_) for at in range(x.sizes[axis]))
+    terms = (along(x, axis, slice(at, at + 1)).retyped(value.type_) for at in range(x.sizes[axis]))
     return reduce(getattr(x.ops, MERGES[op.kind]), terms)
 
 
@@ -70,7 +69,7 @@ def _by_rows(most: int, square: Any, thin: Any, product: Any, uses: Uses, axis: 
     sums = [summed(thin[..., None, :, column]) for column in range(columns)]
     if columns == 1:
         return sums[0][..., None] if axis == -1 else sums[0][..., None, :]
-    places: Any = tuple((*[WHOLE] * (product.ndim + axis), at, *[WHOLE] * (-1 - axis)) for at in range(columns))
+    places = tuple(place_along(product.ndim, product.ndim + axis, column) for column in range(columns))
     return product.sibling(Assemble(places), product, *sums)
 
 
