@@ -10,7 +10,7 @@ from harness import assert_exact, integers, python, wide
 from typer.testing import CliRunner
 
 from tilemm import __version__
-from tilemm.backends import cpu
+from tilemm.backends.cpu import backend as cpu
 from tilemm.bench import plots, suites
 from tilemm.bench.cases import Case
 from tilemm.bench.device_arrays import DeviceArray

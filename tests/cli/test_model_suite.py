@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from tilemm.backends import cpu
+from tilemm.backends.cpu import backend as cpu
 from tilemm.bench.results import OURS
 
 torch = pytest.importorskip("torch")

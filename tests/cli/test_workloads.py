@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
-from tilemm.backends import cpu
+from tilemm.backends.cpu import backend as cpu
 from tilemm.bench.results import OURS, OUT_OF_MEMORY, Results
 from tilemm.cli import bench
 from tilemm.cli.main import app

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 
 import tilemm.torch
-from tilemm.backends import cpu
+from tilemm.backends.cpu import backend as cpu
 from tilemm.backends.cuda import nvrtc
 from tilemm.bench.results import Results
 from tilemm.frameworks.torch.backend import compiling_ahead, passes

@@ -7,7 +7,7 @@ import pytest
 from harness import ROOT, assert_close, normal, python
 
 import tilemm as tm
-from tilemm.backends import cpu
+from tilemm.backends.cpu import backend as cpu
 
 tf = pytest.importorskip("tensorflow")
 keras = pytest.importorskip("keras")

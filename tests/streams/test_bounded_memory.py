@@ -9,7 +9,7 @@ from small_room import ROOM, eighths, shrink_room
 
 import tilemm as tm
 from tilemm.autodiff.passes import Gradient
-from tilemm.backends.cpu import CpuBackend
+from tilemm.backends.cpu.backend import CpuBackend
 from tilemm.options import Options
 from tilemm.plan.planner import plan
 from tilemm.plan.target import TYPICAL

@@ -1,1 +1,1 @@
-"""Where a stage runs: on a GPU, on the CPU through NumPy, or on the emulator."""
+"""Where a chain runs: on a GPU, on the CPU through NumPy, or on the emulator."""

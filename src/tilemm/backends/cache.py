@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import stat
 import tempfile
 import time
 from collections.abc import Callable
@@ -86,7 +87,8 @@ def _checksum(path: Path, data: bytes) -> bytes:
 def _is_private(folder: Path) -> bool:
     """Entries are code that we run, so nobody else may be able to put one there."""
     status = folder.stat()
-    return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not status.st_mode & 0o022)
+    others_may_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return not hasattr(os, "getuid") or (status.st_uid == os.getuid() and not others_may_write)
 
 
 def _entries(section: str) -> list[tuple[float, int, Path]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilemm.backends.base import Backend
-from tilemm.backends.cpu import CpuBackend
+from tilemm.backends.cpu.backend import CpuBackend
 from tilemm.backends.cuda import driver
 from tilemm.errors import DeviceError
 from tilemm.interop.base import HOST
@@ -50,4 +50,5 @@ def cuda_device(number: str) -> driver.Device:
 
 
 def emulated_generation(detail: str) -> int:
+    """From what follows "emulator:" in a device's name. By default it is Hopper."""
     return int(detail.removeprefix("sm_") or 90)

@@ -17,7 +17,7 @@ _FORKED = (
     "CUDA was started before this process was forked, and cannot be used in the child. "
     "Start workers with multiprocessing.get_context('spawn')."
 )
-_NOT_INITIALISED, _OUT_OF_MEMORY = 3, 2
+_OUT_OF_MEMORY, _NOT_INITIALISED = 2, 3  # values of CUresult
 _OLDEST_CUDA = 12000
 _started_in: int | None = None  # the process
 

@@ -31,7 +31,7 @@ def load(device: Device, kernels: Iterable[Kernel]) -> None:
     missing = [kernel for kernel in dict.fromkeys(kernels) if (device.index, kernel) not in _functions]
     if not missing:
         return
-    nvrtc.version()
+    nvrtc.version()  # so that this thread loads it, and not several at once
     with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
         cubins = list(pool.map(lambda kernel: nvrtc.cached_cubin(kernel.source(), device.arch), missing))
     with device.current() as driver:

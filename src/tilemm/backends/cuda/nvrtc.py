@@ -15,6 +15,7 @@ from tilemm.backends.cuda import driver
 from tilemm.errors import DeviceError
 
 _OLDEST = 12, 4
+_NEWEST_MAJOR = 13
 _starting = threading.Lock()
 
 
@@ -26,13 +27,13 @@ class Compiled(NamedTuple):
 def wheel_libraries(pattern: str) -> list[Path]:
     """The libraries of this name in NVIDIA's installed wheels."""
     spec = importlib.util.find_spec("nvidia")
-    roots = spec.submodule_search_locations or [] if spec else []
+    roots = (spec and spec.submodule_search_locations) or []
     return sorted(path for root in roots for path in Path(root).glob(f"*/lib/{pattern}"))
 
 
 @cache
 def _library() -> tuple[Any, tuple[int, int]]:
-    major = min(13, driver.version()[0]) if driver.device_count() else 13
+    major = min(_NEWEST_MAJOR, driver.version()[0]) if driver.device_count() else _NEWEST_MAJOR
     package = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
     remedy = f"Install tilemm with its extra `cu{major}`, or run `pip install {package}`."
     if major < 12:
@@ -86,11 +87,8 @@ def compile_source(source: str, arch: str) -> Compiled:
     try:
         options = [option.encode() for option in _options(arch)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = (
-            _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            .rstrip(b"\0")
-            .decode(errors="replace")
-        )
+        output = _output(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = output.rstrip(b"\0").decode(errors="replace")
         if status:
             raise DeviceError(
                 f"NVRTC {major}.{minor} could not compile a kernel for {arch} ({status.name}). If the GPU is newer "

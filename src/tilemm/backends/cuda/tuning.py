@@ -26,12 +26,14 @@ RECORD_VERSION = 1
 _CANDIDATES = 10
 _ROUNDS = 5
 _REPLAY_MICROSECONDS = 2000
+_MOST_CALLS = 200  # in one replay
 _REST_SECONDS = 0.005
 
 
 def bucket(size: int) -> int:
     """Rounds up to one of four steps between powers of two, so that nearby sizes share a record."""
-    step = 1 << max(0, (size - 1).bit_length() - 3)
+    power_of_two = 1 << (size - 1).bit_length()
+    step = max(1, power_of_two // 8)
     return ceil_div(size, step) * step
 
 
@@ -47,7 +49,7 @@ def _key(device: Device, problem: Problem, options: Options) -> str:
             [[reducer.kind, reducer.down, reducer.across] for reducer in epilogue.reductions],
             [[step.op for step in epilogue.formula.steps], [[i.dtype.name, i.role.value] for i in epilogue.inputs]],
             [options.batch_invariant, problem.fixed_order, options.kernel.tile, options.kernel.stages],
-            *["symmetric"] * bool(mirrored(problem)),
+            *(["symmetric"] if mirrored(problem) else []),
         ]
     )
 
@@ -154,7 +156,7 @@ class TunedExecutable:
             return partial(timer.time, timer.capture(enqueue))
 
         once = graph(next(iter(trials.values())), 1)
-        calls = max(1, min(200, int(_REPLAY_MICROSECONDS / min(once(), once()))))
+        calls = max(1, min(_MOST_CALLS, int(_REPLAY_MICROSECONDS / min(once(), once()))))
         times = take_turns(
             {schedule: graph(trial, calls) for schedule, trial in trials.items()}, _ROUNDS, _REST_SECONDS
         )

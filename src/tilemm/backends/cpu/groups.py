@@ -38,10 +38,8 @@ class CpuGroups:
                     left = self._lines(0, a[outer, own], slice(start, end), axis=2)
                     sums[:, :, start - rows.start : end - rows.start] = dense(left, b[outer, own, columns])
             elif inner.start <= number < inner.stop and group.start < group.stop:
-                left, right = (
-                    self._lines(0, a[outer, own, rows], group, 3),
-                    self._lines(1, b[outer, own, columns], group, 3),
-                )
+                left = self._lines(0, a[outer, own, rows], group, axis=3)
+                right = self._lines(1, b[outer, own, columns], group, axis=3)
                 sums[:, number - inner.start] = dense(left, right)[:, 0]
         return sums
 

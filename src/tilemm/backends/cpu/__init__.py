@@ -1,0 +1,1 @@
+"""Runs Problems on the host, through NumPy."""
