@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -11,17 +11,17 @@ from tilemm.errors import DTypeError, ShapeError, TraceError
 from tilemm.fusion.chain import Chain
 from tilemm.interop.base import Adapter
 from tilemm.interop.registry import ADAPTERS, SUPPORTED
-from tilemm.ir.dtypes import INT64, DType, Kind, ResultTypes
+from tilemm.ir.dtypes import INT64, ResultTypes
 from tilemm.ir.graph import Program
 from tilemm.ir.host_numbers import guards_hold
-from tilemm.ir.primitives import Array, Number, Product
+from tilemm.ir.primitives import Array, Number
 from tilemm.ir.shapes import Shape, infer_shapes
 from tilemm.ir.values import as_number
 from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.plan.tensors import Layout
 from tilemm.runtime.arguments import Flattened, adapter_of
 from tilemm.runtime.lowered import Lowered
-from tilemm.runtime.overlap import overlaps_itself
+from tilemm.runtime.outs import check_no_truncation, check_out, check_types, outs_of, readable_out, requantises
 from tilemm.runtime.placement import common_device
 from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.outside import selects_trace
@@ -52,10 +52,6 @@ class Binding:
         return self.lowered.layouts
 
 
-def outs_of(out: Any) -> Sequence[Any]:
-    return () if out is None else out if isinstance(out, tuple | list) else (out,)
-
-
 class Specialised(NamedTuple):
     trace: Trace
     shapes: list[Shape]  # of the program's nodes
@@ -77,6 +73,7 @@ class Binder:
         dtype: ResultTypes,
         flat: Flattened | None = None,
         dialect: Dialect | None = None,
+        batch_invariant: bool = False,
     ) -> Binding:
         """`flat` is the call's own reading of the arguments, whose addresses the plan must suit."""
         flat, asked = flat or Flattened(args, kwargs), dtype
@@ -85,7 +82,7 @@ class Binder:
         if not names:
             raise TraceError(f"None of the arguments is an array. Pass {SUPPORTED} arrays, not lists or numbers.")
         outs = outs_of(out)
-        arrays = [*flat.arrays, *map(_readable_out, outs)]
+        arrays = [*flat.arrays, *map(readable_out, outs)]
         names += [f"out[{number}]" if outs is out else "out" for number in range(len(outs))]
         adapter = _common_adapter(names, arrays)
         descriptions = [adapter.describe(array, name) for array, name in zip(arrays, names, strict=True)]
@@ -95,7 +92,7 @@ class Binder:
         layouts = [x._replace(misalignment=at % VECTOR_BYTES) for x, at in zip(layouts, flat.addresses, strict=False)]
         if out is not None:
             types = tuple(layout.dtype for layout in given)
-            _check_types(types, dtype)
+            check_types(types, dtype)
             dtype = types[0] if len(types) == 1 else types
 
         specs = iter(
@@ -103,11 +100,11 @@ class Binder:
         )
         args, kwargs = substituted((args, kwargs), lambda leaf: next(specs) if type(leaf) in ADAPTERS else leaf)
         found, shapes = self.trace(args, kwargs, dtype, dialect or adapter.dialect(arrays[0]))
-        if not (adapter.truncates_into_out or _requantises(found.program)):
-            _check_no_truncation(found.own_types, given, asked)
+        if not (adapter.truncates_into_out or requantises(found.program)):
+            check_no_truncation(found.own_types, given, asked)
         for name, layout, result in zip(names[len(layouts) :], given, found.program.results, strict=False):
-            _check_out(name, layout, shapes[result])
-        lowered = Lowered.of(found.program, [*layouts, *[_SEED] * found.takes_seed], given)
+            check_out(name, layout, shapes[result])
+        lowered = Lowered.of(found.program, [*layouts, _SEED] if found.takes_seed else layouts, given, batch_invariant)
         return Binding(adapter, device, names, found, lowered)
 
     def trace(self, args: Any, kwargs: Any, dtype: ResultTypes, dialect: Dialect) -> Specialised:
@@ -166,15 +163,6 @@ def shapes_and_numbers(arguments: Any) -> tuple[list[Shape], list[Any]]:
     return [leaf.shape for leaf in found if isinstance(leaf, ArraySpec)], [n for n in numbers if n is not None]
 
 
-def _readable_out(out: Any) -> Any:
-    adapter = adapter_of(out)
-    if not adapter:
-        raise DTypeError(
-            f"out is a {type(out).__name__}. Pass a {SUPPORTED} array with the result's shape, or a tuple of them."
-        )
-    return adapter.read(out)[0]
-
-
 def _common_adapter(names: list[str], arrays: list[Any]) -> Adapter:
     first = adapter_of(arrays[0])
     for name, array in zip(names, arrays, strict=True):
@@ -184,36 +172,3 @@ def _common_adapter(names: list[str], arrays: list[Any]) -> Adapter:
                 "library, so that one stream orders them and one allocator makes the result."
             )
     return first
-
-
-def _check_types(types: tuple[DType, ...], asked: ResultTypes) -> None:
-    wanted = asked if isinstance(asked, tuple) else (asked,) * len(types)
-    if len(wanted) != len(types) or any(one not in (None, other) for one, other in zip(wanted, types, strict=True)):
-        found = ", ".join(dtype.name for dtype in types)
-        raise DTypeError(f"out is {found}, but out_dtype is {asked}. Make them agree, or leave out_dtype away.")
-
-
-def _requantises(program: Program) -> bool:
-    """An integer product goes through float scales on its way back to integers."""
-    kinds = {node.dtype.kind for node in program.nodes if isinstance(node.op, Product)}
-    return kinds == {Kind.INTEGER}
-
-
-def _check_no_truncation(own: Sequence[DType], outs: Sequence[Layout], asked: ResultTypes) -> None:
-    named = asked if isinstance(asked, tuple) else (asked,) * len(outs)
-    for dtype, out, name in zip(own, outs, named, strict=False):
-        if dtype.kind is Kind.FLOAT and out.dtype.kind < Kind.FLOAT and name is None:
-            raise DTypeError(
-                f"The result is {dtype}, and an out of {out.dtype} would truncate it. "
-                f"If that is meant, say so with out_dtype or .astype('{out.dtype}')."
-            )
-
-
-def _check_out(name: str, out: Layout, shape: Shape) -> None:
-    if out.shape != shape:
-        raise ShapeError(f"{name} is {out.shape}, but the result is {shape}. Pass an out of that shape.")
-    if overlaps_itself(out):
-        raise ShapeError(
-            f"{name} has shape {out.shape} and strides {out.strides}, so some of its elements share memory. "
-            "Pass an array that is not broadcast or expanded."
-        )

@@ -20,10 +20,11 @@ from tilemm.options import Options
 from tilemm.plan.planner import plan
 from tilemm.plan.target import Target
 from tilemm.runtime.arguments import Flattened, InsideTrace, adapter_of
-from tilemm.runtime.binding import MAX_VARIANTS, Binder, Binding, ProgramBinder, outs_of
+from tilemm.runtime.binding import MAX_VARIANTS, Binder, Binding, ProgramBinder
 from tilemm.runtime.eager_passes import EagerPasses, PreparedPasses
 from tilemm.runtime.effects import Effects
 from tilemm.runtime.lowered import Lowered
+from tilemm.runtime.outs import outs_of
 from tilemm.runtime.overlap import Hazards, any_overlap
 from tilemm.runtime.placement import backend_for
 from tilemm.runtime.runner import Runner
@@ -33,13 +34,14 @@ from tilemm.tracing.pytree import leaves
 from tilemm.tracing.trace import Trace, inline
 
 _MAX_SIGNATURES = 4096
+_ONE_ARRAY = 0  # as a trace's form, which has each result's number in its place
 _NO_READER = QuickReader(lambda args, kwargs, out: None, lambda: None)
 
 
-def _former(trace: Trace) -> Callable[[Sequence[Any]], Any]:
-    """`trace.returned`, or for the usual forms something quicker."""
+def _returning(trace: Trace) -> Callable[[Sequence[Any]], Any]:
+    """From the results to what the function returns: `trace.returned`, or for the usual forms something quicker."""
     form = trace.form
-    if form == 0:
+    if form == _ONE_ARRAY:
         return operator.itemgetter(0)
     is_flat = type(form) in (list, tuple) and list(form) == list(range(len(trace.program.results)))
     return type(form) if is_flat else trace.returned
@@ -50,7 +52,7 @@ class Ready:
 
     def __init__(self, binding: Binding, options: Options, passes: PreparedPasses | None, has_out: bool) -> None:
         self.binding, self.passes, trace = binding, passes, binding.trace
-        self.returned = _former(trace)
+        self.returned = _returning(trace)
         self.effects = None
         if trace.writes or trace.enables_gradients or trace.takes_seed:
             bare = Dispatcher(ProgramBinder(trace.program), replace(options, out_dtype=None), heeds_modes=False)
@@ -65,7 +67,7 @@ class Ready:
         if not trace.program.inputs(Number):
             self._fixed_scalars = self.scalars([])
         self.at_once: Callable[[list[int]], Any] | None = None  # the whole call, where only its addresses vary
-        is_plain = trace.form == 0 and not (self.effects or passes or has_out or self._watches)
+        is_plain = trace.form == _ONE_ARRAY and not (self.effects or passes or has_out or self._watches)
         if is_plain and self._fixed_scalars is not None:
             self.at_once = self.runner.bound_to(self._fixed_scalars)
 
@@ -131,11 +133,7 @@ class Dispatcher:
     def bind(
         self, args: Any, kwargs: Any, out: Any, flat: Flattened | None = None, dialect: Dialect | None = None
     ) -> Binding:
-        binding = self.binder.bind(args, kwargs, out, self.options.out_dtype, flat, dialect)
-        if not self.options.batch_invariant:
-            return binding
-        arrays, outs = binding.lowered.arrays, binding.lowered.results[: len(outs_of(out))]
-        return replace(binding, lowered=Lowered.of(binding.trace.program, arrays, outs, batch_invariant=True))
+        return self.binder.bind(args, kwargs, out, self.options.out_dtype, flat, dialect, self.options.batch_invariant)
 
     def explain(
         self, args: Any, kwargs: Any, out: Any, dialect: Dialect | None = None, target: Target | None = None

@@ -14,6 +14,7 @@ from tilemm.plan.folding import places_of, tensor_of
 from tilemm.plan.tensors import Layout
 
 _MAX_WORK = 10_000  # the exact answer is NP-hard; beyond this effort, assume an overlap
+_ANYWHERE = 1 << 56  # an address from which no negative stride reaches 0
 
 
 def overlaps_itself(layout: Layout) -> bool:
@@ -24,8 +25,7 @@ def overlaps_itself(layout: Layout) -> bool:
         if size > 1:
             rest = layout._replace(shape=layout.shape[axis + 1 :], strides=layout.strides[axis + 1 :])
             later = layout._replace(shape=(size - 1, *rest.shape), strides=layout.strides[axis:])
-            base = 1 << 56
-            if _share_memory(base, rest, base + layout.strides[axis] * layout.dtype.size, later):
+            if _share_memory(_ANYWHERE, rest, _ANYWHERE + layout.strides[axis] * layout.dtype.size, later):
                 return True
     return False
 
@@ -41,6 +41,7 @@ class Hazards:
 
     def __init__(self, chain: Chain, layouts: Sequence[Layout]) -> None:
         self._layouts = layouts
+        # An array and an out, the distances between which their spans meet, and the one at which that is harmless.
         self._pairs: list[tuple[int, int, int, int, int | None]] = []
         used = {access.buffer for fusion in chain.fusions for access in fusion.accesses}
         for array, out in itertools.product(range(chain.arrays), range(chain.arrays, len(layouts))):

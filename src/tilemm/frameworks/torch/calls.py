@@ -18,9 +18,10 @@ from tilemm.interop.torch_tensors import run_and_write, seed_beside
 from tilemm.ir.dtypes import resolve
 from tilemm.ir.host_numbers import guards_hold
 from tilemm.ir.shapes import infer_shapes
-from tilemm.runtime.binding import outs_of, shapes_and_numbers
+from tilemm.runtime.binding import shapes_and_numbers
 from tilemm.runtime.dispatch import Dispatcher
 from tilemm.runtime.effects import shared_memory
+from tilemm.runtime.outs import outs_of
 from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.outside import changed_while_traced
 from tilemm.tracing.pytree import leaves, substituted

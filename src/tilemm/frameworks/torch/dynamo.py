@@ -15,7 +15,7 @@ import torch
 
 from tilemm.frameworks.torch import calls as torch_calls
 from tilemm.frameworks.torch.dynamo_guards import Guards, Readable, readable
-from tilemm.runtime.binding import outs_of
+from tilemm.runtime.outs import outs_of
 from tilemm.runtime.registry import DISPATCHERS, dispatcher_of
 from tilemm.tracing.outside import named_variables, names_in
 from tilemm.tracing.pytree import as_plain, filled, from_plain
