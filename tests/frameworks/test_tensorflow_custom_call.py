@@ -56,6 +56,11 @@ GENERAL = {
         lambda x, w, y: tf.reshape(tf.concat([x @ w, y], -1)[:, -1], (-1, 2, 6)),
         [None, 2, 6],
     ),
+    "sizes that are rounded up": (
+        lambda x, w, y: (x @ w).sum((0, 1)) + np.zeros_like(x, shape=(-(-x.shape[1] // 4), -x.shape[1] % 4 + 2, 6)),
+        lambda x, w, y: tf.reduce_sum(x @ w, (0, 1)) + np.zeros((-(-x.shape[1] // 4), -x.shape[1] % 4 + 2, 6)),
+        [None, None, 6],
+    ),
 }
 
 
@@ -80,6 +85,18 @@ def test_what_depends_on_an_unknown_size_goes_through_python_and_says_so(functio
     for rows in (3, 1):
         args = tensors((rows, 2, 4), (4, 6), (rows, 2, 6))
         assert_all_close(graph(*args), with_gradients(function)(*args))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x[: x.shape[0] % 4 + 1], lambda x: x.sum(0) + np.zeros_like(x, shape=(x.shape[0] % 4 + 1, 2))],
+    ids=["a slice", "a broadcast"],
+)
+def test_a_size_that_is_1_for_round_numbers_is_not_fixed(function):
+    with pytest.warns(RuntimeWarning, match="depends on a size that the graph does not know"):
+        graph = tf.function(tm.fuse(function)).get_concrete_function(tf.TensorSpec((None, 2), tf.float64))
+    (x,) = tensors((7, 2))
+    assert_all_close([graph(x)], [function(x.numpy())])
 
 
 def test_an_unknown_size_can_broadcast_but_then_has_no_gradient():

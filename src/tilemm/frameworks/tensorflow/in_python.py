@@ -24,7 +24,7 @@ from tilemm.runtime.dispatch import Dispatcher
 from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.pytree import leaves, substituted
 
-_OTHER_SAMPLE_SIZES = 7560, 1
+_OTHER_SAMPLE_SIZES = 7560, 10_007, 1  # one that most reshapes take too, a prime, and one that cuts slices short
 
 
 class _Exported:

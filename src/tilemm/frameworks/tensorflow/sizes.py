@@ -125,7 +125,7 @@ class Sizes(NamedTuple):
             guards_hold(program, found, numbers)
         except TypeError:  # a shape or a guard needs more than integer arithmetic, or the very value of a size
             return None
-        # Here the unknown sizes differ from one another too.
+        # Here the unknown sizes differ from one another too, since no array has 64 axes.
         others = [_filled(shapes, lambda at, size=size: size + 64 * at.array + at.axis) for size in _TRIAL_SIZES]
 
         def simplest(size: Any) -> Expression:
@@ -142,9 +142,11 @@ class Sizes(NamedTuple):
         self, samples: Sequence[Shape], shapes: Sequence[PartialShape], program: Program, numbers: Sequence[Any]
     ) -> bool:
         """Whether these and the program's guards are right at each trial that the program can take."""
+        # That a computed size such as `n % 4 + 1` is 1 at the samples is chance, and no condition on the caller.
+        conditions = [pair for pair in self.equalities if not (isinstance(pair[0], Operation) and pair[1] == 1)]
         for trial in self._trials(samples, shapes):
             with suppress(ShapeError, ZeroDivisionError):
-                if any(evaluate(left, trial) != evaluate(right, trial) for left, right in self.equalities):
+                if any(evaluate(left, trial) != evaluate(right, trial) for left, right in conditions):
                     continue
                 found = infer_shapes(program, trial)
                 ours = [tuple(evaluate(size, trial) for size in shape) for shape in self.results]

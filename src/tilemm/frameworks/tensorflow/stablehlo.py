@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilemm.frameworks.tensorflow.sizes import Broadcast, Expression, Operation, PartialShape, Sizes, Unknown
 from tilemm.frameworks.xla.custom_call import ATTRIBUTE, PORTABLE_TARGET, CustomCall
@@ -11,13 +11,7 @@ from tilemm.ir.dtypes import DType, Kind
 from tilemm.ir.primitives import Array
 
 _FLOATS = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
-_ARITHMETIC = {
-    operator.add: "add",
-    operator.sub: "subtract",
-    operator.mul: "multiply",
-    operator.floordiv: "divide",
-    operator.mod: "remainder",
-}
+_ARITHMETIC = {operator.add: "add", operator.sub: "subtract", operator.mul: "multiply"}
 _SIZE = "tensor<i64>"
 _NOT_EQUAL = (
     "tilemm derived this gradient for two sizes that are equal, and they are {0} and {1}. "
@@ -89,7 +83,7 @@ class _Body:
 
     def size(self, size: Expression) -> str:
         if isinstance(size, Operation):
-            return self._add(f"{_ARITHMETIC[size.function]} {self.size(size.left)}, {self.size(size.right)} : {_SIZE}")
+            return self._operation(size.function, self.size(size.left), self.size(size.right))
         if isinstance(size, Broadcast):
             found = one = self.size(1)
             for part in map(self.size, size.sizes):
@@ -100,6 +94,17 @@ class _Body:
             read = self._add(f"get_dimension_size %array{size.array}, dim = {size.axis} : ({kind}) -> tensor<i32>")
             return self._add(f"convert {read} : (tensor<i32>) -> {_SIZE}")
         return self._add(f"constant dense<{size}> : {_SIZE}")
+
+    def _operation(self, function: Callable[[int, int], int], left: str, right: str) -> str:
+        """Python's division rounds down, on which `-(-n // 4)` relies. StableHLO's rounds towards zero."""
+
+        def binary(name: str, first: str, second: str) -> str:
+            return self._add(f"{name} {first}, {second} : {_SIZE}")
+
+        if function in _ARITHMETIC:
+            return binary(_ARITHMETIC[function], left, right)
+        modulus = binary("remainder", binary("add", binary("remainder", left, right), right), right)
+        return modulus if function is operator.mod else binary("divide", binary("subtract", left, modulus), right)
 
     def shape(self, sizes: Sequence[Expression]) -> str:
         if not sizes:
