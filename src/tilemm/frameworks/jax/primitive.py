@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from tilemm.frameworks.xla.custom_call import ATTRIBUTE, PORTABLE_TARGET, RESERVING_TARGET, CustomCall
-from tilemm.frameworks.xla.executables import Buffer, Ready, ready_for
+from tilemm.frameworks.xla.executables import BoundCall, Buffer, bound_to
 from tilemm.frameworks.xla.handler import entry_points, launcher_of
 from tilemm.interop import dlpack
 from tilemm.interop.base import HOST
@@ -57,13 +57,13 @@ def _lower(context: Any, *operands: Any, call: CustomCall, results: tuple[Buffer
 
     # Preparing it now keeps compiling out of XLA's run, and lets an error keep its type.
     buffers = tuple(Buffer(resolve(aval.dtype, "An array"), aval.shape) for aval in context.avals_in)
-    ready = ready_for(call, buffers, results, device)
-    if device != HOST and launcher_of(ready.executable) is None:  # a CUDA graph would keep the untuned kernels
+    bound = bound_to(call, buffers, results, device)
+    if device != HOST and launcher_of(bound.executable) is None:  # a CUDA graph would keep the untuned kernels
         return _custom_call(PORTABLE_TARGET, context, operands, call)
-    workspace = jax.core.ShapedArray((max(1, ready.executable.workspace_bytes),), np.uint8)
+    workspace = jax.core.ShapedArray((max(1, bound.executable.workspace_bytes),), np.uint8)
     avals = [*context.avals_out, workspace]
     if not is_usable():
-        return mlir.lower_fun(_as_callback(ready, avals))(context, *operands)
+        return mlir.lower_fun(_as_callback(bound, avals))(context, *operands)
     return _custom_call(RESERVING_TARGET, context.replace(avals_out=avals), operands, call)[:-1]
 
 
@@ -81,13 +81,13 @@ def _lower_for_gpu(context: Any, *operands: Any, device: int, **parameters: Any)
     return _lower(context, *operands, device=None if device == HOST else device, **parameters)
 
 
-def _as_callback(ready: Ready, avals: Sequence[Any]) -> Callable[..., Any]:
+def _as_callback(bound: BoundCall, avals: Sequence[Any]) -> Callable[..., Any]:
     """For the CPU, where the extension was not built. It gives the same results, and only cannot be stored."""
 
     def run(context: Any, outputs: Sequence[Any], *inputs: Any) -> None:
         buffers = *inputs, *outputs
         addresses = [0 if 0 in buffer.shape else dlpack.locate(buffer.__dlpack__())[0] for buffer in buffers]
-        ready.executable.run(addresses, ready.scalars, 0)
+        bound.executable.run(addresses, bound.scalars, 0)
 
     callback = buffer_callback(run, [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals])
     return lambda *operands: callback(*operands)[:-1]

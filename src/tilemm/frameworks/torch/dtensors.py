@@ -30,6 +30,8 @@ from tilemm.options import Options
 from tilemm.plan.tensors import Layout
 from tilemm.tracing import functions, reducing
 
+_EXTREME_BEHIND = {"argmax": "max", "argmin": "min", "exp_sum": "max"}
+_BEYOND_ANY_POSITION = 2**63 - 1
 _NO_CUSTOM_GRADIENTS = (
     "On DTensors, no gradient passes an autograd.Function or an in-place operator under no_grad inside a fused "
     "function. Do that outside the call."
@@ -78,6 +80,11 @@ class _Use(NamedTuple):
     # only a share of its gradient.
     shared: tuple[bool, ...]
 
+    def of_argument(self, node: int, split: Split) -> _Use:
+        dimensions = zip(split, self.split, self.shared, strict=True)
+        shared = (its is None and (own is not None or is_shared) for its, own, is_shared in dimensions)
+        return _Use(node, split, tuple(shared))
+
 
 class _Call:
     def __init__(self, program: Program, options: Options, tensors: Sequence[Any], numbers: Sequence[Any]) -> None:
@@ -87,11 +94,11 @@ class _Call:
         self.values = Numbers.of(program, self.shapes).evaluate(numbers) or {}
         splits = [tuple(p.dim if type(p) is Shard else None for p in tensor.placements) for tensor in tensors]
         self.shardings = propagate(self.nodes, self.shapes, splits, self.mesh.shape)
-        self.formulas: set[int] = set()  # from positions and scalars alone, so a device can work out any part
+        self.generated: set[int] = set()  # from positions and scalars alone, so a device can work out any part
         for position, node in enumerate(self.nodes):
-            is_made = not isinstance(node.op, Array) and not node.op.sums and self.formulas.issuperset(node.reads)
+            is_made = not isinstance(node.op, Array) and not node.op.sums and self.generated.issuperset(node.reads)
             if is_made or not node.ndim:
-                self.formulas.add(position)
+                self.generated.add(position)
         self._whole: dict[int, Any] = {}
         self._moved: dict[tuple[int, Split], Any] = {}
 
@@ -138,15 +145,14 @@ class _Call:
         return self.assembled(local, self.shapes[position], split)
 
     def _reduce_across_devices(self, position: int, kind: str, axes: tuple[int, ...]) -> Any:
-        """Each device reduces its part, and then each reduces all those results."""
+        """Each device reduces its part, and then each merges all those partials."""
         node, sharding, segment = self.nodes[position], self.shardings[position], _Segment(self)
         split, scope = sharding.arguments[0], segment.scope
         (part,) = map(scope.wrap, segment.add([self.use(node.args[0], split)]))
-        first = {"argmax": "max", "argmin": "min", "exp_sum": "max"}.get(kind, kind)
-        partials = [getattr(reducing, first)(part, axes, True)]
+        partials = [getattr(reducing, _EXTREME_BEHIND.get(kind, kind))(part, axes, True)]
         if kind == "exp_sum":
             partials = [functions.detach(partials[0]), part.reduced("exp_sum", axes, partials[0])]
-        elif kind != first:
+        elif kind in _EXTREME_BEHIND:
             start = segment.number(self.box(node.args[0], split)[0][axes[0]])
             partials.append(part.reduced(kind, axes) + scope.wrap(start))
 
@@ -155,20 +161,22 @@ class _Call:
             if axis is not None and axis in axes:
                 shape[axis] *= count
         kept, last = settled(sharding.split), _Segment(self)
-        gathered = [self.assembled(local, shape, split) for local in segment.run([p.node for p in partials])]
-        values, *rest = (
-            last.scope.wrap(last.array(one.redistribute(placements=_placements(kept)).to_local())) for one in gathered
-        )
-        result = getattr(reducing, first)(values, axes, True)
-        if kind == "exp_sum":
-            result = reducing.sum(
-                functions.where(values == -torch.inf, 0, rest[0]) * functions.exp(values - result), axes, True
-            )
-        elif kind != first:
-            result = reducing.min(
-                functions.where((values == result) | (values != values), rest[0], 2**63 - 1), axes, True
-            )
+        divided = [self.assembled(local, shape, split) for local in segment.run([p.node for p in partials])]
+        gathered = (one.redistribute(placements=_placements(kept)).to_local() for one in divided)
+        result = _merged(kind, axes, *(last.scope.wrap(last.array(one)) for one in gathered))
         return self.assembled(last.run([result.node])[0], self.shapes[position], kept)
+
+
+def _merged(kind: str, axes: tuple[int, ...], values: Any, beside: Any = None) -> Any:
+    """Of all devices' partials. Where the `values` are only the extremes behind it, its own are `beside` them."""
+    result = getattr(reducing, _EXTREME_BEHIND.get(kind, kind))(values, axes, True)
+    if kind == "exp_sum":
+        rescaled = functions.where(values == -torch.inf, 0, beside) * functions.exp(values - result)
+        return reducing.sum(rescaled, axes, True)
+    if kind in _EXTREME_BEHIND:
+        wins = (values == result) | (values != values)  # a NaN beats any number
+        return reducing.min(functions.where(wins, beside, _BEYOND_ANY_POSITION), axes, True)
+    return result
 
 
 class _NeverNone(torch.autograd.Function):  # type: ignore[misc]
@@ -229,7 +237,7 @@ class _Segment:
         if node.dtype.is_number or isinstance(node.op, Position | Zeros):
             return []
         needed = call.shardings[use.node].arguments
-        if node.op.is_view or (node.ndim and use.node in call.formulas):  # its arguments are divided in its stead
+        if node.op.is_view or (node.ndim and use.node in call.generated):  # its arguments are divided in its stead
             shapes = [call.shapes[arg] for arg in node.args]
             maps = axis_maps(node.op, call.shapes[use.node], shapes, use.split, call.mesh.shape)
             if any(axis is not None and all(axis not in axes for axes in maps) for axis in use.split):
@@ -237,26 +245,13 @@ class _Segment:
             needed = tuple(mapped(use.split, axes) for axes in maps)
         elif isinstance(node.op, Array) or use.split != call.shardings[use.node].split:
             return None
-        return [
-            _Use(
-                arg,
-                split,
-                tuple(
-                    own is None and (axis is not None or s)
-                    for own, axis, s in zip(split, use.split, use.shared, strict=True)
-                ),
-            )
-            for arg, split in zip(node.args, needed, strict=True)
-        ]
+        return [use.of_argument(arg, split) for arg, split in zip(node.args, needed, strict=True)]
 
     def _make(self, use: _Use, made: dict[_Use, int]) -> int:
         call, scope, node = self._call, self.scope, self._call.nodes[use.node]
         if node.dtype.is_number:
-            return (
-                scope.literal(call.values[use.node], node.op.slot)
-                if isinstance(node.op, Literal)
-                else self.number(call.values[use.node])
-            )
+            number = call.values[use.node]
+            return scope.literal(number, node.op.slot) if isinstance(node.op, Literal) else self.number(number)
         if isinstance(node.op, Position):
             position = scope.add(node.op, (self._shape_of(use),), INT64)
             return scope.pointwise("add", position, self.number(call.box(use.node, use.split)[0][node.op.axis]))

@@ -6,22 +6,21 @@ float as a tensor on the host. Under vmap the op is `tilemm::fused_batches`.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
 from tilemm.autodiff.passes import Gradient
-from tilemm.errors import DeviceError, TraceError
+from tilemm.errors import DeviceError
 from tilemm.frameworks.deferred import gradient_of
 from tilemm.frameworks.torch.examples import check_guards, examples_of
-from tilemm.frameworks.torch.examples import example as example
 from tilemm.frameworks.torch.flops import register_flops
 from tilemm.frameworks.torch.inductor_calls import offer_direct_call, use_direct_call
 from tilemm.frameworks.torch.named_results import register_named_results
+from tilemm.frameworks.torch.op_arguments import ints_and_floats, loaded, numbers_of, text_of
 from tilemm.frameworks.torch.transforms import Batches, Call
 from tilemm.interop.torch_internals import (
     count_dispatch_modes,
@@ -32,20 +31,12 @@ from tilemm.interop.torch_internals import (
     without_autograd,
 )
 from tilemm.interop.torch_tensors import Recorded, has_tangent, wants_gradient
-from tilemm.ir.dtypes import Kind
 from tilemm.ir.graph import Program
-from tilemm.ir.primitives import Number
 from tilemm.ir.shapes import Shape, infer_shapes
-from tilemm.ir.stored import from_json, to_json
-from tilemm.options import Config, Options
+from tilemm.options import Options
 from tilemm.runtime.batches import BatchedProgram
-from tilemm.runtime.binding import ProgramBinder
-from tilemm.runtime.dispatch import Dispatcher
 from tilemm.runtime.lowered import batch_sizes
 from tilemm.runtime.passes import Passes
-
-FORMAT_VERSION = 1
-_STORED_OPTIONS = ("device", "precision", "batch_invariant", "tune")
 
 _library = torch.library.Library("tilemm", "DEF")
 _TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides]
@@ -61,7 +52,7 @@ _is_grad_enabled = torch.is_grad_enabled
 
 
 def run(program: Program, options: Options, arrays: Sequence[Any], numbers: Sequence[Any]) -> list[Any]:
-    ints, floats = _ints_and_floats(numbers)
+    ints, floats = ints_and_floats(numbers)
     text = text_of(program, options := replace(options, out_dtype=None))
     if any(map(is_a_batch_of_gradients, arrays)):
         return _over_batched_gradients(_transformable(text, numbers), arrays)
@@ -78,46 +69,9 @@ def run(program: Program, options: Options, arrays: Sequence[Any], numbers: Sequ
         return list(torch.ops.tilemm.fused_varying(list(arrays), ints, tensors, text))
 
 
-@lru_cache(maxsize=1024)
-def text_of(program: Program, options: Options) -> str:
-    stored = {name: getattr(options, name) for name in _STORED_OPTIONS} | {"kernel": asdict(options.kernel)}
-    return json.dumps({"version": FORMAT_VERSION, "options": stored, "program": json.loads(to_json(program))})
-
-
-@lru_cache(maxsize=1024)
-def loaded(text: str) -> tuple[Program, Dispatcher]:
-    try:
-        data = json.loads(text)
-        version, options, program = data["version"], data["options"], json.dumps(data["program"])
-        if version == FORMAT_VERSION:
-            options = Options().updated(options | {"kernel": Config(**options["kernel"])})
-    except (KeyError, TypeError, ValueError) as error:
-        raise TraceError(f"This is not a tilemm program ({error!r}). Export it again.") from None
-    if version != FORMAT_VERSION:
-        raise TraceError(
-            f"This model has format version {version}, and this tilemm reads {FORMAT_VERSION}. Upgrade it."
-        )
-    read = from_json(program)
-    return read, Dispatcher(ProgramBinder(read), options, heeds_modes=False)
-
-
-def _ints_and_floats(numbers: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    reals = [part for n in numbers for part in ((n.real, n.imag) if isinstance(n, complex) else (n,))]
-    floats = [number for number in reals if isinstance(number, float | torch.SymFloat)]
-    return [number for number in reals if not isinstance(number, float | torch.SymFloat)], floats
-
-
-def _numbers(program: Program, ints: Sequence[Any], floats: Sequence[float]) -> list[Any]:
-    if not ints and not floats:
-        return []
-    sources: dict[Kind, Any] = {Kind.INTEGER: iter(ints), Kind.FLOAT: iter(floats)}
-    sources[Kind.COMPLEX] = map(complex, sources[Kind.FLOAT], sources[Kind.FLOAT])
-    return [next(sources[node.dtype.kind], None) for node in program.inputs(Number)]
-
-
 def _real(arrays: list[Any], ints: list[int], floats: list[float], text: str) -> Any:
     program, dispatcher = loaded(text)
-    arguments = (*arrays, *_numbers(program, ints, floats))
+    arguments = (*arrays, *numbers_of(program, ints, floats))
     with torch.no_grad():
         return dispatcher.call(arguments, {}, None)
 
@@ -131,7 +85,7 @@ def _direct(arrays: list[Any], ints: list[int], floats: list[float], text: str) 
     if _is_grad_enabled() or count_dispatch_modes():
         return torch.ops.tilemm.fused.default(arrays, ints, floats, text)
     program, dispatcher = loaded(text)
-    return dispatcher.call((*arrays, *_numbers(program, ints, floats)) if ints or floats else tuple(arrays), {}, None)
+    return dispatcher.call((*arrays, *numbers_of(program, ints, floats)) if ints or floats else tuple(arrays), {}, None)
 
 
 def _direct_varying(arrays: list[Any], ints: list[int], floats: list[Any], text: str) -> Any:
@@ -154,7 +108,7 @@ def _empty_results(program: Program, model: Any, array_shapes: Sequence[Shape], 
 def _differentiable(keys: Any, arrays: list[Any], ints: list[Any], floats: list[float], text: str) -> Any:
     """Our own autograd kernel: the one that torch would generate answers forward mode with zeros."""
     program, dispatcher = loaded(text)
-    numbers = _numbers(program, ints, floats)
+    numbers = numbers_of(program, ints, floats)
     if any(map(has_tangent, arrays)):
         return _under_a_transform(arrays, ints, floats, text)
     if wanted := _wanted(arrays):
@@ -225,7 +179,7 @@ def _run_plainly(options: Options, call: Call, arrays: Sequence[Any]) -> list[An
         return run(call.program, options, arrays, call.numbers)
     flags, text = [has for batch in call.batches for has in batch], text_of(call.program, options)
     with without_autograd():
-        return list(torch.ops.tilemm.fused_batches(list(arrays), *_ints_and_floats(call.numbers), text, flags))
+        return list(torch.ops.tilemm.fused_batches(list(arrays), *ints_and_floats(call.numbers), text, flags))
 
 
 def _over_batched_gradients(call: Call, arrays: Sequence[Any]) -> list[Any]:
@@ -235,7 +189,7 @@ def _over_batched_gradients(call: Call, arrays: Sequence[Any]) -> list[Any]:
 def _under_a_transform(
     arrays: list[Any], ints: list[Any], floats: list[float], text: str, flags: Sequence[bool] = ()
 ) -> list[Any]:
-    return _transformable(text, _numbers(loaded(text)[0], ints, floats), _batches(flags, len(arrays)))(arrays)
+    return _transformable(text, numbers_of(loaded(text)[0], ints, floats), _batches(flags, len(arrays)))(arrays)
 
 
 def _batches(flags: Sequence[bool], arrays: int) -> Batches:
@@ -249,7 +203,7 @@ def _batched_program(text: str, batches: Batches) -> BatchedProgram:
 
 
 def _real_batches(arrays: list[Any], ints: list[int], floats: list[float], text: str, flags: list[bool]) -> Any:
-    numbers = _numbers(loaded(text)[0], ints, floats)
+    numbers = numbers_of(loaded(text)[0], ints, floats)
     return _batched_program(text, _batches(flags, len(arrays))).call(tuple(arrays), numbers)
 
 

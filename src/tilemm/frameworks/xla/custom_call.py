@@ -5,23 +5,23 @@ from __future__ import annotations
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilemm.errors import TraceError
+from tilemm.frameworks import stored_options
 from tilemm.ir import stored
 from tilemm.ir.dtypes import NUMBER_TYPES
 from tilemm.ir.graph import Program, sources
 from tilemm.ir.primitives import Array, Number
-from tilemm.options import Config, Options
+from tilemm.options import Options
 
 FORMAT_VERSION = 1
 ATTRIBUTE = "call"  # which holds the text
 # The first asks XLA's allocator for its workspace as it runs, so it suits any card and is the one that is stored. The
 # second has the workspace as a last result. That fixes its size, and lets XLA replay the call in a CUDA graph.
 PORTABLE_TARGET, RESERVING_TARGET = "tilemm_fused", "tilemm_fused_reserving"
-_STORED_OPTIONS = ("device", "precision", "batch_invariant", "tune")
 
 
 class Batch(NamedTuple):
@@ -36,9 +36,7 @@ class CustomCall:
     program: Program = field(repr=False)  # which would fill a printed jaxpr
     options: Options
     numbers: tuple[Any, ...] = field(compare=False)
-    absent: tuple[
-        int, ...
-    ] = ()  # arrays that lend only their shapes. Each is passed empty, with the shape (0, *shape).
+    absent: tuple[int, ...] = ()  # arrays that lend only their shapes, and are passed empty, as (0, *shape)
     batches: tuple[Batch, ...] = ()  # the innermost first
     _exact_numbers: str = field(init=False, repr=False)  # since 0.0 equals -0.0, and 1 equals 1.0
 
@@ -47,9 +45,8 @@ class CustomCall:
 
     @cached_property
     def text(self) -> str:
-        options = {name: getattr(self.options, name) for name in _STORED_OPTIONS}
         contents = {
-            "options": options | {"kernel": asdict(self.options.kernel)},
+            "options": stored_options.to_dict(self.options),
             "numbers": [[n.real, n.imag] if isinstance(n, complex) else n for n in self.numbers],
             "absent": self.absent,
             "batches": self.batches,
@@ -86,7 +83,7 @@ def _checksum(contents: Any) -> int:
 
 def _read(contents: dict[str, Any]) -> CustomCall:
     program = stored.from_json(json.dumps(contents["program"]))
-    options = Options().updated(contents["options"] | {"kernel": Config(**contents["options"]["kernel"])})
+    options = stored_options.from_dict(contents["options"])
     numbers = tuple(complex(*number) if isinstance(number, list) else number for number in contents["numbers"])
     absent = tuple(contents["absent"])
     batches = tuple(Batch(size, tuple(arrays)) for size, arrays in contents["batches"])

@@ -29,13 +29,13 @@ class Buffer(NamedTuple):
         return f"{self.dtype}{list(self.shape)}"
 
 
-class Ready(NamedTuple):
+class BoundCall(NamedTuple):
     executable: Executable
     scalars: list[Any]
 
 
 @lru_cache(maxsize=1024)
-def ready_for(call: CustomCall, operands: tuple[Buffer, ...], results: tuple[Buffer, ...], device: int) -> Ready:
+def bound_to(call: CustomCall, operands: tuple[Buffer, ...], results: tuple[Buffer, ...], device: int) -> BoundCall:
     """`results` has no workspace. A stored call can come with any buffers, so nothing about them is trusted."""
     shapes = _program_shapes(call, operands)
     if not guards_hold(call.program, infer_shapes(call.program, shapes), call.numbers):
@@ -55,7 +55,7 @@ def ready_for(call: CustomCall, operands: tuple[Buffer, ...], results: tuple[Buf
     given = zip(lowered.layouts, (*operands, *results), strict=True)
     layouts = [layout._replace(misalignment=buffer.misalignment) for layout, buffer in given]
     executable = backend_for(call.options.device, device).prepare(lowered.chain, layouts, call.options)
-    return Ready(executable, lowered.scalars(call.numbers))
+    return BoundCall(executable, lowered.scalars(call.numbers))
 
 
 def in_halves(buffer: Buffer) -> Buffer:

@@ -13,7 +13,7 @@ from tilemm.backends.base import Executable
 from tilemm.backends.cuda import driver
 from tilemm.errors import DeviceError, DTypeError
 from tilemm.frameworks.xla.custom_call import PORTABLE_TARGET, RESERVING_TARGET, CustomCall
-from tilemm.frameworks.xla.executables import Buffer, ready_for
+from tilemm.frameworks.xla.executables import Buffer, bound_to
 from tilemm.interop.base import HOST
 from tilemm.ir import dtypes
 from tilemm.ir.shapes import Shape
@@ -68,7 +68,7 @@ def prepare(
     # XLA's own number for a device is not always CUDA's.
     device = _device_of(addresses) if on_gpu else HOST
     outputs = tuple(map(_buffer, results))
-    executable, scalars = ready_for(call, tuple(map(_buffer, operands)), outputs[:-1] if reserves else outputs, device)
+    executable, scalars = bound_to(call, tuple(map(_buffer, operands)), outputs[:-1] if reserves else outputs, device)
     missing_bytes = 0 if reserves else executable.workspace_bytes
     if reserves:
         _check_workspace(outputs[-1], executable.workspace_bytes, device)

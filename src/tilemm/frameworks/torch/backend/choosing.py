@@ -19,7 +19,7 @@ from tilemm.frameworks.torch.backend.nodes import value_of
 from tilemm.frameworks.torch.backend.outline import Outline
 from tilemm.frameworks.torch.backend.policy import Policy
 from tilemm.frameworks.torch.backend.regions import Region, regions_of
-from tilemm.frameworks.torch.op import text_of
+from tilemm.frameworks.torch.op_arguments import text_of
 from tilemm.ir.graph import Program
 from tilemm.plan.estimates import microseconds
 from tilemm.runtime.lowered import Lowered

@@ -12,7 +12,7 @@ from tilemm.backends.cuda import nvrtc
 from tilemm.frameworks.torch.backend.arguments import layout_of
 from tilemm.frameworks.torch.backend.nodes import has_example, value_of
 from tilemm.frameworks.torch.backend.policy import Policy
-from tilemm.frameworks.torch.op import loaded
+from tilemm.frameworks.torch.op_arguments import loaded
 from tilemm.plan.planner import plan
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Layout
