@@ -15,7 +15,7 @@ from tilemm.frameworks.torch.backend.entry import DEFAULT, Backend
 from tilemm.interop.torch_internals import register_backend
 from tilemm.options import Options
 from tilemm.quant import trees
-from tilemm.quant.torch import modules
+from tilemm.quant.torch import models
 
 __all__ = ["backend", "explain", "load_quantized", "quantize"]
 
@@ -43,7 +43,7 @@ def quantize(model: Any, format: str, *, skip: Collection[str] = (), **options: 
 
     The options are `tm.quantize`'s. The output head stays dense, and so do tied weights and the modules in `skip`.
     """
-    return modules.quantize(model, format, skip, options)
+    return models.quantize(model, format, skip, options)
 
 
 def load_quantized(folder: str | os.PathLike[str], *, device: Any = "cpu", dtype: Any = None) -> Any:

@@ -3,8 +3,8 @@
 import numpy as np
 
 
-def compressed_config(format="pack-quantized", **weights):
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+def compressed_config(format="pack-quantized", targets=("Linear",), **weights):
+    groups = {"group_0": {"targets": list(targets), "weights": weights}}
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
 
 

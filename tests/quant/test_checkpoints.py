@@ -31,7 +31,9 @@ def read(tensors, config):
     return tm.Quantized.from_checkpoint(tensors, config).dequantize()
 
 
-@pytest.mark.parametrize(("more", "zeros"), [({}, 0x77777777), ({"checkpoint_format": "gptq_v2"}, 0x88888888)])
+@pytest.mark.parametrize(
+    ("more", "zeros"), [({}, 0x77777777), ({"bits": 4.0}, 0x77777777), ({"checkpoint_format": "gptq_v2"}, 0x88888888)]
+)
 def test_gptqs_example(more, zeros):
     tensors = {"qweight": words(0xFE983210, 1, 8), "qzeros": words(zeros, 1, 1), "scales": halves(1, 8)}
     np.testing.assert_array_equal(read(tensors, GPTQ | more), np.float16([VALUES] * 8), strict=True)
@@ -151,6 +153,9 @@ def without(tensors, name):
         ({"weight_packed": 0}, compressed_config(num_bits=3), "weight_packed.*num_bits=3"),
         ({"weight_packed": 0}, compressed_config("marlin-24"), "weight_packed.*'marlin-24'"),
         ({"weight_packed": 0}, compressed_config() | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        ({"weight_packed": 0}, compressed_config() | {"sparsity_config": "2:4"}, "sparsity_config='2:4'"),
+        ({"weight_packed": 0}, compressed_config(targets=[1]), r"targets=\[1\]"),
+        ({"weight_packed": 0}, compressed_config(targets=["re:("]), "valid regular expressions"),
         ({"weight": 0}, {"quant_method": "bitsandbytes", "load_in_4bit": True}, "weight.*'fp4'"),
         ({"weight": 0}, NVFP4 | {"quant_algo": "NVFP4_AWQ"}, "weight.*nvfp4_awq"),
         (OWN, OWN_CONFIG | {"version": 2}, "version 2.*Upgrade"),

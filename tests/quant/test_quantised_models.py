@@ -198,10 +198,8 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 16, "desc_act": True, "
 )
 def test_a_checkpoint_loads_with_no_dense_weight_and_saves_again(name, layer_tensors, config, tmp_path, monkeypatch):
     twin = rewritten(tmp_path, name, layer_tensors, config)
-    fill, replaced = tilemm.quant.torch.modules.Slot.fill, []
-    monkeypatch.setattr(
-        tilemm.quant.torch.modules.Slot, "fill", lambda s, w: replaced.append(s.parameter) or fill(s, w)
-    )
+    fill, replaced = tilemm.quant.torch.models.Slot.fill, []
+    monkeypatch.setattr(tilemm.quant.torch.models.Slot, "fill", lambda s, w: replaced.append(s.parameter) or fill(s, w))
     model = tilemm.torch.load_quantized(str(tmp_path))
     assert replaced and all(parameter.is_meta for parameter in replaced)
     assert_same_logits(model, twin)
@@ -231,6 +229,7 @@ def gptq_files(tmp_path_factory):
         ({}, {"quantization_config": GPTQ | {"bits": 2}}, "q_proj.qweight.*bits=2"),
         ({}, {"quantization_config": None}, "no quantised checkpoint"),
         ({}, {"model_type": "new"}, "model_type 'new'"),
+        ({}, {"model_type": ["llama"], "text_config": "none"}, r"model_type \['llama'\]"),
     ],
 )
 def test_a_folder_that_does_not_fit_is_refused_by_name(gptq_files, tensors, settings, words, tmp_path):
@@ -250,4 +249,7 @@ def test_files_as_older_tools_and_broken_downloads_leave_them(gptq_files, tmp_pa
     file.write_bytes(file.read_bytes()[:-100])
     assert model(TOKENS).logits.dtype == torch.bfloat16
     with pytest.raises(tm.OptionError, match=r"16g\.safetensors cannot be read"):
+        tilemm.torch.load_quantized(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": ["model-1.safetensors"]}')
+    with pytest.raises(tm.OptionError, match="has no weight_map"):
         tilemm.torch.load_quantized(tmp_path)

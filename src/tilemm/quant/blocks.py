@@ -22,7 +22,11 @@ def chosen_block(format: Any, group: Any, block: Any, zero_point: Any) -> Block:
         )
     if group is not None and block is not None:
         raise OptionError("Both group and block are given. Give one: group=n means block=(1, n).")
-    chosen = entry.block if group is None and block is None else _of_group(group) if block is None else _of_block(block)
+    chosen = entry.block
+    if group is not None:
+        chosen = _of_group(group)
+    if block is not None:
+        chosen = _of_block(block)
     if entry.scale_code and chosen != entry.block:
         raise OptionError(f"{format} always has groups of {entry.block[1]}. Leave group and block away.")
     if (chosen[1] or 0) % entry.code.per_byte:

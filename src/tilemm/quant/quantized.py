@@ -112,7 +112,7 @@ class Quantized(Packed, metaclass=_AlsoItsStandIns):
     def __getitem__(self, key: Any) -> Quantized:
         """Some of its matrices, or a slice of its rows."""
         entries = _one_for_each_axis(key if isinstance(key, tuple) else (key,), self.ndim)
-        rows, columns = entries[:-3:-1] if self._is_transposed else entries[-2:]
+        rows, columns = reversed(entries[-2:]) if self._is_transposed else entries[-2:]
         keys = None
         if isinstance(rows, slice) and isinstance(columns, slice) and columns == slice(None):
             keys = op_of(self._text).part_keys(entries[:-2], rows, self._parts["codes"].shape[-2])

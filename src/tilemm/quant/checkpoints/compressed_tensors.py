@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from tilemm.errors import OptionError
-from tilemm.ir.formats import ROW, TENSOR, Block
+from tilemm.ir.formats import FORMATS, ROW, TENSOR, Block
 from tilemm.quant.checkpoints import floats
-from tilemm.quant.checkpoints.integers import WORDS, fields, integer_weight
-from tilemm.quant.checkpoints.layer import INDICES, Layer, Weight, ceil_div, weight_of
+from tilemm.quant.checkpoints.integers import WORD_BITS, WORDS, fields, integer_weight
+from tilemm.quant.checkpoints.layer import INDICES, Layer, Weight, block_count, weight_of
 
 _LAYOUTS = (
     *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
@@ -23,13 +23,13 @@ _LAYOUTS = (
 def read(layer: Layer) -> Weight:
     if layer.setting("transform_config", None):
         layer.refuse("transform_config", layer.config["transform_config"], "no rotations")
-    if (sparsity := layer.setting("sparsity_config", {})) and sparsity.get("format", "dense") != "dense":
+    sparsity = layer.setting("sparsity_config", {})
+    if sparsity and (not isinstance(sparsity, Mapping) or sparsity.get("format", "dense") != "dense"):
         layer.refuse("sparsity_config", sparsity, "only the dense format")
     scheme = _scheme_of(layer)
-    layout = layer.under({"format": scheme.get("format") or layer.config.get("format")}).setting(
-        "format", None, _LAYOUTS
-    )
-    layer.under(scheme["weights"])
+    layer.narrow_config({"format": scheme.get("format") or layer.config.get("format")})
+    layout = layer.setting("format", None, _LAYOUTS)
+    layer.narrow_config(scheme["weights"])
     kind = layer.setting("type", "int", ("int", "float"))
     if layout == "pack-quantized":
         layer.setting("type", "int", ["int"])
@@ -44,19 +44,12 @@ def read(layer: Layer) -> Weight:
 
 
 def _scheme_of(layer: Layer) -> Mapping[str, Any]:
-    """A target is a layer's name, a pattern for it, or a class. As in the package, they count in that order."""
     groups = layer.setting("config_groups", None)
     if not isinstance(groups, Mapping) or not all(isinstance(scheme, Mapping) for scheme in groups.values()):
         layer.refuse("config_groups", groups, "a dict of schemes, each with its weights spelled out")
     schemes = [scheme for scheme in groups.values() if scheme.get("weights") is not None]
-    for is_target in (
-        lambda target: target == layer.name,
-        lambda target: layer.name and target.startswith("re:") and re.match(target[3:], layer.name),
-        lambda target: layer.name and target == "Linear",
-    ):
-        if matching := [scheme for scheme in schemes if any(map(is_target, scheme.get("targets", ())))]:
-            schemes = matching
-            break
+    ranks = [_closest_target(layer, scheme.get("targets") or []) for scheme in schemes]
+    schemes = [scheme for scheme, rank in zip(schemes, ranks, strict=True) if rank == min(ranks)]
     different = {repr((scheme["weights"], scheme.get("format"))) for scheme in schemes}
     if len(different) != 1:
         raise OptionError(
@@ -66,29 +59,43 @@ def _scheme_of(layer: Layer) -> Mapping[str, Any]:
     return schemes[0]  # type: ignore[no-any-return]
 
 
+def _closest_target(layer: Layer, targets: Any) -> int:
+    """A target is a layer's name, a pattern for it, or a class. As in the package, they rank in that order."""
+    if not isinstance(targets, list | tuple) or not all(isinstance(target, str) for target in targets):
+        layer.refuse("targets", targets, "a list of names, patterns and classes")
+    patterns = [target.removeprefix("re:") for target in targets if target.startswith("re:")]
+    try:
+        matches = [layer.name in targets, any(re.match(one, layer.name) for one in patterns), "Linear" in targets]
+    except re.error:
+        layer.refuse("targets", targets, "only valid regular expressions after 're:'")
+    return matches.index(True) if layer.name and any(matches) else len(matches)
+
+
 def _block_of(layer: Layer) -> Block:
     group = layer.setting("group_size", None)
-    implied = "tensor" if group is None else "channel" if group == -1 else "group"
+    implied = "tensor" if group is None else "channel" if group == -1 else "group"  # -1 is a whole row
     strategy = layer.setting("strategy", implied, ("tensor", "channel", "group", "block"))
     if strategy == "block":
         structure = layer.setting("block_structure", None)
         if isinstance(structure, str) and re.fullmatch(r"\d+x\d+", structure):
             structure = list(map(int, structure.split("x")))
         return layer.block("block_structure", structure)
-    return (1, layer.size("group_size", group)) if strategy == "group" else ROW if strategy == "channel" else TENSOR
+    if strategy == "group":
+        return 1, layer.size("group_size", group)
+    return ROW if strategy == "channel" else TENSOR
 
 
 def _packed_integers(layer: Layer) -> Weight:
     bits, block = layer.setting("num_bits", 8, (4, 8)), _block_of(layer)
-    per_word = 32 // bits
+    per_word = WORD_BITS // bits
     rows, columns = map(int, layer.tensor("weight_shape", INDICES, (2,)))
-    words = layer.tensor("weight_packed", WORDS, (rows, ceil_div(columns, per_word)))
+    words = layer.tensor("weight_packed", WORDS, (rows, block_count(columns, per_word)))
     scales = floats.block_scales(layer, "weight_scale", (rows, columns), block)
     parts = {"codes": fields(words, bits)[:, :columns], "scales": scales}
     if not layer.setting("symmetric", True):
         if block[0] != 1:
             layer.refuse("symmetric", False, "packed zero points only by channel or group")
-        zeros = layer.tensor("weight_zero_point", WORDS, (ceil_div(rows, per_word), scales.shape[1]))
+        zeros = layer.tensor("weight_zero_point", WORDS, (block_count(rows, per_word), scales.shape[1]))
         parts["zeros"] = fields(zeros.T, bits)[:, :rows].T
     is_reordered = layer.setting("actorder", None) in (True, "group", "dynamic")
     groups = layer.tensor("weight_g_idx", INDICES, (columns,)) if is_reordered else None
@@ -105,12 +112,13 @@ def _plain_integers(layer: Layer) -> Weight:
 
 
 def _four_bit_floats(layer: Layer, layout: str) -> Weight:
-    group = 32 if layout.startswith("mxfp4") else 16
+    format = layout.removesuffix("-pack-quantized")
+    _, group = FORMATS[format].block
     layer.setting("group_size", group, [group])
     layer.setting("symmetric", True, [True])
     layer.setting("actorder", False, (False, "weight", "static"))
     codes = layer.tensor("weight_packed", ["uint8"], (None, None))
-    if layout.startswith("mxfp4"):
+    if format == "mxfp4":
         return floats.mxfp4_weight(layer, codes, "weight_scale")
     with np.errstate(divide="ignore"):
         return floats.nvfp4_weight(layer, codes, 1 / layer.scalar("weight_global_scale").astype(np.float32))

@@ -8,9 +8,19 @@ import numpy as np
 
 from tilemm.ir.codes import E8M0
 from tilemm.ir.formats import FORMATS, TENSOR, Block
-from tilemm.quant.checkpoints.layer import E4M3_BYTES, FLOATS, Array, Layer, Weight, ceil_div, weight_of, with_original
+from tilemm.quant.checkpoints.layer import (
+    E4M3_BYTES,
+    FLOATS,
+    Array,
+    Layer,
+    Weight,
+    block_count,
+    weight_of,
+    with_original,
+)
 
-_E8M0_BYTES = ("uint8", "float8_e8m0fnu")
+_E8M0 = "float8_e8m0fnu"
+_E8M0_BYTES = ("uint8", _E8M0)
 _MXFP4_BYTES = 16  # of one group
 
 
@@ -20,7 +30,7 @@ def read_mxfp4(layer: Layer) -> Weight:
 
 
 def read_model_optimizer(layer: Layer) -> Weight:
-    layer.under(layer.config.get("quantization", layer.config))  # as hf_quant_config.json has it
+    layer.narrow_config(layer.config.get("quantization", layer.config))  # as hf_quant_config.json has it
     if layer.setting("quant_algo", None, ("nvfp4", "fp8")) == "fp8":
         return float8_weight(layer, TENSOR, "weight_scale")
     layer.setting("group_size", 16, [16])
@@ -33,17 +43,18 @@ def read_fine_grained_fp8(layer: Layer) -> Weight:
     size = layer.config.get("weight_block_size", (128, 128))
     block = TENSOR if size is None else layer.block("weight_block_size", size)
     are_powers = layer.setting("scale_fmt", "float", ("float", "ue8m0")) == "ue8m0"
-    return float8_weight(layer, block, "weight_scale_inv", (*FLOATS, *_E8M0_BYTES[0 if are_powers else 1 :]))
+    powers = _E8M0_BYTES if are_powers else (_E8M0,)  # plain bytes are exponents only if the config says so
+    return float8_weight(layer, block, "weight_scale_inv", (*FLOATS, *powers))
 
 
 def mxfp4_weight(layer: Layer, codes: Array, scales_name: str) -> Weight:
-    scales = layer.tensor(scales_name, _E8M0_BYTES, (*codes.shape[:-1], ceil_div(codes.shape[-1], _MXFP4_BYTES)))
+    scales = layer.tensor(scales_name, _E8M0_BYTES, (*codes.shape[:-1], block_count(codes.shape[-1], _MXFP4_BYTES)))
     return weight_of("mxfp4", FORMATS["mxfp4"].block, {"codes": codes, "scales": scales.view(np.uint8)})
 
 
 def nvfp4_weight(layer: Layer, codes: Array, global_scale: Array) -> Weight:
     block = FORMATS["nvfp4"].block
-    scales = layer.tensor("weight_scale", E4M3_BYTES, (len(codes), ceil_div(2 * codes.shape[1], block[1])))
+    scales = layer.tensor("weight_scale", E4M3_BYTES, (len(codes), block_count(2 * codes.shape[1], block[1])))
     row_scales = np.broadcast_to(global_scale.astype(np.float32), (len(codes), 1))
     return weight_of("nvfp4", block, {"codes": codes, "scales": scales.view(np.uint8), "row_scales": row_scales})
 
@@ -62,4 +73,4 @@ def block_scales(
 ) -> Array:
     if block == TENSOR:
         return layer.scalar(name, types)
-    return layer.tensor(name, types, (*shape[:-2], *map(ceil_div, shape[-2:], block)))
+    return layer.tensor(name, types, (*shape[:-2], *map(block_count, shape[-2:], block)))

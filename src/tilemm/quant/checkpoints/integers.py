@@ -6,10 +6,10 @@ import numpy as np
 
 from tilemm.ir import codes as code_types
 from tilemm.ir.formats import Block
-from tilemm.quant.checkpoints.layer import FLOATS, INDICES, Array, Layer, Weight, ceil_div, packed_weight
+from tilemm.quant.checkpoints.layer import FLOATS, INDICES, Array, Layer, Weight, block_count, packed_weight
 
 WORDS = ("int32", "uint32")
-_WORD_BITS = 32
+WORD_BITS = 32
 _AWQ_NIBBLE_OF_COLUMN = [0, 4, 1, 5, 2, 6, 3, 7]  # in each eight
 
 
@@ -17,21 +17,21 @@ def read_gptq(layer: Layer) -> Weight:
     bits, group = layer.setting("bits", 4, (4, 8)), layer.group(["group_size"], 128)
     convention = layer.setting(["checkpoint_format", "format"], "gptq", ("gptq", "gptq_v2"))
     layer.setting("is_marlin_format", False, [False])
-    per_word = _WORD_BITS // bits
+    per_word = WORD_BITS // bits
     words = layer.tensor("qweight", WORDS, (None, None))
     rows, columns, groups = words.shape[1], words.shape[0] * per_word, None
     if layer.setting("desc_act", False) or layer.key_of("g_idx"):
         groups = layer.tensor("g_idx", INDICES, (None,))
-        if ceil_div(len(groups), per_word) != len(words):
+        if block_count(len(groups), per_word) != len(words):
             layer.reject("g_idx", f"has {len(groups)} entries, but qweight holds {columns} columns of {bits} bits")
         columns = len(groups)
-    count = ceil_div(columns, group)
+    count = block_count(columns, group)
     scales = layer.tensor("scales", FLOATS, (count, rows)).T
-    zeros = fields(layer.tensor("qzeros", WORDS, (count, ceil_div(rows, per_word))), bits)[:, :rows].T
+    zeros = fields(layer.tensor("qzeros", WORDS, (count, block_count(rows, per_word))), bits)[:, :rows].T
     if convention == "gptq":  # it holds each zero less 1, with no carry into the next
-        zeros = (zeros + 1) & (1 << bits) - 1
+        zeros = (zeros + 1) & (2**bits - 1)
     parts = {"codes": fields(words.T, bits)[:, :columns], "scales": scales, "zeros": zeros}
-    if layer.setting("sym", True) and (zeros == 1 << bits - 1).all():  # as the format has them anyway
+    if layer.setting("sym", True) and (zeros == 2 ** (bits - 1)).all():  # as the format has them anyway
         del parts["zeros"]
     return integer_weight(layer, bits, (1, group), parts, "g_idx", groups)
 
@@ -48,7 +48,7 @@ def read_awq(layer: Layer) -> Weight:
         return nibbles.reshape(*words.shape, 8)[..., _AWQ_NIBBLE_OF_COLUMN].reshape(nibbles.shape).T
 
     words = layer.tensor("qweight", WORDS, (None, None))
-    count = ceil_div(words.shape[0], group)
+    count = block_count(words.shape[0], group)
     scales = layer.tensor("scales", FLOATS, (count, 8 * words.shape[1])).T
     zeros = in_order(layer.tensor("qzeros", WORDS, (count, words.shape[1])))
     return integer_weight(layer, bits, (1, group), {"codes": in_order(words), "scales": scales, "zeros": zeros})
@@ -64,7 +64,7 @@ def integer_weight(
     layer: Layer, bits: int, block: Block, parts: dict[str, Array], groups_name: str = "", groups: Array | None = None
 ) -> Weight:
     """The codes and the zeros are unsigned fields. `groups` has each column's group."""
-    if bits == 8:
+    if bits == 8:  # from an offset of 128 to two's complement
         parts = parts | {name: (parts[name] ^ 0x80).view(np.int8) for name in ("codes", "zeros") if name in parts}
     if groups is not None:
         count = parts["scales"].shape[1]

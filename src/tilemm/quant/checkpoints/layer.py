@@ -56,9 +56,12 @@ class Layer:
         key = next((key for key in keys if self.config.get(key) is not None), keys[0])
         value = default if self.config.get(key) is None else self.config[key]
         value = value.lower() if isinstance(value, str) else value
-        if supported is not None and value not in list(supported):
-            self.refuse(key, value, " or ".join(map(repr, supported)))
-        return value
+        if supported is None:
+            return value
+        choices = list(supported)
+        if value not in choices:
+            self.refuse(key, value, " or ".join(map(repr, choices)))
+        return choices[choices.index(value)]  # 4, where the config has 4.0
 
     def size(self, key: str, value: Any) -> int:
         if type(value) is not int or not 0 < value <= MAX_DIMENSION:
@@ -81,12 +84,11 @@ class Layer:
             "Use another checkpoint of the model, or quantise its dense weights with tm.quantize."
         )
 
-    def under(self, config: Any) -> Layer:
+    def narrow_config(self, config: Any) -> None:
         """Takes its settings from this part of the config from now on."""
         if not isinstance(config, Mapping):
             self.refuse("a section", config, "a dict")
         self.config = config
-        return self
 
     # ---- The tensors
 
@@ -145,7 +147,7 @@ def _fits(shape: tuple[int, ...], wanted: tuple[Any, ...]) -> bool:
     return len(shape) == len(wanted) and all(one in (None, size) for size, one in zip(shape, wanted, strict=True))
 
 
-def ceil_div(length: int, size: int | None) -> int:
+def block_count(length: int, size: int | None) -> int:
     """How many blocks of this size cover an axis. None is the whole axis."""
     return 1 if size is None else -(-length // size)
 

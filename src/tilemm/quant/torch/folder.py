@@ -30,8 +30,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def quantization_config(folder: Path, config: dict[str, Any]) -> Any:
-    """`config` is the model's. This takes it out of that."""
-    sections = (config, config.get("text_config") or {})
+    """It is removed from `config`, which is the model's, so that transformers does not act on it."""
+    sections = [section for section in (config, config.get("text_config")) if isinstance(section, dict)]
     found = [section.pop(key, None) for section in sections for key in ("quantization_config", "compression_config")]
     found += [
         defaults | read_json(folder / name) for name, defaults in _OWN_CONFIGS.items() if (folder / name).exists()
@@ -74,7 +74,10 @@ def _shards(folder: Path) -> list[Path]:
     if (whole := folder / "model.safetensors").exists():
         return [whole]
     if (index := folder / "model.safetensors.index.json").exists():
-        return [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+        files = read_json(index).get("weight_map")
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise OptionError(f"{index} has no weight_map from tensors to their files. Download or save it again.")
+        return [folder / name for name in sorted(set(files.values()))]
     found = [path for path in folder.glob("*.safetensors") if not path.name.startswith(".")]
     if len(found) != 1:
         raise OptionError(

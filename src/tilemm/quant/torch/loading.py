@@ -19,7 +19,7 @@ from tilemm.quant import checkpoints
 from tilemm.quant.checkpoints import joining, portable
 from tilemm.quant.quantized import placed
 from tilemm.quant.torch import folder as files
-from tilemm.quant.torch.modules import Slot, mark_as_quantized, slots_of
+from tilemm.quant.torch.models import Slot, mark_as_quantized, slots_of
 from tilemm.quant.torch.names import Origin, Source, origins_of, sources_of
 
 # They serve quantised activations and caches, which stay in 16 bits here. Older versions saved the last.
@@ -51,7 +51,7 @@ def _model_type(asked: Any, settings: dict[str, Any], tensors: files.Tensors) ->
 
 def _without_weights(folder: Path, settings: dict[str, Any], dtype: Any) -> Any:
     """Its parameters have no memory. Its buffers do, since a checkpoint lacks those that the model works out."""
-    if settings.get("model_type") not in transformers.CONFIG_MAPPING:
+    if not isinstance(settings.get("model_type"), str) or settings["model_type"] not in transformers.CONFIG_MAPPING:
         raise OptionError(
             f"{folder / 'config.json'} has the model_type {settings.get('model_type')!r}, which transformers "
             f"{transformers.__version__} does not know. Upgrade it. A folder's own code is never run."
