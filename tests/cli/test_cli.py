@@ -192,6 +192,6 @@ def test_info_and_cache_clear(tilemm, tmp_path, monkeypatch):
     monkeypatch.setenv("TILEMM_CACHE_DIR", str(tmp_path))
     (tmp_path / "kernels").mkdir()
     (tmp_path / "kernels" / ("0" * 64)).touch()
-    assert all(part in tilemm("info").out for part in ("GPU", "NVRTC", "emulator", "numpy", f"{tmp_path} (1 entries"))
+    assert all(part in tilemm("info").out for part in ("GPU", "NVRTC", "emulator", "numpy", f"{tmp_path} (1 entry"))
     assert "Removed 1 " in tilemm("cache clear").out
     assert "(0 entries" in tilemm("info").out

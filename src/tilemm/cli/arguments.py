@@ -99,7 +99,7 @@ def kernels_of(names: Sequence[str] | None, tile: str | None) -> tuple[Entrant, 
     for given in names or ["auto"]:
         if (name := numbered.get(given, given)) not in ("auto", *_KERNELS):
             raise OptionError(f"There is no kernel {given!r}. The kernels are auto, {_KERNEL_LIST}.")
-        found.append(VENDOR if name == _KERNELS[0] else Config(name, sizes))
+        found.append(VENDOR if name == "vendor" else Config(name, sizes))
     return tuple(dict.fromkeys(found))
 
 

@@ -11,7 +11,7 @@ from tilemm.backends.cuda import driver, nvrtc
 from tilemm.backends.emulator import build
 from tilemm.bench import cublaslt
 from tilemm.bench.machine import package_version
-from tilemm.errors import DeviceError
+from tilemm.errors import DeviceError, counted
 from tilemm.native.loading import launcher_class
 
 NO_CUBLASLT = "cuBLASLt was not found. It is only a peer for `tilemm bench`: `pip install nvidia-cublas` brings it."
@@ -34,7 +34,8 @@ def _launcher() -> str:
 
 def _cache() -> str:
     entries, size = cache.usage()
-    return f"{cache.directory()} ({entries} entries, {size / 1e6:.1f} MB). `tilemm cache clear` empties it."
+    usage = f"{counted(entries, 'entry', 'entries')}, {size / 1e6:.1f} MB"
+    return f"{cache.directory()} ({usage}). `tilemm cache clear` empties it."
 
 
 def info() -> None:

@@ -14,7 +14,7 @@ from tilemm.cli.bench import bench
 from tilemm.cli.explain import explain
 from tilemm.cli.info import info
 from tilemm.cli.run import run
-from tilemm.errors import Error
+from tilemm.errors import Error, counted
 
 app = typer.Typer(
     help="Fused matrix multiplication on NVIDIA GPUs.",
@@ -52,7 +52,7 @@ def clear() -> None:
     """Removes every entry."""
     entries, _ = disk_cache.usage()
     disk_cache.clear()
-    print(f"Removed {entries} entries from {disk_cache.directory()}")
+    print(f"Removed {counted(entries, 'entry', 'entries')} from {disk_cache.directory()}")
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from rich.console import Console
 from tilemm.api import fuse
 from tilemm.cli import arguments
 from tilemm.cli.arrays import Destinations, Place, read_array
-from tilemm.errors import OptionError
+from tilemm.errors import OptionError, counted
 from tilemm.expression import Expression
 from tilemm.tracing.pytree import leaves
 
@@ -42,18 +42,18 @@ def run(
         raise OptionError(f"-o names {folders[0]}, which is a folder. Name a file.")
     destinations = Destinations(list(map(Place.of, outputs)))
     (config,) = arguments.our_kernels(arguments.kernels_of([kernel or "auto"], tile))
-    place = arguments.device_of(device)
-    arguments.check_kernels_can_run([config], place)
+    chosen_device = arguments.device_of(device)
+    arguments.check_kernels_can_run([config], chosen_device)
 
-    function = fuse(parsed.function(list(sources), numbers), kernel=config, precision=precision, device=place)
+    function = fuse(parsed.function(list(sources), numbers), kernel=config, precision=precision, device=chosen_device)
     with Console(stderr=True).status("Working"):
         results = list(leaves(function(*map(read_array, sources.values()))))
     if len(results) != len(outputs):
         raise OptionError(
-            f"The expression has {len(results)} results and -o names {len(outputs)}. Give one -o for each."
+            f"The expression has {counted(len(results), 'result')} and -o names {len(outputs)}. Give one -o for each."
         )
     written = destinations.write(results)
-    where = place if device or place != "cpu" else "the CPU, since no GPU was found"
+    where = chosen_device if device or chosen_device != "cpu" else "the CPU, since no GPU was found"
     for output, result, stored in zip(outputs, results, written, strict=True):
-        widened = f" Only .safetensors can keep {result.dtype}." * (stored.dtype != result.dtype)
+        widened = "" if stored.dtype == result.dtype else f" Only .safetensors can keep {result.dtype}."
         print(f"Wrote {output}: {stored.dtype} {stored.shape}, computed on {where}.{widened}", file=sys.stderr)

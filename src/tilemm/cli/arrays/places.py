@@ -32,5 +32,5 @@ class Place(NamedTuple):
 
 
 def listed(names: Sequence[str]) -> str:
-    more = len(names) - _NAMES_SHOWN
-    return ", ".join(map(repr, names[:_NAMES_SHOWN])) + f" and {more} more" * (more > 0)
+    shown, more = ", ".join(map(repr, names[:_NAMES_SHOWN])), len(names) - _NAMES_SHOWN
+    return f"{shown} and {more} more" if more > 0 else shown
