@@ -186,6 +186,15 @@ def test_many_functions_do_not_share_a_recompile_limit(device):
         assert torch.compile(function, fullgraph=True, backend="eager")(x)[0, 0] == 2 * power
 
 
+def test_out_is_checked_under_a_mode_as_it_is_without():
+    with FakeTensorMode():
+        x = torch.ones(4, 4)
+        with pytest.raises(tm.DTypeError, match="out is float32, but out_dtype is float16"):
+            tm.matmul(x, x, out=x.clone(), out_dtype=torch.float16)
+        with pytest.raises(tm.DTypeError, match="out is a float"):
+            tm.matmul(x, x, out=0.0)
+
+
 def test_built_ins_nests_and_out(device):
     function = tm.fuse(lambda x, layer, mode: {"z": (z := x @ layer["w"]), "best": z.max(dim=-1) if mode else z})
 

@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from tilemm.errors import ShapeError, TraceError
+from tilemm.errors import DTypeError, ShapeError, TraceError
 from tilemm.frameworks.deferred import Deferred, defer
 from tilemm.frameworks.torch import op as torch_op
 from tilemm.frameworks.torch.examples import example
 from tilemm.interop.torch_dialect import TorchDialect, class_of, current_modes
 from tilemm.interop.torch_internals import is_in_forward_mode, without_transforms
 from tilemm.interop.torch_tensors import run_and_write, seed_beside
-from tilemm.ir.dtypes import resolve
+from tilemm.ir.dtypes import ResultTypes, resolve
 from tilemm.ir.host_numbers import guards_hold
 from tilemm.ir.shapes import infer_shapes
 from tilemm.runtime.binding import shapes_and_numbers
 from tilemm.runtime.dispatch import Dispatcher
 from tilemm.runtime.effects import shared_memory
-from tilemm.runtime.outs import outs_of
+from tilemm.runtime.outs import check_types, outs_of
 from tilemm.tracing.dialect import Dialect
 from tilemm.tracing.outside import changed_while_traced
 from tilemm.tracing.pytree import leaves, substituted
@@ -59,7 +59,7 @@ def compute(
     """`variables` has the numbers in the function's globals and closure, as torch.compile knows them."""
     given = leaves(arguments)
     tensors = [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
-    types = tuple(resolve(out.dtype, "out") for out in outs) or dispatcher.options.out_dtype
+    types = _result_types(outs, dispatcher.options.out_dtype)
     # Tangents pass through no_grad, and a transform would wrap the stand-ins.
     with torch.enable_grad() if is_in_forward_mode() else nullcontext(), without_transforms():
         deferred = defer(
@@ -96,6 +96,17 @@ def compute(
     with torch.enable_grad() if trace.enables_gradients else nullcontext():
         results = run_and_write(trace.writes, lambda arrays: _fitting(outs, run(arrays)), tensors)
     return deferred, results
+
+
+def _result_types(outs: Sequence[Any], asked: ResultTypes) -> ResultTypes:
+    if not outs:
+        return asked
+    for out in outs:
+        if not isinstance(out, torch.Tensor):
+            raise DTypeError(f"out is a {type(out).__name__}. Pass a tensor of the result's shape, or a tuple of them.")
+    types = tuple(resolve(out.dtype, "out") for out in outs)
+    check_types(types, asked)
+    return types
 
 
 def _numbers(deferred: Deferred, given: Sequence[Any], variables: Mapping[tuple[int, str], Any]) -> list[Any]:
