@@ -6,11 +6,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from tilemm.api import _kept_from_autograph, built_in, call_built_in
+from tilemm.api import built_in, call_built_in, kept_from_autograph
 from tilemm.higher_order import call_around
 from tilemm.ir.dtypes import INT64, Kind
 from tilemm.ir.values import ArrayValue
-from tilemm.tracing import arranging, contracting, experts, functions, gathering, ordering, statistics, training
+from tilemm.tracing import (
+    contracting,
+    experts,
+    functions,
+    gathering,
+    joining,
+    ordering,
+    statistics,
+    training,
+)
 from tilemm.tracing.reducing import Axis
 from tilemm.tracing.trace import result_type
 
@@ -42,7 +51,7 @@ def grouped_matmul(a: Any, b: Any, sizes: Any, *, out: Any = None, **options: An
     return call_built_in("grouped_matmul", (a, b, sizes), out, options)
 
 
-@_kept_from_autograph
+@kept_from_autograph
 def mixture(
     expert: Callable[..., Any], x: Any, ids: Any, weights: Any, *params: Any, out: Any = None, **options: Any
 ) -> Any:
@@ -57,13 +66,13 @@ def mixture(
     return call_around(experts.mixture, expert, (x, ids, weights, *params), out, options)
 
 
-@built_in(arranging.concatenate)
+@built_in(joining.concatenate)
 def concatenate(arrays: Sequence[Any], axis: int, *, out: Any = None, **options: Any) -> Any:
     """The arrays end to end along an axis that they have, in their common type."""
     return call_built_in("concatenate", (arrays, axis), out, options)
 
 
-@built_in(arranging.stack)
+@built_in(joining.stack)
 def stack(arrays: Sequence[Any], axis: int, *, out: Any = None, **options: Any) -> Any:
     """The arrays, which have one shape, side by side along a new axis."""
     return call_built_in("stack", (arrays, axis), out, options)

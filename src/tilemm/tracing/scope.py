@@ -206,7 +206,8 @@ class TracingScope(Scope):
 
     def write(self, target: ArrayStandIn, value: ArrayStandIn) -> None:
         node, tracked = value.node, self.dialect.tracks_gradients()
-        self.untracked_writes += not tracked
+        if not tracked:
+            self.untracked_writes += 1
         if self._began_tracked:  # a derivative that is still to be attached means the values before this write
             self.dialect.attach_gradients(list(self.made_untracked))
         with self.uncounted():
@@ -216,7 +217,10 @@ class TracingScope(Scope):
 
 
 def _is_spelled_out(value: float) -> bool:
-    """Whether it stands on the user's line, or on one of ours that leads from there to here."""
+    """Whether it stands on the user's line, or on one of ours that leads from there to here.
+
+    So a number in tilemm's own maths is compiled in only while it is written out. A named one can become a parameter.
+    """
     frame, last = sys._getframe(2), user_frame()
     while True:
         constants = [

@@ -6,11 +6,12 @@ import math
 from typing import Any
 
 from tilemm.errors import ShapeError
-from tilemm.interop.aten.table import along, axes_of, entry, in_type, scaled, with_gradients
+from tilemm.interop.aten.table import axes_of, entry, in_type, scaled, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT32, DType
 from tilemm.ir.values import apply
 from tilemm.tracing import arranging, functions, reducing
+from tilemm.tracing.arranging import along
 from tilemm.tracing.functions import where
 
 
@@ -124,5 +125,7 @@ def safe_softmax(x: Any, dim: Any, dtype: DType | None = None) -> Any:
     x, axes = in_type(x, dtype), axes_of(x, dim)
     if not all(x.shape[axis] for axis in axes):
         return x
-    shares = where(reducing.max(x, axes, True) == -math.inf, 0, reducing.softmax(x, axes))
-    return with_gradients(shares, (x, lambda g: shares * (g - reducing.sum(g * shares, axes, True))))
+    probabilities = where(reducing.max(x, axes, True) == -math.inf, 0, reducing.softmax(x, axes))
+    return with_gradients(
+        probabilities, (x, lambda g: probabilities * (g - reducing.sum(g * probabilities, axes, True)))
+    )

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from tilemm.errors import ShapeError
-from tilemm.interop.aten.table import Unsupported, along, axes_of, entry, in_type, with_gradients
+from tilemm.interop.aten.table import Unsupported, axes_of, entry, in_type, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import INT32
 from tilemm.ir.values import ArrayValue
 from tilemm.tracing import arranging, gathering, making, reducing
+from tilemm.tracing.arranging import along
 from tilemm.tracing.functions import detach, where
 from tilemm.tracing.ordering import is_before, quantiles, ranked, topk
 
@@ -40,11 +41,11 @@ def kth_smallest(x: Any, k: Any, dim: Any, keepdim: bool) -> Any:
 
 
 @entry("quantile.default", "quantile.scalar")
-def quantile(x: Any, shares: Any, dim: Any, keepdim: bool, *, interpolation: str) -> Any:
+def quantile(x: Any, fractions: Any, dim: Any, keepdim: bool, *, interpolation: str) -> Any:
     if interpolation != "linear":
         raise Unsupported("its interpolation must be linear")
-    shares = shares if isinstance(shares, ArrayValue) else making.full(x.scope, (), shares, x.type_.compute)
-    return in_type(quantiles(x, shares, axes_of(x, dim), keepdim), x.type_)
+    fractions = fractions if isinstance(fractions, ArrayValue) else making.full(x.scope, (), fractions, x.type_.compute)
+    return in_type(quantiles(x, fractions, axes_of(x, dim), keepdim), x.type_)
 
 
 @entry("searchsorted.Tensor")
@@ -70,4 +71,4 @@ def median(x: Any, dim: Any, keepdim: bool) -> Any:
     values, indices = kth_smallest(x, (_size(x, dim) + 1) // 2, dim, keepdim)
     largest, where_largest = reducing.extreme("max", x, dim, keepdim)
     has_nan = largest != largest
-    return where(has_nan, arranging.retyped(largest, x.type_), values), where(has_nan, where_largest, indices)
+    return where(has_nan, largest.retyped(x.type_), values), where(has_nan, where_largest, indices)

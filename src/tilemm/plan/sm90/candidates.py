@@ -23,9 +23,9 @@ from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.sm90.clusters import clusters, suits_multicast
 from tilemm.plan.sm90.heads import side_by_side, suits
 from tilemm.plan.sm90.last_wave import shared_wave
-from tilemm.plan.sm90.launches import inbox_bytes
 from tilemm.plan.sm90.limits import FEWEST_GATHERED, NARROW_COLUMNS, broken_limit, spare_registers
 from tilemm.plan.sm90.schedules import Binary, Multicast, Schedule, Traits
+from tilemm.plan.sm90.stages import inbox_bytes
 from tilemm.plan.sm90.trimming import TRIMMED_TILINGS, best_width, can_trim
 from tilemm.plan.split_k import most_splits, partials_problem
 from tilemm.plan.target import Target
@@ -78,7 +78,6 @@ class Shortlist(NamedTuple):
     """Which schedules are listed."""
 
     menu: frozenset[Binary] | None = None  # None for every kernel
-    most_sharers: int = Multicast.A4_AND_B.size
     skips_small_tiles: bool = False  # where the problem is large
 
 
@@ -124,7 +123,7 @@ def _listed(
 
     # By the registers that they lack, and by whether a search would store every score. Only the best are listed.
     found: dict[tuple[int, bool], list[Candidate]] = {}
-    limit, multicasts = None, [multicast for multicast in Multicast if multicast.size <= shortlist.most_sharers]
+    limit = None
     is_large = shortlist.skips_small_tiles and not pinned.tile and _is_large(evenly_grouped(problem), target)
     forms = list(_forms(problem, tilings, may_swap, may_split))
     if not batch_invariant and (triangle := mirrored(problem)):
@@ -141,12 +140,12 @@ def _listed(
             elif pinned.tile or not _is_wasteful(config, typical, swap, fixed_parts):
                 flaws = tile.missing_registers, problem.formula.sieves and config.tile_n % PANEL_COLUMNS > 0
                 splits = tile.cluster_splits if may_split else ()
-                for multicast, split_k in clusters(typical, config, target, workspace_splits, splits, multicasts):
+                for multicast, split_k in clusters(typical, config, target, workspace_splits, splits):
                     schedule = Schedule(config.tiling, swap, multicast, split_k, pinned.stages, config.triangular)
                     found.setdefault(flaws, []).append(Candidate(schedule, seen, traits, config))
     if not pinned.tile and can_trim(problem, Traits.of(problem)):
         trimmed = (tiling for tiling in TRIMMED_TILINGS if _is_wanted(tiling, wanted, is_large))
-        for candidate in _trimmed(problem.transposed(), tuple(trimmed), target, pinned, multicasts):
+        for candidate in _trimmed(problem.transposed(), tuple(trimmed), target, pinned):
             found.setdefault(_FLAWLESS, []).append(candidate)
     if not found:
         raise refusal(pinned, "wgmma", target, limit or "no tile suits it")
@@ -175,15 +174,15 @@ def _sharing_the_last_wave(listed: list[Candidate], target: Target) -> Iterator[
             yield candidate._replace(schedule=schedule._replace(shares_last_wave=True))
 
 
-def _trimmed(
-    transposed: Problem, tilings: Tilings, target: Target, pinned: Config, multicasts: list[Multicast]
-) -> Iterator[Candidate]:
+def _trimmed(transposed: Problem, tilings: Tilings, target: Target, pinned: Config) -> Iterator[Candidate]:
     traits = Traits.of(transposed).trimmed()
     for tile in _tiles(traits, tilings, target, pinned):
         tiling = tile.config.tiling
         is_too_large = tiling.widths[-1] >= transposed.n + 8 or tiling.m >= 2 * max(transposed.m, GROUP_ROWS)
-        for multicast in () if tile.broken_limit or tile.missing_registers or is_too_large else multicasts:
+        for multicast in () if tile.broken_limit or tile.missing_registers or is_too_large else Multicast:
             width = best_width(transposed, tiling, multicast, target)
+            if multicast.size > 2 and not tile.config.suits_one_wave:
+                continue
             if suits_multicast(multicast, transposed, (tiling.m, width), target):
                 schedule = Schedule(tiling, True, multicast, stages=pinned.stages, width=width)
                 yield Candidate(schedule, transposed, traits, tile.config)

@@ -16,20 +16,38 @@ from tilemm.ir.dtypes import Kind
 from tilemm.ir.values import ArrayValue, Value
 from tilemm.tracing import arranging, functions, making, spellings
 from tilemm.tracing.dialect import Library
-from tilemm.tracing.numpy import algebra, elementwise, makers, selecting, shapes, sorting, spectra, summaries
+from tilemm.tracing.numpy import (
+    differences,
+    elementwise,
+    joins,
+    makers,
+    norms,
+    products,
+    reductions,
+    selecting,
+    shapes,
+    sorting,
+    spectra,
+    statistics,
+)
 from tilemm.tracing.numpy.table import NAMES, as_array, in_type, is_listed, is_number, type_of
 from tilemm.tracing.pytree import leaves, substituted
 
+# Importing these fills the table.
 __all__ = [
-    "algebra",
+    "differences",
     "elementwise",
+    "joins",
     "makers",
+    "norms",
+    "products",
+    "reductions",
     "selecting",
     "shapes",
     "sorting",
     "spectra",
-    "summaries",
-]  # they fill the table
+    "statistics",
+]
 
 _PROPERTIES: dict[str, Callable[[Any], Any]] = {
     "flat": shapes.Flat,
@@ -94,18 +112,18 @@ def _adopted(scope: Any, value: Any) -> Any:
 
 def _traced(scope: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     bare = name.removeprefix(".")
-    if bare in summaries.MASKED and not kwargs.keys().isdisjoint(("where", "initial")):
-        entry: Any = summaries.MASKED[bare]
+    if bare in reductions.MASKED and not kwargs.keys().isdisjoint(("where", "initial")):
+        entry: Any = reductions.MASKED[bare]
     elif (entry := NAMES.get(name)) is None:
         return spellings.call("np" if name == bare else "", bare, args, kwargs)
     parameters = inspect.signature(entry).parameters
-    takes_scope = "scope" in parameters
+    leading = [scope] if "scope" in parameters else []
     try:
-        bound = inspect.signature(entry).bind(*[scope] * takes_scope, *args, **kwargs)
+        bound = inspect.signature(entry).bind(*leading, *args, **kwargs)
     except TypeError as error:
         raise TraceError(
             f"{user_place()}: {'np.' if name == bare else ''}{name} is not supported with these arguments in a fused "
-            f"function ({error}). It takes ({', '.join(list(parameters)[takes_scope:])})."
+            f"function ({error}). It takes ({', '.join(list(parameters)[len(leading) :])})."
         ) from None
     for key, value in bound.arguments.items():
         if parameters[key].annotation == "Array" and value is not None:
