@@ -14,15 +14,17 @@ from dataclasses import replace
 from tilemm.fusion import squares, views, windows
 from tilemm.fusion.chain import Buffer, Chain, Fusion, Maths, Selection
 from tilemm.fusion.formula import SIEVE_COLUMNS, Formula, Output, Step
+from tilemm.fusion.loops import Loop
 from tilemm.fusion.views import Access, View, Walk
 from tilemm.ir.dtypes import BOOL, Kind
 from tilemm.ir.shapes import Shape
 
 FEWEST_ROWS = 128  # a warp takes each. Fewer go in segments: see rewrites/ranks.py.
 _FEWEST_CHUNKS = 3  # along a row, since the first has no bar
-_COLUMNS_FOR_EACH = 128  # that is kept: then the second chunk has under half of its groups flagged
+_COLUMNS_FOR_EACH = 128  # winner, so that under half of the second chunk's groups are flagged
 _NARROWEST, _WIDEST = 2048, 1 << 17  # a warp lists a chunk's groups in shared memory
 _WHOLE_WORDS = 4 * SIEVE_COLUMNS  # flags are read in fours
+_BATCH_AXES = 2  # of a kernel
 
 
 def chunk_shape(shape: Shape, kept: int, element_bytes: int) -> Shape | None:
@@ -38,11 +40,11 @@ def chunk_shape(shape: Shape, kept: int, element_bytes: int) -> Shape | None:
     return (*rows, columns) if kept <= columns <= length // _FEWEST_CHUNKS else None
 
 
-def with_searches(chain: Chain, sieves: bool) -> Chain:
+def with_searches(chain: Chain, loop: Loop, sieves: bool) -> Chain:
     """Without `sieves`, every score is stored and read."""
     for selecting in [fusion for fusion in chain.fusions if fusion.selects and len(fusion.outputs) == 2]:
         if search := _Search.of(chain, selecting):
-            chain = search.chain(sieves)
+            chain = search.chain(loop, sieves)
     return chain
 
 
@@ -50,7 +52,7 @@ class _Search:
     def __init__(self, chain: Chain, scoring: Fusion, selecting: Fusion, axes: list[int | None], chunk: Shape) -> None:
         """`axes` has, for each of the selection's, that of the fusion which makes the scores."""
         self._chain, self._scoring, self._selecting, self._axes, self._chunk = chain, scoring, selecting, axes, chunk
-        self._first_buffer = chain.arrays + len(chain.results) + len(chain.temporaries)
+        self._first_buffer = chain.buffer_count
 
     @staticmethod
     def of(chain: Chain, selecting: Fusion) -> _Search | None:
@@ -68,16 +70,16 @@ class _Search:
         if sum(chain.temporary(buffer).bytes for buffer in winners if buffer is not None) > squares.CHUNK_BYTES:
             return None
         axes = _corresponding(scoring, selecting)
-        in_tile = {scoring.products[0].row_axis, scoring.products[0].column_axis} if scoring.products else {None}
-        is_one_launch = len(scoring.shape) - len(in_tile - {None}) <= 2 + (not scoring.products)
         is_free = len(windows.free_axes(scoring)) == len(scoring.shape)
-        return _Search(chain, scoring, selecting, axes, chunk) if axes and is_free and is_one_launch else None
+        return _Search(chain, scoring, selecting, axes, chunk) if axes and is_free and _is_one_launch(scoring) else None
 
-    def chain(self, sieves: bool) -> Chain:
+    def chain(self, loop: Loop, sieves: bool) -> Chain:
         chain, (scores,) = self._chain, self._selecting.reads
-        steps = zip(self._selecting.shape, self._chunk, strict=True)
-        cuts = [[range(at, min(at + step, size)) for at in range(0, size, step)] for size, step in steps]
-        own = [fusion for window in itertools.product(*cuts) for fusion in self._fusions(window, sieves)]
+        own = [
+            replace(fusion, iteration=iteration)
+            for window, iteration in loop(self._selecting.shape, self._chunk)
+            for fusion in self._fusions(window, sieves)
+        ]
         others = (fusion for fusion in chain.fusions if fusion is not self._scoring)
         fusions = tuple(itertools.chain.from_iterable(own if one is self._selecting else [one] for one in others))
         buffers = Buffer(self._chunk, scores.dtype), Buffer((*self._chunk[:-1], self._chunk[-1] // SIEVE_COLUMNS), BOOL)
@@ -118,6 +120,14 @@ class _Search:
         return access.through((*view, Walk(rank)))._replace(indexed=None)
 
 
+def _is_one_launch(fusion: Fusion) -> bool:
+    """Whatever its strides are, and so even if none of its axes merge."""
+    if not fusion.products:
+        return len(fusion.shape) <= _BATCH_AXES + 1
+    in_tile = {fusion.products[0].row_axis, fusion.products[0].column_axis} - {None}
+    return len(fusion.shape) <= _BATCH_AXES + len(in_tile)
+
+
 def _corresponding(scoring: Fusion, selecting: Fusion) -> list[int | None] | None:
     """None unless the one's axes are just the other's, in some order."""
     axes: list[int | None] = [None] * len(selecting.shape)
@@ -127,7 +137,7 @@ def _corresponding(scoring: Fusion, selecting: Fusion) -> list[int | None] | Non
         if written.axis is None or read.axis is None:
             return None
         size = selecting.shape[read.axis]
-        if written != views.along(written.axis, size) or read != views.along(read.axis, size):
+        if not (written.is_whole(size) and read.is_whole(size)):
             return None
         axes[read.axis] = written.axis
     return axes if math.prod(scoring.shape) == math.prod(selecting.shape) else None
@@ -136,11 +146,12 @@ def _corresponding(scoring: Fusion, selecting: Fusion) -> list[int | None] | Non
 def _sieving(formula: Formula, selection: Selection, bar_number: int) -> Formula:
     """A NaN on either side passes, and the selection then judges it."""
     steps, ((score, dtype),) = list(formula.steps), formula.outputs
-    keeps_order = dtype.kind is Kind.FLOAT and steps[score].dtype.compute is dtype.compute
-    if not keeps_order:  # the store's conversion, that is
+    store_keeps_order = dtype.kind is Kind.FLOAT and steps[score].dtype.compute is dtype.compute
+    if not store_keeps_order:
         steps.append(Step("convert", (score,), dtype))
         score = len(steps) - 1
-    loses = ("less" if selection.descends else "greater") + ("" if selection.last_wins else "_equal")
+    worse = "less" if selection.descends else "greater"
+    loses = worse if selection.last_wins else f"{worse}_equal"  # a tie goes to the earlier column, unless the last wins
     bar = len(steps)
     steps += (
         Step("input", (), dtype.compute, bar_number),
