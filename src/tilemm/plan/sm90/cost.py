@@ -26,10 +26,16 @@ from tilemm.plan.target import Target
 RATES_FILE = Path(__file__).with_name("rates.json")
 _SUMS_A_CLOCK = 32  # that an SM's tensor cores advance by a k-block
 _WORTH_COMPILING = 1.005  # a trimmed tile's kernel takes twice as long, so the other wins a tie
-# For groups, so that the schedules win that were measured in suite `experts`. Multicast saves less where tiles end
-# unevenly, unless a cluster's tiles have the same rows and power is the limit. Only ping-pong hides the search for the
-# next group. A loader that gathers with the fewest registers waits for each copy's address in turn.
-_RAGGED_MULTICAST, _EXPOSED_SEARCH, _STARVED_GATHER = 1.06, 1.04, 1.25
+# The timings are of short bursts, in which multicast often ties. Under a lasting load the card runs at its power limit,
+# so a long launch breaks the tie for the schedule that asks less of L2.
+_UNSHARED_LOADS, _LONG_MICROSECONDS, _DEEP_BLOCKS = 1.025, 50, 4
+# For groups, so that the schedules win that were measured in suite `experts`.
+_RAGGED_MULTICAST = 1.06  # it saves less where tiles end unevenly
+_HOT_MULTICAST = 0.97  # unless a cluster's tiles have the same rows, and power is the limit
+_EXPOSED_SEARCH = 1.04  # only ping-pong hides the search for the next group
+_STARVED_GATHER = 1.25  # with the fewest registers, a loader waits for each copy's address in turn
+_GATHERED_LINE = 8  # what gathering one costs, in the rows or columns of the tile that it serves
+_NARROWEST_TO_GAIN = 128  # narrower tiles wait for memory, and not for the loader
 
 
 class Rates(NamedTuple):
@@ -190,7 +196,10 @@ def as_arrays(counted: Sequence[Work]) -> Work:
 def predict(candidates: Sequence[Candidate], target: Target) -> NDArray[Any]:
     if candidates[0].config.decoded:
         return np.array([decoding_cost.microseconds(candidate, target) for candidate in candidates])
-    times = formula(as_arrays(count_work(candidates, target)), fitted_rates(), target)
+    work = as_arrays(count_work(candidates, target))
+    times = formula(work, fitted_rates(), target)
+    is_hot = (work.waves > 1) & (work.k_blocks >= _DEEP_BLOCKS) & (times > _LONG_MICROSECONDS)
+    times *= np.where(is_hot & (work.sharers == 1), _UNSHARED_LOADS, 1)
     return np.asarray(times * list(map(_handicap, candidates)))
 
 
@@ -199,9 +208,12 @@ def _handicap(candidate: Candidate) -> float:
     config, multicast = candidate.config, candidate.schedule.multicast
     if config.ragged is Ragged.NONE:
         return _WORTH_COMPILING if candidate.schedule.width else 1.0
-    is_starved = config.gathered_side is not None and config.producers_have_the_least
-    has_same_rows = multicast is Multicast.A and config.ragged is Ragged.ROWS
-    is_hot = config.tiling.ping_pong and config.producers_have_the_least
-    sharing = 1 if multicast is Multicast.NONE or (has_same_rows and is_hot) else _RAGGED_MULTICAST
-    is_exposed = not config.tiling.ping_pong and config.gathered_side is None
-    return sharing * (_EXPOSED_SEARCH if is_exposed else 1) * (_STARVED_GATHER if is_starved else 1)
+    tiling, handicap = config.tiling, 1.0
+    if multicast is not Multicast.NONE:
+        has_same_rows = multicast is Multicast.A and config.ragged is Ragged.ROWS
+        is_hot = tiling.ping_pong and config.producers_have_the_least
+        handicap *= _HOT_MULTICAST if has_same_rows and is_hot else _RAGGED_MULTICAST
+    if config.gathered_side is None:
+        return handicap if tiling.ping_pong else handicap * _EXPOSED_SEARCH
+    handicap *= 1 + _GATHERED_LINE / max(_NARROWEST_TO_GAIN, tiling.m if config.gathered_side else tiling.n)
+    return handicap * _STARVED_GATHER if config.producers_have_the_least else handicap
