@@ -11,7 +11,7 @@ from unittest import mock
 
 from fuzzer.drafts import Rejected
 from tilemm.autodiff import saved_softmax
-from tilemm.fusion import chunks, rewrites, searches, squares, streams, windows
+from tilemm.fusion import chunks, loops, rewrites, searches, squares, streams, windows
 from tilemm.fusion.rewrites import pairwise, ranks, thin_sums
 from tilemm.fusion.rewrites.sized import SizedIdentity, with_sized_identity
 from tilemm.plan import partials, rowwise
@@ -86,6 +86,7 @@ def _for_small_squares(rng: random.Random, elements: int) -> list[tuple[Any, str
         (squares, "CHUNK_BYTES", elements // rng.choice((1, 2))),
         (partials, "PARTIAL_BYTES", max(4096, elements // 8)),
         (partials, "_OPERAND_MULTIPLE", 0),
+        (loops, "FEWEST_SAMPLED", 7),
         (streams, "SHORTEST", 16),
         (streams, "_FEWEST_ROWS", 2),
         (thin_sums, "_SHORTEST_SUM", 8),
