@@ -7,7 +7,7 @@ import pytest
 from harness import assert_close, assert_exact, integers, normal, wide
 
 import tilemm as tm
-from tilemm.kernels.sm90.config import Tiling
+from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.problem import SplitK
 from tilemm.plan.sm90.schedules import Multicast, Schedule
 

@@ -5,7 +5,7 @@ import pytest
 from harness import assert_exact, assert_right, blank, cut_from_nan, families, integers, normal, plan_of, wide
 
 import tilemm as tm
-from tilemm.kernels.sm90.config import Tiling
+from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.problem import SplitK
 from tilemm.plan.sm90.schedules import Multicast, Schedule
 from tilemm.plan.target import TYPICAL

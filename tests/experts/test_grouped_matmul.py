@@ -5,7 +5,7 @@ import pytest
 from harness import assert_close, assert_exact, blank, families, integers, normal, plan_of
 
 import tilemm as tm
-from tilemm.kernels.sm90.config import Tiling
+from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.sm90.schedules import Multicast, Schedule
 
 SIZES = np.array([70, 0, 1, 150, -4, 33], np.int32)

@@ -7,7 +7,7 @@ from harness import assert_exact, blank, integers, plan_of, wide
 from torch.nn import functional as F
 
 import tilemm as tm
-from tilemm.kernels.sm90.config import Tiling
+from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.sm90.schedules import Schedule
 
 TOKENS, WIDTH, HIDDEN, EXPERTS, CHOICES = 11, 8, 6, 5, 3

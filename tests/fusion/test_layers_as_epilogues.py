@@ -7,7 +7,7 @@ from differential import assert_as_plain
 from harness import assert_close, assert_exact, blank, families, integers, normal, plan_of, wide
 
 import tilemm as tm
-from tilemm.kernels.sm90.config import Store
+from tilemm.kernels.sm90.tiling import Store
 
 
 def lora(x, w, down, up, scale):

@@ -10,7 +10,7 @@ from harness import blank, plan_of
 import tilemm as tm
 from tilemm.backends.cuda import nvrtc
 from tilemm.kernels.kernel import GPU_WRAPPERS, KERNEL_HEADERS
-from tilemm.kernels.sm90.config import Tiling
+from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.sm90.candidates import TILINGS
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import TYPICAL

@@ -7,7 +7,7 @@ from harness import assert_exact, blank, integers, normal, plan_of, wide
 import tilemm as tm
 from tilemm.backends.cuda import driver
 from tilemm.backends.emulator.backend import emulated_target
-from tilemm.kernels.sm90.config import Tiling
+from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.sm90.schedules import Multicast, Schedule
 from tilemm.plan.target import TYPICAL
 

@@ -6,7 +6,7 @@ from harness import blank, integers, plan_of
 
 import tilemm as tm
 from tilemm.fusion.rewrites import complex_products
-from tilemm.kernels.sm90.config import Tiling
+from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.problem import SplitK
 from tilemm.plan.sm90.schedules import Multicast, Schedule
 

@@ -7,7 +7,7 @@ from weights import VARIANTS, assert_product, meaning, quantized, weight
 
 import tilemm as tm
 from tilemm.ir.primitives.groups import group_slices
-from tilemm.kernels.sm90.config import Tiling
+from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.problem import SplitK
 from tilemm.plan.sm90.candidates import DECODING_TILINGS
 from tilemm.plan.sm90.schedules import Multicast, Schedule

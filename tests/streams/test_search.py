@@ -8,7 +8,7 @@ from test_topk import assert_same, in_order
 
 import tilemm as tm
 from tilemm.fusion import searches
-from tilemm.kernels.sm90.config import Tiling
+from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.sm90.schedules import Schedule
 
 ROWS, COLUMNS = 20, 1100

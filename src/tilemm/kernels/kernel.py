@@ -121,3 +121,7 @@ def _member(item: tuple[str, Constant]) -> str:
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def round_up(size: int, unit: int) -> int:
+    return ceil_div(size, unit) * unit

@@ -12,8 +12,8 @@ from tilemm.kernels.common.params import Batch, Divisor, Sizes
 from tilemm.kernels.epilogue.generator import PER_ELEMENT, Epilogue, Role
 from tilemm.kernels.epilogue.nested import Nested
 from tilemm.kernels.kernel import Kernel, ceil_div
-from tilemm.kernels.sm90.config import slab_length
 from tilemm.kernels.sm90.params import TmaLoaderParams
+from tilemm.kernels.sm90.tiling import slab_length
 from tilemm.kernels.stream.config import ROWS, STEP, WIDTH_STEP, Majors, StreamConfig
 from tilemm.kernels.stream.params import Band, FeedParams, StreamParams
 from tilemm.plan.bands import EVERYWHERE, without_band

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from tilemm.fusion.chain import Weighing
 from tilemm.kernels.common.methods import Method
 from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part, ceil_div
-from tilemm.kernels.sm90.config import GROUP_ROWS, GROUP_WARPS, Products
 from tilemm.kernels.sm90.instructions import accumulators, registers, wgmma_macros
+from tilemm.kernels.sm90.tiling import GROUP_ROWS, GROUP_WARPS, Products
 from tilemm.kernels.structs import Constant
 
 CONSUMERS = 2

@@ -10,12 +10,8 @@ from typing import NamedTuple
 from tilemm.errors import OptionError
 from tilemm.fusion.chain import Ragged
 from tilemm.kernels.common.methods import Form
-from tilemm.kernels.sm90.config import (
-    GROUP_ROWS,
-    PANEL_COLUMNS,
-    Tiling,
-    WgmmaConfig,
-)
+from tilemm.kernels.sm90.config import WgmmaConfig
+from tilemm.kernels.sm90.tiling import GROUP_ROWS, PANEL_COLUMNS, Tiling
 from tilemm.options import Config
 from tilemm.plan.groups import evenly_grouped
 from tilemm.plan.launch import refusal

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tilemm.kernels.sm90.config import PANEL_COLUMNS, Tiling, slab_length
+from tilemm.kernels.sm90.tiling import PANEL_COLUMNS, Tiling, slab_length
 from tilemm.plan.operands import majors
 from tilemm.plan.problem import Problem
 

@@ -10,11 +10,7 @@ from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.params import Batch, Divisor, Scalar, ScalarSlot, Sizes
 from tilemm.kernels.kernel import Kernel, ceil_div
 from tilemm.kernels.quantized.params import CodingParams
-from tilemm.kernels.sm90.config import (
-    Store,
-    Tiling,
-    WgmmaConfig,
-)
+from tilemm.kernels.sm90.config import WgmmaConfig
 from tilemm.kernels.sm90.params import (
     BlockScaledLoop,
     CodedLoaderParams,
@@ -31,6 +27,7 @@ from tilemm.kernels.sm90.params import (
     WgmmaParams,
 )
 from tilemm.kernels.sm90.params import Multicast as MulticastParams
+from tilemm.kernels.sm90.tiling import Store, Tiling
 from tilemm.kernels.structs import Struct
 from tilemm.plan.codings import coding_params
 from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partials

@@ -5,7 +5,9 @@ from __future__ import annotations
 from tilemm.ir.dtypes import Kind
 from tilemm.kernels.epilogue.generator import Role
 from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
-from tilemm.kernels.sm90.config import MAX_ACCUMULATOR_REGISTERS, MAX_STAGES, PANEL_COLUMNS, Products, WgmmaConfig
+from tilemm.kernels.sm90.config import MAX_STAGES, WgmmaConfig
+from tilemm.kernels.sm90.registers import MAX_ACCUMULATOR_REGISTERS
+from tilemm.kernels.sm90.tiling import PANEL_COLUMNS, Products
 from tilemm.options import Config
 from tilemm.plan.launch import shared_memory_limit
 from tilemm.plan.sm90.schedules import Traits

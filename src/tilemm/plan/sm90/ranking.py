@@ -11,7 +11,7 @@ import numpy as np
 
 from tilemm.fusion.chain import Joined
 from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
-from tilemm.kernels.sm90.config import GROUP_ROWS
+from tilemm.kernels.sm90.tiling import GROUP_ROWS
 from tilemm.options import Config
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.sm90 import cost

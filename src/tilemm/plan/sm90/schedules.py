@@ -12,18 +12,8 @@ from tilemm.ir.dtypes import DType
 from tilemm.kernels.common.methods import Method
 from tilemm.kernels.epilogue.generator import Epilogue, Role
 from tilemm.kernels.kernel import VECTOR_BYTES
-from tilemm.kernels.sm90.config import (
-    MAX_FETCH_SLOTS,
-    ONE_TERM,
-    PANEL_COLUMNS,
-    Heads,
-    Products,
-    Store,
-    Terms,
-    Tiling,
-    WgmmaConfig,
-    slab_length,
-)
+from tilemm.kernels.sm90.config import MAX_FETCH_SLOTS, WgmmaConfig
+from tilemm.kernels.sm90.tiling import ONE_TERM, PANEL_COLUMNS, Heads, Products, Store, Terms, Tiling, slab_length
 from tilemm.plan.codings import rows_sharing_scales
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.operands import majors

@@ -12,15 +12,8 @@ from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import LINE_BYTES
 from tilemm.kernels.epilogue.generator import Epilogue
 from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
-from tilemm.kernels.sm90.config import (
-    GROUP_ROWS,
-    PANEL_COLUMNS,
-    PANEL_ROWS,
-    Products,
-    Store,
-    WgmmaConfig,
-    slab_length,
-)
+from tilemm.kernels.sm90.config import WgmmaConfig
+from tilemm.kernels.sm90.tiling import GROUP_ROWS, PANEL_COLUMNS, PANEL_ROWS, Products, Store, slab_length
 from tilemm.plan.codings import code_bytes
 from tilemm.plan.parameters import TensorMap
 from tilemm.plan.problem import Operands, Problem

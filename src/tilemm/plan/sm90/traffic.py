@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 
 from tilemm.kernels.kernel import ceil_div
-from tilemm.kernels.sm90.config import (
-    WgmmaConfig,
-)
+from tilemm.kernels.sm90.config import WgmmaConfig
 from tilemm.plan.codings import code_bytes
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90.heads import head_by_head

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tilemm.kernels.common.methods import Summing
 from tilemm.kernels.kernel import ceil_div
-from tilemm.kernels.sm90.config import Store, Tiling
+from tilemm.kernels.sm90.tiling import Store, Tiling
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90.schedules import Multicast, Traits, resident_clusters
 from tilemm.plan.target import Target

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from tilemm.fusion.chain import Ragged
 from tilemm.kernels.common.methods import LINE_BYTES, Summing
 from tilemm.kernels.kernel import ceil_div
-from tilemm.kernels.sm90.config import GROUP_ROWS, PANEL_COLUMNS, Store
+from tilemm.kernels.sm90.tiling import GROUP_ROWS, PANEL_COLUMNS, Store
 from tilemm.plan.epilogues import partial_bytes
 from tilemm.plan.groups import evenly_grouped, tiles_each_way
 from tilemm.plan.problem import Problem
