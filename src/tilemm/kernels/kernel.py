@@ -11,7 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from tilemm.kernels.epilogue.generator import Epilogue
+from tilemm.kernels.epilogue.description import Epilogue
+from tilemm.kernels.epilogue.generator import epilogue_source
 from tilemm.kernels.structs import Constant
 
 WARP_SIZE = 32
@@ -75,9 +76,11 @@ class Kernel:
     def source(self, wrappers: Path = GPU_WRAPPERS) -> str:
         """One translation unit, with every header in place. `wrappers` holds the wrapper layer to use."""
         config = self.config
-        members = "".join(map(_member, (config.constants() | {"threads": config.threads}).items()))
+        constants = config.constants() | {"threads": config.threads}
+        members = "".join(_member(name, value) for name, value in constants.items())
+        epilogue = epilogue_source(self.epilogue) if self.epilogue else ""
         generated = (
-            f"namespace tilemm {{\n\nstruct Cfg {{\n{members}}};\n\n{self.epilogue.cuda() if self.epilogue else ''}\n"
+            f"namespace tilemm {{\n\nstruct Cfg {{\n{members}}};\n\n{epilogue}\n"
             f"using Kernel = {config.instance(bool(self.epilogue))};\n\n"
             "}  // namespace tilemm\n\n"
             f"TM_KERNEL({self.name}, tilemm::Kernel, {config.threads}, {config.blocks_per_sm})\n"
@@ -110,8 +113,7 @@ def read_header(name: str, folders: tuple[Path, ...]) -> str:
     return _FIELDS.sub(lambda match: getattr(importlib.import_module(params), match[1]).cuda(), text)
 
 
-def _member(item: tuple[str, Constant]) -> str:
-    name, value = item
+def _member(name: str, value: Constant) -> str:
     if isinstance(value, Enum):
         return f"  static constexpr auto {name} = {type(value).__name__}::{value.name.lower()};\n"
     if not isinstance(value, int):

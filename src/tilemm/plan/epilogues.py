@@ -11,7 +11,7 @@ from tilemm.ir.dtypes import UINT8
 from tilemm.kernels.auxiliary.config import FinishConfig, PointwiseConfig
 from tilemm.kernels.auxiliary.params import FinishParams, PointwiseParams
 from tilemm.kernels.common.params import Batch, Mirror, Scalar, ScalarSlot, Sizes
-from tilemm.kernels.epilogue.generator import Epilogue, Input, Reducer, Role
+from tilemm.kernels.epilogue.description import Epilogue, Input, Reducer, Role
 from tilemm.kernels.epilogue.params import Generated, Partials, Reduction
 from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, Part, ceil_div
 from tilemm.plan.launch import Launch, PlanBuilder

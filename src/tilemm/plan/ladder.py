@@ -7,7 +7,7 @@ from dataclasses import replace
 from tilemm.errors import counted
 from tilemm.kernels.common import params
 from tilemm.kernels.common.codings import BANKS_BYTES
-from tilemm.kernels.epilogue.generator import Epilogue, Role
+from tilemm.kernels.epilogue.description import Epilogue, Role
 from tilemm.kernels.kernel import Kernel, ceil_div
 from tilemm.kernels.mma.config import MmaConfig, depths, largest_warp_tile
 from tilemm.kernels.mma.params import CodedSource

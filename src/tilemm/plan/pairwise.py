@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from tilemm.fusion.formula import Formula, Step
 from tilemm.ir.dtypes import Kind
-from tilemm.kernels.epilogue.generator import Epilogue, Input, Role
-from tilemm.kernels.epilogue.nested import Nested
+from tilemm.kernels.epilogue.description import Epilogue, Input, Role
 from tilemm.kernels.simt.config import PairwiseConfig, RegisterConfig
 from tilemm.options import Config
 from tilemm.plan.ladder import add_register
@@ -27,7 +26,7 @@ def add_pairwise(builder: PlanBuilder, problem: Problem, pinned: Config) -> None
     forms = plain.tile, plain.a, plain.b, plain.accumulator_type
     config = PairwiseConfig(*forms, light_epilogue=False, kind=problem.pairing.kind)
     inner = Epilogue(step, (Input(step.outputs[0].dtype, Role.ROW),), store_widths=(1,))
-    kernel = replace(launch.kernel, config=config, epilogue=Nested.of(epilogue, inner))
+    kernel = replace(launch.kernel, config=config, epilogue=replace(epilogue, inner=inner))
     builder.launches[first] = replace(launch, kernel=kernel)
 
 

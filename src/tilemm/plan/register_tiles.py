@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilemm.kernels.epilogue.generator import Role
+from tilemm.kernels.epilogue.description import Role
 from tilemm.kernels.kernel import WARP_SIZE, ceil_div
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.groups import tile_count

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilemm.kernels.auxiliary.config import RowwiseConfig
 from tilemm.kernels.auxiliary.params import RowwiseParams
 from tilemm.kernels.common.params import Sizes
-from tilemm.kernels.epilogue.generator import PER_ELEMENT, Role
+from tilemm.kernels.epilogue.description import PER_ELEMENT, Role
 from tilemm.kernels.kernel import Kernel
 from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
 from tilemm.plan.launch import Launch, PlanBuilder

@@ -9,8 +9,7 @@ from tilemm.fusion.chain import Weighing
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import Method
 from tilemm.kernels.common.params import Batch, Divisor, Sizes
-from tilemm.kernels.epilogue.generator import PER_ELEMENT, Epilogue, Role
-from tilemm.kernels.epilogue.nested import Nested
+from tilemm.kernels.epilogue.description import PER_ELEMENT, Epilogue, Role
 from tilemm.kernels.kernel import Kernel, ceil_div
 from tilemm.kernels.sm90.params import TmaLoaderParams
 from tilemm.kernels.sm90.tiling import slab_length
@@ -84,7 +83,7 @@ def add_stream(builder: PlanBuilder, problem: Problem) -> None:
             middle=epilogue_params(scoring, middle),
             epilogue=epilogue_params(own, main, partials),
         )
-        kernel = Kernel(config, Nested.of(own, scoring), builder.target.generation)
+        kernel = Kernel(config, replace(own, inner=scoring), builder.target.generation)
         why = f"{', '.join(notes)}\n   why: the matrix between the two products stays in registers"
         builder.launches.append(Launch(kernel, order.count, pack(params), why, config.shared_bytes(stages)))
         add_finishes(builder, main, config.part, partials)

@@ -1,4 +1,4 @@
-"""Where reductions keep their partials. generator.py declares the Epilogue itself, for each function."""
+"""Where reductions keep their partials. description.py lists the fields of the Epilogue itself, for each function."""
 
 from __future__ import annotations
 

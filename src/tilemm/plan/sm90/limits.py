@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilemm.ir.dtypes import Kind
-from tilemm.kernels.epilogue.generator import Role
+from tilemm.kernels.epilogue.description import Role
 from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
 from tilemm.kernels.sm90.config import MAX_STAGES, WgmmaConfig
 from tilemm.kernels.sm90.registers import MAX_ACCUMULATOR_REGISTERS

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import DType
 from tilemm.kernels.common.methods import Method
-from tilemm.kernels.epilogue.generator import Epilogue, Role
+from tilemm.kernels.epilogue.description import Epilogue, Role
 from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.kernels.sm90.config import MAX_FETCH_SLOTS, WgmmaConfig
 from tilemm.kernels.sm90.tiling import ONE_TERM, PANEL_COLUMNS, Heads, Products, Store, Terms, Tiling, slab_length

@@ -10,7 +10,7 @@ from functools import lru_cache
 from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import LINE_BYTES
-from tilemm.kernels.epilogue.generator import Epilogue
+from tilemm.kernels.epilogue.description import Epilogue
 from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
 from tilemm.kernels.sm90.config import WgmmaConfig
 from tilemm.kernels.sm90.tiling import GROUP_ROWS, PANEL_COLUMNS, PANEL_ROWS, Products, Store, slab_length
