@@ -11,8 +11,8 @@ import tilemm as tm
 from tilemm.backends.cuda import nvrtc
 from tilemm.kernels.kernel import GPU_WRAPPERS, KERNEL_HEADERS
 from tilemm.kernels.sm90.tiling import Tiling
-from tilemm.plan.sm90.candidates import TILINGS
 from tilemm.plan.sm90.schedules import Schedule
+from tilemm.plan.sm90.tilings import TILINGS
 from tilemm.plan.target import TYPICAL
 
 

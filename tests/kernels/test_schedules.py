@@ -9,8 +9,8 @@ from harness import Guarded, assert_exact, integers, normal, plan_of, wide
 import tilemm as tm
 from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.problem import SplitK
-from tilemm.plan.sm90.candidates import TILINGS
 from tilemm.plan.sm90.schedules import Multicast, Schedule
+from tilemm.plan.sm90.tilings import TILINGS
 
 PAIRS = Multicast.NONE, Multicast.A, Multicast.B
 

@@ -2,12 +2,13 @@
 
 import itertools
 import random
+import sys
 
 import pytest
 from harness import blank, plan_of
 
 import tilemm as tm
-from tilemm.plan.sm90 import candidates, cost, launches, menus, ranking, schedules, tensor_maps, work
+from tilemm.plan.sm90 import cost
 
 FUNCTIONS = {
     "bias": lambda x, w, y: tm.relu(x @ w.T + w[:, 0]),
@@ -35,7 +36,7 @@ def calls(seed, count):
 
 
 def forget():
-    for module in (candidates, launches, menus, ranking, schedules, tensor_maps, work):
+    for module in [module for name, module in sys.modules.items() if name.startswith("tilemm.plan.")]:
         for value in vars(module).values():
             if hasattr(value, "cache_clear"):
                 value.cache_clear()

@@ -9,8 +9,8 @@ import tilemm as tm
 from tilemm.ir.primitives.groups import group_slices
 from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.problem import SplitK
-from tilemm.plan.sm90.candidates import DECODING_TILINGS
 from tilemm.plan.sm90.schedules import Multicast, Schedule
+from tilemm.plan.sm90.tilings import DECODING_TILINGS
 from tilemm.plan.target import TYPICAL
 
 BF16, F16 = tm.bfloat16, tm.float16

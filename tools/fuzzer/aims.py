@@ -15,7 +15,7 @@ import tilemm as tm
 from tilemm.options import Options
 from tilemm.plan import ladder, planner
 from tilemm.plan.problem import Problem, SplitK
-from tilemm.plan.sm90 import clusters, ranking
+from tilemm.plan.sm90 import clusters, last_wave, ranking
 from tilemm.plan.sm90.candidates import Candidate, candidates
 from tilemm.plan.target import Target
 from tilemm.runtime.binding import Binder
@@ -117,7 +117,7 @@ class Steering:
         with (
             mock.patch.object(ranking, "ranked", self._ranked),
             mock.patch.object(ladder, "add_tiled", add_lower_rung),
-            mock.patch.multiple(candidates.__module__, **thresholds),
+            mock.patch.multiple(last_wave, **thresholds),
             mock.patch.object(clusters, "_LEAST_FILLED", 0),
         ):
             yield

@@ -161,6 +161,11 @@ class Problem(Elementwise):
         return 2 if self.interleaved else 1
 
     @property
+    def separate_products(self) -> int:
+        """The accumulators for each element of the result."""
+        return 1 if self.joined else len(self.products) * self.spread
+
+    @property
     def b_rows(self) -> int:
         return self.n * self.spread
 

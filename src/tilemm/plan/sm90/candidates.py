@@ -2,56 +2,30 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
 from typing import NamedTuple
 
 from tilemm.errors import OptionError
-from tilemm.fusion.chain import Ragged
-from tilemm.kernels.common.methods import Form
 from tilemm.kernels.sm90.config import WgmmaConfig
-from tilemm.kernels.sm90.tiling import GROUP_ROWS, PANEL_COLUMNS, Tiling
+from tilemm.kernels.sm90.tiling import GROUP_ROWS, N_STEP, PANEL_COLUMNS, Tiling
 from tilemm.options import Config
 from tilemm.plan.groups import evenly_grouped
 from tilemm.plan.launch import refusal
-from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
+from tilemm.plan.problem import NO_SPLIT, Problem
 from tilemm.plan.sm90.clusters import clusters, suits_multicast
 from tilemm.plan.sm90.heads import side_by_side, suits
-from tilemm.plan.sm90.last_wave import shared_wave
-from tilemm.plan.sm90.limits import FEWEST_GATHERED, NARROW_COLUMNS, broken_limit, spare_registers
+from tilemm.plan.sm90.last_wave import sharing_pays
 from tilemm.plan.sm90.schedules import Binary, Multicast, Schedule, Traits
-from tilemm.plan.sm90.stages import inbox_bytes
+from tilemm.plan.sm90.tilings import SWAP_UP_TO, Tilings, fits_of, is_wasteful, tilings_for
 from tilemm.plan.sm90.trimming import TRIMMED_TILINGS, best_width, can_trim
 from tilemm.plan.split_k import most_splits, partials_problem
 from tilemm.plan.target import Target
 from tilemm.plan.triangles import mirrored
 
-Tilings = tuple[Tiling, ...]
-
-TILINGS: Tilings = (
-    *(Tiling(128, n, 2) for n in (256, 224, 192, 160, 128, 96, 64)),
-    *(Tiling(192, n, 3) for n in (192, 128)),
-    *(Tiling(256, n, 2) for n in (192, 128)),
-    *(Tiling(128, n, 2, ping_pong=True) for n in (208, 192, 176, 160, 128)),
-    *(Tiling(64, n, 2, ping_pong=True) for n in (256, 128)),
-    *(Tiling(64, n, 1) for n in (160, 128, 96, 80, 64, 32, 16, 8)),
-)
-DECODING_TILINGS: Tilings = (
-    *(Tiling(128, n, 2) for n in (256, 192, 128, 64, 32, 16, 8)),
-    *(Tiling(64, n, 1) for n in (128, 64, 32, 16, 8)),
-)
-_SWAP_UP_TO = 96  # rows. With more, a tile of 64 or 128 wastes little.
-_UNEVEN_GROUPS = 2  # a large group's size, over the mean
-_SCALE_BLOCK = 128
-_LARGE_AREA = 128 * 128
-_FLAWLESS = 0, False
-_LEAST_SHARED_AREA, _LEAST_SHARED_BLOCKS = 128 * 128, 32  # of a tile, for sharing a last wave to pay
-_LEAST_SAVED = 0.05  # of the time, for the same. Blocks that start late fall out of step, and share less in L2.
-_LARGE_TRIANGLE = 2048  # rows, which fill the device with tiles of 128
-_INVARIANT_COLUMNS = 128  # the width that the most tilings have
-_PINNED_ROWS, _WIDEST_WGMMA = (64, 128, 192, 256), 256
-_CLUSTER_SPLITS = 2, 4, 8  # clusters of 3 or 6 gain nothing
+_LARGE_AREA = 128 * 128  # of a tile
+_LARGE_SIDE = 256  # of a problem
 
 
 class Candidate(NamedTuple):
@@ -59,15 +33,6 @@ class Candidate(NamedTuple):
     problem: Problem  # as the main kernel sees it, but for the splits of K
     traits: Traits
     config: WgmmaConfig
-
-
-class _Tile(NamedTuple):
-    """What is known of a tiling whatever the problem's sizes."""
-
-    config: WgmmaConfig
-    broken_limit: str | None
-    missing_registers: int
-    cluster_splits: tuple[SplitK, ...]  # whose partial sums fit its stages
 
 
 class Shortlist(NamedTuple):
@@ -78,6 +43,25 @@ class Shortlist(NamedTuple):
 
 
 EVERYTHING = Shortlist()
+
+
+class _Variant(NamedTuple):
+    """One of the problems that the main kernel could run in place of the user's."""
+
+    problem: Problem
+    tilings: Tilings
+    swap: bool = False
+    through_workspace: bool = False
+
+
+class _Flaws(NamedTuple):
+    """The worse one first. Only the candidates with the least are listed."""
+
+    missing_registers: int = 0
+    stores_every_score: bool = False  # of a search, whose sieve needs whole panels
+
+
+_FLAWLESS = _Flaws()
 
 
 def candidates(
@@ -100,59 +84,69 @@ def _listed(
     wanted: set[Tiling] | None,
     shortlist: Shortlist,
 ) -> list[Candidate]:
-    # A batch-invariant reduction must cut a row into the same parts whatever M is.
-    fixed_parts = batch_invariant and bool(problem.mergings)
-    tilings = _tilings_of(pinned, target, problem.method.line) if pinned.tile else TILINGS
-    if problem.method.decodes:
-        tilings = tuple(one for one in DECODING_TILINGS if one.m == 2 * GROUP_ROWS or not fixed_parts)
-    elif fixed_parts and not pinned.tile:
-        tilings = tuple(tiling for tiling in tilings if tiling.n == _INVARIANT_COLUMNS)
-    may_split = not batch_invariant and not problem.fixed_order and not problem.joined and not problem.groups
-    may_swap = (
-        problem.m <= _SWAP_UP_TO
-        and problem.m < problem.n
-        and not (pinned.tile or fixed_parts or problem.interleaved or problem.groups)
+    fixed_n = batch_invariant and bool(problem.mergings)  # a reduction must cut a row alike whatever M is
+    holds_whole_rows = bool(problem.formula.row_reductions)
+    may_split = not (batch_invariant or holds_whole_rows or problem.fixed_order or problem.joined or problem.groups)
+    has_few_rows = problem.m <= SWAP_UP_TO and problem.m < problem.n
+    may_swap = has_few_rows and not (
+        pinned.tile or fixed_n or holds_whole_rows or problem.interleaved or problem.groups
     )
-    if problem.formula.row_reductions:
-        columns = problem.n * problem.spread * (1 if problem.joined else len(problem.products))
-        tilings, may_split, may_swap = tuple(tiling for tiling in tilings if tiling.n >= columns), False, False
-
-    # By the registers that they lack, and by whether a search would store every score. Only the best are listed.
-    found: dict[tuple[int, bool], list[Candidate]] = {}
-    limit = None
-    is_large = shortlist.skips_small_tiles and not pinned.tile and _is_large(evenly_grouped(problem), target)
-    forms = list(_forms(problem, tilings, may_swap, may_split))
+    tilings = tilings_for(problem, target, pinned, fixed_n)
+    variants = list(_variants(problem, tilings, may_swap, may_split))
     if not batch_invariant and (triangle := mirrored(problem)):
-        forms.append((triangle, False, False, tilings))
-    for seen, swap, through_workspace, own_tilings in forms:
-        traits, workspace_splits = Traits.of(seen), most_splits(problem) if through_workspace else 0
-        typical = evenly_grouped(seen)
-        for tile in _tiles(traits, own_tilings, target, pinned):
-            config = tile.config
-            if not _is_wanted(config.tiling, wanted, is_large and _FLAWLESS in found):
+        variants.append(_Variant(triangle, tilings))
+
+    found: dict[_Flaws, list[Candidate]] = defaultdict(list)
+    limit = None  # for a refusal: that of the first pinned tiling, or else that of the smallest
+    is_large = shortlist.skips_small_tiles and not pinned.tile and _is_large(evenly_grouped(problem), target)
+    for seen, own_tilings, swap, through_workspace in variants:
+        traits, typical = Traits.of(seen), evenly_grouped(seen)
+        workspace_splits = most_splits(problem) if through_workspace else 0
+        for fit in fits_of(traits, own_tilings, target, pinned):
+            config = fit.config
+            if not _is_wanted(config.tiling, wanted, must_be_large=is_large and _FLAWLESS in found):
                 continue
-            if tile.broken_limit:  # that of the pinned tile is told, or else that of the smallest
-                limit = limit if pinned.tile and limit else tile.broken_limit
-            elif pinned.tile or not _is_wasteful(config, typical, swap, fixed_parts):
-                flaws = tile.missing_registers, problem.formula.sieves and config.tile_n % PANEL_COLUMNS > 0
-                splits = tile.cluster_splits if may_split else ()
-                for multicast, split_k in clusters(typical, config, target, workspace_splits, splits):
+            if fit.broken_limit:
+                limit = limit if pinned.tile and limit else fit.broken_limit
+            elif pinned.tile or not is_wasteful(config, typical, swap, fixed_n):
+                flaws = _Flaws(fit.missing_registers, problem.formula.sieves and config.tile_n % PANEL_COLUMNS > 0)
+                cluster_splits = fit.cluster_splits if may_split else ()
+                for multicast, split_k in clusters(typical, config, target, workspace_splits, cluster_splits):
                     schedule = Schedule(config.tiling, swap, multicast, split_k, pinned.stages, config.triangular)
-                    found.setdefault(flaws, []).append(Candidate(schedule, seen, traits, config))
+                    found[flaws].append(Candidate(schedule, seen, traits, config))
     if not pinned.tile and can_trim(problem, Traits.of(problem)):
-        trimmed = (tiling for tiling in TRIMMED_TILINGS if _is_wanted(tiling, wanted, is_large))
-        for candidate in _trimmed(problem.transposed(), tuple(trimmed), target, pinned):
-            found.setdefault(_FLAWLESS, []).append(candidate)
+        trimmed = tuple(tiling for tiling in TRIMMED_TILINGS if _is_wanted(tiling, wanted, must_be_large=is_large))
+        for candidate in _trimmed(problem.transposed(), trimmed, target, pinned):
+            found[_FLAWLESS].append(candidate)
     if not found:
         raise refusal(pinned, "wgmma", target, limit or "no tile suits it")
     listed = found[min(found)]
     return listed if batch_invariant else [*listed, *_sharing_the_last_wave(listed, target)]
 
 
+def _variants(problem: Problem, tilings: Tilings, may_swap: bool, may_split: bool) -> Iterator[_Variant]:
+    if problem.method.decodes:
+        yield _Variant(problem.transposed(), tilings, swap=True)
+        return
+    if wide := side_by_side(problem):
+        across_heads = tuple(tiling for tiling in tilings if suits(tiling, wide))
+        yield _Variant(wide, across_heads)
+        yield _Variant(problem, tuple(tiling for tiling in tilings if tiling not in across_heads))
+    else:
+        yield _Variant(problem, tilings)
+    partials = partials_problem(problem, NO_SPLIT) if may_split and most_splits(problem) > 1 else None
+    if partials:
+        yield _Variant(partials, tilings, through_workspace=True)
+    if may_swap:
+        yield _Variant(problem.transposed(), tilings, swap=True)
+    if may_swap and partials:
+        yield _Variant(partials.transposed(), tilings, swap=True, through_workspace=True)
+
+
 def _is_large(problem: Problem, target: Target) -> bool:
     """Whether large tiles fill the device twice over. Small ones are then not worth the time to cost them."""
     elements = problem.batches * problem.m * problem.n
-    return min(problem.m, problem.n) >= 4 * GROUP_ROWS and elements >= 2 * target.sms * _LARGE_AREA
+    return min(problem.m, problem.n) >= _LARGE_SIDE and elements >= 2 * target.sms * _LARGE_AREA
 
 
 def _is_wanted(tiling: Tiling, wanted: set[Tiling] | None, must_be_large: bool) -> bool:
@@ -161,84 +155,21 @@ def _is_wanted(tiling: Tiling, wanted: set[Tiling] | None, must_be_large: bool) 
 
 def _sharing_the_last_wave(listed: list[Candidate], target: Target) -> Iterator[Candidate]:
     for candidate in listed:
-        schedule, problem, _, config = candidate
-        is_large = schedule.tiling.m * schedule.tiling.n >= _LEAST_SHARED_AREA and not schedule.tiling.ping_pong
-        is_deep = problem.k >= _LEAST_SHARED_BLOCKS * config.block_k
-        is_split = config.method.form in (Form.HALVES, Form.BYTES)  # their copies are all the workspace they may take
-        wave = shared_wave(problem, schedule, config, target) if is_large and is_deep and not is_split else None
-        if wave and wave.saved_share > _LEAST_SAVED:
-            yield candidate._replace(schedule=schedule._replace(shares_last_wave=True))
+        if sharing_pays(candidate.problem, candidate.schedule, candidate.config, target):
+            yield candidate._replace(schedule=candidate.schedule._replace(shares_last_wave=True))
 
 
 def _trimmed(transposed: Problem, tilings: Tilings, target: Target, pinned: Config) -> Iterator[Candidate]:
     traits = Traits.of(transposed).trimmed()
-    for tile in _tiles(traits, tilings, target, pinned):
-        tiling = tile.config.tiling
-        is_too_large = tiling.widths[-1] >= transposed.n + 8 or tiling.m >= 2 * max(transposed.m, GROUP_ROWS)
-        for multicast in () if tile.broken_limit or tile.missing_registers or is_too_large else Multicast:
-            width = best_width(transposed, tiling, multicast, target)
-            if multicast.size > 2 and not tile.config.suits_one_wave:
+    for fit in fits_of(traits, tilings, target, pinned):
+        tiling = fit.config.tiling
+        is_too_large = tiling.widths[-1] >= transposed.n + N_STEP or tiling.m >= 2 * max(transposed.m, GROUP_ROWS)
+        if fit.broken_limit or fit.missing_registers or is_too_large:
+            continue
+        for multicast in Multicast:
+            if multicast.size > 2 and not fit.config.suits_one_wave:
                 continue
+            width = best_width(transposed, tiling, multicast, target)
             if suits_multicast(multicast, transposed, (tiling.m, width), target):
                 schedule = Schedule(tiling, True, multicast, stages=pinned.stages, width=width)
-                yield Candidate(schedule, transposed, traits, tile.config)
-
-
-@lru_cache(maxsize=256)
-def _tiles(traits: Traits, tilings: Tilings, target: Target, pinned: Config) -> list[_Tile]:
-    tiles = []
-    for tiling in tilings:
-        config = traits.config(tiling, target, pinned.stages)
-        missing = 0 if pinned.tile else max(0, -spare_registers(config, traits))
-        splits = [SplitK(count, in_cluster=True) for count in _CLUSTER_SPLITS if tiling.splits_in_cluster]
-        room = target.shared_bytes - config.fixed_bytes
-        fitting = tuple(split_k for split_k in splits if inbox_bytes(split_k, config) <= room)
-        tiles.append(_Tile(config, broken_limit(config, traits, target, pinned), missing, fitting))
-    return tiles
-
-
-def _forms(
-    problem: Problem, tilings: Tilings, may_swap: bool, may_split: bool
-) -> Iterator[tuple[Problem, bool, bool, Tilings]]:
-    """Each problem that the main kernel could run: whether it is swapped, whether it writes partial sums, its tiles."""
-    if problem.method.decodes:
-        yield problem.transposed(), True, False, tilings
-        return
-    if wide := side_by_side(problem):
-        across_heads = tuple(tiling for tiling in tilings if suits(tiling, wide))
-        yield wide, False, False, across_heads
-        yield problem, False, False, tuple(tiling for tiling in tilings if tiling not in across_heads)
-    else:
-        yield problem, False, False, tilings
-    partials = [partials_problem(problem, NO_SPLIT)] if may_split and most_splits(problem) > 1 else []
-    yield from ((seen, False, True, tilings) for seen in partials)
-    if may_swap:
-        yield from ((seen.transposed(), True, seen is not problem, tilings) for seen in (problem, *partials))
-
-
-def _tilings_of(pinned: Config, target: Target, line: int) -> Tilings:
-    assert pinned.tile
-    m, n, k = pinned.tile
-    if m not in _PINNED_ROWS or n % 8 or n > _WIDEST_WGMMA or k != line:
-        limit = f"its tile's M must be 64, 128, 192 or 256, its N a multiple of 8 up to 256, and its K {line} here"
-        raise refusal(pinned, "wgmma", target, limit)
-    return Tiling(m, n, 1 if m % (2 * GROUP_ROWS) else 2), Tiling(m, n, 2, ping_pong=True)
-
-
-def _is_wasteful(config: WgmmaConfig, problem: Problem, swap: bool, fixed_n: bool) -> bool:
-    """Whether a tile of half the size, or of a head's width, would do as well. The smallest ones are always kept."""
-    m, n = config.tiling.m, config.tile_n
-    if config.method.decodes:
-        return n > FEWEST_GATHERED and n >= 2 * problem.n * (_UNEVEN_GROUPS if config.ragged is Ragged.COLUMNS else 1)
-    if config.triangular and problem.m >= _LARGE_TRIANGLE and min(m, config.tiling.n) == GROUP_ROWS:
-        return True
-    if all(config.method.codings) and config.rows_sharing_scales % _SCALE_BLOCK == 0 and _SCALE_BLOCK % n:
-        return True  # it would need a scale for each column
-    if config.ragged is not Ragged.NONE and config.tiling.consumers > 2:
-        return True  # more of a group's last tile is empty than with 128 rows
-    if swap and not problem.n <= n <= _SWAP_UP_TO:
-        return True
-    if config.tiling.ping_pong and n % PANEL_COLUMNS and problem.results and problem.mergings:
-        return True  # such an epilogue sets the pace, and takes as long for a narrower last panel as for a whole one
-    too_wide = n >= 2 * problem.n or (problem.n % PANEL_COLUMNS == 0 and n > problem.n and problem.heads > 1)
-    return (m > GROUP_ROWS and m >= 2 * problem.m) or (n > NARROW_COLUMNS and too_wide and not fixed_n)
+                yield Candidate(schedule, transposed, traits, fit.config)

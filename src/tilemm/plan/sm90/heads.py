@@ -19,9 +19,8 @@ _SHORTEST_LINE = 64  # bytes, of a swizzled slab
 
 def side_by_side(problem: Problem) -> Problem | None:
     """None if its heads are wide enough as they are, or something needs each in a tile of its own."""
-    products = 1 if problem.joined else len(problem.products) * problem.spread
     reduces = problem.mergings or problem.formula.row_reductions
-    if problem.heads == 1 or reduces or problem.n % _NARROWEST or problem.n * products > _WIDEST:
+    if problem.heads == 1 or reduces or problem.n % _NARROWEST or problem.n * problem.separate_products > _WIDEST:
         return None
     piece, tensors = math.gcd(problem.n, PANEL_COLUMNS), (*problem.inputs, *problem.results)
     rows_differ = any(tensor.strides[1] and not tensor.column_stride for tensor in problem.inputs)
@@ -40,8 +39,7 @@ def head_by_head(problem: Problem) -> Problem:
 
 def suits(tiling: Tiling, problem: Problem) -> bool:
     """For a problem that is side by side: whether each of the tile's slabs lies in one head."""
-    products = 1 if problem.joined else len(problem.products) * problem.spread
-    if tiling.n % (products * math.gcd(problem.head_columns, PANEL_COLUMNS)):
+    if tiling.n % (problem.separate_products * math.gcd(problem.head_columns, PANEL_COLUMNS)):
         return False
     slab = slab_length(tiling.n, problem.method.b)
     return majors(head_by_head(problem))[1] or problem.head_columns * problem.spread % slab == 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from tilemm.kernels.common.methods import Form
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.sm90.config import WgmmaConfig
 from tilemm.plan.groups import tiles_each_way
@@ -14,6 +15,8 @@ from tilemm.plan.split_k import MAX_PARTIALS_BYTES
 from tilemm.plan.target import Target
 
 _MOST_PIECES = 7
+_LEAST_SHARED_AREA, _LEAST_SHARED_BLOCKS = 128 * 128, 32  # of a tile, for sharing to pay
+_LEAST_SAVED = 0.05  # of the time, for the same. Blocks that start late fall out of step, and share less in L2.
 # Estimates, in k-blocks of the same tile. Its partial sums and its k-blocks both grow with its area.
 _STORING_A_PIECE, _ADDING_A_PIECE, _SECOND_LAUNCH = 2, 3, 3
 
@@ -29,6 +32,20 @@ class SharedWave(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.pieces} x {self.piece_blocks} k-blocks of the last {self.tiles} tiles"
+
+
+def sharing_pays(problem: Problem, schedule: Schedule, config: WgmmaConfig, target: Target) -> bool:
+    tiling = schedule.tiling
+    if (
+        tiling.ping_pong
+        or tiling.m * tiling.n < _LEAST_SHARED_AREA
+        or problem.k < _LEAST_SHARED_BLOCKS * config.block_k
+    ):
+        return False
+    if config.method.form in (Form.HALVES, Form.BYTES):  # the operands' copies are all the workspace they may take
+        return False
+    wave = shared_wave(problem, schedule, config, target)
+    return wave is not None and wave.saved_share > _LEAST_SAVED
 
 
 def _can_share(problem: Problem, schedule: Schedule, config: WgmmaConfig) -> bool:
