@@ -12,20 +12,19 @@ from tilemm.fusion.codings import Coding, part_blocks
 from tilemm.ir.dtypes import ARRAY_TYPES, E4M3, FLOAT32
 from tilemm.kernels.auxiliary.config import ExpandConfig
 from tilemm.kernels.auxiliary.params import ExpandParams
-from tilemm.kernels.common.codings import CodingForm, PartForm
+from tilemm.kernels.common.codings import WORD_BYTES, CodingForm, PartForm
 from tilemm.kernels.common.methods import Form, Method, Summing
 from tilemm.kernels.common.params import Matrix, Position, Sizes, Strides
-from tilemm.kernels.kernel import VECTOR_BYTES, Kernel, ceil_div
+from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
 from tilemm.kernels.quantized.params import CodingParams, PartParams
 from tilemm.options import Config
 from tilemm.plan.copies import Lines, add_realign, add_repack, pitch_for
-from tilemm.plan.launch import Launch, PlanBuilder
-from tilemm.plan.parameters import address_of, matrix, pack, tile_order
+from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.parameters import address_of, matrix, tile_order
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.tensors import Tensor
 
 _PART_NAMES = ("scales", "zeros", "row_scales")
-_WORD = 4
 _WORTH_A_COPY = 2e10  # multiplications, which take some 30 microseconds
 
 
@@ -83,7 +82,9 @@ def _with_scales_down_rows(builder: PlanBuilder, problem: Problem) -> Problem:
 
 def _loader_can_read(operand: Tensor) -> bool:
     """It copies whole aligned words of each row of a part."""
-    return all(part.column_stride in (0, 1) and part.misalignment % _WORD == 0 for part in coding_of(operand).parts)
+    return all(
+        part.column_stride in (0, 1) and part.misalignment % WORD_BYTES == 0 for part in coding_of(operand).parts
+    )
 
 
 def form_of(operands: Sequence[Tensor]) -> CodingForm:
@@ -152,5 +153,5 @@ def _add_expansion(builder: PlanBuilder, operand: Tensor, batch: tuple[int, int]
     order = tile_order((outer, inner), rows, depth, config.tile, band=1)
     params = ExpandParams(matrix(codes), coding_params(operand, rows, depth), matrix(copy), Sizes(rows, depth), order)
     why = f"expands a {rows}x{depth} {coding.op.format} operand to {coding.dtype}"
-    builder.launches.append(Launch(Kernel(config, None, builder.target.generation), order.count, pack(params), why))
+    builder.add(config, None, order.count, params, why)
     return copy

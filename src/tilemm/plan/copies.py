@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,12 +11,12 @@ from tilemm.kernels.auxiliary.config import RealignConfig, RepackConfig
 from tilemm.kernels.auxiliary.params import RealignParams, RepackParams
 from tilemm.kernels.common.methods import LINE_BYTES, Form
 from tilemm.kernels.common.params import Sizes
-from tilemm.kernels.kernel import VECTOR_BYTES, Kernel, ceil_div
+from tilemm.kernels.kernel import VECTOR_BYTES, round_up
 from tilemm.plan.epilogues import add_pointwise
-from tilemm.plan.launch import Launch, PlanBuilder
-from tilemm.plan.parameters import matrix, pack, tile_order
+from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.parameters import matrix, tile_order
 from tilemm.plan.problem import Merging, Problem
-from tilemm.plan.tensors import Layout, Tensor
+from tilemm.plan.tensors import Tensor
 
 _LONG_ROW_BYTES = 8 * LINE_BYTES  # from here on, padding a row to whole cache lines adds an eighth at most
 _PURPOSES = {
@@ -55,14 +54,12 @@ class Lines(NamedTuple):
         return Lines(tensor, tensor.own_batch(batch), rows, length)
 
     def reserve(self, builder: PlanBuilder, dtype: DType, pitch: int) -> Tensor:
-        shape = (*self.batch, self.rows, pitch)
-        dense = zip(shape, Layout.contiguous(shape, dtype).strides, strict=True)
-        return builder.reserve(dtype, math.prod(shape), tuple(stride if size > 1 else 0 for size, stride in dense))
+        return builder.reserve_dense(dtype, (*self.batch, self.rows, pitch))
 
 
 def pitch_for(length: int, dtype: DType) -> int:
     unit = (LINE_BYTES if length * dtype.size >= _LONG_ROW_BYTES else VECTOR_BYTES) // dtype.size
-    return ceil_div(length, unit) * unit
+    return round_up(length, unit)
 
 
 def add_realign(builder: PlanBuilder, lines: Lines) -> Tensor:
@@ -70,17 +67,17 @@ def add_realign(builder: PlanBuilder, lines: Lines) -> Tensor:
     pitch, config = pitch_for(length, source.dtype), RealignConfig(source.dtype)
     copy = lines.reserve(builder, source.dtype, pitch)
     order = tile_order(batch, count, length, config.tile, band=1)
-    parameters = pack(RealignParams(matrix(source), matrix(copy), Sizes(count, length), order))
+    params = RealignParams(matrix(source), matrix(copy), Sizes(count, length), order)
     why = f"copies a {count}x{length} operand to a pitch of {pitch}, since its lines are not dense and on 16 bytes"
-    builder.launches.append(Launch(Kernel(config, None, builder.target.generation), order.count, parameters, why))
+    builder.add(config, None, order.count, params, why)
     return copy
 
 
 def plane_length(depth: int, form: Form) -> int:
     """The k of one plane. Those of a split operand are filled up to whole lines."""
     if form is Form.HALVES:
-        return ceil_div(depth, LINE_BYTES // 4) * LINE_BYTES // 2  # the two halves share their lines
-    return ceil_div(depth, LINE_BYTES) * LINE_BYTES if form is Form.BYTES else depth
+        return 2 * round_up(depth, LINE_BYTES // FLOAT32.size)  # the two halves share their lines
+    return round_up(depth, LINE_BYTES) if form is Form.BYTES else depth
 
 
 def add_repack(builder: PlanBuilder, lines: Lines, form: Form, dtype: DType) -> tuple[Tensor, Tensor | None]:
@@ -100,7 +97,7 @@ def add_repack(builder: PlanBuilder, lines: Lines, form: Form, dtype: DType) -> 
     order = tile_order(batch, count, padded, config.tile, band=1)
     params = RepackParams(matrix(source), matrix(copy), matrix(amax), Sizes(count, length), padded, order)
     why = f"copies a {count}x{length} {source.dtype} operand as {_PURPOSES[form].format(dtype)}"
-    builder.launches.append(Launch(Kernel(config, None, builder.target.generation), order.count, pack(params), why))
+    builder.add(config, None, order.count, params, why)
     return copy, amax
 
 

@@ -13,9 +13,9 @@ from tilemm.kernels.auxiliary.params import FinishParams, PointwiseParams
 from tilemm.kernels.common.params import Batch, Mirror, Scalar, ScalarSlot, Sizes
 from tilemm.kernels.epilogue.description import Epilogue, Input, Reducer, Role
 from tilemm.kernels.epilogue.params import Generated, Partials, Reduction
-from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, Part, ceil_div
-from tilemm.plan.launch import Launch, PlanBuilder
-from tilemm.plan.parameters import address_of, epilogue_input, matrix, pack, tile_order
+from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Part, ceil_div
+from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.parameters import address_of, epilogue_input, matrix, tile_order
 from tilemm.plan.problem import Elementwise, Merging, Problem
 from tilemm.plan.tensors import RUN, Tensor
 
@@ -52,7 +52,7 @@ def epilogue_for(problem: Elementwise, width: int = 1, fetch: bool = False) -> E
     """`width` is the neighbours that a thread holds. The layouts decide whether they can move together."""
 
     def comes_in_runs(tensor: Tensor, length: int, overruns: bool = False) -> bool:
-        aligned = tensor.has_aligned_rows(problem.n, min(length * tensor.dtype.size, VECTOR_BYTES))
+        aligned = tensor.has_aligned_runs(problem.n, length)
         return tensor.buffer is not None and not tensor.indexed and (problem.n % length == 0 or overruns) and aligned
 
     def is_read_in_runs(tensor: Tensor, role: Role) -> bool:
@@ -85,8 +85,7 @@ def _rows_come_in_runs(table: Tensor, columns: int) -> bool:
     """Of a gather that takes whole rows."""
     assert table.indexed
     rows = table._replace(strides=(*table.strides[:2], table.indexed[1], table.column_stride))
-    is_aligned = rows.has_aligned_rows(columns, min(RUN * table.dtype.size, VECTOR_BYTES))
-    return table.indexed[0] > 0 and columns % RUN == 0 and is_aligned
+    return table.indexed[0] > 0 and columns % RUN == 0 and rows.has_aligned_runs(columns)
 
 
 def _reducers(problem: Problem) -> tuple[Reducer, ...]:
@@ -142,11 +141,9 @@ def add_finishes(builder: PlanBuilder, problem: Problem, part: Part, partials: l
         merged = tuple(Reducer(*reducers[number][:2]) for number in merging.reductions)
         epilogue = Epilogue(plain.formula, plain.inputs, plain.store_widths, partials=merged)
         own = epilogue_params(epilogue, merging, [partials[number] for number in merging.reductions])
-        parameters = pack(FinishParams(parts, elements, width, merging.batch[1], Sizes(merging.m, merging.n), own))
+        params = FinishParams(parts, elements, width, merging.batch[1], Sizes(merging.m, merging.n), own)
         why = f"merges {parts} partials of {' and '.join(r.kind for r in merged)} for each of {elements} elements"
-        kernel = Kernel(config, epilogue, builder.target.generation)
-        shared_bytes = config.threads * epilogue.state_bytes
-        builder.launches.append(Launch(kernel, ceil_div(elements, width), parameters, why, shared_bytes))
+        builder.add(config, epilogue, ceil_div(elements, width), params, why, config.threads * epilogue.state_bytes)
 
 
 def _power_of_two_up_to(count: int) -> int:
@@ -167,6 +164,6 @@ def add_pointwise(
     order = tile_order(problem.batch, problem.m, problem.n, config.tile, band=1)
     partials = reserve_partials(builder, problem, config.part)
     own = epilogue_params(epilogue, problem, partials)
-    parameters = pack(PointwiseParams(matrix(partial_sums), splits, Sizes(problem.m, problem.n), order, own))
-    builder.launches.append(Launch(Kernel(config, epilogue, builder.target.generation), order.count, parameters, why))
+    params = PointwiseParams(matrix(partial_sums), splits, Sizes(problem.m, problem.n), order, own)
+    builder.add(config, epilogue, order.count, params, why)
     add_finishes(builder, problem, config.part, partials)

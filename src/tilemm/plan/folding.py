@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tilemm.fusion.chain import Chain, Fusion, Maths
 from tilemm.fusion.views import BLOCKS, INDEXED, Access
 from tilemm.ir.shapes import MAX_DIMENSION, Shape
-from tilemm.kernels.kernel import ceil_div
+from tilemm.kernels.kernel import round_up
 from tilemm.plan.problem import Merging, Operands, Problem
 from tilemm.plan.tensors import RUN, Layout, Tensor
 
@@ -50,7 +50,7 @@ def fold(chain: Chain, layouts: Sequence[Layout]) -> Iterator[tuple[Problem, int
         for buffer in used[number]:
             if buffer not in places:
                 layout = layout_of(buffer)
-                size = ceil_div(layout.span[1], WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+                size = round_up(layout.span[1], WORKSPACE_ALIGNMENT)
                 start = _first_gap(sorted(live.values()), size)
                 live[buffer] = start, start + size
                 places[buffer] = Place(len(layouts), start // layout.dtype.size, layout)

@@ -12,7 +12,7 @@ from tilemm.plan.groups import tile_count
 from tilemm.plan.ladder import SMALL_TILE
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.problem import Problem
-from tilemm.plan.tensors import Layout, Tensor
+from tilemm.plan.tensors import Tensor
 
 _FEWEST_TILES = 1  # for each SM. With fewer, splitting K matters more, and a joined K is never split.
 
@@ -35,9 +35,7 @@ def taken_apart(builder: PlanBuilder, problem: Problem) -> list[Problem]:
         own, products = products[:2], products[2:]
         part = replace(problem, products=own, joined=None)
         if products:
-            layout = Layout.contiguous(problem.sizes, FLOAT32)
-            strides = (stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
-            total = builder.reserve(FLOAT32, layout.span[1] // FLOAT32.size, tuple(strides))
+            total = builder.reserve_dense(FLOAT32, problem.sizes)
             formula = Formula.product_alone(FLOAT32)
             part = replace(part, inputs=(), results=(total,), formula=formula, scalars=(), mergings=())
         found.append(_with_terms(part, scale, carried))

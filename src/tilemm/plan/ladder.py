@@ -8,7 +8,7 @@ from tilemm.errors import counted
 from tilemm.kernels.common import params
 from tilemm.kernels.common.codings import BANKS_BYTES
 from tilemm.kernels.epilogue.description import Epilogue, Role
-from tilemm.kernels.kernel import Kernel, ceil_div
+from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.mma.config import MmaConfig, depths, largest_warp_tile
 from tilemm.kernels.mma.params import CodedSource
 from tilemm.kernels.simt.config import NaiveConfig, Operand, RegisterConfig, SharedConfig
@@ -17,9 +17,9 @@ from tilemm.options import Config, Options
 from tilemm.plan.codings import coding_params
 from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
 from tilemm.plan.groups import evenly_grouped, order_of_tiles, tile_count
-from tilemm.plan.launch import Launch, PlanBuilder, refusal, shared_memory_limit
+from tilemm.plan.launch import PlanBuilder, refusal, shared_memory_limit
 from tilemm.plan.operands import majors, pointer_operands
-from tilemm.plan.parameters import matrix, pack
+from tilemm.plan.parameters import matrix
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.register_tiles import SPLIT_UNIT, best_splits, best_tile, is_light
 from tilemm.plan.split_k import most_splits
@@ -174,11 +174,10 @@ def add_tiled(
         params.Operands(_source(a, problem.m, k), matrix(b), k, problem.split_k.length) for a, b, k in problem.products
     ]
     own = epilogue_params(epilogue, problem, partials, square=max(tile))
-    parameters = pack(params.PointerParams(operands, params.Sizes(problem.m, problem.n), order, own))
+    parameters = params.PointerParams(operands, params.Sizes(problem.m, problem.n), order, own)
     notes = [str(problem), f"tile {'x'.join(map(str, config.tile))}", counted(stages, "stage")]
     if problem.split_k.splits > 1:
         notes.append(str(problem.split_k))
     description = f"{', '.join(notes)}\n   why: {why}"
-    kernel = Kernel(config, epilogue, builder.target.generation)
-    builder.launches.append(Launch(kernel, blocks, parameters, description, config.shared_bytes))
+    builder.add(config, epilogue, blocks, parameters, description, config.shared_bytes)
     add_finishes(builder, problem, config.part, partials)

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tilemm.errors import OptionError, counted
 from tilemm.ir.dtypes import DType
-from tilemm.kernels.kernel import Kernel, ceil_div
+from tilemm.ir.shapes import Shape
+from tilemm.kernels.epilogue.description import Epilogue
+from tilemm.kernels.kernel import Kernel, KernelConfig, round_up
+from tilemm.kernels.structs import Struct
 from tilemm.options import Config
 from tilemm.plan.folding import WORKSPACE_ALIGNMENT
-from tilemm.plan.parameters import Parameters
+from tilemm.plan.parameters import Parameters, pack
 from tilemm.plan.problem import Problem
 from tilemm.plan.target import Target
-from tilemm.plan.tensors import Tensor
+from tilemm.plan.tensors import Layout, Tensor
 
 
 @dataclass(frozen=True)
@@ -68,11 +72,28 @@ class PlanBuilder:
     _reserved: int = 0
     _peak: int = 0
 
+    def add(
+        self,
+        config: KernelConfig,
+        epilogue: Epilogue | None,
+        blocks: int,
+        params: Struct,
+        description: str,
+        shared_bytes: int = 0,
+    ) -> None:
+        """A launch with no clusters, which waits for the one before it."""
+        kernel = Kernel(config, epilogue, self.target.generation)
+        self.launches.append(Launch(kernel, blocks, pack(params), description, shared_bytes))
+
     def reserve(self, dtype: DType, elements: int, strides: tuple[int, ...]) -> Tensor:
         offset = self._reserved
-        self._reserved += ceil_div(elements * dtype.size, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+        self._reserved += round_up(elements * dtype.size, WORKSPACE_ALIGNMENT)
         self._peak = max(self._peak, self._reserved)
         return Tensor(self.workspace_buffer, dtype, offset // dtype.size, strides)
+
+    def reserve_dense(self, dtype: DType, shape: Shape) -> Tensor:
+        dense = zip(shape, Layout.contiguous(shape, dtype).strides, strict=True)
+        return self.reserve(dtype, math.prod(shape), tuple(stride if size > 1 else 0 for size, stride in dense))
 
     def release_workspace(self, keep: int) -> None:
         """Later launches run after the earlier ones have ended, so they can reuse all but the first `keep` bytes."""

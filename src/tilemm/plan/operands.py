@@ -103,7 +103,7 @@ def pointer_operands(problem: Problem) -> tuple[Operand, Operand]:
 
     def is_wide(tensor: Tensor, rows: int, depth: int, k_major: bool) -> bool:
         lines, length = (tensor, depth) if k_major else (tensor.transposed(), rows)
-        return length % RUN == 0 and lines.has_aligned_rows(length, min(RUN * tensor.dtype.size, VECTOR_BYTES))
+        return length % RUN == 0 and lines.has_aligned_runs(length)
 
     a_k_major, b_k_major = majors(problem)
     return (

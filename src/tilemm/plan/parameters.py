@@ -13,8 +13,18 @@ from typing import Any
 
 from tilemm.errors import ShapeError
 from tilemm.ir.dtypes import DType
-from tilemm.kernels.common.params import Address, Divisor, Matrix, Position, ScalarSlot, Strides, Table, TileOrder
-from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
+from tilemm.kernels.common.params import (
+    Address,
+    Batch,
+    Divisor,
+    Matrix,
+    Position,
+    ScalarSlot,
+    Strides,
+    Table,
+    TileOrder,
+)
+from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div, round_up
 from tilemm.kernels.structs import Struct
 from tilemm.plan.tensors import Tensor
 
@@ -48,7 +58,7 @@ class TensorMap:
         size = tensor.dtype.size
         outer, inner = tensor.own_batch(batch)
         # An axis of size 1 is never stepped along, but its stride must be legal too.
-        pitch = tensor.row_stride * size or ceil_div(columns * size, VECTOR_BYTES) * VECTOR_BYTES
+        pitch = tensor.row_stride * size or round_up(columns * size, VECTOR_BYTES)
         strides = (pitch, tensor.strides[1] * size or pitch, tensor.strides[0] * size or pitch)
         sizes = columns, rows, inner, outer
         return TensorMap(tensor.buffer, tensor.offset * size, size, sizes, strides, box, rounds_to_tf32)
@@ -124,6 +134,11 @@ def address_of(tensor: Tensor) -> Address:
 def matrix(tensor: Tensor | None) -> Matrix:
     """None is for one that the kernel does not read."""
     return Matrix(address_of(tensor), Strides(*tensor.strides)) if tensor else Matrix(None, Strides(0, 0, 0, 0))
+
+
+def batch_moves(tensor: Tensor) -> Batch:
+    """1 along each batch axis, but 0 where it is broadcast."""
+    return Batch(tensor.strides[0] != 0, tensor.strides[1] != 0)
 
 
 def epilogue_input(tensor: Tensor) -> Matrix | Position | Table:

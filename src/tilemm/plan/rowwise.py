@@ -6,10 +6,9 @@ from tilemm.kernels.auxiliary.config import RowwiseConfig
 from tilemm.kernels.auxiliary.params import RowwiseParams
 from tilemm.kernels.common.params import Sizes
 from tilemm.kernels.epilogue.description import PER_ELEMENT, Role
-from tilemm.kernels.kernel import Kernel
 from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
-from tilemm.plan.launch import Launch, PlanBuilder
-from tilemm.plan.parameters import pack, tile_order
+from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.parameters import tile_order
 from tilemm.plan.problem import Problem
 
 _CONFIG = RowwiseConfig()
@@ -35,6 +34,5 @@ def add_rowwise(builder: PlanBuilder, problem: Problem) -> None:
     epilogue, partials = epilogue_for(problem), reserve_partials(builder, problem, _CONFIG.part)
     order = tile_order(problem.batch, problem.m, problem.n, _CONFIG.tile)
     params = RowwiseParams(Sizes(problem.m, problem.n), order, epilogue_params(epilogue, problem, partials))
-    kernel, why = Kernel(_CONFIG, epilogue, builder.target.generation), f"{problem}, with each row in one thread"
-    builder.launches.append(Launch(kernel, order.count, pack(params), why, _CONFIG.shared_bytes))
+    builder.add(_CONFIG, epilogue, order.count, params, f"{problem}, with each row in one thread", _CONFIG.shared_bytes)
     add_finishes(builder, problem, _CONFIG.part, partials)

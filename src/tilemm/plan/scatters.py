@@ -5,10 +5,9 @@ from __future__ import annotations
 from tilemm.kernels.auxiliary.config import ScatterConfig
 from tilemm.kernels.auxiliary.params import ScatterParams
 from tilemm.kernels.common.params import Sizes
-from tilemm.kernels.kernel import Kernel
 from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
-from tilemm.plan.launch import Launch, PlanBuilder
-from tilemm.plan.parameters import matrix, pack, tile_order
+from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.parameters import matrix, tile_order
 from tilemm.plan.problem import Problem
 from tilemm.plan.tensors import RUN
 
@@ -22,6 +21,5 @@ def add_scatter(builder: PlanBuilder, problem: Problem) -> None:
     own = epilogue_params(epilogue, problem, partials)
     params = ScatterParams(matrix(problem.a), matrix(problem.b), problem.k, Sizes(problem.m, problem.n), order, own)
     why = f"{problem}, which adds each row where its index says, in their order"
-    kernel = Kernel(config, epilogue, builder.target.generation)
-    builder.launches.append(Launch(kernel, order.count, pack(params), why, config.shared_bytes))
+    builder.add(config, epilogue, order.count, params, why, config.shared_bytes)
     add_finishes(builder, problem, config.part, partials)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from tilemm.fusion.formula import SIEVE_COLUMNS
 from tilemm.kernels.auxiliary.config import SelectConfig
 from tilemm.kernels.auxiliary.params import SelectParams
-from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, Kernel, ceil_div
-from tilemm.plan.launch import Launch, PlanBuilder
-from tilemm.plan.parameters import matrix, pack, tile_order
+from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, ceil_div
+from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.parameters import matrix, tile_order
 from tilemm.plan.problem import Problem
 
 _GROUP_BYTES = 4
@@ -31,5 +31,4 @@ def add_selection(builder: PlanBuilder, problem: Problem) -> None:
     shared_bytes = capacity * config.candidate_bytes + len(flags) * ceil_div(problem.n, SIEVE_COLUMNS) * _GROUP_BYTES
     why = f"the {count} {'largest' if descends else 'smallest'} of each row of {problem}"
     why += ", and of the winners so far" if first else ""
-    kernel = Kernel(config, None, builder.target.generation)
-    builder.launches.append(Launch(kernel, order.count, pack(params), why, shared_bytes))
+    builder.add(config, None, order.count, params, why, shared_bytes)

@@ -6,9 +6,9 @@ from tilemm.ir.dtypes import UINT32
 from tilemm.kernels.auxiliary.config import SortConfig
 from tilemm.kernels.auxiliary.params import SortParams
 from tilemm.kernels.common.params import Divisor
-from tilemm.kernels.kernel import Kernel, ceil_div
-from tilemm.plan.launch import Launch, PlanBuilder
-from tilemm.plan.parameters import address_of, matrix, pack
+from tilemm.kernels.kernel import ceil_div
+from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.parameters import address_of, matrix
 from tilemm.plan.problem import Problem
 
 _ONE_LAUNCH_UP_TO = 1024  # ids. Walking so many twice takes as long as a launch.
@@ -25,8 +25,7 @@ def add_sort(builder: PlanBuilder, problem: Problem) -> None:
     counts = address_of(builder.reserve(UINT32, chunks * (experts + 1), (0,) * 4)) if chunks > 1 else None
     rows, own, tokens, of_rows, sizes = map(address_of, problem.results)
     arrays = matrix(ids), rows, own, tokens, of_rows, sizes, counts
-    kernel = Kernel(config, None, builder.target.generation)
     for only_counts in (True, False) if chunks > 1 else (False,):
         params = SortParams(*arrays, Divisor.of(problem.n), choices, chunk, chunks, experts, only_counts)
         why = f"{'counts' if only_counts else 'sorts'} {choices} ids by their {experts} experts"
-        builder.launches.append(Launch(kernel, chunks, pack(params), why, config.shared_bytes))
+        builder.add(config, None, chunks, params, why, config.shared_bytes)

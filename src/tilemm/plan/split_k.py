@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilemm.fusion.formula import Formula
-from tilemm.kernels.kernel import ceil_div
+from tilemm.kernels.kernel import round_up
 from tilemm.plan.codings import code_bytes
 from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.launch import PlanBuilder
@@ -51,5 +51,5 @@ def add_split_k(builder: PlanBuilder, problem: Problem, split_k: SplitK, add_mai
 
 def _strides(problem: Problem) -> tuple[int, int, int, int]:
     """Row-major for the problem as the user gave it, so that the launch which adds them reads along lines."""
-    pitch = ceil_div(problem.n, RUN) * RUN
+    pitch = round_up(problem.n, RUN)
     return problem.batch[1] * problem.m * pitch, problem.m * pitch, pitch, 1

@@ -8,18 +8,18 @@ from dataclasses import replace
 from tilemm.fusion.chain import Weighing
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import Method
-from tilemm.kernels.common.params import Batch, Divisor, Sizes
+from tilemm.kernels.common.params import Divisor, Sizes
 from tilemm.kernels.epilogue.description import PER_ELEMENT, Epilogue, Role
-from tilemm.kernels.kernel import Kernel, ceil_div
+from tilemm.kernels.kernel import ceil_div, round_up
 from tilemm.kernels.sm90.params import TmaLoaderParams
 from tilemm.kernels.sm90.tiling import slab_length
 from tilemm.kernels.stream.config import ROWS, STEP, WIDTH_STEP, Majors, StreamConfig
 from tilemm.kernels.stream.params import Band, FeedParams, StreamParams
 from tilemm.plan.bands import EVERYWHERE, without_band
 from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
-from tilemm.plan.launch import Launch, PlanBuilder
+from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.operands import majors, prepared
-from tilemm.plan.parameters import TensorMap, pack, tile_order
+from tilemm.plan.parameters import TensorMap, batch_moves, tile_order
 from tilemm.plan.problem import Operands, Problem, SplitK
 from tilemm.plan.split_k import add_split_k, most_splits
 from tilemm.plan.target import Target
@@ -83,9 +83,8 @@ def add_stream(builder: PlanBuilder, problem: Problem) -> None:
             middle=epilogue_params(scoring, middle),
             epilogue=epilogue_params(own, main, partials),
         )
-        kernel = Kernel(config, replace(own, inner=scoring), builder.target.generation)
         why = f"{', '.join(notes)}\n   why: the matrix between the two products stays in registers"
-        builder.launches.append(Launch(kernel, order.count, pack(params), why, config.shared_bytes(stages)))
+        builder.add(config, replace(own, inner=scoring), order.count, params, why, config.shared_bytes(stages))
         add_finishes(builder, main, config.part, partials)
 
     add_split_k(builder, problem, split_k, add_main)
@@ -93,7 +92,7 @@ def add_stream(builder: PlanBuilder, problem: Problem) -> None:
 
 def _config(target: Target, problem: Problem, method: Method, k_majors: Majors, scoring: Epilogue) -> StreamConfig:
     assert problem.stream
-    (middle, weighing), width = problem.stream, ceil_div(problem.n, WIDTH_STEP) * WIDTH_STEP
+    (middle, weighing), width = problem.stream, round_up(problem.n, WIDTH_STEP)
     config = StreamConfig(
         method, ceil_div(middle.k, STEP), width, _LONG_BLOCK, k_majors, weighing, not scoring.outlined, 0
     )
@@ -121,6 +120,6 @@ def _feed(
     else:
         box_rows = slab_length(rows, operand.dtype)
         tensor_map = TensorMap.of(operand.transposed(), batch, extent[1], extent[0], (box_rows, depth))
-    moves = Batch(operand.strides[0] != 0, operand.strides[1] != 0)
+    moves = batch_moves(operand)
     loader = TmaLoaderParams([moves, moves], Divisor.of(box_rows), rows)
     return FeedParams(tensor_map, loader, Divisor.of(stages), Sizes(extent[0], 0))

@@ -90,6 +90,10 @@ class Tensor(NamedTuple):
         starts = math.gcd(self.misalignment + self.offset * size, outer * size, inner * size, row * size)
         return (column == 1 or columns == 1) and starts % alignment == 0
 
+    def has_aligned_runs(self, columns: int, length: int = RUN) -> bool:
+        """Whether a thread can move `length` neighbours of a row with its widest accesses."""
+        return self.has_aligned_rows(columns, min(length * self.dtype.size, VECTOR_BYTES))
+
     def suits_tma(self, rows: int, columns: int) -> bool:
         """Whether a tensor map can describe it, with its rows as the contiguous axis."""
         forwards = min(self.strides) >= 0 and (rows == 1 or self.row_stride >= columns)

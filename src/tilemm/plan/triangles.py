@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tilemm.fusion.formula import Formula, Step
 from tilemm.kernels.common.params import TriangularOrder
-from tilemm.kernels.kernel import ceil_div
+from tilemm.kernels.kernel import ceil_div, round_up
 from tilemm.plan.parameters import tile_order
 from tilemm.plan.problem import Problem
 
@@ -73,5 +73,5 @@ def folded_sizes(rows: int, tile: tuple[int, int]) -> tuple[int, int]:
 def triangular_order(problem: Problem, tile: tuple[int, int], band: int) -> TriangularOrder:
     (height, width), square = folded_sizes(problem.m, tile), max(tile)
     tiles = tile_order(problem.batch, height, width, tile, band)
-    upper_rows = ceil_div(problem.m, square) * square - height
+    upper_rows = round_up(problem.m, square) - height
     return TriangularOrder(tiles, square, upper_rows, width - square)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from tilemm.ir.codes import E2M1, E8M0, INT4, Code
 from tilemm.ir.dtypes import BFLOAT16, DType
+from tilemm.kernels.kernel import VECTOR_BYTES, round_up
 from tilemm.kernels.structs import Constant
 
 BANKS_BYTES = 128  # a line of a table that has these gives each lane its own bank
-_WORD, _VECTOR = 4, 16
+WORD_BYTES = 4  # the least that a loader copies of a part
 
 
 class Way(Enum):
@@ -42,9 +43,9 @@ class PartForm(NamedTuple):
     def row_bytes(self, depth: int) -> int:
         """In a stage: see PartTile."""
         used = max(1, depth // (self.block_depth or depth)) * self.size
-        grain = min(self.alignment, used, _VECTOR)
-        piece = max(grain, _WORD)
-        return -(-(used + piece - grain) // piece) * piece
+        grain = min(self.alignment, used, VECTOR_BYTES)
+        piece = max(grain, WORD_BYTES)
+        return round_up(used + piece - grain, piece)
 
 
 class CodingForm(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilemm.fusion.chain import Ragged
 from tilemm.kernels.common.methods import LINE_BYTES, Method
-from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, KernelConfig, Part, ceil_div
+from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, KernelConfig, Part, round_up
 from tilemm.kernels.structs import Constant
 
 _CODED_LINE_BYTES = 64
@@ -67,7 +67,7 @@ class MmaConfig(KernelConfig):
         m, n, k = self.tile
         if not (coding := self.method.codings[0]):
             return (m + n) * k * self.method.size
-        parts = ceil_div(m * coding.part_bytes(k), LINE_BYTES) * LINE_BYTES
+        parts = round_up(m * coding.part_bytes(k), LINE_BYTES)
         return m * coding.code_bytes(k) + parts + n * k * self.method.size
 
     @property

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilemm.fusion.chain import Weighing
 from tilemm.kernels.common.methods import Method
-from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part, ceil_div
+from tilemm.kernels.kernel import WARP_SIZE, KernelConfig, Part, round_up
 from tilemm.kernels.sm90.instructions import accumulators, registers, wgmma_macros
 from tilemm.kernels.sm90.tiling import GROUP_ROWS, GROUP_WARPS, Products
 from tilemm.kernels.structs import Constant
@@ -55,7 +55,7 @@ class StreamConfig(KernelConfig):
     @property
     def depth(self) -> int:
         """That a stage holds of the first product's operands: whole lines."""
-        return ceil_div(self.steps * STEP, self.method.line) * self.method.line
+        return round_up(self.steps * STEP, self.method.line)
 
     @property
     def part(self) -> Part:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from tilemm.ir.dtypes import FLOAT32
-from tilemm.kernels.common.params import Batch, Divisor, Scalar, ScalarSlot, Sizes
+from tilemm.kernels.common.params import Divisor, Scalar, ScalarSlot, Sizes
 from tilemm.kernels.kernel import Kernel, ceil_div
 from tilemm.kernels.quantized.params import CodingParams
 from tilemm.kernels.sm90.config import WgmmaConfig
@@ -34,7 +34,7 @@ from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partial
 from tilemm.plan.groups import evenly_grouped, lines_of, order_of_tiles
 from tilemm.plan.launch import Launch, PlanBuilder
 from tilemm.plan.overlaps import next_starts_beside, starts_beside_the_last
-from tilemm.plan.parameters import address_of, pack
+from tilemm.plan.parameters import address_of, batch_moves, pack
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90 import traffic
 from tilemm.plan.sm90.heads import side_by_side, suits
@@ -171,7 +171,7 @@ def _loaders(
         products = problem.products * (2 if len(problem.products) == 1 else 1)
         tensors = ((product.a, product.b)[side] for product in products)
         params = TmaLoaderParams(
-            moves=[Batch(tensor.strides[0] != 0, tensor.strides[1] != 0) for tensor in tensors],
+            moves=list(map(batch_moves, tensors)),
             box_rows=Divisor.of(box_rows[side]),
             tile_rows=tile_rows,
             sharers=sharers,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilemm.fusion.chain import Joined
-from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
+from tilemm.kernels.kernel import VECTOR_BYTES, round_up
 from tilemm.kernels.sm90.tiling import GROUP_ROWS
 from tilemm.options import Config
 from tilemm.plan.problem import Operands, Problem
@@ -85,5 +85,5 @@ def _with_rounded_m(problem: Problem) -> Problem:
     if problem.m <= 2 * GROUP_ROWS or problem.m == problem.n:
         return problem
     step = min(GROUP_ROWS, max(8, (1 << problem.m.bit_length() - 1) // _STEPS_OF_M))
-    rounded = ceil_div(problem.m, step) * step
+    rounded = round_up(problem.m, step)
     return problem if rounded == problem.n else with_m(problem, rounded)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilemm.kernels.common.methods import LINE_BYTES
-from tilemm.kernels.kernel import WARP_SIZE, ceil_div
+from tilemm.kernels.kernel import WARP_SIZE, round_up
 from tilemm.kernels.sm90.config import BARRIER_BYTES, WgmmaConfig
 from tilemm.plan.problem import SplitK
 from tilemm.plan.sm90.schedules import Schedule
@@ -46,5 +46,5 @@ def inbox_bytes(split_k: SplitK, config: WgmmaConfig) -> int:
     """The stages must hold the partial sums that a block receives: see kernels/sm90/cluster_split_k.cuh."""
     if not split_k.in_cluster:
         return 0
-    warps = ceil_div(config.tiling.warps, split_k.splits) * split_k.splits
+    warps = round_up(config.tiling.warps, split_k.splits)
     return warps * WARP_SIZE * config.accumulator_registers * 4

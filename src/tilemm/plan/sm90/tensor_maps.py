@@ -11,7 +11,7 @@ from tilemm.fusion.chain import Ragged
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import LINE_BYTES
 from tilemm.kernels.epilogue.description import Epilogue
-from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
+from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div, round_up
 from tilemm.kernels.sm90.config import WgmmaConfig
 from tilemm.kernels.sm90.tiling import GROUP_ROWS, PANEL_COLUMNS, PANEL_ROWS, Products, Store, slab_length
 from tilemm.plan.codings import code_bytes
@@ -112,5 +112,5 @@ def _in_windows(whole: TensorMap) -> TensorMap:
 
 
 def _panel_map(problem: Problem, tensor: Tensor, piece: int, rows: int) -> TensorMap:
-    columns = problem.n + -problem.n % (VECTOR_BYTES // tensor.dtype.size)  # more only for a result that is padded
+    columns = round_up(problem.n, VECTOR_BYTES // tensor.dtype.size)  # more only for a result that is padded
     return TensorMap.of(tensor, problem.batch, problem.m, columns, (slab_length(piece, tensor.dtype), rows))
