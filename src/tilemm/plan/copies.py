@@ -12,9 +12,9 @@ from tilemm.kernels.auxiliary.params import RealignParams, RepackParams
 from tilemm.kernels.common.methods import LINE_BYTES, Form
 from tilemm.kernels.common.params import Sizes
 from tilemm.kernels.kernel import VECTOR_BYTES, round_up
-from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.parameters import matrix, tile_order
+from tilemm.plan.pointwise import add_pointwise
 from tilemm.plan.problem import Merging, Problem
 from tilemm.plan.tensors import Tensor
 

@@ -9,11 +9,11 @@ from tilemm.ir.dtypes import FLOAT32, INT32, INT64, Kind
 from tilemm.kernels.common.methods import LINE_BYTES, Form, Lack, Method, method_for
 from tilemm.kernels.kernel import ceil_div
 from tilemm.options import Options
-from tilemm.plan.groups import tile_count
-from tilemm.plan.ladder import SMALL_TILE, split_k_for
+from tilemm.plan.ladder import split_k_for
 from tilemm.plan.launch import refusal
 from tilemm.plan.problem import Problem
 from tilemm.plan.target import Target
+from tilemm.plan.tiles import SMALL_TILE, tile_count
 
 _TENSOR_RUNGS = ("wgmma", "mma")
 

@@ -1,4 +1,4 @@
-"""Plans what all kernel families need for a grouped product: its order of tiles, and its gathered rows."""
+"""What all kernel families need for a grouped product: a dense stand-in for estimates, and its gathered rows."""
 
 from __future__ import annotations
 
@@ -8,50 +8,13 @@ from dataclasses import replace
 from tilemm.fusion.chain import Ragged
 from tilemm.fusion.formula import Formula, Output, Step
 from tilemm.ir.dtypes import BOOL, INT32, INT64, UINT32
-from tilemm.kernels.common import params
 from tilemm.kernels.common.methods import LINE_BYTES, Form, Method
 from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
-from tilemm.kernels.structs import Struct
 from tilemm.plan.copies import Lines, pitch_for
-from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.launch import PlanBuilder
-from tilemm.plan.parameters import address_of, tile_order
+from tilemm.plan.pointwise import add_pointwise
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.tensors import Tensor
-from tilemm.plan.triangles import folded_sizes, triangular_order
-
-
-def order_of_tiles(problem: Problem, tile: tuple[int, int], band: int = 8) -> tuple[Struct, int]:
-    """The kernel's parameter, and the most tiles that there can be."""
-    if problem.mirrors:
-        triangle = triangular_order(problem, tile, band)
-        return triangle, triangle.tiles.count
-    if problem.ragged is Ragged.COLUMNS:
-        return order_of_tiles(problem.transposed(), tile[::-1], band)
-    if problem.ragged is not Ragged.ROWS:
-        order = tile_order(problem.batch, problem.m, problem.n, tile, band, problem.heads)
-    else:
-        # Each group may end in a part of a tile, and so may the rows after the last.
-        down, outer = problem.m // tile[0] + min(problem.m, problem.group_count + 1), problem.batch[0]
-        order = tile_order((1, outer), down * tile[0], problem.n, tile, band, heads=outer)
-    if not problem.groups:
-        return order, order.count
-    sizes, length = problem.groups.sizes, problem.m if problem.ragged is Ragged.ROWS else problem.k
-    assert sizes.indexed
-    count, stride = sizes.indexed
-    groups = params.Groups(address_of(sizes), stride * sizes.dtype.size, sizes.dtype is INT64, count, length)
-    return params.GroupedOrder(order, groups, params.Divisor.of(tile[0])), order.count
-
-
-def tile_count(problem: Problem, tile: tuple[int, ...]) -> int:
-    problem = evenly_grouped(problem)
-    return problem.batches * ceil_div(problem.m, tile[0]) * ceil_div(problem.b_rows, tile[1])
-
-
-def tiles_each_way(problem: Problem, tile: tuple[int, int]) -> tuple[int, int]:
-    """Of one batch, where there are no groups."""
-    m, n = folded_sizes(problem.m, tile) if problem.mirrors else (problem.m, problem.n)
-    return ceil_div(m, tile[0]), ceil_div(n, tile[1])
 
 
 def evenly_grouped(problem: Problem) -> Problem:

@@ -8,11 +8,10 @@ from tilemm.fusion.formula import Formula, Step
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import Method
 from tilemm.options import Options
-from tilemm.plan.groups import tile_count
-from tilemm.plan.ladder import SMALL_TILE
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.problem import Problem
 from tilemm.plan.tensors import Tensor
+from tilemm.plan.tiles import SMALL_TILE, tile_count
 
 _FEWEST_TILES = 1  # for each SM. With fewer, splitting K matters more, and a joined K is never split.
 

@@ -15,21 +15,22 @@ from tilemm.kernels.simt.config import NaiveConfig, Operand, RegisterConfig, Sha
 from tilemm.kernels.structs import Struct
 from tilemm.options import Config, Options
 from tilemm.plan.codings import coding_params
-from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
-from tilemm.plan.groups import evenly_grouped, order_of_tiles, tile_count
+from tilemm.plan.epilogues import epilogue_for, epilogue_params
+from tilemm.plan.groups import evenly_grouped
 from tilemm.plan.launch import PlanBuilder, refusal, shared_memory_limit
 from tilemm.plan.operands import majors, pointer_operands
 from tilemm.plan.parameters import matrix
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
+from tilemm.plan.reductions import add_finishes, reserve_partials
 from tilemm.plan.register_tiles import SPLIT_UNIT, best_splits, best_tile, is_light
 from tilemm.plan.split_k import most_splits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import RUN, Tensor
+from tilemm.plan.tiles import SMALL_TILE, order_of_tiles, tile_count
 from tilemm.plan.triangles import mirrored
 
 Tile = tuple[int, int, int]
 
-SMALL_TILE = 64, 64, 0  # by which to judge whether a problem fills the device
 _SPLITTING = "register", "mma"
 _BUSY_BLOCKS = 2  # of mma, that keep an SM busy
 _FEWEST_UNITS = 4  # of k, below which the second launch costs more than split-K saves

@@ -29,6 +29,7 @@ from tilemm.kernels.structs import Struct
 from tilemm.plan.tensors import Tensor
 
 TENSOR_MAP_BYTES = 128
+BAND = 8  # rows of tiles that are visited together, so that they share their operands in L2
 _ADDRESS_BYTES = 8
 _INTEGERS = {"u32": struct.Struct("I"), "u64": struct.Struct("Q"), "i64": struct.Struct("q")}
 
@@ -148,7 +149,7 @@ def epilogue_input(tensor: Tensor) -> Matrix | Position | Table:
 
 
 def tile_order(
-    batch: tuple[int, int], m: int, n: int, tile: tuple[int, int], band: int = 8, heads: int = 1
+    batch: tuple[int, int], m: int, n: int, tile: tuple[int, int], band: int = BAND, heads: int = 1
 ) -> TileOrder:
     """See kernels/common/tile_order.cuh. `band` counts rows of tiles. `heads` is 1, or all the inner batches."""
     down, across, inner = ceil_div(m, tile[0]), ceil_div(n, tile[1]) * heads, batch[1] // heads

@@ -16,7 +16,6 @@ from tilemm.fusion.whole_rows import with_whole_rows
 from tilemm.options import Config, Options
 from tilemm.plan import ladder
 from tilemm.plan.codings import with_codings
-from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.families import choose_family
 from tilemm.plan.folding import fold
 from tilemm.plan.groups import loader_can_gather, with_rows_copied
@@ -26,6 +25,7 @@ from tilemm.plan.operands import prepared, rounded_to_tf32
 from tilemm.plan.pairs import with_paired_results
 from tilemm.plan.pairwise import add_pairwise
 from tilemm.plan.partials import in_pieces
+from tilemm.plan.pointwise import add_pointwise
 from tilemm.plan.problem import Problem
 from tilemm.plan.rowwise import add_rowwise, suits_rowwise
 from tilemm.plan.scatters import add_scatter

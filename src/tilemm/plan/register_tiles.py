@@ -7,12 +7,12 @@ from typing import NamedTuple
 from tilemm.kernels.epilogue.description import Role
 from tilemm.kernels.kernel import WARP_SIZE, ceil_div
 from tilemm.plan.epilogues import epilogue_for
-from tilemm.plan.groups import tile_count
 from tilemm.plan.operands import pointer_operands
 from tilemm.plan.problem import Problem
 from tilemm.plan.split_k import most_splits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import RUN
+from tilemm.plan.tiles import tile_count
 
 SPLIT_UNIT = 16  # of k
 _LEAN_INPUTS = 4  # registers for the epilogue's inputs. With more, a thread cannot keep to 128.

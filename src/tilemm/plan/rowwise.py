@@ -6,10 +6,11 @@ from tilemm.kernels.auxiliary.config import RowwiseConfig
 from tilemm.kernels.auxiliary.params import RowwiseParams
 from tilemm.kernels.common.params import Sizes
 from tilemm.kernels.epilogue.description import PER_ELEMENT, Role
-from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
+from tilemm.plan.epilogues import epilogue_for, epilogue_params
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.parameters import tile_order
 from tilemm.plan.problem import Problem
+from tilemm.plan.reductions import add_finishes, reserve_partials
 
 _CONFIG = RowwiseConfig()
 _FEWEST_TILES = 2  # each way, so that little of them is padding

@@ -5,10 +5,11 @@ from __future__ import annotations
 from tilemm.kernels.auxiliary.config import ScatterConfig
 from tilemm.kernels.auxiliary.params import ScatterParams
 from tilemm.kernels.common.params import Sizes
-from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
+from tilemm.plan.epilogues import epilogue_for, epilogue_params
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.parameters import matrix, tile_order
 from tilemm.plan.problem import Problem
+from tilemm.plan.reductions import add_finishes, reserve_partials
 from tilemm.plan.tensors import RUN
 
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from tilemm.fusion.formula import Formula
 from tilemm.kernels.kernel import round_up
 from tilemm.plan.codings import code_bytes
-from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.pointwise import add_pointwise
 from tilemm.plan.problem import Operands, Problem, SplitK
 from tilemm.plan.tensors import RUN, Tensor
 

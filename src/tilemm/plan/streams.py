@@ -16,11 +16,12 @@ from tilemm.kernels.sm90.tiling import slab_length
 from tilemm.kernels.stream.config import ROWS, STEP, WIDTH_STEP, Majors, StreamConfig
 from tilemm.kernels.stream.params import Band, FeedParams, StreamParams
 from tilemm.plan.bands import EVERYWHERE, without_band
-from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
+from tilemm.plan.epilogues import epilogue_for, epilogue_params
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.operands import majors, prepared
 from tilemm.plan.parameters import TensorMap, batch_moves, tile_order
 from tilemm.plan.problem import Operands, Problem, SplitK
+from tilemm.plan.reductions import add_finishes, reserve_partials
 from tilemm.plan.split_k import add_split_k, most_splits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor

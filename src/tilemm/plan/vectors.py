@@ -9,12 +9,12 @@ from tilemm.kernels.simt.config import VECTOR_THREADS, VectorConfig
 from tilemm.options import Config, Options
 from tilemm.plan import ladder
 from tilemm.plan.epilogues import epilogue_for
-from tilemm.plan.groups import tile_count
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.operands import pointer_operands
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.split_k import add_split_k, most_splits
 from tilemm.plan.tensors import RUN
+from tilemm.plan.tiles import tile_count
 
 _MOST_ROWS = 16
 _STEPS_IN_FLIGHT = {1: 4, 4: 2, 8: 1}  # by a tile's rows, whose values of A take registers too

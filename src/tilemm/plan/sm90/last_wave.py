@@ -8,11 +8,11 @@ from typing import NamedTuple
 from tilemm.kernels.common.methods import Form
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.sm90.config import WgmmaConfig
-from tilemm.plan.groups import tiles_each_way
 from tilemm.plan.problem import NO_SPLIT, Problem
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.split_k import MAX_PARTIALS_BYTES
 from tilemm.plan.target import Target
+from tilemm.plan.tiles import tiles_each_way
 
 _MOST_PIECES = 7
 _LEAST_SHARED_AREA, _LEAST_SHARED_BLOCKS = 128 * 128, 32  # of a tile, for sharing to pay

@@ -30,12 +30,13 @@ from tilemm.kernels.sm90.params import Multicast as MulticastParams
 from tilemm.kernels.sm90.tiling import Store, Tiling
 from tilemm.kernels.structs import Struct
 from tilemm.plan.codings import coding_params
-from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partials
-from tilemm.plan.groups import evenly_grouped, lines_of, order_of_tiles
+from tilemm.plan.epilogues import epilogue_params
+from tilemm.plan.groups import evenly_grouped, lines_of
 from tilemm.plan.launch import Launch, PlanBuilder
 from tilemm.plan.overlaps import next_starts_beside, starts_beside_the_last
 from tilemm.plan.parameters import address_of, batch_moves, pack
 from tilemm.plan.problem import Problem
+from tilemm.plan.reductions import add_finishes, reserve_partials
 from tilemm.plan.sm90 import traffic
 from tilemm.plan.sm90.heads import side_by_side, suits
 from tilemm.plan.sm90.last_wave import SharedWave, shared_wave
@@ -44,6 +45,7 @@ from tilemm.plan.sm90.stages import stages_of
 from tilemm.plan.sm90.tensor_maps import b_array_rows, boxes, epilogue_maps, operand_maps
 from tilemm.plan.split_k import add_split_k
 from tilemm.plan.target import Target
+from tilemm.plan.tiles import order_of_tiles
 from tilemm.plan.triangles import mirrored
 
 

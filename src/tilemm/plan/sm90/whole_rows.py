@@ -7,15 +7,14 @@ from tilemm.options import Options
 from tilemm.plan.codings import with_codings
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.families import choose_family
-from tilemm.plan.groups import tile_count
 from tilemm.plan.joined import stays_joined
-from tilemm.plan.ladder import SMALL_TILE
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.operands import prepared
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90.candidates import candidates
 from tilemm.plan.sm90.limits import spare_registers
 from tilemm.plan.target import Target
+from tilemm.plan.tiles import SMALL_TILE, tile_count
 
 _SHORT_DEPTH = 1024  # up to which splitting K, as it then cannot, would gain less than the two launches cost
 

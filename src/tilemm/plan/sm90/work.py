@@ -12,9 +12,9 @@ from tilemm.fusion.chain import Ragged
 from tilemm.kernels.common.methods import LINE_BYTES, Summing
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.sm90.tiling import GROUP_ROWS, PANEL_COLUMNS, Store
-from tilemm.plan.epilogues import partial_bytes
-from tilemm.plan.groups import evenly_grouped, tiles_each_way
+from tilemm.plan.groups import evenly_grouped
 from tilemm.plan.problem import Problem
+from tilemm.plan.reductions import partial_bytes
 from tilemm.plan.sm90.candidates import Candidate
 from tilemm.plan.sm90.last_wave import shared_wave
 from tilemm.plan.sm90.schedules import Traits
@@ -23,6 +23,7 @@ from tilemm.plan.sm90.tensor_maps import b_array_rows, boxes
 from tilemm.plan.sm90.traffic import operand_bytes, runs_across, tile_blocks
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
+from tilemm.plan.tiles import tiles_each_way
 
 _SECTOR_BYTES = 32
 _STORE_INSTRUCTIONS = 3
