@@ -27,15 +27,22 @@ EVERYWHERE = Diagonals()
 
 
 def without_band(problem: Problem, fill: float) -> tuple[Problem, Diagonals]:
-    """The problem's one result is the first's inside the diagonals, and `fill` outside."""
+    """The problem without its mask, and the diagonals outside which that mask gives `fill`."""
     formula, band = problem.formula, EVERYWHERE
     steps, (output,) = formula.steps, formula.outputs
+
+    def is_fill(number: int) -> bool:
+        return steps[number].op == "literal" and steps[number].detail == repr(fill)
+
     while steps[output.step].op == "where":
-        condition, *branches = steps[output.step].args
-        fills = [steps[one].op == "literal" and steps[one].detail == repr(fill) for one in branches]
-        if not any(fills) or not (own := _where(problem, condition, holds=fills[1])):
+        condition, if_true, if_false = steps[output.step].args
+        if is_fill(if_false):
+            inside, own = if_true, _where(problem, condition, holds=True)
+        else:
+            inside, own = if_false, _where(problem, condition, holds=False) if is_fill(if_true) else None
+        if not own:
             break
-        band, output = band & own, output._replace(step=branches[not fills[1]])
+        band, output = band & own, output._replace(step=inside)
     formula, inputs, scalars, products = replace(formula, outputs=(output,)).only([0], ())
     if not products:
         return problem, EVERYWHERE

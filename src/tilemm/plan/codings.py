@@ -46,7 +46,7 @@ def with_codings(
     is_possible = method is not None and not pinned.tile and method.a is problem.a.value_type
     kept = [side for side in sides if is_possible and all(map(_loader_can_read, problem.operands(side)))]
     if len(kept) == 2 and family != "wgmma":
-        kept = [int(problem.ragged is Ragged.ROWS or problem.m <= problem.n)]
+        kept = [1] if problem.ragged is Ragged.ROWS or problem.m <= problem.n else [0]
     if kept == [0] and problem.ragged is Ragged.ROWS:
         kept = []
     for side in sides:
@@ -72,9 +72,8 @@ def _with_scales_down_rows(builder: PlanBuilder, problem: Problem) -> Problem:
         if height != 1 or problem.batches * problem.m * problem.n * depth < _WORTH_A_COPY:
             return operand
         lines = Lines.of(scales.transposed(), problem.operand_batch, ceil_div(depth, length or depth), rows)
-        return operand._replace(
-            coding=coding._replace(parts=(add_repack(builder, lines, Form.SAME, FLOAT32)[0].transposed(),))
-        )
+        copy, _ = add_repack(builder, lines, Form.SAME, FLOAT32)
+        return operand._replace(coding=coding._replace(parts=(copy.transposed(),)))
 
     products = (Operands(transposed(a, problem.m, k), transposed(b, problem.n, k), k) for a, b, k in problem.products)
     return replace(problem, products=tuple(products))
@@ -104,9 +103,8 @@ def form_of(operands: Sequence[Tensor]) -> CodingForm:
 def rows_sharing_scales(operands: Sequence[Tensor]) -> int:
     """Tiles whose rows divide this have one scale for each k-block. 0 stands for all."""
     height, positions = coding_of(operands[0]).op.block[0], [coding_of(operand).rows for operand in operands]
-    if any(x.row_stride > 1 or x.row_stride < 0 for x in positions) or any(
-        coding_of(operand).parts[0].row_stride for operand in operands
-    ):
+    skips_rows = any(x.row_stride not in (0, 1) for x in positions)
+    if skips_rows or any(coding_of(operand).parts[0].row_stride for operand in operands):
         return 1
     return math.gcd(height, *(n for x in positions for n in (x.offset, *x.strides[:2]))) if height else 0
 

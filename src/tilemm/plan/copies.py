@@ -25,7 +25,7 @@ _PURPOSES = {
     Form.HALVES: "scaled high and low halves",
     Form.BYTES: "planes of bytes",
 }
-_LARGEST_FINITE_SIZE = Formula(
+_AMAX = Formula(
     (
         Step("input", (), FLOAT32),
         Step("abs", (0,), FLOAT32),
@@ -38,6 +38,7 @@ _LARGEST_FINITE_SIZE = Formula(
     (Reduced(5, "max"),),
 )
 _AS_REDUCED = Formula((Step("reduced", (), FLOAT32),), (Output(0, FLOAT32),))
+_ALONG_ROWS = False, False, False, True
 
 
 class Lines(NamedTuple):
@@ -104,8 +105,8 @@ def add_repack(builder: PlanBuilder, lines: Lines, form: Form, dtype: DType) -> 
 def _add_amax(builder: PlanBuilder, lines: Lines) -> Tensor:
     source, batch, count, length = lines
     amax = lines.reserve(builder, FLOAT32, 1)
-    merging = Merging(batch, count, 1, (), (amax,), _AS_REDUCED, (), (False, False, False, True), (0,))
-    problem = Problem(batch, count, length, (source,), (), _LARGEST_FINITE_SIZE, (), mergings=(merging,))
+    merging = Merging(batch, count, 1, (), (amax,), _AS_REDUCED, (), reduced=_ALONG_ROWS, reductions=(0,))
+    problem = Problem(batch, count, length, (source,), (), _AMAX, (), mergings=(merging,))
     with builder.briefly():
         add_pointwise(builder, problem.row_major(), f"finds the amax of each row of a {count}x{length} operand")
     return amax

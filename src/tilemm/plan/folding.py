@@ -15,7 +15,7 @@ from tilemm.plan.problem import Merging, Operands, Problem
 from tilemm.plan.tensors import RUN, Layout, Tensor
 
 WORKSPACE_ALIGNMENT = 256
-_FEWEST_COLUMNS = 8  # that the tensor cores take
+_FEWEST_ROWS, _FEWEST_COLUMNS = 64, 8  # that the tensor cores take
 
 
 class Place(NamedTuple):
@@ -104,7 +104,8 @@ def _fold_fusion(fusion: Fusion, places: dict[int, Place]) -> Iterator[Problem]:
             sides.append(number % 2)
             tensors.append(tensor_of(access, places, (*fusion.shape, *depth)))
             summed = zip(depth, tensors[-1].strides[len(fusion.shape) :], strict=True)
-            depth_strides.append([0, *(stride for size, stride in summed if size > 1)][-1])
+            steps = [stride for size, stride in summed if size > 1]
+            depth_strides.append(steps[-1] if steps else 0)
     operands = len(tensors)
     sizes = (*fusion.shape, *fusion.products[0].depth, fusion.stream.depth) if fusion.stream else fusion.shape
     tensors += [tensor_of(access, places, sizes) for access in fusion.accesses[operands:]]
@@ -124,7 +125,7 @@ def _fold_fusion(fusion: Fusion, places: dict[int, Place]) -> Iterator[Problem]:
                 strides[2:] = strides[2 + sides[i]], depth_strides[i]
             elif i >= streamed:  # the first product's A, its B, and the inputs of its maths
                 down, (across, deep) = strides[2], tensor.strides[-2:]
-                strides[2:] = [(down, deep), (across, deep), (down, across)][min(i - streamed, 2)]
+                strides[2:] = {streamed: (down, deep), streamed + 1: (across, deep)}.get(i, (down, across))
             offset = tensor.offset + sum(at * axis.strides[i] for at, axis in zip(position, looped, strict=True))
             folded.append(tensor._replace(offset=offset, strides=tuple(strides)))
         yield _problem(fusion, axes, iter(folded), places)
@@ -229,7 +230,7 @@ def _choose_axes(fusion: Fusion, tensors: Sequence[Tensor], sides: Sequence[int]
         else:
             batch.append(axis)
     longest = max(filter(can_be_rows, batch), key=lambda axis: axis.size, default=row)
-    if row.size < min(64, longest.size) and not any(row.reduced):
+    if row.size < min(_FEWEST_ROWS, longest.size) and not any(row.reduced):
         batch[batch.index(longest)], row = row, longest
     widest = max(filter(can_be_columns, batch), key=lambda axis: axis.size, default=column)
     if column.size < min(_FEWEST_COLUMNS, widest.size) and not any(column.reduced):

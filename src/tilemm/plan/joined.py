@@ -49,7 +49,9 @@ def _with_terms(problem: Problem, scale: int | None, carried: Tensor | None) -> 
     if scale is not None:
         steps += [Step("scalar", (), FLOAT32), Step("multiply", (0, 1), FLOAT32)]
     others = [Step("product", (), FLOAT32, 1)] * (len(problem.products) - 1)
-    for term in others + [Step("input", (), FLOAT32, len(problem.inputs))] * bool(carried):
+    if carried:
+        others.append(Step("input", (), FLOAT32, len(problem.inputs)))
+    for term in others:
         steps += [term, Step("add", (len(steps) - 1, len(steps)), FLOAT32)]
     *steps, total = steps
     scales = () if scale is None else (scale,)

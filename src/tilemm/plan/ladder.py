@@ -31,6 +31,7 @@ from tilemm.plan.triangles import mirrored
 
 Tile = tuple[int, int, int]
 
+_NAIVE_TILE, _SHARED_TILE = (8, 32, 1), (32, 32, 32)
 _SPLITTING = "register", "mma"
 _BUSY_BLOCKS = 2  # of mma, that keep an SM busy
 _FEWEST_UNITS = 4  # of k, below which the second launch costs more than split-K saves
@@ -45,14 +46,14 @@ _SHORT_TABLE_LINE = 32  # bytes. Its lanes meet in banks, but a card with little
 def add_naive(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:
     epilogue, operands = epilogue_for(problem), (Operand(problem.a.dtype), Operand(problem.b.dtype))
     config = NaiveConfig(
-        pinned.tile or (8, 32, 1), *operands, problem.formula.accumulator_types[0], epilogue.state_bytes
+        pinned.tile or _NAIVE_TILE, *operands, problem.formula.accumulator_types[0], epilogue.state_bytes
     )
     add_tiled(builder, problem, config, epilogue, pinned, 1, why)
 
 
 def add_shared(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:
     epilogue, (a, b) = epilogue_for(problem), (replace(operand, wide=False) for operand in pointer_operands(problem))
-    config = SharedConfig(pinned.tile or (32, 32, 32), a, b, problem.formula.accumulator_types[0], epilogue.state_bytes)
+    config = SharedConfig(pinned.tile or _SHARED_TILE, a, b, problem.formula.accumulator_types[0], epilogue.state_bytes)
     add_tiled(builder, problem, config, epilogue, pinned, 1, why)
 
 
@@ -98,23 +99,31 @@ def add_mma(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) ->
         _add_decoding_mma(builder, problem.transposed(), pinned, why)
         return
     target, method, epilogue = builder.target, problem.method, epilogue_for(problem, width=2)
-    span = problem.span
-    sizes = [(128, 128), (64, 128), (64, 64), (32, 64)]
-    wide_accumulators = largest_warp_tile(method) != (64, 64)
-    if largest_warp_tile(method)[0] < 64:
-        sizes = sizes[1:]
-    if epilogue.outlined or epilogue.registers(*Role) > _MMA_INPUTS:
-        sizes = sizes[-2:]
-    elif len(problem.products) > 1 or len(epilogue.reductions) > 1 or span:
-        sizes = sizes[-2:] if wide_accumulators else sizes[1:]
-    elif target.shared_bytes > _WIDEST_TILE_SHARED_BYTES and not wide_accumulators:
-        sizes.insert(0, (128, 256))
-    if builder.batch_invariant and epilogue.reductions:  # a row must be cut into the same parts whatever M is
-        sizes = [size for size in sizes if min(size[1], 128) == min(sizes[0][1], 128)]
+    sizes = _mma_sizes(problem, epilogue, target, builder.batch_invariant)
     tile = pinned.tile or _largest_that_fills(problem, target, [(*size, depths(method)[0]) for size in sizes])
-    config = MmaConfig(tile, 2, method, *majors(problem), problem.interleaved, span)
+    config = MmaConfig(tile, 2, method, *majors(problem), problem.interleaved, problem.span)
     config = _with_stages(config, target, pinned)
     add_tiled(builder, problem, config, epilogue, pinned, config.stages, why)
+
+
+def _mma_sizes(problem: Problem, epilogue: Epilogue, target: Target, batch_invariant: bool) -> list[tuple[int, int]]:
+    """The M and N of the tiles that have the registers for it, the largest first."""
+    warp_m, warp_n = largest_warp_tile(problem.method)
+    has_wide_accumulators = warp_n < 64
+    small, medium = [(64, 64), (32, 64)], [(64, 128), (64, 64), (32, 64)]
+    if epilogue.outlined or epilogue.registers(*Role) > _MMA_INPUTS:
+        sizes = small
+    elif len(problem.products) > 1 or len(epilogue.reductions) > 1 or problem.span:
+        sizes = small if has_wide_accumulators else medium
+    elif warp_m < 64:
+        sizes = medium
+    elif has_wide_accumulators or target.shared_bytes <= _WIDEST_TILE_SHARED_BYTES:
+        sizes = [(128, 128), *medium]
+    else:
+        sizes = [(128, 256), (128, 128), *medium]
+    if batch_invariant and epilogue.reductions:  # a row must be cut into the same parts whatever M is
+        return [(m, n) for m, n in sizes if min(n, 128) == min(sizes[0][1], 128)]
+    return sizes
 
 
 def _add_decoding_mma(builder: PlanBuilder, problem: Problem, pinned: Config, why: str) -> None:

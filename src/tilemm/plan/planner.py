@@ -103,25 +103,23 @@ def _can_join(target: Target, options: Options) -> bool:
 def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Chooser) -> None:
     if problem.sorts_among is not None:
         add_sort(builder, problem)
-        return
-    if problem.selects:
+    elif problem.selects:
         add_selection(builder, problem)
-        return
-    if problem.stream:
+    elif problem.stream:
         add_stream(builder, problem)
-        return
-    if suits_rowwise(builder, problem):
+    elif suits_rowwise(builder, problem):
         add_rowwise(builder, problem)
-        return
-    if not problem.products:
+    elif not problem.products:
         add_pointwise(builder, problem, f"{problem}, with no product")
-        return
-    if problem.pairing:
+    elif problem.pairing:
         add_pairwise(builder, problem, options.kernel)
-        return
-    if problem.scatters:
+    elif problem.scatters:
         add_scatter(builder, problem)
-        return
+    else:
+        _add_product(builder, problem, options, choose)
+
+
+def _add_product(builder: PlanBuilder, problem: Problem, options: Options, choose: Chooser) -> None:
     target, precision = builder.target, problem.precision_under(options.precision)
     family, method, why = choose_family(problem, target, options, precision)
     if problem.joined and not stays_joined(problem, family, method, target.sms, options):

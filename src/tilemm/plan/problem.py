@@ -89,7 +89,8 @@ class Problem(Elementwise):
     interleaved: bool = False  # `products` has one entry, with 2 n columns: two products, column by column in turn
     split_k: SplitK = NO_SPLIT
     precision: str | None = None  # its own, which overrides the option
-    scatters: bool = False  # see fusion/chain.py, for this and the next eight
+    # As in fusion/chain.py
+    scatters: bool = False
     joined: Joined | None = None
     only_if: Tensor | None = None
     groups: Groups[Tensor] | None = None  # they are its inner batch axis, but for ragged rows see `operand_batch`
@@ -98,6 +99,7 @@ class Problem(Elementwise):
     pairing: Pairing | None = None
     stream: tuple[Problem, Weighing] | None = None  # its one result stands for A
     symmetry: tuple[int, ...] = ()  # of each product, or of none
+    # Set by the planner
     mirrors: int = 0  # of its results, where only a triangle is computed: see triangles.py
     head_columns: int = 0  # if its columns are those of all its heads: see sm90/heads.py
     prepared_for: Method | None = None  # once its operands are as the tensor cores read them

@@ -20,6 +20,8 @@ _FULL_WARPS = 8  # that keep an SM busy
 # In the time of one multiplication on each of an SM's lanes.
 _A_TILE, _SECOND_LAUNCH, _A_PARTIAL_SUM = 16, 2500, 0.0025  # the first is for each of its elements
 _LANES = 128
+_IDLENESS_EXPONENT = 0.6  # with fewer warps than _FULL_WARPS, an SM's speed falls as this power of their number
+_WARPS_AN_SM = 4, 8, 16  # to which splitting K may fill it
 
 
 class RegisterTile(NamedTuple):
@@ -47,7 +49,7 @@ def is_light(problem: Problem) -> bool:
 def best_tile(problem: Problem, target: Target) -> RegisterTile:
     """For a problem that is split already, if it is to be."""
     tiles = _tiles(problem, problem.split_k.splits > 1)
-    return min(tiles, key=lambda tile: _multiplying(problem, target, tile, problem.split_k.length or problem.k, 1))
+    return min(tiles, key=lambda tile: _multiplying_time(problem, target, tile, problem.split_k.length or problem.k, 1))
 
 
 def best_splits(problem: Problem, target: Target) -> int:
@@ -55,7 +57,7 @@ def best_splits(problem: Problem, target: Target) -> int:
     ways: list[tuple[RegisterTile, int]] = []
     for tile in _tiles(problem, is_split=True):
         blocks = _blocks(problem, tile)
-        filling = (min(most, target.sms * warps // (tile.warps * blocks)) for warps in (4, 8, 16))
+        filling = (min(most, target.sms * warps // (tile.warps * blocks)) for warps in _WARPS_AN_SM)
         ways += [(tile, splits) for splits in filling if splits > 1]
     ways.append((best_tile(problem, target), 1))
     _, fastest_splits = min(ways, key=lambda way: _time(problem, target, *way))
@@ -69,21 +71,21 @@ def _tiles(problem: Problem, is_split: bool) -> tuple[RegisterTile, ...]:
     if not (is_lean and (is_split or is_light(problem))) or problem.pairing or problem.groups:
         return _TILES
     gains_from_size = not is_split and all(operand.k_major for operand in operands)
-    return (*[_LARGEST] * gains_from_size, _WIDE_THREADS, *_TILES)
+    return (_LARGEST, _WIDE_THREADS, *_TILES) if gains_from_size else (_WIDE_THREADS, *_TILES)
 
 
 def _blocks(problem: Problem, tile: RegisterTile) -> int:
     return ceil_div(tile_count(problem, (tile.rows, tile.columns)), 2 if problem.mirrors else 1)
 
 
-def _multiplying(problem: Problem, target: Target, tile: RegisterTile, depth: int, splits: int) -> float:
-    an_sm = ceil_div(_blocks(problem, tile) * splits, target.sms)
+def _multiplying_time(problem: Problem, target: Target, tile: RegisterTile, depth: int, splits: int) -> float:
+    blocks_an_sm = ceil_div(_blocks(problem, tile) * splits, target.sms)
     if tile.rows == 128 and max(splits, problem.split_k.splits) > 1:
-        an_sm = max(an_sm, 2)  # the SMs that the adding launch leaves first take two blocks each
-    busy = min(1, (an_sm * tile.warps / _FULL_WARPS) ** 0.6)
-    return float(an_sm * tile.rows * tile.columns * (depth + _A_TILE) / (_LANES * tile.efficiency * busy))
+        blocks_an_sm = max(blocks_an_sm, 2)  # the SMs that the adding launch leaves first take two blocks each
+    busy = min(1, (blocks_an_sm * tile.warps / _FULL_WARPS) ** _IDLENESS_EXPONENT)
+    return float(blocks_an_sm * tile.rows * tile.columns * (depth + _A_TILE) / (_LANES * tile.efficiency * busy))
 
 
 def _time(problem: Problem, target: Target, tile: RegisterTile, splits: int) -> float:
     adding = _SECOND_LAUNCH + _A_PARTIAL_SUM * splits * problem.batches * problem.m * problem.n
-    return _multiplying(problem, target, tile, ceil_div(problem.k, splits), splits) + adding * (splits > 1)
+    return _multiplying_time(problem, target, tile, ceil_div(problem.k, splits), splits) + (adding if splits > 1 else 0)

@@ -12,11 +12,14 @@ from tilemm.plan.problem import Problem
 from tilemm.plan.reductions import add_finishes, reserve_partials
 from tilemm.plan.tensors import RUN
 
+# Of accumulators. Each block reads all the indices, so it takes as many rows as its registers hold.
+_COLUMN_BYTES = 64
+
 
 def add_scatter(builder: PlanBuilder, problem: Problem) -> None:
     epilogue = epilogue_for(problem, RUN)
-    # Each block reads all the indices, so it takes as many rows as its registers hold.
-    config = ScatterConfig(64 // max(4, problem.formula.accumulator_types[0].size), problem.a.dtype, problem.b.dtype)
+    rows = _COLUMN_BYTES // max(4, problem.formula.accumulator_types[0].size)
+    config = ScatterConfig(rows, index=problem.a.dtype, element=problem.b.dtype)
     order = tile_order(problem.batch, problem.m, problem.n, config.tile, band=1)
     partials = reserve_partials(builder, problem, config.part)
     own = epilogue_params(epilogue, problem, partials)

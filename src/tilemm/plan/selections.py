@@ -30,5 +30,6 @@ def add_selection(builder: PlanBuilder, problem: Problem) -> None:
     params = SelectParams(matrix(rows), sieve, values, indices, order, first, problem.n, count, descends, last_wins)
     shared_bytes = capacity * config.candidate_bytes + len(flags) * ceil_div(problem.n, SIEVE_COLUMNS) * _GROUP_BYTES
     why = f"the {count} {'largest' if descends else 'smallest'} of each row of {problem}"
-    why += ", and of the winners so far" if first else ""
+    if first:
+        why += ", and of the winners so far"
     builder.add(config, None, order.count, params, why, shared_bytes)

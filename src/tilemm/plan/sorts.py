@@ -23,8 +23,8 @@ def add_sort(builder: PlanBuilder, problem: Problem) -> None:
     chunk = choices if choices <= _ONE_LAUNCH_UP_TO else chunk
     chunks = ceil_div(choices, chunk)
     counts = address_of(builder.reserve(UINT32, chunks * (experts + 1), (0,) * 4)) if chunks > 1 else None
-    rows, own, tokens, of_rows, sizes = map(address_of, problem.results)
-    arrays = matrix(ids), rows, own, tokens, of_rows, sizes, counts
+    row_of_choice, choice_of_row, token_of_row, expert_of_row, sizes = map(address_of, problem.results)
+    arrays = matrix(ids), row_of_choice, choice_of_row, token_of_row, expert_of_row, sizes, counts
     for only_counts in (True, False) if chunks > 1 else (False,):
         params = SortParams(*arrays, Divisor.of(problem.n), choices, chunk, chunks, experts, only_counts)
         why = f"{'counts' if only_counts else 'sorts'} {choices} ids by their {experts} experts"

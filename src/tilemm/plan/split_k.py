@@ -29,12 +29,12 @@ def partials_problem(problem: Problem, split_k: SplitK, partials: Tensor | None 
     formula, sizes = Formula.product_alone(partials.dtype), ((split_k.splits, problem.batch[1]), problem.m, problem.n)
     products = problem.products
     if split_k.length:
-        products = (Operands(_in_pieces(problem.a, split_k.length), _in_pieces(problem.b, split_k.length), problem.k),)
+        products = (Operands(_in_splits(problem.a, split_k.length), _in_splits(problem.b, split_k.length), problem.k),)
     return Problem(*sizes, (), (partials,), formula, (), products, split_k=split_k, prepared_for=problem.prepared_for)
 
 
-def _in_pieces(operand: Tensor, length: int) -> Tensor:
-    """Along its outer batch axis. A kernel finds a piece's scales itself."""
+def _in_splits(operand: Tensor, length: int) -> Tensor:
+    """Along its outer batch axis. A kernel finds a split's scales itself."""
     step = code_bytes(operand, length) if operand.coding else length * operand.column_stride
     return operand._replace(strides=(step, *operand.strides[1:]))
 

@@ -29,6 +29,7 @@ from tilemm.plan.tensors import Tensor
 _SHORTEST_SOFTMAX_SPLIT = 1024  # keys. Splitting one costs three more launches, and any other one.
 _LEAST_SPLIT_WORK = 1 << 16  # keys times the depth and the width together: 2.5 us
 _LONG_BLOCK, _SHORT_BLOCK = 128, 64
+_LIGHT_INPUTS = 4  # registers for the inputs of the maths between the products, that a long block can spare
 _WIDEST_FOR_LONG_BLOCKS = 128  # beyond it, the scores and their operand leave too few registers for the sums
 
 
@@ -94,10 +95,9 @@ def add_stream(builder: PlanBuilder, problem: Problem) -> None:
 def _config(target: Target, problem: Problem, method: Method, k_majors: Majors, scoring: Epilogue) -> StreamConfig:
     assert problem.stream
     (middle, weighing), width = problem.stream, round_up(problem.n, WIDTH_STEP)
-    config = StreamConfig(
-        method, ceil_div(middle.k, STEP), width, _LONG_BLOCK, k_majors, weighing, not scoring.outlined, 0
-    )
-    is_light = not scoring.registers(*PER_ELEMENT) and scoring.registers(Role.ROW, Role.COLUMN) <= 4
+    steps = ceil_div(middle.k, STEP)
+    config = StreamConfig(method, steps, width, _LONG_BLOCK, k_majors, weighing, overlaps=not scoring.outlined, span=0)
+    is_light = not scoring.registers(*PER_ELEMENT) and scoring.registers(Role.ROW, Role.COLUMN) <= _LIGHT_INPUTS
     if width <= _WIDEST_FOR_LONG_BLOCKS and is_light and config.stages_within(target.shared_bytes) > 1:
         return config
     return replace(config, block_n=_SHORT_BLOCK)

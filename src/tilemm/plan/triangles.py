@@ -6,6 +6,7 @@ with the inputs and the results transposed for its mirror. So the epilogue need 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilemm.fusion.formula import Formula, Step
@@ -36,7 +37,7 @@ def mirrored(problem: Problem) -> Problem | None:
     )
 
 
-def _twice(formula: Formula, input_count: int, signs: tuple[int, ...] | list[int]) -> tuple[Formula, list[int]]:
+def _twice(formula: Formula, input_count: int, signs: Sequence[int]) -> tuple[Formula, list[int]]:
     """With the inputs that the mirror reads. What follows from symmetric products alone is worked out once."""
     steps, inputs = list(formula.steps), list[int]()
     mirrors: dict[int, int] = {}
@@ -50,8 +51,11 @@ def _twice(formula: Formula, input_count: int, signs: tuple[int, ...] | list[int
                 own = own._replace(detail=input_count + len(inputs) - 1)
             elif step.op == "product" and signs[int(step.detail)] < 0:
                 own = Step("negative", (number,), step.dtype)
-            mirrors[number] = number if own == step else len(steps)
-            steps.extend([own] * (own != step))
+            if own == step:
+                mirrors[number] = number
+            else:
+                mirrors[number] = len(steps)
+                steps.append(own)
         return mirrors[number]
 
     outputs = [output._replace(step=mirror_of(output.step)) for output in formula.outputs]

@@ -226,6 +226,10 @@ class RepackConfig(KernelConfig):
     def constants(self) -> dict[str, Constant]:
         along = Along.NEITHER if not self.aligned else Along.K if self.k_major else Along.ROWS
         return {
-            **{"From": self.source, "To": self.copy, "form": self.form, "along": along},
-            **{"patch_rows": self.patch[0], "threads_along_k": self.threads_along_k},
+            "From": self.source,
+            "To": self.copy,
+            "form": self.form,
+            "along": along,
+            "patch_rows": self.patch[0],
+            "threads_along_k": self.threads_along_k,
         }

@@ -42,7 +42,7 @@ class Method:
     summing: Summing = Summing.WHOLE
     form: Form = Form.SAME
     planes: int = 1
-    mirrored: bool = False  # its operands are swapped, and it must still add in the same order
+    is_swapped: bool = False  # its operands are, and it must still add in the same order
     codings: tuple[CodingForm | None, CodingForm | None] = (None, None)  # of operands that stay quantised
 
     @property
@@ -80,12 +80,12 @@ class Method:
         return _SPAN * (_COARSE_SPANS if coarse else 1) if truncates and depth > _LONGEST_PLAIN_SUM else 0
 
     def swapped(self) -> Method:
-        mirrored = self.summing is Summing.HALVES and not self.mirrored
-        return replace(self, a=self.b, b=self.a, mirrored=mirrored, codings=self.codings[::-1])
+        is_swapped = self.summing is Summing.HALVES and not self.is_swapped
+        return replace(self, a=self.b, b=self.a, is_swapped=is_swapped, codings=self.codings[::-1])
 
     def constants(self) -> dict[str, Constant]:
         types = {"A": self.a, "B": self.b, "Accumulator": self.accumulator_type}
-        return {**types, "summing": self.summing, "planes": self.planes, "mirrored": self.mirrored}
+        return {**types, "summing": self.summing, "planes": self.planes, "mirrored": self.is_swapped}
 
     def __str__(self) -> str:
         if self.summing is Summing.HALVES:

@@ -97,14 +97,19 @@ class MmaConfig(KernelConfig):
             **dict(zip(("block_m", "block_n", "block_k"), self.tile, strict=True)),
             **dict(zip(("warp_m", "warp_n"), self.warp_tile, strict=True)),
             **self.method.constants(),
-            **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
-            **{"stages": self.stages, "shared_bytes": self.shared_bytes},
-            **{"interleaved": self.interleaved, "span": self.span, "ragged": self.ragged, "vectors_ahead": 1},
+            "a_k_major": self.a_k_major,
+            "b_k_major": self.b_k_major,
+            "stages": self.stages,
+            "shared_bytes": self.shared_bytes,
+            "interleaved": self.interleaved,
+            "span": self.span,
+            "ragged": self.ragged,
+            "vectors_ahead": 1,
             **(coding.decoder_constants(self.table_line_bytes) if (coding := self.method.codings[0]) else {}),
         }
 
     def headers(self) -> list[str]:
-        return [self.header, *["mma/coded_a.cuh"] * self.method.decodes]
+        return [self.header, "mma/coded_a.cuh"] if self.method.decodes else [self.header]
 
     def instance(self, has_epilogue: bool) -> str:
         return f"{self.struct}<Cfg, Epilogue, {'CodedA' if self.method.decodes else 'PlainA'}<Cfg>>"

@@ -56,9 +56,14 @@ class NaiveConfig(KernelConfig):
     def constants(self) -> dict[str, Constant]:
         return {
             **dict(zip(("block_m", "block_n", "block_k"), self.tile, strict=True)),
-            **{"A": self.a.dtype, "a_k_major": self.a.k_major, "a_wide": self.a.wide},
-            **{"B": self.b.dtype, "b_k_major": self.b.k_major, "b_wide": self.b.wide},
-            **{"shared_bytes": self.shared_bytes, "ragged": self.ragged},
+            "A": self.a.dtype,
+            "a_k_major": self.a.k_major,
+            "a_wide": self.a.wide,
+            "B": self.b.dtype,
+            "b_k_major": self.b.k_major,
+            "b_wide": self.b.wide,
+            "shared_bytes": self.shared_bytes,
+            "ragged": self.ragged,
         }
 
 

@@ -62,23 +62,32 @@ class StreamConfig(KernelConfig):
         return Part(GROUP_ROWS, self.width, GROUP_WARPS)
 
     def shared_bytes(self, stages: int) -> int:
-        return (
-            _BARRIER_BYTES + (ROWS * self.depth + stages * self.block_n * (self.depth + self.width)) * self.method.size
-        )
+        elements = ROWS * self.depth + stages * self.block_n * (self.depth + self.width)
+        return _BARRIER_BYTES + elements * self.method.size
 
     def stages_within(self, shared_bytes: int) -> int:
         return sum(self.shared_bytes(stages) <= shared_bytes for stages in range(1, _MAX_STAGES + 1))
 
     def constants(self) -> dict[str, Constant]:
         return {
-            **{"steps": self.steps, "depth": self.depth, "width": self.width, "block_n": self.block_n},
+            "steps": self.steps,
+            "depth": self.depth,
+            "width": self.width,
+            "block_n": self.block_n,
             **{f"{operand}_k_major": is_k_major for operand, is_k_major in self.majors._asdict().items()},
-            **{"overlaps": self.overlaps, "span": self.span, "consumers": CONSUMERS},
-            **{"consumer_registers": _CONSUMER_REGISTERS, "producer_registers": _PRODUCER_REGISTERS},
-            **{"max_stages": _MAX_STAGES, "fixed_bytes": _BARRIER_BYTES},
+            "overlaps": self.overlaps,
+            "span": self.span,
+            "consumers": CONSUMERS,
+            "consumer_registers": _CONSUMER_REGISTERS,
+            "producer_registers": _PRODUCER_REGISTERS,
+            "max_stages": _MAX_STAGES,
+            "fixed_bytes": _BARRIER_BYTES,
             **self.method.constants(),
             # What the pipeline and the loader ask of any kernel.
-            **{"ping_pong": False, "products": Products.ONE, "b_arrays": 1, "head_columns": 0},
+            "ping_pong": False,
+            "products": Products.ONE,
+            "b_arrays": 1,
+            "head_columns": 0,
         }
 
     def instance(self, has_epilogue: bool) -> str:

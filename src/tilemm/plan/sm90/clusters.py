@@ -14,6 +14,7 @@ from tilemm.plan.target import Target
 
 _LEAST_K_BLOCKS_IN_CLUSTER, _LEAST_K_BLOCKS_IN_WORKSPACE = 2, 4  # of one split, to pay for adding it
 _LEAST_FILLED = 0.5  # of the device. With fewer blocks L2 is no limit, and large clusters gain nothing.
+_LEAST_BUSY = 0.75  # the share of a cluster's blocks, each way, that must have a tile
 
 
 def clusters(
@@ -33,15 +34,15 @@ def clusters(
     if across > 1 and config.gathered_side != 0:
         multicasts.append(Multicast.A)
     if config.method.decodes:  # the codes are small, and ragged columns have no neighbours
-        multicasts = multicasts[: 2 if Multicast.B in multicasts and config.ragged is Ragged.NONE else 1]
+        shares_b = Multicast.B in multicasts and config.ragged is Ragged.NONE
+        multicasts = [Multicast.NONE, Multicast.B] if shares_b else [Multicast.NONE]
     k_blocks = min(ceil_div(product.k, config.block_k) for product in problem.products)
-    share = 0.5 + 0.5 / max(down, across) if problem.mirrors else 1
+    share = 0.5 + 0.5 / max(down, across) if problem.mirrors else 1  # a triangle's, with its diagonal
     room = target.sms / (problem.batches * down * across * share)  # how many splits would run at once
 
     is_a_long_triangle = problem.mirrors and operand_bytes(problem)[0] > target.l2_bytes
     if (config.method.planes > 1 or is_a_long_triangle) and room < 2 and len(multicasts) > 1:
-        # L2 is the limit for these.
-        multicasts.remove(Multicast.NONE)
+        multicasts.remove(Multicast.NONE)  # L2 is the limit for these
 
     if workspace_splits:
         splits = min(int(room), k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
@@ -60,7 +61,7 @@ def clusters(
 def suits_multicast(multicast: Multicast, problem: Problem, tile: tuple[int, int], target: Target) -> bool:
     """Large clusters leave some SMs unused, and so serve only where all of them run at once."""
     down, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
-    if 4 * down < 3 * multicast.b_sharers or 4 * across < 3 * multicast.a_sharers:
+    if down < _LEAST_BUSY * multicast.b_sharers or across < _LEAST_BUSY * multicast.a_sharers:
         return False
     clusters = problem.batches * ceil_div(down, multicast.b_sharers) * ceil_div(across, multicast.a_sharers)
     return multicast.size <= 2 or _LEAST_FILLED < clusters / resident_clusters(multicast.size, target) <= 1

@@ -18,7 +18,8 @@ _A_COLUMN, _SHARPNESS = 0.54, 1.8
 _LONE_GROUP = 1.25  # its latencies are not hidden by a second one
 _SM_BYTES = 60e3  # a microsecond, into one SM
 _LAUNCH, _CLUSTER_SUM, _A_RESULT = 2.5, 1.5, 1.2e-4  # microseconds
-_MULTICAST = 0.98
+_MULTICAST = 0.98  # of the time without it
+_MEMORY_SHARPNESS = 8  # of the rounded maximum of computing and reading
 
 
 def microseconds(candidate: Candidate, target: Target) -> float:
@@ -41,6 +42,6 @@ def microseconds(candidate: Candidate, target: Target) -> float:
 
     weights = problem.batches * problem.m * sum(k for _, _, k in problem.products) * row_bytes / config.block_k
     reading = weights / (1e3 * _USABLE_BANDWIDTH * target.gigabytes_a_second)
-    slowest = (computing**8 + reading**8) ** (1 / 8)
+    slowest = (computing**_MEMORY_SHARPNESS + reading**_MEMORY_SHARPNESS) ** (1 / _MEMORY_SHARPNESS)
     time = _LAUNCH + slowest + (_CLUSTER_SUM if splits > 1 else 0)
     return float(time * (1 if schedule.multicast is Multicast.NONE else _MULTICAST))

@@ -69,14 +69,15 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     traits = traits.trimmed() if schedule.width else traits
     condition = problem.only_if  # the first launch of a split has none, since the second would still run
     kernel_for = partial(_kernel, traits, schedule.tiling, schedule.stages, target, problem.span, bool(condition))
-    kernel, config = kernel_for(False)
+    kernel, config = kernel_for(shares=False)
     resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
     order, tiles = order_of_tiles(problem, tile, traffic.band_height(evenly_grouped(problem), tile, resident))
     if traffic.runs_across(problem, tiles <= resident):
         order, _ = order_of_tiles(problem, tile, band=1)
     clusters = tiles if split_k.in_cluster else min(tiles, resident)
-    if wave := shared_wave(problem, schedule, config, target) if schedule.shares_last_wave else None:
-        kernel, config = kernel_for(True)
+    wave = shared_wave(problem, schedule, config, target) if schedule.shares_last_wave else None
+    if wave:
+        kernel, config = kernel_for(shares=True)
 
     tile_blocks = traffic.tile_blocks(problem, schedule, config)
     stages = stages_of(schedule, config, target, tile_blocks, ceil_div(tiles, clusters))
@@ -113,7 +114,9 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
         purpose = f"{wave} of the next launch, on the SMs that its last wave leaves idle"
         builder.launches.append(Launch(kernel, wave.helpers * size, helping, purpose, shared_bytes, size))
         params = replace(params, scheduler=owners)
-    notes = [*_notes(problem, schedule, config, stages.number), *["beside the launch before"] * overlaps]
+    notes = list(_notes(problem, schedule, config, stages.number))
+    if overlaps:
+        notes.append("beside the launch before")
     description = f"{', '.join(notes)}\n   why: {why}"
     builder.launches.append(Launch(kernel, clusters * size, pack(params), description, shared_bytes, size, overlaps))
     add_finishes(builder, problem, config.part, partials)

@@ -62,9 +62,8 @@ def spare_registers(config: WgmmaConfig, traits: Traits) -> int:
         return 0
     registers = config.accumulator_registers + _WORKING_REGISTERS
     for size in (output.dtype.size for output in set(epilogue.formula.outputs)):  # a mirror often has the same values
-        registers += (
-            _WIDE_ACCUMULATOR_PANEL if size == config.method.accumulator_type.size == 8 else _PANEL_REGISTERS[size]
-        )
+        is_wide_already = size == config.method.accumulator_type.size == 8
+        registers += _WIDE_ACCUMULATOR_PANEL if is_wide_already else _PANEL_REGISTERS[size]
     registers += _ELEMENT_INPUT * epilogue.registers(Role.ELEMENT)
     registers += min(_FETCHED_INPUT * epilogue.registers(Role.FETCHED), _ALL_FETCHED_INPUTS)
     registers += epilogue.cost // _INSTRUCTIONS_A_REGISTER
@@ -76,9 +75,6 @@ def spare_registers(config: WgmmaConfig, traits: Traits) -> int:
         registers += (2 * tiling.strips + 1 if reducer.across else _COLUMN_STATES) * reducer.state_bytes // 4
     registers += sum(2 * (reducer.state_bytes // 4 + 1) for reducer in epilogue.row_reductions)
     held = 2 * tiling.strips * epilogue.registers(Role.ROW) + 2 * panels * epilogue.registers(Role.COLUMN)
-    in_main_loop = (
-        config.loop_registers + 2 * _WORKING_REGISTERS + held
-        if config.loop_registers > config.accumulator_registers
-        else 0
-    )
-    return config.registers - max(registers + held, in_main_loop)
+    if config.loop_registers > config.accumulator_registers:  # the main loop may then need more than the epilogue
+        registers = max(registers, config.loop_registers + 2 * _WORKING_REGISTERS)
+    return config.registers - registers - held

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from operator import itemgetter
 
 import numpy as np
 
@@ -44,12 +44,17 @@ def _menu(problem: Problem, target: Target, pinned: Config, batch_invariant: boo
             listed = candidates(with_m(problem, m), target, pinned, batch_invariant, Shortlist(skips_small_tiles=True))
             probes += [(column, candidate) for candidate in listed]
     times = cost.predict([candidate for _, candidate in probes], target).tolist() if probes else []
-    fastest = {
-        column: time for time, (column, _) in sorted(zip(times, probes, strict=True), key=itemgetter(0), reverse=True)
-    }
+    fastest = [math.inf] * len(_PROBED_ROWS)
+    for time, (column, _) in zip(times, probes, strict=True):
+        fastest[column] = min(fastest[column], time)
     for time, (column, candidate) in zip(times, probes, strict=True):
         row = slowdowns[candidate.schedule.binary]
         row[column] = min(row[column], time / fastest[column])
+    return _best_few(slowdowns)
+
+
+def _best_few(slowdowns: dict[Binary, list[float]]) -> frozenset[Binary]:
+    """Each kernel has its time over the fastest one's, at each probed M."""
     binaries, table = list(slowdowns), np.array(list(slowdowns.values()))
     while len(binaries) > _KERNELS:  # drop the one that is missed least; of equals, the one that is worst overall
         best, second = np.sort(table, axis=0)[:2]
@@ -69,6 +74,7 @@ def _with_any_m(problem: Problem) -> Problem:
     """The problem without what depends on its M, so that the menu does not depend on which M came first."""
 
     def plain(tensor: Tensor) -> Tensor:
+        """Strides that can grow with M keep only their alignment."""
         outer, inner, row, column = tensor.strides
         long = _MOST_ROWS**2
         column = long + column % VECTOR_BYTES if row == 1 and column > 1 else column

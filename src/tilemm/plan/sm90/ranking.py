@@ -11,7 +11,7 @@ import numpy as np
 
 from tilemm.fusion.chain import Joined
 from tilemm.kernels.kernel import VECTOR_BYTES, round_up
-from tilemm.kernels.sm90.tiling import GROUP_ROWS
+from tilemm.kernels.sm90.tiling import GROUP_ROWS, N_STEP
 from tilemm.options import Config
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.sm90 import cost
@@ -63,13 +63,11 @@ def _placeless(problem: Problem) -> Problem:
     numbers = {x: number for number, x in enumerate(x for a, b, _ in problem.products for x in (a, b))}
     products = tuple(Operands(_anywhere(a, numbers[a]), _anywhere(b, numbers[b]), k) for a, b, k in problem.products)
     mergings = tuple(replace(merging, inputs=(), results=(), scalars=()) for merging in problem.mergings)
-    joined = problem.joined and Joined(problem.joined.scale and 0)
-    fields = {
-        "products": products,
-        "mergings": mergings,
-        "groups": problem.groups and problem.groups.changed(_anywhere),
-    }
-    return problem.with_tensors(_anywhere, **fields, scalars=(), joined=joined)
+    joined = problem.joined and Joined(None if problem.joined.scale is None else 0)
+    groups = problem.groups and problem.groups.changed(_anywhere)
+    return problem.with_tensors(
+        _anywhere, products=products, mergings=mergings, groups=groups, scalars=(), joined=joined
+    )
 
 
 def _anywhere(tensor: Tensor, buffer: int = 0) -> Tensor:
@@ -84,6 +82,6 @@ def _with_rounded_m(problem: Problem) -> Problem:
     # Few rows may be swapped, and the kernel then depends on M's alignment. A square may be symmetric.
     if problem.m <= 2 * GROUP_ROWS or problem.m == problem.n:
         return problem
-    step = min(GROUP_ROWS, max(8, (1 << problem.m.bit_length() - 1) // _STEPS_OF_M))
+    step = min(GROUP_ROWS, max(N_STEP, (1 << (problem.m.bit_length() - 1)) // _STEPS_OF_M))
     rounded = round_up(problem.m, step)
     return problem if rounded == problem.n else with_m(problem, rounded)

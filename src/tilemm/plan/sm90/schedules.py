@@ -43,8 +43,10 @@ class Multicast(Enum):
         self.a_sharers, self.b_sharers, self.size = a_sharers, b_sharers, a_sharers * b_sharers
 
     def __str__(self) -> str:
+        """A tuned choice is stored under these words."""
         sharers = zip("AB", self.value, strict=True)
-        return " and ".join(name + f" to {count}" * (count > 2) for name, count in sharers if count > 1) or "none"
+        shared = [name if count == 2 else f"{name} to {count}" for name, count in sharers if count > 1]
+        return " and ".join(shared) or "none"
 
 
 def resident_clusters(size: int, target: Target) -> int:
@@ -115,9 +117,18 @@ class Traits:
         epilogue = epilogue_for(problem, width=2, fetch=not problem.method.decodes)
         repeats = not any(tensor.strides[1] for tensor in fetched(problem, epilogue))
         heads = Heads(head_columns, repeats and head_columns > 0 and PANEL_COLUMNS % head_columns == 0)
-        grouping = problem.ragged, problem.gathered_side
-        sharing = rows_sharing_scales(problem.operands(1)) if all(problem.method.codings) else 1
-        return Traits(problem.method, *majors(problem), products, stores, epilogue, terms, heads, *grouping, sharing)
+        return Traits(
+            problem.method,
+            *majors(problem),
+            products=products,
+            stores=stores,
+            epilogue=epilogue,
+            terms=terms,
+            heads=heads,
+            ragged=problem.ragged,
+            gathered_side=problem.gathered_side,
+            rows_sharing_scales=rows_sharing_scales(problem.operands(1)) if all(problem.method.codings) else 1,
+        )
 
     def trimmed(self) -> Traits:
         return replace(self, stores=(Store.TRANSPOSED,) * len(self.stores))
@@ -139,7 +150,7 @@ def fetched(problem: Problem, epilogue: Epilogue) -> list[Tensor]:
 def _best_store(problem: Problem, result: Tensor, across_heads: bool) -> Store:
     if problem.method.decodes:  # the result runs down its columns, and the stages need the room
         return Store.DIRECT
-    if problem.formula.sieves:
+    if problem.formula.sieves:  # few of its elements are stored
         return Store.DIRECT
     ends_on_a_vector = result.padded or problem.n * result.dtype.size % VECTOR_BYTES == 0
     if result.suits_tma(problem.m, problem.n) and ends_on_a_vector:  # TMA clips whole vectors only
@@ -158,19 +169,33 @@ def _config(traits: Traits, tiling: Tiling, shared_bytes: int, stages: int | Non
     panelled = [output for output, way in zip(epilogue.formula.outputs, ways, strict=True) if way is not Store.DIRECT]
     result_bytes = max((output.dtype.size for output in panelled), default=0)
 
-    most_stores = min(_STORES_IN_FLIGHT, tiling.panels(products)) * ways.count(Store.TMA) + (Store.ROWS in ways)
+    most_stores = min(_STORES_IN_FLIGHT, tiling.panels(products)) * ways.count(Store.TMA)
+    if Store.ROWS in ways:  # all such results pass through one panel
+        most_stores += 1
     store_slots = [_STORES_IN_FLIGHT] if Store.TRANSPOSED in ways else range(most_stores, 0, -1) or [0]
     most_fetches = min(MAX_FETCH_SLOTS, tiling.fetches(products, traits.heads))
     fetch_slots = range(most_fetches, 0, -1) if epilogue.fetched_bytes else [0]
     configs = [
         WgmmaConfig(
-            tiling, traits.method, traits.a_k_major, traits.b_k_major, products,
-            ways, stores, fetches, result_bytes, epilogue.fetched_bytes,
-            traits.terms, traits.heads, traits.ragged, traits.gathered_side, traits.rows_sharing_scales,
+            tiling=tiling,
+            method=traits.method,
+            a_k_major=traits.a_k_major,
+            b_k_major=traits.b_k_major,
+            products=products,
+            stores=ways,
+            store_slots=stores,
+            fetch_slots=fetches,
+            result_bytes=result_bytes,
+            fetched_bytes=epilogue.fetched_bytes,
+            terms=traits.terms,
+            heads=traits.heads,
+            ragged=traits.ragged,
+            gathered_side=traits.gathered_side,
+            rows_sharing_scales=traits.rows_sharing_scales,
             triangular=epilogue.mirrors > 0,
         )
         for fetches in fetch_slots
         for stores in store_slots
-    ]  # fmt: skip
+    ]
     wanted = min(stages or _WANTED_STAGES, configs[-1].stages_within(shared_bytes))
     return next(config for config in configs if config.stages_within(shared_bytes) >= wanted)

@@ -11,7 +11,8 @@ from tilemm.plan.problem import SplitK
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import Target
 
-_ENOUGH, _MOST = 12, 16  # stages: the first cover the latency of memory, and the second that of a large cluster too
+_ENOUGH_STAGES = 12  # to cover the latency of memory
+_ENOUGH_IN_LARGE_CLUSTERS = 16
 _CODES_IN_FLIGHT = 48 << 10  # bytes. More only delay the first k-block, and keep the next launch off the SM.
 
 
@@ -39,7 +40,7 @@ def stages_of(schedule: Schedule, config: WgmmaConfig, target: Target, k_blocks:
 def _enough(schedule: Schedule, config: WgmmaConfig) -> int:
     if coding := config.decoded:
         return _CODES_IN_FLIGHT // (config.tiling.m * coding.code_bytes(config.block_k))
-    return _MOST if schedule.multicast.size > 2 else _ENOUGH
+    return _ENOUGH_IN_LARGE_CLUSTERS if schedule.multicast.size > 2 else _ENOUGH_STAGES
 
 
 def inbox_bytes(split_k: SplitK, config: WgmmaConfig) -> int:

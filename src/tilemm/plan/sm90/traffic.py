@@ -16,7 +16,7 @@ STAYS_IN_L2 = 12 << 20  # bytes: a line is held in both halves of L2, and other 
 _FLAT_BAND = 3  # rows of tiles
 _FEWEST_COLUMNS = 4  # of tiles that run together, so that a row of A serves several
 _WORTH_OVERLAPPING = 1 << 20  # bytes of an operand
-_BLOCKS_AHEAD = 4, 8  # a sixth of a tile's, within these bounds
+_LEAST_AHEAD, _MOST_AHEAD, _BLOCKS_FOR_ONE_AHEAD = 4, 8, 6  # k-blocks
 _BOUND_BY_MEMORY_UP_TO = 256  # rows or columns
 
 
@@ -74,4 +74,4 @@ def blocks_ahead(problem: Problem, k_blocks: int) -> int:
     """The k-blocks that a single wave brings to L2 before it may start. Elsewhere asking for them only delays it."""
     if not holds_next_back(problem) or min(problem.m, problem.n) > _BOUND_BY_MEMORY_UP_TO:
         return 0
-    return min(max(k_blocks // 6, _BLOCKS_AHEAD[0]), _BLOCKS_AHEAD[1])
+    return min(max(k_blocks // _BLOCKS_FOR_ONE_AHEAD, _LEAST_AHEAD), _MOST_AHEAD)
