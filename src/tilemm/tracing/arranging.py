@@ -160,6 +160,16 @@ def unsqueeze(x: ArrayValue, axis: Any) -> Any:
 
 
 def squeeze(x: ArrayValue, axis: Any = None) -> Any:
+    if axis is not None and not all(x.shape[number] == 1 for number in reduced_axes(x, axis)):
+        raise ShapeError(
+            f"{user_place()}: cannot squeeze axis {axis} of {x.label}, which is {x.sizes}. "
+            "Name only axes of size 1, or leave out the axis to remove all of those."
+        )
+    return torch_squeeze(x, axis)
+
+
+def torch_squeeze(x: ArrayValue, axis: Any = None) -> Any:
+    """An axis of any other size than 1 stays."""
     axes = reduced_axes(x, axis)
     return x[tuple(0 if number in axes and x.shape[number] == 1 else slice(None) for number in range(x.ndim))]
 

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any, NamedTuple
 
-from tilemm.errors import DTypeError, ShapeError
+from tilemm.errors import DTypeError, OptionError, ShapeError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import INT64, Kind
 from tilemm.ir.primitives import Top
 from tilemm.ir.primitives.ranks import LONGEST_SORT, MOST_SELECTED
-from tilemm.ir.values import array_argument
+from tilemm.ir.values import ArrayValue, array_argument
 from tilemm.tracing import arranging, indexing
 from tilemm.tracing.functions import ceil, floor, where
+from tilemm.tracing.pytree import leaves
 
 
 class TopK(NamedTuple):
@@ -57,13 +59,21 @@ def as_rows(x: Any, axes: tuple[int, ...]) -> Any:
     return arranging.flatten(arranging.permuted(x, [*others, *axes]), len(others)) if axes else x[..., None]
 
 
+def check_q(q: Any, most: int = 1) -> None:
+    """A trace cannot know the values of an array, so those give NaN instead."""
+    for one in q if isinstance(q, range) else leaves(q):
+        if not isinstance(one, ArrayValue) and not 0 <= one <= most:
+            raise OptionError(f"{user_place()}: q is {one}. Give a number from 0 to {most}.")
+
+
 def quantiles(x: Any, fractions: Any, axes: tuple[int, ...], keepdims: bool) -> Any:
     """Interpolated linearly, with the axes of `fractions` first. A NaN makes them all NaN."""
-    rows = as_rows(x, axes)
-    ordered, ranks = ranked(rows, -1)[0], fractions.reshaped([-1]) * (rows.shape[-1] - 1)
+    rows, line = as_rows(x, axes), fractions.reshaped([-1])
+    ordered, ranks = ranked(rows, -1)[0], line * (rows.shape[-1] - 1)
     below, above = (indexing.take(ordered, rank.converted(INT64), -1) for rank in (floor(ranks), ceil(ranks)))
     found, largest = lerp(below, above, ranks - floor(ranks)), ordered[..., -1:]
-    found = arranging.move_axis(where(largest != largest, largest, found), -1, 0)
+    found = where((line < 0) | (line > 1), math.nan, where(largest != largest, largest, found))
+    found = arranging.move_axis(found, -1, 0)
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
     return arranging.copied(found.reshaped((*fractions.shape, *kept)))
 

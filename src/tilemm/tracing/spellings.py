@@ -310,6 +310,7 @@ _AS_IN_TORCH: dict[str, Spelling] = {
     **{name: _over_all_if_empty(_SHARED[name]) for name in ("sum", "mean", "amax", "amin")},
     "clip": functions.clamp,
     "sign": functions.torch_sign,
+    "squeeze": arranging.torch_squeeze,
 }
 
 

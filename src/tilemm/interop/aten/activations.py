@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from tilemm.errors import ShapeError
-from tilemm.interop.aten.table import axes_of, entry, in_type, scaled, with_gradients
+from tilemm.interop.aten.table import axes_of, check_not_negative, entry, in_type, scaled, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import FLOAT32, DType
 from tilemm.ir.values import apply
@@ -78,6 +78,7 @@ def hardshrink(x: Any, width: Any) -> Any:
 
 @entry("softshrink")
 def softshrink(x: Any, width: Any) -> Any:
+    check_not_negative("softshrink's lambd", width)
     return where(abs(x) <= width, 0, where(x > 0, x - width, x + width))
 
 

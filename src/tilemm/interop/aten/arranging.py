@@ -22,7 +22,7 @@ TABLE.update(
         "ravel": lambda x: arranging.reshape(x, [-1]),
         "unflatten.int": arranging.unflatten,
         "unsqueeze": arranging.unsqueeze,
-        "squeeze": arranging.squeeze,
+        "squeeze": arranging.torch_squeeze,
         "contiguous": arranging.contiguous,
         "repeat": arranging.tile,
         "stack": joining.stack,

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from tilemm.errors import ShapeError
-from tilemm.interop.aten.table import entry, in_type, with_gradients
+from tilemm.interop.aten.table import check_not_negative, entry, in_type, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import Kind
 from tilemm.tracing import arranging, functions, gathering, indexing, reducing, training
@@ -76,12 +76,14 @@ def squared_error(x: Any, target: Any, reduction: int) -> Any:
 
 @entry("huber_loss")
 def huber(x: Any, target: Any, reduction: int, delta: Any) -> Any:
+    check_not_negative("huber_loss's delta", delta, allows_zero=False)
     error = abs(x - target)
     return _reduced(where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta)), reduction)
 
 
 @entry("smooth_l1_loss")
 def smooth_absolute_error(x: Any, target: Any, reduction: int, beta: Any) -> Any:
+    check_not_negative("smooth_l1_loss's beta", beta)
     return _reduced(abs(x - target) if beta == 0 else huber(x, target, 0, beta) / beta, reduction)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilemm.errors import ShapeError
+from tilemm.errors import DTypeError, OptionError, ShapeError
 from tilemm.interop.aten.table import Unsupported, axes_of, entry, in_type, with_gradients
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import INT32
@@ -12,7 +12,7 @@ from tilemm.ir.values import ArrayValue
 from tilemm.tracing import arranging, gathering, making, reducing
 from tilemm.tracing.arranging import along
 from tilemm.tracing.functions import detach, where
-from tilemm.tracing.ordering import is_before, quantiles, ranked, topk
+from tilemm.tracing.ordering import check_q, is_before, quantiles, ranked, topk
 
 
 def _size(x: Any, dim: Any, needed: Any = 0) -> Any:
@@ -44,6 +44,9 @@ def kth_smallest(x: Any, k: Any, dim: Any, keepdim: bool) -> Any:
 def quantile(x: Any, fractions: Any, dim: Any, keepdim: bool, *, interpolation: str) -> Any:
     if interpolation != "linear":
         raise Unsupported("its interpolation must be linear")
+    if not x.type_.is_inexact:
+        raise DTypeError(f"{user_place()}: quantile needs floats, and {x.label} is {x.type_}. Use .float() first.")
+    check_q(fractions)
     fractions = fractions if isinstance(fractions, ArrayValue) else making.full(x.scope, (), fractions, x.type_.compute)
     return in_type(quantiles(x, fractions, axes_of(x, dim), keepdim), x.type_)
 
@@ -51,6 +54,8 @@ def quantile(x: Any, fractions: Any, dim: Any, keepdim: bool, *, interpolation: 
 @entry("searchsorted.Tensor")
 def places_among(edges: Any, x: Any, *, out_int32: bool, right: bool, side: str | None, sorter: Any) -> Any:
     """It counts the edges that come first, so their order does not matter."""
+    if side not in (None, "left", "right"):
+        raise OptionError(f"{user_place()}: side is {side!r}. Use 'left' or 'right'.")
     edges, x = edges if edges.ndim == 1 else edges[..., None, :], x[..., None]
     counts = reducing.sum(~is_before(x, edges) if right or side == "right" else is_before(edges, x), -1)
     return counts.converted(INT32) if out_int32 else counts

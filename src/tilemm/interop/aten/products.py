@@ -9,7 +9,7 @@ from typing import Any
 from tilemm.errors import ShapeError
 from tilemm.interop.aten.activations import safe_softmax
 from tilemm.interop.aten.reductions import sum_of, vector_norm
-from tilemm.interop.aten.table import TABLE, Unsupported, entry, in_type, is_plainly, scaled
+from tilemm.interop.aten.table import TABLE, Unsupported, check_not_negative, entry, in_type, is_plainly, scaled
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import BOOL, DType
 from tilemm.ir.values import multiply_matrices
@@ -93,6 +93,7 @@ def distances(x: Any, y: Any, order: Any, mode: int | None) -> Any:
     """`mode` says whether Euclidean ones come from a product: 1 for always, 2 for never."""
     if x.ndim < 2 or y.ndim < 2 or x.shape[-1] != y.shape[-1]:
         raise ShapeError(f"{user_place()}: cdist needs rows of one length, and got {x.sizes} and {y.sizes}.")
+    check_not_negative("cdist's p", order)
     is_large = x.shape[-2] >= _FEWEST_ROWS_FOR_A_PRODUCT or y.shape[-2] >= _FEWEST_ROWS_FOR_A_PRODUCT
     if order == 2 and (mode == 1 or (not mode and is_large)):
         return euclidean_distances(x, y)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tilemm.errors import COMPILE_BACKEND, TraceError
+from tilemm.errors import COMPILE_BACKEND, OptionError, TraceError
 from tilemm.ir.builder import user_place
 from tilemm.ir.dtypes import DType, Kind, resolve
 from tilemm.ir.primitives import CustomGradient, Detach, Upstream
@@ -49,6 +49,13 @@ def type_of(dtype: Any) -> DType:
 def is_plainly(value: Any, number: float) -> bool:
     """A run-time number is not asked, which would cost a guard."""
     return not isinstance(value, Value) and value == number
+
+
+def check_not_negative(what: str, value: Any, allows_zero: bool = True) -> None:
+    """As in `is_plainly`, a run-time number is not asked."""
+    if not isinstance(value, Value) and not (value >= 0 if allows_zero else value > 0):
+        wanted = "of at least 0" if allows_zero else "above 0"
+        raise OptionError(f"{user_place()}: {what} is {value}. Give a number {wanted}.")
 
 
 def scaled(x: Any, factor: Any) -> Any:

@@ -157,6 +157,8 @@ def convolve(a: Array, v: Array, mode: str = "full") -> Any:
     a, v = shapes.at_least(1, a), shapes.at_least(1, v)
     for x in (a, v):
         check_axes("convolve", x, 1, 1)
+        if x.shape[0] == 0:
+            raise ShapeError(f"{user_place()}: {x.label} is empty. Give both vectors at least one element.")
     a, v = (a, v) if a.shape[0] >= v.shape[0] else (v, a)
     width = v.shape[0]
     before, after = {"full": (width - 1, width - 1), "same": (width // 2, (width - 1) // 2), "valid": (0, 0)}[mode]

@@ -23,6 +23,7 @@ from tilemm.tracing.numpy.table import (
     as_tuple,
     check_choice,
     is_listed,
+    is_number,
     like_number,
     named,
     with_axis,
@@ -153,7 +154,8 @@ NAMES.update(flipud=partial(flip, axis=0), fliplr=partial(flip, axis=1))
 
 @named("rot90")
 def rot90(m: Array, k: Any = 1, axes: Any = (0, 1)) -> Any:
-    reducing.checked_axes(m, tuple(axes))
+    if len(reducing.checked_axes(m, tuple(axes))) != 2:
+        raise ShapeError(f"{user_place()}: the axes are {axes}. Give the two that span the plane of the rotation.")
     for _ in range(operator.index(k) % 4):
         m = swapaxes(flip(m, axes[1]), *axes)
     return m
@@ -208,6 +210,8 @@ def repeat(scope: Scope, a: Array, repeats: Any, axis: Any = None) -> Any:
     x, axis = with_axis(a, axis)
     if x.shape[axis] != len(repeats):
         raise ShapeError(f"{user_place()}: there are {len(repeats)} repeats for an axis of size {x.sizes[axis]}.")
+    if any(count < 0 for count in filter(is_number, repeats)):
+        raise ShapeError(f"{user_place()}: the repeats are {repeats}. Give none below 0.")
     pieces = [arranging.repeat(part(x, axis, n, n + 1), count, axis) for n, count in enumerate(repeats)]
     return scope.made.marked(joining.concatenate(pieces, axis))
 
