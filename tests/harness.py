@@ -85,6 +85,11 @@ class Backend:
         for built_in in api._BUILT_IN.values():
             self._monkeypatch.setattr(built_in, "_variants", {})
 
+    @property
+    def target(self):
+        """The card at hand, or the emulator's Hopper."""
+        return driver.device(0).target if self.place == "gpu" else emulator.emulated_target(90)
+
     def multiplies(self, dtype, precision="ieee"):
         if self.kernel not in ("mma", "wgmma"):
             return True

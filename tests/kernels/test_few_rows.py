@@ -5,13 +5,10 @@ import pytest
 from harness import assert_close, assert_exact, blank, families, integers, normal, plan_of, wide
 
 import tilemm as tm
-from tilemm.backends.cuda import driver
-from tilemm.backends.emulator.backend import emulated_target
 
 
 def launched(backend, function, *args, **options):
-    target = driver.device(0).target if backend.place == "gpu" else emulated_target(90)
-    return [launch.kernel.config for launch in plan_of(function, args, target, **options).launches]
+    return [launch.kernel.config for launch in plan_of(function, args, backend.target, **options).launches]
 
 
 def layer(a, b, rows, columns, full):

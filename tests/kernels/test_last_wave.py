@@ -5,8 +5,6 @@ import pytest
 from harness import assert_exact, blank, integers, normal, plan_of, wide
 
 import tilemm as tm
-from tilemm.backends.cuda import driver
-from tilemm.backends.emulator.backend import emulated_target
 from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.sm90.schedules import Multicast, Schedule
 from tilemm.plan.target import TYPICAL
@@ -15,19 +13,15 @@ SHARED = "its last wave leaves idle"
 SMALL = Schedule(Tiling(64, 32, 1), shares_last_wave=True)
 
 
-def target_of(backend):
-    return driver.device(0).target if backend.place == "gpu" else emulated_target(90)
-
-
 def run(backend, schedule, function, *args, **options):
     backend.force(schedule)
-    assert SHARED in str(plan_of(function, args, target_of(backend), kernel="wgmma", **options))
+    assert SHARED in str(plan_of(function, args, backend.target, kernel="wgmma", **options))
     return backend.run(function, *args, **options)
 
 
 def sizes(backend, schedule, waves, share_of_the_last):
     """One column of clusters' tiles, which overhang both ways."""
-    resident = schedule.resident_clusters(target_of(backend))
+    resident = schedule.resident_clusters(backend.target)
     tiles = waves * resident + max(1, int(share_of_the_last * resident))
     rows, columns = schedule.tiling.m * schedule.multicast.b_sharers, schedule.tiling.n * schedule.multicast.a_sharers
     return tiles * rows - 24, columns - 8

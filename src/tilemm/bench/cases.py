@@ -90,6 +90,10 @@ class Case:
         return sizes if self.batch == 1 else f"{self.batch} of {sizes}{'' if self.batched_b else ', one B'}"
 
     @property
+    def result_order(self) -> str:
+        return self.layout[2:] or "N"
+
+    @property
     def flops(self) -> int:
         return 2 * self.batch * self.m * self.n * self.k
 
@@ -120,7 +124,7 @@ class Case:
         ]
 
     def result_layout(self, shape: Shape, dtype: DType) -> Layout:
-        return ordered(shape, dtype, self.layout[2:] or "N")
+        return ordered(shape, dtype, self.result_order)
 
     def arrays(self, non_negative: bool = False) -> list[NDArray[Any]]:
         """B is scaled so that the product's values are as large as A's, unless it is too short a float for that."""

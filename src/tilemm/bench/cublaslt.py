@@ -31,6 +31,7 @@ _COMPUTE_TF32 = 77
 _TRANSPOSE_A, _TRANSPOSE_B, _EPILOGUE, _BIAS_POINTER = 3, 4, 7, 8
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MAX_WORKSPACE = 1
+_NO_EPILOGUE = 1
 _EPILOGUE_BITS = {"relu": 2, "bias": 4, "gelu": 32, "residual": 0}
 
 # Its epilogues, as expressions in which an input is named by its axes.
@@ -93,7 +94,7 @@ def _features_of(case: Case) -> tuple[str, ...] | None:
     inputs = dict(case.function.inputs)
     text = re.sub(r"\w+", lambda word: str(inputs.get(word[0], word[0])), case.function.expression.text)
     features = _FUSES.get(text.replace(" ", "").replace('"', "'"))
-    return None if features and (case.layout[2:] == "T" or case.dtype.kind is Kind.INTEGER) else features
+    return None if features and (case.result_order == "T" or case.dtype.kind is Kind.INTEGER) else features
 
 
 def candidates(stream: Stream, case: Case, inputs: Sequence[DeviceArray], out: DeviceArray) -> list[Call]:
@@ -115,14 +116,14 @@ def candidates(stream: Stream, case: Case, inputs: Sequence[DeviceArray], out: D
         return _create("MatrixLayout", _DATA_TYPES[dtype.name], *sizes, attributes=batching)
 
     # It is column-major, so for a row-major result it computes the transpose, with B first.
-    result_order = case.layout[2:] or "N"
+    result_order = case.result_order
     order = (1, 0) if result_order == "N" else (0, 1)
     rows, columns = ((m, case.n)[side] for side in order)
     turned = [case.layout[side] != result_order for side in order]
     first, second = layout(case.dtype, rows, case.k, turned[0]), layout(case.dtype, case.k, columns, turned[1])
     result = layout(result_type, rows, columns)
     settings: dict[int, Any] = {_TRANSPOSE_A: c_int(turned[0]), _TRANSPOSE_B: c_int(turned[1])}
-    settings[_EPILOGUE] = c_int(sum(_EPILOGUE_BITS[feature] for feature in features) or 1)
+    settings[_EPILOGUE] = c_int(sum(_EPILOGUE_BITS[feature] for feature in features) or _NO_EPILOGUE)
     if "bias" in features:
         settings[_BIAS_POINTER] = c_void_p(inputs[2].address)  # the heuristics read its alignment
     operation = _create("MatmulDesc", compute, _DATA_TYPES[result_type.compute.name], attributes=settings)

@@ -95,9 +95,6 @@ def contender(stream: Stream, function: Callable[..., Any], sets: Sequence[Seque
 def as_tensor(array: DeviceArray) -> Any:
     torch = cuda_torch()
     interface = {"version": 2, "shape": (array.buffer.size,), "typestr": "|u1", "data": (array.address, False)}
-    raw = torch.as_tensor(
-        SimpleNamespace(__cuda_array_interface__=interface), device=f"cuda:{array.buffer.device.index}"
-    )
-    return (
-        raw.view(getattr(torch, array.layout.dtype.name)).as_strided(array.layout.shape, array.layout.strides).detach()
-    )
+    device, layout = f"cuda:{array.buffer.device.index}", array.layout
+    raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    return raw.view(getattr(torch, layout.dtype.name)).as_strided(layout.shape, layout.strides).detach()

@@ -33,9 +33,8 @@ def run_on_host(case: Case, device: str) -> list[Row]:
         product_type = PRODUCT_TYPES[case.dtype]
         if case.dtype.size > 1:
             return [a @ b]
-        return [
-            (a.astype(product_type.compute.numpy) @ b.astype(product_type.compute.numpy)).astype(product_type.numpy)
-        ]
+        wide = product_type.compute.numpy
+        return [(a.astype(wide) @ b.astype(wide)).astype(product_type.numpy)]
 
     peer = "NumPy" if case.function.name == PLAIN.name else "NumPy, product alone"
     times = race_on_host(calls | {peer: partial(by_numpy, 0)})

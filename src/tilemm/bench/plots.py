@@ -64,10 +64,10 @@ def speeds(rows: Sequence[Row], device: str, file_format: str) -> bytes:
     lines: dict[str, dict[float, float]] = {}
     several = len({row.types for row in rows}) > 1
     for row in rows:
+        size = (row.flops / 2) ** (1 / 3)
         for name, time in (row.peer_microseconds | {row.kernel: row.microseconds or 0}).items():
-            lines.setdefault(name + (f", {row.dtype}" if several else ""), {})[(row.flops / 2) ** (1 / 3)] = (
-                row.flops / time / 1e6
-            )
+            points = lines.setdefault(f"{name}, {row.dtype}" if several else name, {})
+            points[size] = row.flops / time / 1e6
     for name, points in lines.items():
         is_ours = any(name.startswith(row.kernel) and row.kernel not in row.peer_microseconds for row in rows)
         style = ("o-" if is_ours else "x--") if len(points) > 1 else ("D" if is_ours else "x")

@@ -137,6 +137,5 @@ def run_layer(stream: Stream, layer: Layer) -> list[Row]:
 
 def _on_host(torch: Any, tensor: Any) -> Array:
     raw = tensor.detach().cpu().contiguous().view(torch.uint8).numpy()
-    return np.asarray(
-        raw.view(BFLOAT16.numpy if tensor.dtype == torch.bfloat16 else str(tensor.dtype).removeprefix("torch."))
-    )
+    dtype = BFLOAT16.numpy if tensor.dtype == torch.bfloat16 else str(tensor.dtype).removeprefix("torch.")
+    return np.asarray(raw.view(dtype))

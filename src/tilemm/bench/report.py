@@ -81,6 +81,5 @@ def summary(rows: Sequence[Row]) -> str:
             lines[0] += f" Geometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}."
     if any(row.mean_relative_error is not None for row in rows):
         lines.append("Errors are relative to float64, on non-negative data.")
-    return "\n".join(
-        lines + [f"{r.function} takes {r.extra_bytes / 1e6:.1f} MB beside its results." for r in rows if r.extra_bytes]
-    )
+    lines += [f"{r.function} takes {r.extra_bytes / 1e6:.1f} MB beside its results." for r in rows if r.extra_bytes]
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""The suites of `tilemm bench`, that need no framework."""
+"""The suites of `tilemm bench` that need no framework."""
 
 from __future__ import annotations
 
@@ -98,8 +98,9 @@ TYPES_ON_THE_CPU = [Case(1024, 1024, 1024, dtype, "NN") for dtype in (FLOAT16, I
 
 
 def cut_size(size: int, limit: int) -> int:
-    """Odd sizes stay odd."""
-    return min(size, limit - -size % 16)
+    """A size that is cut keeps its distance to the next multiple of 16, so an unaligned one stays unaligned."""
+    shortfall = -size % 16
+    return min(size, limit - shortfall)
 
 
 def cut_down(cases: list[Case], limit: int) -> list[Case]:

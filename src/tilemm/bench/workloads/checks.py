@@ -37,13 +37,11 @@ def reference(workload: Workload, inputs: Inputs) -> list[Tensor]:
 
 
 def _widened(argument: Tensor) -> Tensor:
-    if not (
-        isinstance(argument, torch.Tensor) and argument.dtype.to_real().is_floating_point and argument.itemsize > 1
-    ):
+    is_inexact = isinstance(argument, torch.Tensor) and argument.dtype.to_real().is_floating_point
+    if not is_inexact or argument.itemsize == 1:
         return argument
-    return (
-        argument.detach().to(torch.promote_types(argument.dtype, torch.float64)).requires_grad_(argument.requires_grad)
-    )
+    wide = argument.detach().to(torch.promote_types(argument.dtype, torch.float64))
+    return wide.requires_grad_(argument.requires_grad)
 
 
 def compare(results: Sequence[Tensor], expected: Sequence[Tensor], eps: float) -> Accuracy:

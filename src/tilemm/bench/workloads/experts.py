@@ -80,7 +80,9 @@ def _product(groups: int, choices: int, sizes: tuple[int, ...]) -> Workload:
 
 
 def _layer(name: str, sizes: tuple[int, ...], trains: bool = False) -> Workload:
-    name, products = f"{name}{', with gradients' * trains}", 3 * CHOICES * (3 if trains else 1)
+    products = 3 * CHOICES  # gate, up and down
+    if trains:
+        name, products = f"{name}, with gradients", 3 * products
     inputs = partial(layer_inputs, trains)
     return Workload(name, layer, inputs, sizes, products, peers_function=torchs_layer, exact_function=exact_layer)
 

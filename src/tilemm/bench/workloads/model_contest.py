@@ -30,12 +30,12 @@ _BURST_MICROSECONDS, _ROUNDS, _REST_SECONDS = 100_000, 7, 0.02
 Step = Callable[[], list[Tensor]]
 
 
-def run_model(row: Model, meter: HostMeter, peers: Sequence[str], profile: bool) -> Row:
+def run_model(workload: Model, meter: HostMeter, peers: Sequence[str], profile: bool) -> Row:
     """Whatever fails is recorded in the row."""
     caches = TemporaryDirectory()
     try:
         torch.compiler.reset()
-        steps = steps_of(row, meter)
+        steps = steps_of(workload, meter)
         if set(peers) - {EAGER}:
             _start_the_compiler(meter)
         seconds = {name: first_call(steps[name], meter, caches.name) for name in [OURS, *peers] if name != EAGER}
@@ -48,19 +48,19 @@ def run_model(row: Model, meter: HostMeter, peers: Sequence[str], profile: bool)
     except Exception as error:
         runs, times = {OURS: Run(failure=cause_of(error))}, {}
     caches.cleanup()
-    return row_of(row, runs, times)
+    return row_of(workload, runs, times)
 
 
-def steps_of(row: Model, meter: HostMeter) -> dict[str, Step]:
+def steps_of(workload: Model, meter: HostMeter) -> dict[str, Step]:
     torch.manual_seed(0)
     with torch.device(meter.torch_device):
-        built = row.build(row)
-    model = built.model.to(getattr(torch, row.dtype)).train(row.trains)
-    compiled = partial(torch.compile, dynamic=False, mode=row.mode)
-    ours = _quantized_twin(model, row.format) if row.format else model
+        built = workload.build(workload)
+    model = built.model.to(getattr(torch, workload.dtype)).train(workload.trains)
+    compiled = partial(torch.compile, dynamic=False, mode=workload.mode)
+    ours = _quantized_twin(model, workload.format) if workload.format else model
     backend = tilemm.torch.backend(device=meter.device)
-    forms = {OURS: compiled(ours, backend=backend), EAGER: model, row.peers[1]: compiled(model)}
-    return {name: partial(_step, built, form, row.trains) for name, form in forms.items()}
+    forms = {OURS: compiled(ours, backend=backend), EAGER: model, workload.peers[1]: compiled(model)}
+    return {name: partial(_step, built, form, workload.trains) for name, form in forms.items()}
 
 
 def _quantized_twin(model: Any, format: str) -> Any:

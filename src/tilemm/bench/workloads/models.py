@@ -46,58 +46,61 @@ class Model:
         return replace(self, batch=min(self.batch, 2), length=min(self.length, 16), layers=1, size_limit=limit)
 
 
-def _language_model(row: Model, task: str, kind: str, width: int, **sizes: Any) -> Any:
+def _language_model(workload: Model, task: str, kind: str, width: int, **sizes: Any) -> Any:
     import transformers
 
-    width = max(_HEAD_WIDTH, row.cut(width) // _HEAD_WIDTH * _HEAD_WIDTH)
-    shared = {"hidden_size": width, "num_attention_heads": width // _HEAD_WIDTH, "num_hidden_layers": row.layers}
+    width = max(_HEAD_WIDTH, workload.cut(width) // _HEAD_WIDTH * _HEAD_WIDTH)
+    shared = {"hidden_size": width, "num_attention_heads": width // _HEAD_WIDTH, "num_hidden_layers": workload.layers}
     config = transformers.AutoConfig.for_model(kind, bos_token_id=0, eos_token_id=0, **shared, **sizes)
     return getattr(transformers, f"AutoModelFor{task}").from_config(config, attn_implementation="sdpa")
 
 
-def _on_tokens(row: Model, model: Any, **inputs: Any) -> Built:
-    tokens = torch.randint(model.config.vocab_size, (row.batch, row.length))
-    if row.trains:
+def _on_tokens(workload: Model, model: Any, **inputs: Any) -> Built:
+    tokens = torch.randint(model.config.vocab_size, (workload.batch, workload.length))
+    if workload.trains:
         return Built(model, lambda call: call(tokens, labels=tokens, **inputs).loss)
     return Built(model, lambda call: call(tokens, **inputs).logits)
 
 
-def _llama_model(row: Model) -> Any:
-    sizes = {"intermediate_size": row.cut(8192), "vocab_size": row.cut(128256), "tie_word_embeddings": True}
-    return _language_model(row, "CausalLM", "llama", 2048, num_key_value_heads=1 if row.size_limit else 8, **sizes)
+def _llama_model(workload: Model) -> Any:
+    sizes = {"intermediate_size": workload.cut(8192), "vocab_size": workload.cut(128256), "tie_word_embeddings": True}
+    key_value_heads = 1 if workload.size_limit else 8
+    return _language_model(workload, "CausalLM", "llama", 2048, num_key_value_heads=key_value_heads, **sizes)
 
 
-def _llama(row: Model) -> Built:
-    return _on_tokens(row, _llama_model(row), use_cache=False)
+def _llama(workload: Model) -> Built:
+    return _on_tokens(workload, _llama_model(workload), use_cache=False)
 
 
-def _gpt2(row: Model) -> Built:
-    return _on_tokens(row, _language_model(row, "CausalLM", "gpt2", 768, vocab_size=row.cut(50257)), use_cache=False)
+def _gpt2(workload: Model) -> Built:
+    model = _language_model(workload, "CausalLM", "gpt2", 768, vocab_size=workload.cut(50257))
+    return _on_tokens(workload, model, use_cache=False)
 
 
-def _bert(row: Model) -> Built:
-    model = _language_model(row, "MaskedLM", "bert", 768, intermediate_size=row.cut(3072), vocab_size=row.cut(30522))
+def _bert(workload: Model) -> Built:
+    sizes = {"intermediate_size": workload.cut(3072), "vocab_size": workload.cut(30522)}
+    model = _language_model(workload, "MaskedLM", "bert", 768, **sizes)
     # Without real padding, torch.compile runs attention as float32 products.
-    lengths = torch.randint(row.length // 2, row.length + 1, (row.batch, 1))
-    return _on_tokens(row, model, attention_mask=(torch.arange(row.length) < lengths).long())
+    lengths = torch.randint(workload.length // 2, workload.length + 1, (workload.batch, 1))
+    return _on_tokens(workload, model, attention_mask=(torch.arange(workload.length) < lengths).long())
 
 
-def _vit(row: Model) -> Built:
+def _vit(workload: Model) -> Built:
     import timm
 
-    model = timm.create_model("vit_base_patch16_224", depth=row.layers)
-    images, labels = torch.randn(row.batch, 3, 224, 224).bfloat16(), torch.randint(1000, (row.batch,))
-    if row.trains:
+    model = timm.create_model("vit_base_patch16_224", depth=workload.layers)
+    images, labels = torch.randn(workload.batch, 3, 224, 224).bfloat16(), torch.randint(1000, (workload.batch,))
+    if workload.trains:
         return Built(model, lambda call: torch.nn.functional.cross_entropy(call(images), labels))
     return Built(model, lambda call: call(images))
 
 
-def decoding(row: Model) -> Built:
+def decoding(workload: Model) -> Built:
     import transformers
 
-    model = _llama_model(row).bfloat16()
-    cache = transformers.StaticCache(config=model.config, max_cache_len=row.cut(_CACHED_TOKENS))
-    tokens = torch.randint(model.config.vocab_size, (row.batch, 1))
+    model = _llama_model(workload).bfloat16()
+    cache = transformers.StaticCache(config=model.config, max_cache_len=workload.cut(_CACHED_TOKENS))
+    tokens = torch.randint(model.config.vocab_size, (workload.batch, 1))
     with torch.no_grad():
         model(tokens, past_key_values=cache)  # which allocates it
 
