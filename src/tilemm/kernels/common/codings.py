@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from enum import Enum, auto
 from typing import NamedTuple
 
 from tilemm.ir.codes import E2M1, E8M0, INT4, Code
 from tilemm.ir.dtypes import BFLOAT16, DType
-from tilemm.kernels.kernel import VECTOR_BYTES, round_up
 from tilemm.kernels.structs import Constant
 
 BANKS_BYTES = 128  # a line of a table that has these gives each lane its own bank
-WORD_BYTES = 4  # the least that a loader copies of a part
+WORD_BYTES, _VECTOR_BYTES = 4, 16  # the least and the most that a loader copies of a part at once
 
 
 class Way(Enum):
@@ -43,9 +43,9 @@ class PartForm(NamedTuple):
     def row_bytes(self, depth: int) -> int:
         """In a stage: see PartTile."""
         used = max(1, depth // (self.block_depth or depth)) * self.size
-        grain = min(self.alignment, used, VECTOR_BYTES)
+        grain = min(self.alignment, used, _VECTOR_BYTES)
         piece = max(grain, WORD_BYTES)
-        return round_up(used + piece - grain, piece)
+        return math.ceil((used + piece - grain) / piece) * piece
 
 
 class CodingForm(NamedTuple):
