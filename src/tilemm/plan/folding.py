@@ -41,7 +41,7 @@ def fold(chain: Chain, layouts: Sequence[Layout]) -> Iterator[tuple[Problem, int
         buffer = chain.temporaries[temporary - len(layouts)]
         return Layout(buffer.shape, buffer.strides, buffer.dtype)
 
-    for temporary, result, start in chain.lodgings:
+    for temporary, result, start in chain.aliases:
         places[temporary] = Place(result, start // layout_of(temporary).dtype.size, layout_of(temporary))
     used = [[access.buffer for access in fusion.accesses if access.buffer is not None] for fusion in chain.fusions]
     last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
@@ -162,7 +162,7 @@ def _problem(fusion: Fusion, axes: Sequence[_Axis], tensors: Iterator[Tensor], p
         }
         if all(p.symmetry and main["m"] == fusion.shape[p.row_axis or 0] for p in fusion.products):
             main["symmetry"] = tuple(product.symmetry for product in fusion.products)
-    main |= {"sorts_among": fusion.sorts_among, "selects": fusion.selects}
+    main |= {"sorts_among": fusion.sorts_among, "selects": fusion.selects, "iteration": fusion.iteration}
     if stream := fusion.stream:
         first = Operands(next(tensors), next(tensors), stream.depth)
         middle = fields(stream.maths, axes[0].size, axes[1].size, main["m"], products[0].k)
