@@ -12,20 +12,19 @@ from tilemm.fusion.codings import Coding, part_blocks
 from tilemm.ir.dtypes import ARRAY_TYPES, E4M3, FLOAT32
 from tilemm.kernels.auxiliary.config import ExpandConfig
 from tilemm.kernels.auxiliary.params import ExpandParams
-from tilemm.kernels.common.codings import CodingForm, PartForm
+from tilemm.kernels.common.codings import WORD_BYTES, CodingForm, PartForm
 from tilemm.kernels.common.methods import Form, Method, Summing
 from tilemm.kernels.common.params import Matrix, Position, Sizes, Strides
-from tilemm.kernels.kernel import VECTOR_BYTES, Kernel, ceil_div
+from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
 from tilemm.kernels.quantized.params import CodingParams, PartParams
 from tilemm.options import Config
 from tilemm.plan.copies import Lines, add_realign, add_repack, pitch_for
-from tilemm.plan.launch import Launch, PlanBuilder
-from tilemm.plan.parameters import address_of, matrix, pack, tile_order
+from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.parameters import address_of, matrix, tile_order
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.tensors import Tensor
 
 _PART_NAMES = ("scales", "zeros", "row_scales")
-_WORD = 4
 _WORTH_A_COPY = 2e10  # multiplications, which take some 30 microseconds
 
 
@@ -47,7 +46,7 @@ def with_codings(
     is_possible = method is not None and not pinned.tile and method.a is problem.a.value_type
     kept = [side for side in sides if is_possible and all(map(_loader_can_read, problem.operands(side)))]
     if len(kept) == 2 and family != "wgmma":
-        kept = [int(problem.ragged is Ragged.ROWS or problem.m <= problem.n)]
+        kept = [1] if problem.ragged is Ragged.ROWS or problem.m <= problem.n else [0]
     if kept == [0] and problem.ragged is Ragged.ROWS:
         kept = []
     for side in sides:
@@ -73,9 +72,8 @@ def _with_scales_down_rows(builder: PlanBuilder, problem: Problem) -> Problem:
         if height != 1 or problem.batches * problem.m * problem.n * depth < _WORTH_A_COPY:
             return operand
         lines = Lines.of(scales.transposed(), problem.operand_batch, ceil_div(depth, length or depth), rows)
-        return operand._replace(
-            coding=coding._replace(parts=(add_repack(builder, lines, Form.SAME, FLOAT32)[0].transposed(),))
-        )
+        copy, _ = add_repack(builder, lines, Form.SAME, FLOAT32)
+        return operand._replace(coding=coding._replace(parts=(copy.transposed(),)))
 
     products = (Operands(transposed(a, problem.m, k), transposed(b, problem.n, k), k) for a, b, k in problem.products)
     return replace(problem, products=tuple(products))
@@ -83,7 +81,9 @@ def _with_scales_down_rows(builder: PlanBuilder, problem: Problem) -> Problem:
 
 def _loader_can_read(operand: Tensor) -> bool:
     """It copies whole aligned words of each row of a part."""
-    return all(part.column_stride in (0, 1) and part.misalignment % _WORD == 0 for part in coding_of(operand).parts)
+    return all(
+        part.column_stride in (0, 1) and part.misalignment % WORD_BYTES == 0 for part in coding_of(operand).parts
+    )
 
 
 def form_of(operands: Sequence[Tensor]) -> CodingForm:
@@ -103,9 +103,8 @@ def form_of(operands: Sequence[Tensor]) -> CodingForm:
 def rows_sharing_scales(operands: Sequence[Tensor]) -> int:
     """Tiles whose rows divide this have one scale for each k-block. 0 stands for all."""
     height, positions = coding_of(operands[0]).op.block[0], [coding_of(operand).rows for operand in operands]
-    if any(x.row_stride > 1 or x.row_stride < 0 for x in positions) or any(
-        coding_of(operand).parts[0].row_stride for operand in operands
-    ):
+    skips_rows = any(x.row_stride not in (0, 1) for x in positions)
+    if skips_rows or any(coding_of(operand).parts[0].row_stride for operand in operands):
         return 1
     return math.gcd(height, *(n for x in positions for n in (x.offset, *x.strides[:2]))) if height else 0
 
@@ -152,5 +151,5 @@ def _add_expansion(builder: PlanBuilder, operand: Tensor, batch: tuple[int, int]
     order = tile_order((outer, inner), rows, depth, config.tile, band=1)
     params = ExpandParams(matrix(codes), coding_params(operand, rows, depth), matrix(copy), Sizes(rows, depth), order)
     why = f"expands a {rows}x{depth} {coding.op.format} operand to {coding.dtype}"
-    builder.launches.append(Launch(Kernel(config, None, builder.target.generation), order.count, pack(params), why))
+    builder.add(config, None, order.count, params, why)
     return copy

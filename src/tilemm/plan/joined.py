@@ -8,11 +8,10 @@ from tilemm.fusion.formula import Formula, Step
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import Method
 from tilemm.options import Options
-from tilemm.plan.groups import tile_count
-from tilemm.plan.ladder import SMALL_TILE
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.problem import Problem
-from tilemm.plan.tensors import Layout, Tensor
+from tilemm.plan.tensors import Tensor
+from tilemm.plan.tiles import SMALL_TILE, tile_count
 
 _FEWEST_TILES = 1  # for each SM. With fewer, splitting K matters more, and a joined K is never split.
 
@@ -35,9 +34,7 @@ def taken_apart(builder: PlanBuilder, problem: Problem) -> list[Problem]:
         own, products = products[:2], products[2:]
         part = replace(problem, products=own, joined=None)
         if products:
-            layout = Layout.contiguous(problem.sizes, FLOAT32)
-            strides = (stride if size > 1 else 0 for size, stride in zip(layout.shape, layout.strides, strict=True))
-            total = builder.reserve(FLOAT32, layout.span[1] // FLOAT32.size, tuple(strides))
+            total = builder.reserve_dense(FLOAT32, problem.sizes)
             formula = Formula.product_alone(FLOAT32)
             part = replace(part, inputs=(), results=(total,), formula=formula, scalars=(), mergings=())
         found.append(_with_terms(part, scale, carried))
@@ -52,7 +49,9 @@ def _with_terms(problem: Problem, scale: int | None, carried: Tensor | None) -> 
     if scale is not None:
         steps += [Step("scalar", (), FLOAT32), Step("multiply", (0, 1), FLOAT32)]
     others = [Step("product", (), FLOAT32, 1)] * (len(problem.products) - 1)
-    for term in others + [Step("input", (), FLOAT32, len(problem.inputs))] * bool(carried):
+    if carried:
+        others.append(Step("input", (), FLOAT32, len(problem.inputs)))
+    for term in others:
         steps += [term, Step("add", (len(steps) - 1, len(steps)), FLOAT32)]
     *steps, total = steps
     scales = () if scale is None else (scale,)

@@ -13,12 +13,23 @@ from typing import Any
 
 from tilemm.errors import ShapeError
 from tilemm.ir.dtypes import DType
-from tilemm.kernels.common.params import Address, Divisor, Matrix, Position, ScalarSlot, Strides, Table, TileOrder
-from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
+from tilemm.kernels.common.params import (
+    Address,
+    Batch,
+    Divisor,
+    Matrix,
+    Position,
+    ScalarSlot,
+    Strides,
+    Table,
+    TileOrder,
+)
+from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div, round_up
 from tilemm.kernels.structs import Struct
 from tilemm.plan.tensors import Tensor
 
 TENSOR_MAP_BYTES = 128
+BAND = 8  # rows of tiles that are visited together, so that they share their operands in L2
 _ADDRESS_BYTES = 8
 _INTEGERS = {"u32": struct.Struct("I"), "u64": struct.Struct("Q"), "i64": struct.Struct("q")}
 
@@ -48,7 +59,7 @@ class TensorMap:
         size = tensor.dtype.size
         outer, inner = tensor.own_batch(batch)
         # An axis of size 1 is never stepped along, but its stride must be legal too.
-        pitch = tensor.row_stride * size or ceil_div(columns * size, VECTOR_BYTES) * VECTOR_BYTES
+        pitch = tensor.row_stride * size or round_up(columns * size, VECTOR_BYTES)
         strides = (pitch, tensor.strides[1] * size or pitch, tensor.strides[0] * size or pitch)
         sizes = columns, rows, inner, outer
         return TensorMap(tensor.buffer, tensor.offset * size, size, sizes, strides, box, rounds_to_tf32)
@@ -126,6 +137,11 @@ def matrix(tensor: Tensor | None) -> Matrix:
     return Matrix(address_of(tensor), Strides(*tensor.strides)) if tensor else Matrix(None, Strides(0, 0, 0, 0))
 
 
+def batch_moves(tensor: Tensor) -> Batch:
+    """1 along each batch axis, but 0 where it is broadcast."""
+    return Batch(tensor.strides[0] != 0, tensor.strides[1] != 0)
+
+
 def epilogue_input(tensor: Tensor) -> Matrix | Position | Table:
     if tensor.indexed:
         return Table(matrix(tensor), *tensor.indexed)
@@ -133,7 +149,7 @@ def epilogue_input(tensor: Tensor) -> Matrix | Position | Table:
 
 
 def tile_order(
-    batch: tuple[int, int], m: int, n: int, tile: tuple[int, int], band: int = 8, heads: int = 1
+    batch: tuple[int, int], m: int, n: int, tile: tuple[int, int], band: int = BAND, heads: int = 1
 ) -> TileOrder:
     """See kernels/common/tile_order.cuh. `band` counts rows of tiles. `heads` is 1, or all the inner batches."""
     down, across, inner = ceil_div(m, tile[0]), ceil_div(n, tile[1]) * heads, batch[1] // heads

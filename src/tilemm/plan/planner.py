@@ -17,7 +17,6 @@ from tilemm.fusion.whole_rows import with_whole_rows
 from tilemm.options import Config, Options
 from tilemm.plan import ladder
 from tilemm.plan.codings import with_codings
-from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.families import choose_family
 from tilemm.plan.folding import fold
 from tilemm.plan.groups import loader_can_gather, with_rows_copied
@@ -28,6 +27,7 @@ from tilemm.plan.operands import prepared, rounded_to_tf32
 from tilemm.plan.pairs import with_paired_results
 from tilemm.plan.pairwise import add_pairwise
 from tilemm.plan.partials import in_pieces
+from tilemm.plan.pointwise import add_pointwise
 from tilemm.plan.problem import Problem
 from tilemm.plan.rowwise import add_rowwise, suits_rowwise
 from tilemm.plan.scatters import add_scatter
@@ -116,25 +116,23 @@ def _can_join(target: Target, options: Options) -> bool:
 def _add(builder: PlanBuilder, problem: Problem, options: Options, choose: Chooser) -> None:
     if problem.sorts_among is not None:
         add_sort(builder, problem)
-        return
-    if problem.selects:
+    elif problem.selects:
         add_selection(builder, problem)
-        return
-    if problem.stream:
+    elif problem.stream:
         add_stream(builder, problem)
-        return
-    if suits_rowwise(builder, problem):
+    elif suits_rowwise(builder, problem):
         add_rowwise(builder, problem)
-        return
-    if not problem.products:
+    elif not problem.products:
         add_pointwise(builder, problem, f"{problem}, with no product")
-        return
-    if problem.pairing:
+    elif problem.pairing:
         add_pairwise(builder, problem, options.kernel)
-        return
-    if problem.scatters:
+    elif problem.scatters:
         add_scatter(builder, problem)
-        return
+    else:
+        _add_product(builder, problem, options, choose)
+
+
+def _add_product(builder: PlanBuilder, problem: Problem, options: Options, choose: Chooser) -> None:
     target, precision = builder.target, problem.precision_under(options.precision)
     family, method, why = choose_family(problem, target, options, precision)
     if problem.joined and not stays_joined(problem, family, method, target.sms, options):

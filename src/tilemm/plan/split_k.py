@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilemm.fusion.formula import Formula
-from tilemm.kernels.kernel import ceil_div
+from tilemm.kernels.kernel import round_up
 from tilemm.plan.codings import code_bytes
-from tilemm.plan.epilogues import add_pointwise
 from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.pointwise import add_pointwise
 from tilemm.plan.problem import Operands, Problem, SplitK
 from tilemm.plan.tensors import RUN, Tensor
 
@@ -29,12 +29,12 @@ def partials_problem(problem: Problem, split_k: SplitK, partials: Tensor | None 
     formula, sizes = Formula.product_alone(partials.dtype), ((split_k.splits, problem.batch[1]), problem.m, problem.n)
     products = problem.products
     if split_k.length:
-        products = (Operands(_in_pieces(problem.a, split_k.length), _in_pieces(problem.b, split_k.length), problem.k),)
+        products = (Operands(_in_splits(problem.a, split_k.length), _in_splits(problem.b, split_k.length), problem.k),)
     return Problem(*sizes, (), (partials,), formula, (), products, split_k=split_k, prepared_for=problem.prepared_for)
 
 
-def _in_pieces(operand: Tensor, length: int) -> Tensor:
-    """Along its outer batch axis. A kernel finds a piece's scales itself."""
+def _in_splits(operand: Tensor, length: int) -> Tensor:
+    """Along its outer batch axis. A kernel finds a split's scales itself."""
     step = code_bytes(operand, length) if operand.coding else length * operand.column_stride
     return operand._replace(strides=(step, *operand.strides[1:]))
 
@@ -51,5 +51,5 @@ def add_split_k(builder: PlanBuilder, problem: Problem, split_k: SplitK, add_mai
 
 def _strides(problem: Problem) -> tuple[int, int, int, int]:
     """Row-major for the problem as the user gave it, so that the launch which adds them reads along lines."""
-    pitch = ceil_div(problem.n, RUN) * RUN
+    pitch = round_up(problem.n, RUN)
     return problem.batch[1] * problem.m * pitch, problem.m * pitch, pitch, 1

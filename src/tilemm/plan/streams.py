@@ -8,20 +8,20 @@ from dataclasses import replace
 from tilemm.fusion.chain import Weighing
 from tilemm.ir.dtypes import FLOAT32
 from tilemm.kernels.common.methods import Method
-from tilemm.kernels.common.params import Batch, Divisor, Sizes
-from tilemm.kernels.epilogue.generator import PER_ELEMENT, Epilogue, Role
-from tilemm.kernels.epilogue.nested import Nested
-from tilemm.kernels.kernel import Kernel, ceil_div
-from tilemm.kernels.sm90.config import slab_length
+from tilemm.kernels.common.params import Divisor, Sizes
+from tilemm.kernels.epilogue.description import PER_ELEMENT, Epilogue, Role
+from tilemm.kernels.kernel import ceil_div, round_up
 from tilemm.kernels.sm90.params import TmaLoaderParams
+from tilemm.kernels.sm90.tiling import slab_length
 from tilemm.kernels.stream.config import ROWS, STEP, WIDTH_STEP, Majors, StreamConfig
 from tilemm.kernels.stream.params import Band, FeedParams, StreamParams
 from tilemm.plan.bands import EVERYWHERE, without_band
-from tilemm.plan.epilogues import add_finishes, epilogue_for, epilogue_params, reserve_partials
-from tilemm.plan.launch import Launch, PlanBuilder
+from tilemm.plan.epilogues import epilogue_for, epilogue_params
+from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.operands import majors, prepared
-from tilemm.plan.parameters import TensorMap, pack, tile_order
+from tilemm.plan.parameters import TensorMap, batch_moves, tile_order
 from tilemm.plan.problem import Operands, Problem, SplitK
+from tilemm.plan.reductions import add_finishes, reserve_partials
 from tilemm.plan.split_k import add_split_k, most_splits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
@@ -29,6 +29,7 @@ from tilemm.plan.tensors import Tensor
 _SHORTEST_SOFTMAX_SPLIT = 1024  # keys. Splitting one costs three more launches, and any other one.
 _LEAST_SPLIT_WORK = 1 << 16  # keys times the depth and the width together: 2.5 us
 _LONG_BLOCK, _SHORT_BLOCK = 128, 64
+_LIGHT_INPUTS = 4  # registers for the inputs of the maths between the products, that a long block can spare
 _WIDEST_FOR_LONG_BLOCKS = 128  # beyond it, the scores and their operand leave too few registers for the sums
 
 
@@ -84,9 +85,8 @@ def add_stream(builder: PlanBuilder, problem: Problem) -> None:
             middle=epilogue_params(scoring, middle),
             epilogue=epilogue_params(own, main, partials),
         )
-        kernel = Kernel(config, Nested.of(own, scoring), builder.target.generation)
         why = f"{', '.join(notes)}\n   why: the matrix between the two products stays in registers"
-        builder.launches.append(Launch(kernel, order.count, pack(params), why, config.shared_bytes(stages)))
+        builder.add(config, replace(own, inner=scoring), order.count, params, why, config.shared_bytes(stages))
         add_finishes(builder, main, config.part, partials)
 
     add_split_k(builder, problem, split_k, add_main)
@@ -94,11 +94,10 @@ def add_stream(builder: PlanBuilder, problem: Problem) -> None:
 
 def _config(target: Target, problem: Problem, method: Method, k_majors: Majors, scoring: Epilogue) -> StreamConfig:
     assert problem.stream
-    (middle, weighing), width = problem.stream, ceil_div(problem.n, WIDTH_STEP) * WIDTH_STEP
-    config = StreamConfig(
-        method, ceil_div(middle.k, STEP), width, _LONG_BLOCK, k_majors, weighing, not scoring.outlined, 0
-    )
-    is_light = not scoring.registers(*PER_ELEMENT) and scoring.registers(Role.ROW, Role.COLUMN) <= 4
+    (middle, weighing), width = problem.stream, round_up(problem.n, WIDTH_STEP)
+    steps = ceil_div(middle.k, STEP)
+    config = StreamConfig(method, steps, width, _LONG_BLOCK, k_majors, weighing, overlaps=not scoring.outlined, span=0)
+    is_light = not scoring.registers(*PER_ELEMENT) and scoring.registers(Role.ROW, Role.COLUMN) <= _LIGHT_INPUTS
     if width <= _WIDEST_FOR_LONG_BLOCKS and is_light and config.stages_within(target.shared_bytes) > 1:
         return config
     return replace(config, block_n=_SHORT_BLOCK)
@@ -122,6 +121,6 @@ def _feed(
     else:
         box_rows = slab_length(rows, operand.dtype)
         tensor_map = TensorMap.of(operand.transposed(), batch, extent[1], extent[0], (box_rows, depth))
-    moves = Batch(operand.strides[0] != 0, operand.strides[1] != 0)
+    moves = batch_moves(operand)
     loader = TmaLoaderParams([moves, moves], Divisor.of(box_rows), rows)
     return FeedParams(tensor_map, loader, Divisor.of(stages), Sizes(extent[0], 0))

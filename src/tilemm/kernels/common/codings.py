@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from tilemm.ir.dtypes import BFLOAT16, DType
 from tilemm.kernels.structs import Constant
 
 BANKS_BYTES = 128  # a line of a table that has these gives each lane its own bank
-_WORD, _VECTOR = 4, 16
+WORD_BYTES, _VECTOR_BYTES = 4, 16  # the least and the most that a loader copies of a part at once
 
 
 class Way(Enum):
@@ -42,9 +43,9 @@ class PartForm(NamedTuple):
     def row_bytes(self, depth: int) -> int:
         """In a stage: see PartTile."""
         used = max(1, depth // (self.block_depth or depth)) * self.size
-        grain = min(self.alignment, used, _VECTOR)
-        piece = max(grain, _WORD)
-        return -(-(used + piece - grain) // piece) * piece
+        grain = min(self.alignment, used, _VECTOR_BYTES)
+        piece = max(grain, WORD_BYTES)
+        return math.ceil((used + piece - grain) / piece) * piece
 
 
 class CodingForm(NamedTuple):

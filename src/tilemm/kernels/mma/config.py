@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tilemm.fusion.chain import Ragged
 from tilemm.kernels.common.methods import LINE_BYTES, Method
-from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, KernelConfig, Part, ceil_div
+from tilemm.kernels.kernel import VECTOR_BYTES, WARP_SIZE, KernelConfig, Part, round_up
 from tilemm.kernels.structs import Constant
 
 _CODED_LINE_BYTES = 64
@@ -67,7 +67,7 @@ class MmaConfig(KernelConfig):
         m, n, k = self.tile
         if not (coding := self.method.codings[0]):
             return (m + n) * k * self.method.size
-        parts = ceil_div(m * coding.part_bytes(k), LINE_BYTES) * LINE_BYTES
+        parts = round_up(m * coding.part_bytes(k), LINE_BYTES)
         return m * coding.code_bytes(k) + parts + n * k * self.method.size
 
     @property
@@ -97,14 +97,19 @@ class MmaConfig(KernelConfig):
             **dict(zip(("block_m", "block_n", "block_k"), self.tile, strict=True)),
             **dict(zip(("warp_m", "warp_n"), self.warp_tile, strict=True)),
             **self.method.constants(),
-            **{"a_k_major": self.a_k_major, "b_k_major": self.b_k_major},
-            **{"stages": self.stages, "shared_bytes": self.shared_bytes},
-            **{"interleaved": self.interleaved, "span": self.span, "ragged": self.ragged, "vectors_ahead": 1},
+            "a_k_major": self.a_k_major,
+            "b_k_major": self.b_k_major,
+            "stages": self.stages,
+            "shared_bytes": self.shared_bytes,
+            "interleaved": self.interleaved,
+            "span": self.span,
+            "ragged": self.ragged,
+            "vectors_ahead": 1,
             **(coding.decoder_constants(self.table_line_bytes) if (coding := self.method.codings[0]) else {}),
         }
 
     def headers(self) -> list[str]:
-        return [self.header, *["mma/coded_a.cuh"] * self.method.decodes]
+        return [self.header, "mma/coded_a.cuh"] if self.method.decodes else [self.header]
 
     def instance(self, has_epilogue: bool) -> str:
         return f"{self.struct}<Cfg, Epilogue, {'CodedA' if self.method.decodes else 'PlainA'}<Cfg>>"

@@ -7,14 +7,10 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from tilemm.ir.dtypes import FLOAT32
-from tilemm.kernels.common.params import Batch, Divisor, Scalar, ScalarSlot, Sizes
+from tilemm.kernels.common.params import Divisor, Scalar, ScalarSlot, Sizes
 from tilemm.kernels.kernel import Kernel, ceil_div
 from tilemm.kernels.quantized.params import CodingParams
-from tilemm.kernels.sm90.config import (
-    Store,
-    Tiling,
-    WgmmaConfig,
-)
+from tilemm.kernels.sm90.config import WgmmaConfig
 from tilemm.kernels.sm90.params import (
     BlockScaledLoop,
     CodedLoaderParams,
@@ -31,14 +27,16 @@ from tilemm.kernels.sm90.params import (
     WgmmaParams,
 )
 from tilemm.kernels.sm90.params import Multicast as MulticastParams
+from tilemm.kernels.sm90.tiling import Store, Tiling
 from tilemm.kernels.structs import Struct
 from tilemm.plan.codings import coding_params
-from tilemm.plan.epilogues import add_finishes, epilogue_params, reserve_partials
-from tilemm.plan.groups import evenly_grouped, lines_of, order_of_tiles
+from tilemm.plan.epilogues import epilogue_params
+from tilemm.plan.groups import evenly_grouped, lines_of
 from tilemm.plan.launch import Launch, PlanBuilder
 from tilemm.plan.overlaps import next_starts_beside, starts_beside_the_last
-from tilemm.plan.parameters import address_of, pack
+from tilemm.plan.parameters import address_of, batch_moves, pack
 from tilemm.plan.problem import Problem
+from tilemm.plan.reductions import add_finishes, reserve_partials
 from tilemm.plan.sm90 import traffic
 from tilemm.plan.sm90.heads import side_by_side, suits
 from tilemm.plan.sm90.last_wave import SharedWave, shared_wave
@@ -47,6 +45,7 @@ from tilemm.plan.sm90.stages import stages_of
 from tilemm.plan.sm90.tensor_maps import b_array_rows, boxes, epilogue_maps, operand_maps
 from tilemm.plan.split_k import add_split_k
 from tilemm.plan.target import Target
+from tilemm.plan.tiles import order_of_tiles
 from tilemm.plan.triangles import mirrored
 
 
@@ -70,14 +69,15 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     traits = traits.trimmed() if schedule.width else traits
     condition = problem.only_if  # the first launch of a split has none, since the second would still run
     kernel_for = partial(_kernel, traits, schedule.tiling, schedule.stages, target, problem.span, bool(condition))
-    kernel, config = kernel_for(False)
+    kernel, config = kernel_for(shares=False)
     resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
     order, tiles = order_of_tiles(problem, tile, traffic.band_height(evenly_grouped(problem), tile, resident))
     if traffic.runs_across(problem, tiles <= resident):
         order, _ = order_of_tiles(problem, tile, band=1)
     clusters = tiles if split_k.in_cluster else min(tiles, resident)
-    if wave := shared_wave(problem, schedule, config, target) if schedule.shares_last_wave else None:
-        kernel, config = kernel_for(True)
+    wave = shared_wave(problem, schedule, config, target) if schedule.shares_last_wave else None
+    if wave:
+        kernel, config = kernel_for(shares=True)
 
     tile_blocks = traffic.tile_blocks(problem, schedule, config)
     stages = stages_of(schedule, config, target, tile_blocks, ceil_div(tiles, clusters))
@@ -114,7 +114,9 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
         purpose = f"{wave} of the next launch, on the SMs that its last wave leaves idle"
         builder.launches.append(Launch(kernel, wave.helpers * size, helping, purpose, shared_bytes, size))
         params = replace(params, scheduler=owners)
-    notes = [*_notes(problem, schedule, config, stages.number), *["beside the launch before"] * overlaps]
+    notes = list(_notes(problem, schedule, config, stages.number))
+    if overlaps:
+        notes.append("beside the launch before")
     description = f"{', '.join(notes)}\n   why: {why}"
     builder.launches.append(Launch(kernel, clusters * size, pack(params), description, shared_bytes, size, overlaps))
     add_finishes(builder, problem, config.part, partials)
@@ -174,7 +176,7 @@ def _loaders(
         products = problem.products * (2 if len(problem.products) == 1 else 1)
         tensors = ((product.a, product.b)[side] for product in products)
         params = TmaLoaderParams(
-            moves=[Batch(tensor.strides[0] != 0, tensor.strides[1] != 0) for tensor in tensors],
+            moves=list(map(batch_moves, tensors)),
             box_rows=Divisor.of(box_rows[side]),
             tile_rows=tile_rows,
             sharers=sharers,

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilemm.kernels.common.methods import LINE_BYTES
-from tilemm.kernels.kernel import WARP_SIZE, ceil_div
+from tilemm.kernels.kernel import WARP_SIZE, round_up
 from tilemm.kernels.sm90.config import BARRIER_BYTES, WgmmaConfig
 from tilemm.plan.problem import SplitK
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import Target
 
-_ENOUGH, _MOST = 12, 16  # stages: the first cover the latency of memory, and the second that of a large cluster too
+_ENOUGH_STAGES = 12  # to cover the latency of memory
+_ENOUGH_IN_LARGE_CLUSTERS = 16
 _CODES_IN_FLIGHT = 48 << 10  # bytes. More only delay the first k-block, and keep the next launch off the SM.
 
 
@@ -39,12 +40,12 @@ def stages_of(schedule: Schedule, config: WgmmaConfig, target: Target, k_blocks:
 def _enough(schedule: Schedule, config: WgmmaConfig) -> int:
     if coding := config.decoded:
         return _CODES_IN_FLIGHT // (config.tiling.m * coding.code_bytes(config.block_k))
-    return _MOST if schedule.multicast.size > 2 else _ENOUGH
+    return _ENOUGH_IN_LARGE_CLUSTERS if schedule.multicast.size > 2 else _ENOUGH_STAGES
 
 
 def inbox_bytes(split_k: SplitK, config: WgmmaConfig) -> int:
     """The stages must hold the partial sums that a block receives: see kernels/sm90/cluster_split_k.cuh."""
     if not split_k.in_cluster:
         return 0
-    warps = ceil_div(config.tiling.warps, split_k.splits) * split_k.splits
+    warps = round_up(config.tiling.warps, split_k.splits)
     return warps * WARP_SIZE * config.accumulator_registers * 4
