@@ -56,22 +56,25 @@ class Job:
     number: int
     layers: int | None
     profile: bool
+    scale: int = 1
 
     def run(self) -> list[Row]:
         if self.suite in workloads.SUITES:
             from tilemm.bench.workloads.suite import Suite
 
-            suite = Suite(self.suite, "cuda", profile=self.profile)
-            rows = [
-                replace(row, layers=self.layers) if self.layers and hasattr(row, "layers") else row
-                for row in suite.workloads()
-            ]
+            suite = Suite(self.suite, "cuda", peers=("none",) if self.scale > 1 else (), profile=self.profile)
+            rows = list(map(self._resized, suite.workloads()))
             with patch.object(Suite, "workloads", lambda _: rows):
                 return [suite.run_row(self.number)]
         with driver.device(0).current():
             stream = own_stream()
             run: Any = programs.run_layer if self.suite == "programs" else on_gpu.run_on_gpu
             return run(stream, TASKS[self.suite][self.number])
+
+    def _resized(self, row: Any) -> Any:
+        if hasattr(row, "layers"):
+            return replace(row, layers=self.layers or row.layers)
+        return replace(row, sizes=(self.scale * row.sizes[0], *row.sizes[1:]))
 
 
 def row_count(suite: str) -> int:
@@ -202,6 +205,7 @@ def main() -> None:
     parser.add_argument("suites", nargs="+", metavar="SUITE[:ROW,ROW]")
     parser.add_argument("--at-once", type=int, default=6, help="the rows that compile together; they share memory")
     parser.add_argument("--layers", type=int, help="of each model")
+    parser.add_argument("--scale", type=int, default=1, help="of a workload's first size. It then has no peers.")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--before-timing", metavar="COMMAND", help="such as one that waits for other users of the card")
     parser.add_argument("--timeout", type=float, default=600, help="the seconds after which a row counts as hung")
@@ -210,7 +214,7 @@ def main() -> None:
     jobs = []
     for suite, _, rows in (text.partition(":") for text in asked.suites):
         numbers = [int(row) - 1 for row in rows.split(",")] if rows else range(row_count(suite))
-        jobs += [Job(suite, number, asked.layers, asked.profile) for number in numbers]
+        jobs += [Job(suite, number, asked.layers, asked.profile, asked.scale) for number in numbers]
 
     machine, console = describe_machine(driver.device(0)), Console(markup=False, highlight=False, width=200)
     found = {job.suite: Results(job.suite, machine, []) for job in jobs}

@@ -41,6 +41,19 @@ def test_vmap(name):
         assert_close(outcome(mapped, feature.made(batch=(2,), batched=batched)), feature.expected(2, batched))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", FEATURES)
+def test_on_a_gpu(name):
+    feature = FEATURES[name]
+    fused, numbers = tm.fuse(feature.function), range(len(feature.arguments))
+    backend = torch.compile(lambda *args: fused(*args), backend="tilemm", fullgraph=True)
+    torch.compiler.reset()
+    for function, size in (fused, None), (backend, None), (torch.func.vmap(fused), 2):
+        args = feature.made(batch=(size,), batched=numbers if size else ())
+        found = outcome(function, [arg.to("cuda") for arg in args])
+        assert_close([one.cpu() for one in found], feature.expected(size, numbers if size else ()))
+
+
 @pytest.mark.parametrize("name", FEATURES)
 def test_a_saved_export(name):
     feature = FEATURES[name]

@@ -19,7 +19,7 @@ from tilemm.plan.tensors import Layout
 BYTES_A_MICROSECOND = 2.8e6  # that a pass over memory moves on an H100
 SHORTEST_KERNEL = 2.0  # microseconds
 _SAVED_BY_OVERLAP = 1.5  # of a launch's start and end
-_COPIES = ("realign", "repack")
+_COPIES = ("realign", "repack", "expand")
 
 
 def microseconds(chain: Chain, layouts: Sequence[Layout], target: Target, options: Options) -> float | None:

@@ -28,7 +28,7 @@ def chosen_block(format: Any, group: Any, block: Any, zero_point: Any) -> Block:
     if block is not None:
         chosen = _of_block(block)
     if entry.scale_code and chosen != entry.block:
-        raise OptionError(f"{format} always has groups of {entry.block[1]}. Leave group and block away.")
+        raise OptionError(f"{format} always has groups of {entry.block[1]}. Omit group and block.")
     if (chosen[1] or 0) % entry.code.per_byte:
         raise OptionError(f"{format} holds two elements in a byte, so a group cannot have {chosen[1]}. Make it even.")
     return chosen

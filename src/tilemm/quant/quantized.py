@@ -228,8 +228,6 @@ def quantize(
     """
     chosen = chosen_block(format, group, block, zero_point)
     if options.get("out_dtype") is not None or "out" in options:
-        raise OptionError(
-            "tm.quantize gives a quantised array, whose types are its format's. Leave out and out_dtype away."
-        )
+        raise OptionError("tm.quantize gives a quantised array, whose types are its format's. Omit out and out_dtype.")
     arguments = weight, format, block_text(chosen), zero_point
     return call_built_in("quantize", arguments, None, options)  # type: ignore[no-any-return]

@@ -236,7 +236,7 @@ class Dispatcher:
         if out is not None:
             raise TraceError(
                 f"{binding.names[wanted[0]]} requires a gradient, and a call with out= records none. "
-                "Leave out= away, or call under torch.no_grad()."
+                "Omit out=, or call under torch.no_grad()."
             )
         outside = binding.trace.outside_numbers()
         if outside is None or binding.lowered.numbers.evaluate(numbers := flat.numbers + outside) is None:

@@ -35,7 +35,7 @@ def check_types(types: tuple[DType, ...], asked: ResultTypes) -> None:
     wanted = asked if isinstance(asked, tuple) else (asked,) * len(types)
     if len(wanted) != len(types) or any(one not in (None, other) for one, other in zip(wanted, types, strict=True)):
         found = ", ".join(dtype.name for dtype in types)
-        raise DTypeError(f"out is {found}, but out_dtype is {asked}. Make them agree, or leave out_dtype away.")
+        raise DTypeError(f"out is {found}, but out_dtype is {asked}. Make them agree, or omit out_dtype.")
 
 
 def requantises(program: Program) -> bool:

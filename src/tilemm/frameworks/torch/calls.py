@@ -72,7 +72,7 @@ def compute(
             "For forward mode, write .detach() where both are to stop."
         )
     if outs and torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*tensors, *outs)):
-        raise TraceError("A tensor requires a gradient, and a call with out= records none. Leave out= away.")
+        raise TraceError("A tensor requires a gradient, and a call with out= records none. Omit out=.")
     for write in trace.writes:
         if any(_base_of(tensors[write.array]) is _base_of(tensors[other]) for other in write.read_later):
             raise shared_memory("an argument", "another")

@@ -69,7 +69,8 @@ def _pinned_tilings(pinned: Config, target: Target, line: int) -> Tilings:
     if m not in _PINNED_ROWS or n % N_STEP or n > _WIDEST_WGMMA or k != line:
         limit = f"its tile's M must be 64, 128, 192 or 256, its N a multiple of 8 up to 256, and its K {line} here"
         raise refusal(pinned, "wgmma", target, limit)
-    return Tiling(m, n, 1 if m % (2 * GROUP_ROWS) else 2), Tiling(m, n, 2, ping_pong=True)
+    consumers = 2 if m % (2 * GROUP_ROWS) == 0 else m // GROUP_ROWS
+    return Tiling(m, n, consumers), Tiling(m, n, 2, ping_pong=True)
 
 
 @lru_cache(maxsize=256)

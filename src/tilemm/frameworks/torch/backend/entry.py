@@ -19,7 +19,7 @@ class Backend:
 
     def __post_init__(self) -> None:
         if self.options.out_dtype is not None:
-            raise OptionError("The backend takes no out_dtype: a model's tensors keep their types. Leave it away.")
+            raise OptionError("The backend takes no out_dtype: a model's tensors keep their types. Omit it.")
 
     def __call__(
         self, module: Any, examples: Sequence[Any], mode: str | None = None, options: dict[str, Any] | None = None
