@@ -31,6 +31,7 @@ class Buffers:
         self._nodes, self._shapes, self._strides = program.nodes, shapes, strides
         self.arrays = len(program.inputs(Array))
         self.written: list[Buffer] = []  # the results, and then the temporaries
+        self.merged: set[int] = set()  # the given ones of which some axes are walked as one
 
     def add(self, shape: Shape, dtype: DType, is_operand: bool = False) -> Access:
         self.written.append(Buffer(shape, dtype, is_operand))
@@ -44,7 +45,10 @@ class Buffers:
         assert access.buffer is not None
         is_given = access.buffer < len(self._strides)
         strides = self._strides[access.buffer] if is_given else self.written[access.buffer - self.arrays].strides
-        return access.reshaped(shape, new, strides)
+        found = access.reshaped(shape, new, strides)
+        if found and is_given and views.merges_axes(shape, new):
+            self.merged.add(access.buffer)
+        return found
 
     def can_merge_rows(self, access: Access, shape: Shape) -> bool:
         """Whether one stride walks all its axes but the last."""

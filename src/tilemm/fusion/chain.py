@@ -232,6 +232,8 @@ class Chain:
     # The temporaries that a backend may make only as they are read: see recomputing.py. So what they are made from
     # can be read later than the order of the fusions says.
     squares: tuple[int, ...] = ()
+    # The arrays and outs of which it walks some axes as one. It is right only for the strides that it was cut for.
+    merged: frozenset[int] = frozenset()
 
     @property
     def buffer_count(self) -> int:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from tilemm.fusion import chunks, limits, squares, streams, views
 from tilemm.fusion.assembly import OpenFusion, finish_all
@@ -43,9 +44,8 @@ def cut(program: Program, shapes: Sequence[Shape], strides: Sequence[Shape]) -> 
     temporaries, most = tuple(buffers[results:]), squares.most_elements(jobs.nodes, shapes, program.results)
     found = {number for number, buffer in enumerate(temporaries, arrays + results) if math.prod(buffer.shape) > most}
     found.update(middles.values())
-    return Chain(
-        arrays, tuple(buffers[:results]), temporaries, tuple(fusions), tuple(scalars), squares=tuple(sorted(found))
-    )
+    chain = Chain(arrays, tuple(buffers[:results]), temporaries, tuple(fusions), tuple(scalars))
+    return replace(chain, squares=tuple(sorted(found)), merged=frozenset(jobs.buffers.merged))
 
 
 def _worth_storing(jobs: Jobs, never_whole: Container[Job]) -> set[int]:

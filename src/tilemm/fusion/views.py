@@ -98,6 +98,10 @@ class Access(NamedTuple):
         return self.through(tuple(view))
 
 
+def merges_axes(shape: Shape, new: Shape) -> bool:
+    return 0 not in shape and any(len(axes) > 1 for _, axes in axis_groups(new, shape))
+
+
 def _stepped(run: Run, view: View) -> tuple[int, Walk]:
     return run.step, along(BLOCKS, run.length) if run.axis == BLOCKS else view[run.axis]
 

@@ -15,6 +15,7 @@ from tilemm.backends.cuda.driver import Device
 from tilemm.backends.cuda.launcher import CudaExecutable
 from tilemm.backends.cuda.memory import DeviceBuffer
 from tilemm.fusion.chain import Chain
+from tilemm.kernels.kernel import VECTOR_BYTES
 from tilemm.options import Options
 from tilemm.plan.planner import plan
 from tilemm.plan.tensors import Layout
@@ -52,15 +53,41 @@ class CopyingBackend:
 
 
 def _device_layouts(chain: Chain, layouts: Sequence[Layout]) -> list[Layout]:
-    """An input keeps its strides, unless most of the memory that it spans is not its own."""
+    """An array is packed if it has gaps or runs backwards, unless the chain relies on its strides."""
 
     def on_device(number: int, layout: Layout) -> Layout:
         start, end = layout.span
-        if number < chain.arrays and start == 0 and end <= 2 * math.prod(layout.shape) * layout.dtype.size:
-            return layout._replace(misalignment=0)
+        is_compact = start == 0 and end <= 2 * math.prod(layout.shape) * layout.dtype.size
+        if number in chain.merged or (number < chain.arrays and is_compact):
+            return layout._replace(misalignment=-start % VECTOR_BYTES)
         return Layout.contiguous(layout.shape, layout.dtype)
 
     return [on_device(number, layout) for number, layout in enumerate(layouts)]
+
+
+class _Copy:
+    """An array on the host, and its memory on the device."""
+
+    def __init__(self, device: Device, address: int, on_host: Layout, on_device: Layout) -> None:
+        self._host_address, self._on_host, self._on_device = address, on_host, on_device
+        self._start, end = on_device.span
+        self.buffer = DeviceBuffer(device, end - self._start)
+        self.address = self.buffer.address - self._start
+
+    def upload(self) -> None:
+        if self._on_device.strides == self._on_host.strides:
+            self.buffer.upload(self._host_address + self._start, self.buffer.size)
+        else:
+            packed = np.ascontiguousarray(host_view(self._host_address, self._on_host))
+            self.buffer.upload(packed.ctypes.data, self.buffer.size)
+
+    def download(self) -> None:
+        result = host_view(self._host_address, self._on_host)
+        if result.flags.c_contiguous:
+            self.buffer.download(result)
+        else:  # what lies between its elements is not ours to write
+            self.buffer.download(memory := np.empty(self.buffer.size, np.uint8))
+            result[...] = host_view(memory.ctypes.data - self._start, self._on_device)
 
 
 class _CopyingExecutable:
@@ -72,20 +99,15 @@ class _CopyingExecutable:
 
     def run(self, addresses: Sequence[int], scalars: Sequence[Any], stream: int) -> None:
         with ExitStack() as cleanup:
-            buffers = []
-            for size in (*(on_device.span[1] for _, on_device in self._layouts), self._inner.workspace_bytes):
-                buffers.append(DeviceBuffer(self._device, size))
-                cleanup.callback(buffers[-1].free)
-            arrays = list(zip(addresses, self._layouts, buffers, strict=False))[: len(self._layouts)]
-            for address, (layout, on_device), buffer in arrays[: self._inputs]:
+            copies = []
+            for address, layouts in zip(addresses, self._layouts, strict=False):
+                copies.append(_Copy(self._device, address, *layouts))
+                cleanup.callback(copies[-1].buffer.free)
+            workspace = DeviceBuffer(self._device, self._inner.workspace_bytes)
+            cleanup.callback(workspace.free)
+            for address, copy in zip(addresses[: self._inputs], copies, strict=False):
                 if address:  # a backward pass gets no memory for the arrays that it does not read
-                    view = host_view(address, layout)
-                    source = view if on_device.strides == layout.strides else np.ascontiguousarray(view)
-                    buffer.upload(source.ctypes.data, buffer.size)
-            self._inner.run([buffer.address for buffer in buffers], scalars, 0)
-            for address, (layout, _), buffer in arrays[self._inputs :]:
-                result = host_view(address, layout)
-                dense = result if result.flags.c_contiguous else np.empty(result.shape, result.dtype)
-                buffer.download(dense)
-                if dense is not result:
-                    result[...] = dense
+                    copy.upload()
+            self._inner.run([*(copy.address for copy in copies), workspace.address], scalars, 0)
+            for copy in copies[self._inputs :]:
+                copy.download()
