@@ -148,6 +148,7 @@ IN_A_NEW_PROCESS = """
     a = torch.ones(4, 4)
     if sys.argv[1] == "first":
         torch.compile(lambda a: a @ a, backend="tilemm")(a)  # by the entry point
+        assert torch.ops.tilemm.fused
     import tilemm.torch
     from tilemm.frameworks.torch.backend import passes
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.fx import Graph
 
+import tilemm.frameworks.torch.op  # noqa: F401 (the entry point alone has not registered it)
 from tilemm import errors
 from tilemm.frameworks.torch.backend import partition, torch_compiler
 from tilemm.frameworks.torch.backend.choosing import Chooser, Left, Taken, TakenHead, chosen_heads
