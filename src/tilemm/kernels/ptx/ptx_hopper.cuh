@@ -142,7 +142,7 @@ template <int Pending>
 TM_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
 
 // Starts d[64 x N] = a b + (accumulate ? d : 0) over 32 bytes of k, given descriptors of shared memory. Only 16-bit
-// operands can be other than K-major. The instruction names each register, so sm90/config.py spells it for each N.
+// operands can be other than K-major. The instruction names each register, so instructions.py spells it for each N.
 #ifdef TM_FOR_EACH_WGMMA_N
 template <class A, class B, int N, bool AIsKMajor, bool BIsKMajor, class Accumulator>
 TM_DEVICE void wgmma(Accumulator* d, u64 a, u64 b, bool accumulate) {

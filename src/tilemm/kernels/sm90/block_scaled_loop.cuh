@@ -48,7 +48,7 @@ struct BlockScaledLoop {
             scale *= ptx::load_shared(of_columns + i / 4 * 4 + lane % 4).at[i % 2];
           acc[strip][First + i] = fma(partial[0][i], scale, acc[strip][First + i]);
         }
-        if (is_last && !Cfg::columns_share_scales) ptx::sync_warp(), pipeline.release(pipeline.index());
+        if (is_last && !Cfg::columns_share_scales) pipeline.release(pipeline.index());
       }
     }
   }

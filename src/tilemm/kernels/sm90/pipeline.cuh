@@ -69,6 +69,7 @@ class Pipeline {
 
   // Consumer: one thread of each reader tells each block that takes part in the multicast.
   TM_DEVICE void release(u32 index, bool was_used = true) const {
+    if constexpr (Cfg::threads_read_stages) ptx::sync_warp();  // every lane has read it
     // A warp's arrivals go one after another, so the reader's warps share them out.
     const u32 other = ptx::lane_index() * kReaderWarps + ptx::thread_index() / kWarpSize % kReaderWarps;
     if (was_used && other <= other_blocks_) ptx::mbarrier_arrive(barriers_.empty, index, rank_ ^ other);

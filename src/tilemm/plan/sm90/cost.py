@@ -30,12 +30,11 @@ _WORTH_COMPILING = 1.005  # a trimmed tile's kernel takes twice as long, so the 
 # so a long launch breaks the tie for the schedule that asks less of L2.
 _UNSHARED_LOADS, _LONG_MICROSECONDS, _DEEP_BLOCKS = 1.025, 50, 4
 # For groups, so that the schedules win that were measured in suite `experts`.
-_RAGGED_MULTICAST = 1.06  # it saves less where tiles end unevenly
-_HOT_MULTICAST = 0.97  # unless a cluster's tiles have the same rows, and power is the limit
+_RAGGED_MULTICAST = (
+    1.06  # it saves less where tiles end unevenly, unless they have the same rows and power is the limit
+)
 _EXPOSED_SEARCH = 1.04  # only ping-pong hides the search for the next group
 _STARVED_GATHER = 1.25  # with the fewest registers, a loader waits for each copy's address in turn
-_GATHERED_LINE = 8  # what gathering one costs, in the rows or columns of the tile that it serves
-_NARROWEST_TO_GAIN = 128  # narrower tiles wait for memory, and not for the loader
 
 
 class Rates(NamedTuple):
@@ -212,8 +211,7 @@ def _handicap(candidate: Candidate) -> float:
     if multicast is not Multicast.NONE:
         has_same_rows = multicast is Multicast.A and config.ragged is Ragged.ROWS
         is_hot = tiling.ping_pong and config.producers_have_the_least
-        handicap *= _HOT_MULTICAST if has_same_rows and is_hot else _RAGGED_MULTICAST
+        handicap = 1 if has_same_rows and is_hot else _RAGGED_MULTICAST
     if config.gathered_side is None:
         return handicap if tiling.ping_pong else handicap * _EXPOSED_SEARCH
-    handicap *= 1 + _GATHERED_LINE / max(_NARROWEST_TO_GAIN, tiling.m if config.gathered_side else tiling.n)
     return handicap * _STARVED_GATHER if config.producers_have_the_least else handicap
