@@ -58,7 +58,7 @@ struct DecodingLoop {
               &acc[0][First], own[i], B::descriptor(b, 0, Steps<Cfg>::b_k(step)), block > 0 || step > 0);
         ptx::wgmma_commit();
         ptx::wgmma_wait<1>();
-        if (batch == 0 && block > 0) pipeline.release(in_flight);
+        if (batch == 0) pipeline.release(in_flight, block > 0);
       }
       in_flight = pipeline.index();
     }
