@@ -29,6 +29,8 @@ _WORTH_COMPILING = 1.005  # a trimmed tile's kernel takes twice as long, so the 
 # The timings are of short bursts, in which multicast often ties. Under a lasting load the card runs at its power limit,
 # so a long launch breaks the tie for the schedule that asks less of L2.
 _UNSHARED_LOADS, _LONG_MICROSECONDS, _DEEP_BLOCKS = 1.025, 50, 4
+# In a wave of a few k-blocks, multicast gains little at best, and at worst the cluster's late start costs a tenth.
+_BRIEF_MULTICAST, _BRIEF_BLOCKS = 1.03, 16
 # For groups, so that the schedules win that were measured in suite `experts`.
 _RAGGED_MULTICAST = 1.06  # it saves less where tiles end unevenly, unless they share rows and power is the limit
 _EXPOSED_SEARCH = 1.04  # only ping-pong hides the search for the next group
@@ -197,6 +199,8 @@ def predict(candidates: Sequence[Candidate], target: Target) -> NDArray[Any]:
     times = formula(work, fitted_rates(), target)
     is_hot = (work.waves > 1) & (work.k_blocks >= _DEEP_BLOCKS) & (times > _LONG_MICROSECONDS)
     times *= np.where(is_hot & (work.sharers == 1), _UNSHARED_LOADS, 1)
+    is_brief = (work.waves == 1) & (work.k_blocks <= _BRIEF_BLOCKS) & (work.readers < target.sms // 4)
+    times *= np.where(is_brief & (work.sharers > 1), _BRIEF_MULTICAST, 1)
     return np.asarray(times * list(map(_handicap, candidates)))
 
 
