@@ -74,6 +74,7 @@ SETS: dict[str, Callable[[], list[Case]]] = {
     "layouts": lambda: _small_and_large(1, 130, _in_any_layout),
     "epilogues": lambda: _small_and_large(2, 110, _with_an_epilogue),
     "types": lambda: _small_and_large(3, 60, _in_another_type),
+    "suite": lambda: [case for case in suites.SUITES["sweep"] if case.flops < _LONGEST],  # never fitted to
     "held-out": lambda: _small_and_large(4, 60, _in_any_layout),
 }
 

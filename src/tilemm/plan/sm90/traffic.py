@@ -66,12 +66,20 @@ def band_height(problem: Problem, tile: tuple[int, int], resident: int) -> int:
 
 
 def holds_next_back(problem: Problem) -> bool:
-    """For a single wave. The next launch then finds the SMs free together, and memory too for its own look ahead."""
+    """For a single wave. The next launch then finds the SMs free together, and memory too for its own look ahead.
+
+    The launch that adds splits is not held back. That was measured to cost up to a third, where blocks share operands
+    without multicast.
+    """
+    return _reads_much(problem) and not problem.split_k.through_workspace
+
+
+def _reads_much(problem: Problem) -> bool:
     return max(operand_bytes(problem)) >= _WORTH_OVERLAPPING and not problem.groups
 
 
 def blocks_ahead(problem: Problem, k_blocks: int) -> int:
     """The k-blocks that a single wave brings to L2 before it may start. Elsewhere asking for them only delays it."""
-    if not holds_next_back(problem) or min(problem.m, problem.n) > _BOUND_BY_MEMORY_UP_TO:
+    if not _reads_much(problem) or min(problem.m, problem.n) > _BOUND_BY_MEMORY_UP_TO:
         return 0
     return min(max(k_blocks // _BLOCKS_FOR_ONE_AHEAD, _LEAST_AHEAD), _MOST_AHEAD)
