@@ -36,7 +36,8 @@ from tilemm.plan.tensors import Layout
 from tilemm.runtime.lowered import Lowered
 
 _CUBLAS_OVER_OURS = 0.99  # of the bare product's time, where that is long
-_CUBLAS_LAUNCH = 0.6  # ours overlaps the kernel before it. In suite `plain`, short products gain so much or more.
+# Ours overlaps the kernel before it. In suite `sweep`, skinny and tiny products gain that much, and others nothing.
+_CUBLAS_LAUNCH, _SKINNY_UP_TO, _TINY_MICROSECONDS = 0.6, 256, 5
 _FLOPS_AN_SM_MICROSECOND = 7.0e6  # of 16-bit operands
 _LEAST_GAIN = 0.01  # of Inductor's time. The cost model cannot tell a smaller one from a loss.
 _CONCATENATING_SLOWDOWN = 2.0  # of a kernel of Inductor's, whose loads are then masked, as in a rotary embedding
@@ -122,7 +123,9 @@ def cublas_time(a: Layout, b: Layout, target: Target, options: Options) -> float
         return None
     flops = 2 * math.prod(a.shape) * b.shape[-1]
     computing = flops * a.dtype.size / 2 / (_FLOPS_AN_SM_MICROSECOND * target.sms)
-    aligned = _CUBLAS_OVER_OURS * bare + _CUBLAS_LAUNCH
+    short, long = sorted((math.prod(a.shape[:-1]), b.shape[-1]))
+    starts_later = short <= _SKINNY_UP_TO < long or bare < _TINY_MICROSECONDS
+    aligned = _CUBLAS_OVER_OURS * bare + (_CUBLAS_LAUNCH if starts_later else 0)
     is_aligned = all(max(one.byte_strides[-2:]) % VECTOR_BYTES == 0 for one in lowered.layouts)
     return aligned if is_aligned else max(aligned, _UNALIGNED_SLOWDOWN * computing)
 
