@@ -12,6 +12,7 @@ import re
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from tilemm.bench.workloads import SUITES as WORKLOAD_SUITES
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "docs/results"
 KINDS_OF_SHAPE = {"small": "under 10 us", "skinny": "M up to 256", "middling": "the rest", "large": "over 100 us"}
+_BEHIND = 0.95
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -140,9 +142,10 @@ def errors() -> str:
 
 def soak() -> str:
     found = stored("soak")
+    card, wrong = found["machine"]["device"].split()[1], "some" if found["wrong"] else "no"
     host_growth, device_growth = (found["growth_bytes"][place] for place in ("host", "device"))
     return (
-        f"On an H100, a soak of {found['calls']:,} calls gave {'some' if found['wrong'] else 'no'} wrong results. "
+        f"On an {card}, a soak of {found['calls']:,} calls gave {wrong} wrong results. "
         f"Over the last four fifths of them, host\nmemory grew by {host_growth:,} bytes and device memory by "
         f"{device_growth:,}."
     )
@@ -160,7 +163,7 @@ def whole_models() -> list[Row]:
     return [row for row in rows_of("models") if not row.function.startswith("decoding")]
 
 
-def plain_by_kind() -> dict[str, list[Row]]:
+def by_kind(suite: str) -> dict[str, list[Row]]:
     """One mean would hide that the small ones make most of it."""
 
     def kind(row: Row) -> str:
@@ -169,24 +172,50 @@ def plain_by_kind() -> dict[str, list[Row]]:
             return "small"
         return "skinny" if m <= 256 else "large" if row.microseconds > 100 else "middling"
 
-    return {name: [row for row in rows_of("plain") if kind(row) == name] for name in KINDS_OF_SHAPE}
+    return {name: [row for row in rows_of(suite) if kind(row) == name] for name in KINDS_OF_SHAPE}
 
 
-def kinds_of_shape() -> str:
+def summary(name: str, rows: Sequence[Row]) -> list[str]:
+    ratios = [row.ratio for row in rows]
+    return [
+        name,
+        str(len(rows)),
+        f"{mean_ratio(rows):.3f}",
+        f"{min(ratios):.3f}",
+        str(sum(r < _BEHIND for r in ratios)),
+    ]
+
+
+def kinds_of_shape(suite: str) -> str:
+    rows = rows_of(suite)
+    kinds = {f"{kind}: {KINDS_OF_SHAPE[kind]}": own for kind, own in by_kind(suite).items()}
+    kinds |= {"of those, over 400 us": [row for row in rows if row.microseconds > 400], "all": rows}
+    return table(["Shapes", "Rows", "Geometric mean", "Lowest", f"Under {_BEHIND}"], starmap(summary, kinds.items()))
+
+
+def tenfold() -> str:
+    rows = (row for path in sorted(RESULTS.glob("tenfold/*.json")) for row in Results.read(path).rows)
     lines = (
-        [kind, KINDS_OF_SHAPE[kind], str(len(rows)), f"{mean_ratio(rows):.3f}"]
-        for kind, rows in plain_by_kind().items()
+        [
+            row.function,
+            row.shape,
+            time(row.microseconds),
+            f"{row.teraflops:.0f}",
+            f"{row.runs[OURS].peak_bytes >> 20:,}",
+        ]
+        for row in rows
     )
-    return table(["Shapes", "Which", "Rows", "Geometric mean"], lines, labels=2)
+    return table(["Function", "Shape", "tilemm", "TFLOP/s", "Peak memory, MiB"], lines, labels=2)
 
 
 def readme_headlines() -> str:
-    plain = {kind: mean_ratio(rows) for kind, rows in plain_by_kind().items()}
+    plain = {kind: mean_ratio(rows) for kind, rows in by_kind("sweep").items()}
     return (
         f"On an H100, as geometric means, unchanged models run at **{mean_ratio(whole_models()):.2f}x** "
         f"torch.compile's speed, and fused epilogues at **{mean_ratio(rows_of('fused')):.2f}x**\nthat of the fastest "
-        f"of cuBLASLt, torch and torch.compile. Plain 16-bit products run at **{plain['large']:.2f}x** cuBLAS's speed "
-        f"when large,\n**{plain['skinny']:.2f}x** when skinny and **{plain['small']:.2f}x** when small. float32 with "
+        f"of cuBLASLt, torch and torch.compile. Random 16-bit products run at **{plain['large']:.2f}x** cuBLAS's speed "
+        f"when large,\n**{plain['middling']:.2f}x** when middling, **{plain['skinny']:.2f}x** when skinny "
+        f"and **{plain['small']:.2f}x** when small.\nfloat32 with "
         f'`precision="split"` runs at **{headlines()["float32 split"][0]:.1f}x** SGEMM\'s, and is more accurate.'
     )
 
@@ -197,7 +226,7 @@ def headlines() -> dict[str, tuple[float, str]]:
     found = {
         f"{len(whole_models())} steps of whole models": (mean_ratio(whole_models()), "torch.compile"),
         "layers of experts": (mean_ratio([r for r in rows_of("experts") if "layer" in r.function]), "torch.compile"),
-        **{f"{kind} 16-bit products": (mean_ratio(rows), "cuBLAS") for kind, rows in plain_by_kind().items()},
+        **{f"{kind} 16-bit products": (mean_ratio(rows), "cuBLAS") for kind, rows in by_kind("sweep").items()},
         f"{len(rows_of('fused'))} fused epilogues": (mean_ratio(rows_of("fused")), "the fastest peer"),
         "odd pitches": (mean_ratio(rows_of("unaligned")), "torch.compile"),
     }
@@ -212,9 +241,9 @@ FIGURES: dict[str, Callable[[], str]] = {
     **{suite: partial(suite_table, suite, with_mean=True) for suite in ("unaligned", "fused")},
     **{suite: partial(suite_table, suite) for suite in ("plain", "programs", "types", "float32", "types_cpu")},
     **{suite: partial(workloads, suite) for suite in WORKLOAD_SUITES},
-    **{figure.__name__: figure for figure in (ladder, host, planner, errors, soak, perplexity)},
+    **{figure.__name__: figure for figure in (ladder, host, planner, errors, soak, perplexity, tenfold)},
     **{name: partial(contenders, name) for name in ("compilers", "keops")},
-    "kinds_of_shape": kinds_of_shape,
+    **{f"{suite}_by_kind": partial(kinds_of_shape, suite) for suite in ("sweep", "plain", "plain_h200")},
     "headlines": readme_headlines,
 }
 
@@ -230,4 +259,5 @@ if __name__ == "__main__":
     ladder_results = Results.read(RESULTS / "ladder.json")
     title = f"tilemm on an {ladder_results.machine['device']}"
     (ROOT / "docs/speed.png").write_bytes(plots.ratios(headlines(), title, "png"))
+    (ROOT / "docs/sweep.png").write_bytes(plots.picture(Results.read(RESULTS / "sweep.json"), "png"))
     (ROOT / "docs/ladder.png").write_bytes(plots.picture(ladder_results, "png"))

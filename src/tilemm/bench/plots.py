@@ -12,7 +12,7 @@ from tilemm.errors import OptionError
 
 FORMATS = ("png", "svg", "pdf")
 _AHEAD, _BEHIND = "#2a7ab0", "#d9822b"
-_MOST_BARS, _NAMED_LOSERS = 50, 5
+_MOST_BARS, _NAMED_LOSERS = 50, 3
 
 
 def require_matplotlib() -> None:
