@@ -124,7 +124,7 @@ def test_explain_has_both_passes_and_counts_identical_layers():
     forward, backward = tilemm.torch.explain(model, torch.ones(16384, 64, dtype=torch.bfloat16)).split("\n\n")[1:]
     assert "   2 x taken  16384x256x64 bfloat16 with gelu: " in forward
     assert "   2 x taken  16384x256x64 bfloat16 with gelu, gelu_backward, sum: " in backward
-    assert "   2 x taken  64x256x16384 bfloat16: " in backward
+    assert "   2 x left   64x256x16384 bfloat16: nothing after it gains" in backward
     assert tilemm.torch.explain(torch.relu, torch.ones(3)) == "torch.compile found no product."
 
 
