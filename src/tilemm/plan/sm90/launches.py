@@ -72,7 +72,7 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
     kernel, config = kernel_for(shares=False)
     resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
     order, tiles = order_of_tiles(problem, tile, traffic.band_height(evenly_grouped(problem), tile, resident))
-    if traffic.runs_across(problem, tiles <= resident):
+    if tiles <= resident and traffic.one_wave_runs_across(problem):
         order, _ = order_of_tiles(problem, tile, band=1)
     clusters = tiles if split_k.in_cluster else min(tiles, resident)
     wave = shared_wave(problem, schedule, config, target) if schedule.shares_last_wave else None

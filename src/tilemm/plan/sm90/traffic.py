@@ -45,9 +45,9 @@ def operand_bytes(problem: Problem) -> tuple[int, int]:
     )
 
 
-def runs_across(problem: Problem, one_wave: bool) -> bool:
+def one_wave_runs_across(problem: Problem) -> bool:
     """Whether neighbouring blocks share A, and not B. Their requests are merged on the way to L2."""
-    if not one_wave or problem.groups or problem.mirrors or problem.is_coded:
+    if problem.groups or problem.mirrors or problem.is_coded:
         return False
     a_bytes, b_bytes = operand_bytes(problem)
     return a_bytes > b_bytes

@@ -20,7 +20,7 @@ from tilemm.plan.sm90.last_wave import shared_wave
 from tilemm.plan.sm90.schedules import Traits
 from tilemm.plan.sm90.stages import stages_of
 from tilemm.plan.sm90.tensor_maps import b_array_rows, boxes
-from tilemm.plan.sm90.traffic import operand_bytes, runs_across, tile_blocks
+from tilemm.plan.sm90.traffic import one_wave_runs_across, operand_bytes, tile_blocks
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 from tilemm.plan.tiles import tiles_each_way
@@ -98,7 +98,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
     straddling_results = max((_straddling_share(result, _SECTOR_BYTES) for result in results), default=0)
     elements = batches * m * n / (2 if problem.mirrors else 1)
     result_bytes = sum(result.dtype.size for result in results)
-    one_wave_runs_across = runs_across(problem, one_wave=True)
+    runs_across = one_wave_runs_across(problem)
     beyond_l2 = max(0, 1 - target.l2_bytes / 2 / min(a_bytes, b_bytes))  # each half of L2 has its own copies
 
     for schedule, seen, _, config in candidates:
@@ -120,7 +120,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
         b_rows = config.loop_n // b_array_rows(config) * problem.b_rows
         b_in, b_from_l2, b_outside = _loads(b_rows, loop_n, b_box, b_sharers)
         lines = a_from_l2 + b_from_l2
-        is_across = down == 1 or (across > 1 and waves == 1 and one_wave_runs_across)
+        is_across = down == 1 or (across > 1 and waves == 1 and runs_across)
         neighbours_lines = a_from_l2 * (across > 1) if is_across else b_from_l2
         start = LINE_BYTES if config.b_k_major else schedule.width * method.size  # a trimmed tile's, along B's lines
         b_lines, b_sectors = (_straddling_share(problem.b, unit, start) for unit in (LINE_BYTES, _SECTOR_BYTES))

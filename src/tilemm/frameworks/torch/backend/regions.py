@@ -70,7 +70,8 @@ def _with_sharers(products: tuple[Node, ...], outline: Outline, free: Container[
     for other in reversed(outline.products[: outline.products.index(products[0])]):
         if not (other in free and _rows_of(other, outline) == rows and _can_wait(other, found, outline)):
             break
-        found += [other] * (len(found) < MOST_PRODUCTS)
+        if len(found) < MOST_PRODUCTS:
+            found.append(other)
     return tuple(reversed(found))
 
 
