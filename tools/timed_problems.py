@@ -33,6 +33,7 @@ EPILOGUES = (
 _FUNCTIONS = {function.name: function for function in (cases.PLAIN, *EPILOGUES)}
 _TYPES = (INT8, "ieee"), (E4M3, "ieee"), (FLOAT32, "tf32"), (FLOAT32, "split"), (INT32, "ieee")
 _LONGEST = 1.5e12  # floating-point operations. Longer problems teach no more.
+_SKINNY_UP_TO = 128  # rows. Above it the schedules differ the most.
 
 
 def _random_cases(seed: int, count: int, vary: Callable[[random.Random, Case], Case], large: bool) -> list[Case]:
@@ -69,8 +70,13 @@ def _small_and_large(seed: int, count: int, vary: Callable[[random.Random, Case]
     return [case for large in (False, True) for case in _random_cases(seed, count // 2, vary, large)]
 
 
+def _swept(*seeds: int) -> list[Case]:
+    return [case for seed in seeds for case in suites.sweep(seed) if case.flops < _LONGEST]
+
+
 SETS: dict[str, Callable[[], list[Case]]] = {
-    "sweeps": lambda: [case for seed in (0, 1) for case in suites.sweep(seed) if case.flops < _LONGEST],
+    "sweeps": lambda: _swept(0, 2026),
+    "middling": lambda: [case for case in _swept(1, 2, 3) if case.m > _SKINNY_UP_TO],
     "layouts": lambda: _small_and_large(1, 130, _in_any_layout),
     "epilogues": lambda: _small_and_large(2, 110, _with_an_epilogue),
     "types": lambda: _small_and_large(3, 60, _in_another_type),

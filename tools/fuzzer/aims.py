@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -15,7 +15,7 @@ import tilemm as tm
 from tilemm.options import Options
 from tilemm.plan import ladder, planner
 from tilemm.plan.problem import Problem, SplitK
-from tilemm.plan.sm90 import clusters, last_wave, ranking
+from tilemm.plan.sm90 import clusters, last_wave, ranking, traffic
 from tilemm.plan.sm90.candidates import Candidate, candidates
 from tilemm.plan.target import Target
 from tilemm.runtime.binding import Binder
@@ -45,6 +45,7 @@ TYPES = (
     *(Types(*pair, sums_in_int64=True) for pair in (("int32", "int32"), ("int8", "uint8"))),
 )
 FORMS = "one", "shared operand", "separate", "interleaved"
+_LONG_AT_ANY_SIZE = {"STAYS_IN_L2": 0, "_WORK_IN_STEP": 1, "_MOST_STRETCHES": 3}
 
 
 class Aim(NamedTuple):
@@ -113,12 +114,13 @@ class Steering:
             self.reached.add(found)
 
         # What pays only at sizes beyond a case's is offered at any size.
-        thresholds = dict.fromkeys(("_LEAST_SHARED_AREA", "_LEAST_SHARED_BLOCKS", "_LEAST_SAVED"), 0)
+        thresholds = dict.fromkeys(("LARGE_AREA", "_LEAST_SHARED_BLOCKS", "_LEAST_SAVED"), 0)
         with (
             mock.patch.object(ranking, "ranked", self._ranked),
             mock.patch.object(ladder, "add_tiled", add_lower_rung),
             mock.patch.multiple(last_wave, **thresholds),
             mock.patch.object(clusters, "_LEAST_FILLED", 0),
+            mock.patch.multiple(traffic, **_LONG_AT_ANY_SIZE) if self._rng.random() < 0.5 else nullcontext(),
         ):
             yield
 

@@ -22,7 +22,7 @@ from tilemm.plan.operands import majors, pointer_operands
 from tilemm.plan.parameters import matrix
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.reductions import add_finishes, reserve_partials
-from tilemm.plan.register_tiles import SPLIT_UNIT, best_splits, best_tile, is_light
+from tilemm.plan.register_tiles import SPLIT_UNIT, best_splits, best_tile, bytes_that_spread, is_light
 from tilemm.plan.split_k import most_splits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import RUN, Tensor
@@ -186,8 +186,11 @@ def add_tiled(
     own = epilogue_params(epilogue, problem, partials, square=max(tile))
     parameters = params.PointerParams(operands, params.Sizes(problem.m, problem.n), order, own)
     notes = [str(problem), f"tile {'x'.join(map(str, config.tile))}", counted(stages, "stage")]
+    shared_bytes = config.shared_bytes
     if problem.split_k.splits > 1:
         notes.append(str(problem.split_k))
+        if isinstance(config, RegisterConfig):
+            shared_bytes = max(shared_bytes, bytes_that_spread(blocks, builder.target))
     description = f"{', '.join(notes)}\n   why: {why}"
-    builder.add(config, epilogue, blocks, parameters, description, config.shared_bytes)
+    builder.add(config, epilogue, blocks, parameters, description, shared_bytes)
     add_finishes(builder, problem, config.part, partials)

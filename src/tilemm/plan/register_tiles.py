@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilemm.kernels.epilogue.description import Role
-from tilemm.kernels.kernel import WARP_SIZE, ceil_div
+from tilemm.kernels.kernel import WARP_SIZE, ceil_div, round_up
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.operands import pointer_operands
 from tilemm.plan.problem import Problem
@@ -18,10 +18,12 @@ SPLIT_UNIT = 16  # of k
 _LEAN_INPUTS = 4  # registers for the epilogue's inputs. With more, a thread cannot keep to 128.
 _FULL_WARPS = 8  # that keep an SM busy
 # In the time of one multiplication on each of an SM's lanes.
-_A_TILE, _SECOND_LAUNCH, _A_PARTIAL_SUM = 16, 2500, 0.0025  # the first is for each of its elements
-_LANES = 128
-_IDLENESS_EXPONENT = 0.6  # with fewer warps than _FULL_WARPS, an SM's speed falls as this power of their number
-_WARPS_AN_SM = 4, 8, 16  # to which splitting K may fill it
+_SECOND_LAUNCH, _A_SPLIT, _A_PARTIAL_SUM = 700, 50, 0.0042
+_LANES, _SCHEDULERS = 128, 4  # of an SM
+_IDLENESS_EXPONENT = 0.48  # with fewer warps than _FULL_WARPS, an SM's speed falls as this power of their number
+_LONE_BLOCK = 1.16  # no other block's work hides its barriers
+_WARPS_AN_SM = 4, 8, 12, 16  # to which splitting K may fill it
+_MOST_SPREAD = 4  # blocks on an SM. More need the L1 cache, whose place the padding would take.
 
 
 class RegisterTile(NamedTuple):
@@ -35,8 +37,8 @@ class RegisterTile(NamedTuple):
         return self.rows * self.columns // (8 * self.thread_columns * WARP_SIZE)
 
 
-_LARGEST, _WIDE_THREADS = RegisterTile(256, 128, 16, 0.795), RegisterTile(128, 128, 16, 0.78)
-_TILES = RegisterTile(128, 128, 8, 0.765), RegisterTile(64, 64, 8, 0.68), RegisterTile(32, 64, 8, 0.55)
+_LARGEST, _WIDE_THREADS = RegisterTile(256, 128, 16, 0.775), RegisterTile(128, 128, 16, 0.76)
+_TILES = RegisterTile(128, 128, 8, 0.745), RegisterTile(64, 64, 8, 0.64), RegisterTile(32, 64, 8, 0.56)
 
 
 def is_light(problem: Problem) -> bool:
@@ -64,6 +66,17 @@ def best_splits(problem: Problem, target: Target) -> int:
     return fastest_splits
 
 
+def bytes_that_spread(blocks: int, target: Target) -> int:
+    """The shared memory to ask for, so that no SM takes more than its share of a split's blocks.
+
+    On Hopper a launch starts while the one before is ending, and the SMs that are free first would take all that fit.
+    """
+    share = ceil_div(blocks, target.sms)
+    if target.generation < 90 or share > _MOST_SPREAD:
+        return 0
+    return target.shared_bytes // (share + 1)  # with the KiB that is reserved for each block, one more cannot fit
+
+
 def _tiles(problem: Problem, is_split: bool) -> tuple[RegisterTile, ...]:
     """The first launch of a split has no epilogue."""
     operands = pointer_operands(problem)
@@ -80,12 +93,15 @@ def _blocks(problem: Problem, tile: RegisterTile) -> int:
 
 def _multiplying_time(problem: Problem, target: Target, tile: RegisterTile, depth: int, splits: int) -> float:
     blocks_an_sm = ceil_div(_blocks(problem, tile) * splits, target.sms)
-    if tile.rows == 128 and max(splits, problem.split_k.splits) > 1:
-        blocks_an_sm = max(blocks_an_sm, 2)  # the SMs that the adding launch leaves first take two blocks each
-    busy = min(1, (blocks_an_sm * tile.warps / _FULL_WARPS) ** _IDLENESS_EXPONENT)
-    return float(blocks_an_sm * tile.rows * tile.columns * (depth + _A_TILE) / (_LANES * tile.efficiency * busy))
+    warps = round_up(blocks_an_sm * tile.warps, _SCHEDULERS)  # the busiest scheduler sets the pace
+    busy = min(1, (warps / _FULL_WARPS) ** _IDLENESS_EXPONENT)
+    if blocks_an_sm == 1 and tile.warps >= _SCHEDULERS and tile is not _LARGEST:
+        busy /= _LONE_BLOCK
+    return float(warps / tile.warps * tile.rows * tile.columns * depth / (_LANES * tile.efficiency * busy))
 
 
 def _time(problem: Problem, target: Target, tile: RegisterTile, splits: int) -> float:
-    adding = _SECOND_LAUNCH + _A_PARTIAL_SUM * splits * problem.batches * problem.m * problem.n
-    return _multiplying_time(problem, target, tile, ceil_div(problem.k, splits), splits) + (adding if splits > 1 else 0)
+    depth = round_up(ceil_div(problem.k, splits), SPLIT_UNIT)
+    splits = ceil_div(problem.k, depth)
+    adding = _SECOND_LAUNCH + splits * (_A_SPLIT + _A_PARTIAL_SUM * problem.batches * problem.m * problem.n)
+    return _multiplying_time(problem, target, tile, depth, splits) + (adding if splits > 1 else 0)

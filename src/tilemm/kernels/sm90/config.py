@@ -15,6 +15,7 @@ from tilemm.kernels.sm90.registers import FITS_GROWN_SHARE, LARGEST_SHARE, consu
 from tilemm.kernels.sm90.tiling import (
     GROUP_ROWS,
     GROUP_WARPS,
+    LARGE_AREA,
     NO_HEADS,
     ONE_TERM,
     PANEL_COLUMNS,
@@ -182,6 +183,12 @@ class WgmmaConfig(KernelConfig):
         has_one_tile = not (self.tiling.ping_pong or self.shares_last_wave)
         return is_plain and has_one_tile and self.loop_registers <= FITS_GROWN_SHARE
 
+    @cached_property
+    def clears_edges(self) -> bool:
+        """Whether its loaders have the code to fill what lies outside with zeros. Small tiles have no time for it."""
+        is_plain = self.ragged is Ragged.NONE and not any(self.method.codings) and self.method.planes == 1
+        return is_plain and self.tiling.m * self.tiling.n >= LARGE_AREA
+
     def stages_within(self, shared_bytes: int) -> int:
         return min(MAX_STAGES, (shared_bytes - self.fixed_bytes) // self.stage_bytes)
 
@@ -198,6 +205,7 @@ class WgmmaConfig(KernelConfig):
             "shares_last_wave": self.shares_last_wave,
             "is_trimmed": self.is_trimmed,
             "suits_one_wave": self.suits_one_wave,
+            "clears_edges": self.clears_edges,
             "consumer_registers": self.registers if moves_registers else 0,
             "producer_registers": producer_share(tiling.consumers, self.registers) if moves_registers else 0,
             **self.method.constants(),

@@ -8,13 +8,15 @@
 // Unlike in the usual stream-K, all tiles are cut at the same k-blocks. So those that run together still share their
 // operands in L2.
 #pragma once
-#include "common/triangle.cuh"
-#include "sm90/parts.cuh"
+#include "sm90/dense_scheduler.cuh"
 
 namespace tilemm {
 
 template <class Cfg, class Order = TileOrder>
-class LastWaveScheduler {
+class LastWaveScheduler : public DenseScheduler<Cfg, Order> {
+  using Dense = DenseScheduler<Cfg, Order>;
+  using Dense::index_;  // of a tile, or for a helper of a piece: first the first piece of each tile, and so on
+  using Dense::multicast_;
   using Accumulator = typename Cfg::Accumulator;
   static constexpr int kLength = sizeof(Vector128) / sizeof(Accumulator), kStripRuns = Cfg::block_n / 2 / kLength;
   static constexpr int kRuns = Cfg::strips * kStripRuns, kTileWarps = Cfg::block_m / Cfg::strips / kWarpRows;
@@ -22,15 +24,10 @@ class LastWaveScheduler {
 
  public:
   struct Params { TM_FIELDS(LastWaveParams); };
-  static constexpr bool is_ragged = false;
 
   TM_DEVICE LastWaveScheduler(const Params& params, const Sizes& sizes, const SplitK& split_k,
                               const Multicast& multicast)
-      : p_(params), sizes_(sizes), k_blocks_(split_k.k_blocks), multicast_(multicast), index_(ptx::cluster_index()) {}
-
-  TM_DEVICE bool done() const { return p_.helps ? index_ >= all_pieces() : !p_.order.has(index_); }
-  TM_DEVICE const Sizes& sizes() const { return sizes_; }
-  TM_DEVICE void advance() { index_ += ptx::cluster_count(); }
+      : Dense(params.dense, sizes, split_k, multicast), p_(params) {}
 
   TM_DEVICE Work current() const {
     u32 tile = index_, first_block = index_ < p_.first_tile ? 0 : p_.pieces * p_.piece_blocks;
@@ -38,8 +35,9 @@ class LastWaveScheduler {
       first_block = p_.tiles.take_quotient(tile) * p_.piece_blocks;
       tile += p_.first_tile;
     }
-    const u32 k_blocks = p_.helps ? p_.piece_blocks : k_blocks_ - first_block;
-    return {multicast_.own_tile<Cfg>(p_.order.locate(tile)), first_block, k_blocks, k_blocks_};
+    const u32 all_blocks = this->split_k_.k_blocks, k_blocks = p_.helps ? p_.piece_blocks : all_blocks - first_block;
+    const Tile place = multicast_.template own_tile<Cfg>(p_.dense.order.locate(tile));
+    return {place, first_block, k_blocks, all_blocks, this->backwards_};
   }
 
   // After the main loop. Returns whether this warp now holds the tile's whole sums.
@@ -87,10 +85,6 @@ class LastWaveScheduler {
   }
 
   const Params& p_;
-  const Sizes& sizes_;
-  const u32& k_blocks_;
-  const Multicast& multicast_;
-  u32 index_;  // of a tile, or for a helper of a piece: first the first piece of each tile, and so on
 };
 
 }  // namespace tilemm

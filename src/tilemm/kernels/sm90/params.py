@@ -21,6 +21,7 @@ class TmaLoaderParams(Struct):
     receivers: U32 = 1  # a bit for each of those blocks, if rank 0 is among them
     evict_first: U32 = 0  # 1 if it is soon done with, and so should not displace other data in L2
     blocks_ahead: U32 = 0  # that are brought to L2 while the launch before is ending
+    cleared_rows: U32 = 0  # of a stage, that become zeros where they lie outside the matrix
 
 
 @dataclass
@@ -46,6 +47,14 @@ class JoinedLoaderParams(Struct):
 
 
 @dataclass
+class DenseParams(Struct):
+    order: Annotated[Struct, "Order"]
+    first: U32  # of this launch's tiles in that order
+    end: U32
+    alternates: U32 = 0  # 1 if every second wave takes its k-blocks backwards
+
+
+@dataclass
 class ConditionalParams(Struct):
     inner: Annotated[Struct, "typename Inner::Params"]
     wanted: Annotated[Address, "const bool*"]
@@ -53,7 +62,7 @@ class ConditionalParams(Struct):
 
 @dataclass
 class LastWaveParams(Struct):
-    order: Annotated[Struct, "Order"]
+    dense: Annotated[Struct, "typename Dense::Params"]
     first_tile: U32  # of the last wave
     tiles: Divisor  # in it
     pieces: U32  # of each, that the helpers take

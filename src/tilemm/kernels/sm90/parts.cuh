@@ -54,6 +54,7 @@ struct Work {
   Tile tile;
   u32 split, k_blocks;  // a split's number is also its first k-block
   u32 plane_blocks;  // the k-blocks of all splits: where a row has several planes, the length of one
+  u32 backwards;  // 1 to go from the last k-block to the first, and so start on what the wave before left in L2
   i32 first_k, group_start;  // where groups divide K: see ragged_depth.cuh
 };
 

@@ -30,6 +30,7 @@ class Pipeline {
   }
 
   TM_DEVICE u8* memory() const { return memory_; }
+  TM_DEVICE u32 stages() const { return stages_.value; }
   TM_DEVICE u32 rank() const { return rank_; }
   TM_DEVICE u32 index() const { return index_; }
   TM_DEVICE u8* stage() const { return memory_ + index_ * stage_bytes_; }

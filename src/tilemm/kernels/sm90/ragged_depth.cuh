@@ -3,30 +3,36 @@
 // A group's k-blocks end where it does, so only the first is short. Its missing lines must be zeros in both operands,
 // since zero times a neighbour's NaN is NaN.
 #pragma once
-#include "sm90/dense_scheduler.cuh"
+#include "sm90/parts.cuh"
 
 namespace tilemm {
 
 template <class Cfg>
-class RaggedDepthScheduler : public DenseScheduler<Cfg> {
+class RaggedDepthScheduler {
  public:
   using Params = GroupedOrder;
   static constexpr bool is_ragged = true;
 
-  TM_DEVICE RaggedDepthScheduler(const Params& order, const Sizes& sizes, const SplitK& split_k,
-                                 const Multicast& multicast)
-      : DenseScheduler<Cfg>(order.tiles, sizes, split_k, multicast), groups_(order.groups) {}
+  TM_DEVICE RaggedDepthScheduler(const Params& order, const Sizes& sizes, const SplitK&, const Multicast& multicast)
+      : order_(order), sizes_(sizes), multicast_(multicast), index_(ptx::cluster_index()) {}
+
+  TM_DEVICE bool done() const { return !order_.tiles.has(index_); }
+  TM_DEVICE const Sizes& sizes() const { return sizes_; }
+  TM_DEVICE void advance() { index_ += ptx::cluster_count(); }
 
   TM_DEVICE Work current() {
-    if (this->done()) return {};
-    const Tile tile = DenseScheduler<Cfg>::current().tile;
-    group_.move_to(groups_, tile.batch.inner);
+    if (done()) return {};
+    const Tile tile = multicast_.own_tile<Cfg>(order_.tiles.locate(index_));
+    group_.move_to(order_.groups, tile.batch.inner);
     const u32 k_blocks = (group_.end - group_.start + Cfg::block_k - 1) / Cfg::block_k;
-    return {tile, 0, k_blocks, 0, i32(group_.end - k_blocks * Cfg::block_k), i32(group_.start)};
+    return {tile, 0, k_blocks, 0, 0, i32(group_.end - k_blocks * Cfg::block_k), i32(group_.start)};
   }
 
  private:
-  const Groups& groups_;
+  const Params& order_;
+  const Sizes& sizes_;
+  const Multicast& multicast_;
+  u32 index_;
   Group group_;
 };
 

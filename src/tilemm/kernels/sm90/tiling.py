@@ -15,6 +15,7 @@ GROUP_ROWS = 64  # of one wgmma
 N_STEP = 8  # wgmma's N is a multiple of this
 GROUP_WARPS = 4
 PANEL_ROWS, PANEL_COLUMNS = 16, 64
+LARGE_AREA = 128 * 128  # of a tile that the tensor cores pace, and not its loads
 
 
 class Store(Enum):

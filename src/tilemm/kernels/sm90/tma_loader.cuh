@@ -88,10 +88,16 @@ class TmaLoader {
   template <bool Multicasts>
   TM_DEVICE void load_tile(Pipeline<Cfg>& pipeline, int product, const Work& work) const {
     const u64 policy = params_.evict_first ? ptx::kEvictFirst : ptx::kEvictNormally;
-    const Boxes boxes = boxes_of(product, work);
+    Boxes boxes = boxes_of(product, work);
+    const u32 rows_inside = boxes.rows;
+    u32 stages_to_clear = pipeline.stages();
     const u32 sharers = params_.sharers, receivers = params_.receivers << (pipeline.rank() & ~sharers);
     u32 turns_to_wait = pipeline.rank() & sharers;
     const auto load_block = [&](u32 k) {
+      if constexpr (Cfg::clears_edges) {  // zeros draw less power than stale values, so each stage gets them once
+        boxes.rows = stages_to_clear ? larger(rows_inside, params_.cleared_rows) : rows_inside;
+        stages_to_clear -= stages_to_clear > 0;
+      }
       Mbarrier* full = pipeline.acquire(Shared::arrays * boxes.rows * kRowBytes);
       for_each_box(boxes, work, k, [&](u32 array, u32 offset, ptx::Coordinates at) {
         const TensorMap* const map = &maps_[product + array];
@@ -103,11 +109,13 @@ class TmaLoader {
         }
       });
     };
+    const u32 step = work.backwards ? -k_step_ : k_step_;
     for_each_term<Cfg>(work.k_blocks, [&](Term term) {
       const u32 plane = Shared::is_a ? term.a_plane : term.b_plane;
-      u32 k = (plane * work.plane_blocks + work.split) * Cfg::block_k + term.first * k_step_;
+      const u32 first = work.backwards ? term.first + term.count - 1 : term.first;
+      u32 k = (plane * work.plane_blocks + work.split) * Cfg::block_k + first * k_step_;
 #pragma unroll 1
-      for (u32 left = term.count; left > 0; --left, k += k_step_, pipeline.advance()) load_block(k);
+      for (u32 left = term.count; left > 0; --left, k += step, pipeline.advance()) load_block(k);
     });
   }
 

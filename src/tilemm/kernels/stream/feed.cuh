@@ -10,7 +10,7 @@ template <class Cfg, int Rows, int Depth, bool KMajor>
 struct Feed {
   struct Own : Cfg {
     static constexpr int block_k = Depth, stage_bytes = Rows * Depth * sizeof(typename Cfg::A);
-    static constexpr bool threads_read_stages = false;
+    static constexpr bool threads_read_stages = false, clears_edges = false;
   };
   using Shared = SharedOperand<Own, Rows, KMajor, 0, 8 * sizeof(typename Cfg::A)>;
   using Loader = TmaLoader<Own, Shared>;

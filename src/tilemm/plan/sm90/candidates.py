@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from tilemm.errors import OptionError
 from tilemm.kernels.sm90.config import WgmmaConfig
-from tilemm.kernels.sm90.tiling import GROUP_ROWS, N_STEP, PANEL_COLUMNS, Tiling
+from tilemm.kernels.sm90.tiling import GROUP_ROWS, LARGE_AREA, N_STEP, PANEL_COLUMNS, Tiling
 from tilemm.options import Config
 from tilemm.plan.groups import evenly_grouped
 from tilemm.plan.launch import refusal
 from tilemm.plan.problem import NO_SPLIT, Problem
-from tilemm.plan.sm90.clusters import clusters, suits_multicast
+from tilemm.plan.sm90.clusters import clusters, large_multicasts, suits_multicast
 from tilemm.plan.sm90.heads import side_by_side, suits
 from tilemm.plan.sm90.last_wave import sharing_pays
 from tilemm.plan.sm90.schedules import Binary, Multicast, Schedule, Traits
@@ -24,7 +24,6 @@ from tilemm.plan.split_k import most_splits, partials_problem
 from tilemm.plan.target import Target
 from tilemm.plan.triangles import mirrored
 
-_LARGE_AREA = 128 * 128  # of a tile
 _LARGE_SIDE = 256  # of a problem
 
 
@@ -146,11 +145,11 @@ def _variants(problem: Problem, tilings: Tilings, may_swap: bool, may_split: boo
 def _is_large(problem: Problem, target: Target) -> bool:
     """Whether large tiles fill the device twice over. Small ones are then not worth the time to cost them."""
     elements = problem.batches * problem.m * problem.n
-    return min(problem.m, problem.n) >= _LARGE_SIDE and elements >= 2 * target.sms * _LARGE_AREA
+    return min(problem.m, problem.n) >= _LARGE_SIDE and elements >= 2 * target.sms * LARGE_AREA
 
 
 def _is_wanted(tiling: Tiling, wanted: set[Tiling] | None, must_be_large: bool) -> bool:
-    return (not wanted or tiling in wanted) and (not must_be_large or tiling.m * tiling.n >= _LARGE_AREA)
+    return (not wanted or tiling in wanted) and (not must_be_large or tiling.m * tiling.n >= LARGE_AREA)
 
 
 def _sharing_the_last_wave(listed: list[Candidate], target: Target) -> Iterator[Candidate]:
@@ -166,9 +165,7 @@ def _trimmed(transposed: Problem, tilings: Tilings, target: Target, pinned: Conf
         is_too_large = tiling.widths[-1] >= transposed.n + N_STEP or tiling.m >= 2 * max(transposed.m, GROUP_ROWS)
         if fit.broken_limit or fit.missing_registers or is_too_large:
             continue
-        for multicast in Multicast:
-            if multicast.size > 2 and not fit.config.suits_one_wave:
-                continue
+        for multicast in (Multicast.NONE, Multicast.A, Multicast.B, *large_multicasts(fit.config)):
             width = best_width(transposed, tiling, multicast, target)
             if suits_multicast(multicast, transposed, (tiling.m, width), target):
                 schedule = Schedule(tiling, True, multicast, stages=pinned.stages, width=width)

@@ -13,6 +13,7 @@ from tilemm.plan.sm90.traffic import operand_bytes
 from tilemm.plan.target import Target
 
 _LEAST_K_BLOCKS_IN_CLUSTER, _LEAST_K_BLOCKS_IN_WORKSPACE = 2, 4  # of one split, to pay for adding it
+_LARGE_MULTICASTS = tuple(multicast for multicast in Multicast if multicast.size > 2)
 _LEAST_FILLED = 0.5  # of the device. With fewer blocks L2 is no limit, and large clusters gain nothing.
 _LEAST_BUSY = 0.75  # the share of a cluster's blocks, each way, that must have a tile
 
@@ -44,12 +45,16 @@ def clusters(
     if (config.method.planes > 1 or is_a_long_triangle) and room < 2 and len(multicasts) > 1:
         multicasts.remove(Multicast.NONE)  # L2 is the limit for these
 
+    tile = tiling.m, config.tile_n
+    large = large_multicasts(config)
     if workspace_splits:
-        splits = min(int(room), k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
-        return [(multicast, SplitK(splits)) for multicast in multicasts] if splits > 1 and not tiling.ping_pong else []
-    if config.suits_one_wave:
-        tile_sizes = tiling.m, config.tile_n
-        multicasts += [one for one in Multicast if one.size > 2 and suits_multicast(one, problem, tile_sizes, target)]
+        most = 0 if tiling.ping_pong else min(k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
+        multicasts += [multicast for multicast in large if _keeps_busy(multicast, problem, tile)]
+        fitting = {
+            one: resident_clusters(one.size, target) // _clusters_needed(one, problem, tile) for one in multicasts
+        }
+        return [(one, SplitK(min(splits, most))) for one, splits in fitting.items() if min(splits, most) > 1]
+    multicasts += [multicast for multicast in large if suits_multicast(multicast, problem, tile, target)]
     found = [(multicast, NO_SPLIT) for multicast in multicasts]
     for split_k in cluster_splits:
         splits = split_k.splits
@@ -58,10 +63,23 @@ def clusters(
     return found
 
 
+def large_multicasts(config: WgmmaConfig) -> tuple[Multicast, ...]:
+    return _LARGE_MULTICASTS if config.suits_one_wave else ()
+
+
 def suits_multicast(multicast: Multicast, problem: Problem, tile: tuple[int, int], target: Target) -> bool:
     """Large clusters leave some SMs unused, and so serve only where all of them run at once."""
-    down, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
-    if down < _LEAST_BUSY * multicast.b_sharers or across < _LEAST_BUSY * multicast.a_sharers:
+    if not _keeps_busy(multicast, problem, tile):
         return False
-    clusters = problem.batches * ceil_div(down, multicast.b_sharers) * ceil_div(across, multicast.a_sharers)
-    return multicast.size <= 2 or _LEAST_FILLED < clusters / resident_clusters(multicast.size, target) <= 1
+    filled = _clusters_needed(multicast, problem, tile) / resident_clusters(multicast.size, target)
+    return multicast.size <= 2 or _LEAST_FILLED < filled <= 1
+
+
+def _keeps_busy(multicast: Multicast, problem: Problem, tile: tuple[int, int]) -> bool:
+    down, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
+    return down >= _LEAST_BUSY * multicast.b_sharers and across >= _LEAST_BUSY * multicast.a_sharers
+
+
+def _clusters_needed(multicast: Multicast, problem: Problem, tile: tuple[int, int]) -> int:
+    rows, columns = tile[0] * multicast.b_sharers, tile[1] * multicast.a_sharers
+    return problem.batches * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from tilemm.fusion.chain import Ragged
 from tilemm.kernels.common.methods import Summing
+from tilemm.kernels.sm90.tiling import LARGE_AREA
 from tilemm.plan.sm90 import decoding_cost
 from tilemm.plan.sm90.candidates import Candidate
 from tilemm.plan.sm90.schedules import Multicast
@@ -32,7 +33,7 @@ _WORTH_COMPILING = 1.005  # a trimmed tile's kernel takes twice as long, so the 
 _UNSHARED_LOADS, _LONG_MICROSECONDS, _DEEP_BLOCKS = 1.025, 50, 4
 # In a wave of a few k-blocks, multicast gains little at best, and at worst the cluster's late start costs a tenth.
 _BRIEF_MULTICAST, _BRIEF_BLOCKS = 1.03, 16
-_SMALL_BYTE_TILE, _SMALL_AREA = 1.06, 128 * 128  # wide integers lose more on small tiles than their lines explain
+_SMALL_BYTE_TILE = 1.06  # wide integers lose more on small tiles than their lines explain
 # For groups, so that the schedules win that were measured in suite `experts`.
 _RAGGED_MULTICAST = 1.06  # it saves less where tiles end unevenly, unless they share rows and power is the limit
 _EXPOSED_SEARCH = 1.04  # only ping-pong hides the search for the next group
@@ -209,7 +210,7 @@ def predict(candidates: Sequence[Candidate], target: Target) -> NDArray[Any]:
 def _handicap(candidate: Candidate) -> float:
     """For what the rates do not know. They were fitted to dense products."""
     config, multicast = candidate.config, candidate.schedule.multicast
-    if config.method.summing is Summing.BYTES and config.tiling.m * config.tiling.n <= _SMALL_AREA:
+    if config.method.summing is Summing.BYTES and config.tiling.m * config.tiling.n <= LARGE_AREA:
         return _SMALL_BYTE_TILE
     if config.ragged is Ragged.NONE:
         return _WORTH_COMPILING if candidate.schedule.width else 1.0

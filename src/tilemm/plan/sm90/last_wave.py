@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilemm.kernels.common.methods import Form
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.sm90.config import WgmmaConfig
+from tilemm.kernels.sm90.tiling import LARGE_AREA
 from tilemm.plan.problem import NO_SPLIT, Problem
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.split_k import MAX_PARTIALS_BYTES
@@ -15,7 +16,7 @@ from tilemm.plan.target import Target
 from tilemm.plan.tiles import tiles_each_way
 
 _MOST_PIECES = 7
-_LEAST_SHARED_AREA, _LEAST_SHARED_BLOCKS = 128 * 128, 32  # of a tile, for sharing to pay
+_LEAST_SHARED_BLOCKS = 32  # of a tile, for sharing to pay
 _LEAST_SAVED = 0.05  # of the time, for the same. Blocks that start late fall out of step, and share less in L2.
 # Estimates, in k-blocks of the same tile. Its partial sums and its k-blocks both grow with its area.
 _STORING_A_PIECE, _ADDING_A_PIECE, _SECOND_LAUNCH = 2, 3, 3
@@ -36,11 +37,7 @@ class SharedWave(NamedTuple):
 
 def sharing_pays(problem: Problem, schedule: Schedule, config: WgmmaConfig, target: Target) -> bool:
     tiling = schedule.tiling
-    if (
-        tiling.ping_pong
-        or tiling.m * tiling.n < _LEAST_SHARED_AREA
-        or problem.k < _LEAST_SHARED_BLOCKS * config.block_k
-    ):
+    if tiling.ping_pong or tiling.m * tiling.n < LARGE_AREA or problem.k < _LEAST_SHARED_BLOCKS * config.block_k:
         return False
     if config.method.form in (Form.HALVES, Form.BYTES):  # the operands' copies are all the workspace they may take
         return False

@@ -21,8 +21,6 @@ from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 
-_STEPS_OF_M = 32  # at least, from one power of two to the next
-
 
 class Ranking(Sequence[Schedule]):
     """The fastest first. The first is from the menu, if one applies.
@@ -78,10 +76,9 @@ def _anywhere(tensor: Tensor, buffer: int = 0) -> Tensor:
 
 
 def _with_rounded_m(problem: Problem) -> Problem:
-    """Heights that need nearly the same tiles share a ranking, which is most of the time that a new M takes."""
+    """Heights that need the same tiles share a ranking, which is most of the time that a new M takes."""
     # Few rows may be swapped, and the kernel then depends on M's alignment. A square may be symmetric.
     if problem.m <= 2 * GROUP_ROWS or problem.m == problem.n:
         return problem
-    step = min(GROUP_ROWS, max(N_STEP, (1 << (problem.m.bit_length() - 1)) // _STEPS_OF_M))
-    rounded = round_up(problem.m, step)
+    rounded = round_up(problem.m, N_STEP)
     return problem if rounded == problem.n else with_m(problem, rounded)

@@ -21,7 +21,7 @@ Tilings = tuple[Tiling, ...]
 TILINGS: Tilings = (
     *(Tiling(128, n, 2) for n in (256, 224, 192, 160, 128, 96, 64)),
     *(Tiling(192, n, 3) for n in (192, 128)),
-    *(Tiling(256, n, 2) for n in (192, 128)),
+    *(Tiling(256, n, 2) for n in (192, 160, 128)),
     *(Tiling(128, n, 2, ping_pong=True) for n in (208, 192, 176, 160, 128)),
     *(Tiling(64, n, 2, ping_pong=True) for n in (256, 128)),
     *(Tiling(64, n, 1) for n in (160, 128, 96, 80, 64, 32, 16, 8)),

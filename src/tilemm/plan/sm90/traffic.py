@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
+from tilemm.ir.dtypes import Kind
 from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.sm90.config import WgmmaConfig
 from tilemm.plan.codings import code_bytes
@@ -15,6 +17,7 @@ from tilemm.plan.tensors import Tensor
 STAYS_IN_L2 = 12 << 20  # bytes: a line is held in both halves of L2, and other data passes through
 _FLAT_BAND = 3  # rows of tiles
 _FEWEST_COLUMNS = 4  # of tiles that run together, so that a row of A serves several
+_WORK_IN_STEP, _MOST_STRETCHES = 128 * 256 * 1024, 1024  # the first takes about 0.7 ms
 _WORTH_OVERLAPPING = 1 << 20  # bytes of an operand
 _LEAST_AHEAD, _MOST_AHEAD, _BLOCKS_FOR_ONE_AHEAD = 4, 8, 6  # k-blocks
 _BOUND_BY_MEMORY_UP_TO = 256  # rows or columns
@@ -63,6 +66,29 @@ def band_height(problem: Problem, tile: tuple[int, int], resident: int) -> int:
     if problem.heads * problem.n * b_line <= STAYS_IN_L2:
         return min(square, _FLAT_BAND)  # B is never read twice anyway, and flat bands write longer runs of the result
     return max(square, min(STAYS_IN_L2 // (tile[0] * a_line), resident // _FEWEST_COLUMNS))
+
+
+def stretches(problem: Problem, tiles: int, resident: int, tile_work: int) -> list[range]:
+    """The tiles of each launch. `tile_work` is a tile's area times its k-blocks.
+
+    Over a few milliseconds the SMs drift apart, and each reads from memory what they could have shared in L2. That
+    takes power from the tensor cores. A new launch starts them together again.
+    """
+    waves = tiles // resident
+    count = min(round(waves * tile_work / _WORK_IN_STEP), waves, _MOST_STRETCHES)
+    if count < 2 or problem.groups or problem.method.planes > 1 or sum(operand_bytes(problem)) <= 2 * STAYS_IN_L2:
+        return [range(tiles)]
+    starts = [number * waves // count * resident for number in range(count)]
+    return list(itertools.starmap(range, itertools.pairwise([*starts, tiles])))
+
+
+def alternates(problem: Problem, batch_invariant: bool) -> bool:
+    """Whether every second wave takes K backwards. Equal rows can then differ in their last bits."""
+    method = problem.method
+    if problem.groups or problem.is_coded or method.planes > 1 or min(operand_bytes(problem)) <= STAYS_IN_L2:
+        return False
+    is_compared = problem.mergings or problem.fixed_order or problem.formula.sieves
+    return method.a.kind is Kind.INTEGER or not (batch_invariant or is_compared)
 
 
 def holds_next_back(problem: Problem) -> bool:

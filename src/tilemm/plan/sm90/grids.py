@@ -1,0 +1,80 @@
+"""Deals a Hopper schedule's tiles out to its clusters, in one launch or in several."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilemm.kernels.common.params import Divisor
+from tilemm.kernels.kernel import ceil_div
+from tilemm.kernels.sm90.config import WgmmaConfig
+from tilemm.kernels.sm90.params import DenseParams, LastWaveParams
+from tilemm.kernels.structs import Struct
+from tilemm.plan.groups import evenly_grouped
+from tilemm.plan.launch import PlanBuilder
+from tilemm.plan.overlaps import starts_beside_the_last
+from tilemm.plan.parameters import address_of
+from tilemm.plan.problem import Problem
+from tilemm.plan.sm90 import traffic
+from tilemm.plan.sm90.last_wave import SharedWave, shared_wave
+from tilemm.plan.sm90.schedules import Schedule
+from tilemm.plan.target import Target
+from tilemm.plan.tiles import order_of_tiles
+
+
+class Grid(NamedTuple):
+    order: Struct
+    tiles: int  # a cluster's
+    clusters: int
+    tile_blocks: int  # the k-blocks that one block loads for a tile
+    stretches: list[range]
+    shared_wave: SharedWave | None
+
+    @staticmethod
+    def of(problem: Problem, schedule: Schedule, config: WgmmaConfig, target: Target) -> Grid:
+        resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
+        order, tiles = order_of_tiles(problem, tile, traffic.band_height(evenly_grouped(problem), tile, resident))
+        if tiles <= resident and traffic.one_wave_runs_across(problem):
+            order, _ = order_of_tiles(problem, tile, band=1)
+        clusters = tiles if problem.split_k.in_cluster else min(tiles, resident)
+        tile_blocks = traffic.tile_blocks(problem, schedule, config)
+        tile_work = schedule.tiling.m * (schedule.width or config.loop_n) * tile_blocks
+        wave = shared_wave(problem, schedule, config, target) if schedule.shares_last_wave else None
+        return Grid(order, tiles, clusters, tile_blocks, traffic.stretches(problem, tiles, clusters, tile_work), wave)
+
+    @property
+    def waves(self) -> int:
+        return ceil_div(self.tiles, self.clusters)
+
+
+class Portion(NamedTuple):
+    """What differs between the launches of one schedule."""
+
+    clusters: int
+    scheduler: Struct
+    overlaps_previous: bool
+    description: str
+
+
+def portions(builder: PlanBuilder, problem: Problem, grid: Grid, summary: str, why: str) -> Iterator[Portion]:
+    """Each must be added to the builder before the next is asked for."""
+    alternates = grid.waves > 1 and traffic.alternates(problem, builder.batch_invariant)
+    if wave := grid.shared_wave:
+        sums = address_of(builder.reserve(problem.method.accumulator_type, wave.partial_sums, (0, 0, 0, 1)))
+    for stretch in grid.stretches:
+        dense = DenseParams(grid.order, stretch.start, stretch.stop, alternates)
+        scheduler: Struct = grid.order if problem.groups else dense
+        overlaps = not wave and starts_beside_the_last(builder, problem)
+        if wave:
+            first_tile, tiles = grid.tiles - wave.tiles, Divisor.of(wave.tiles)
+            scheduler = LastWaveParams(dense, first_tile, tiles, wave.pieces, wave.piece_blocks, sums)
+            if overlaps := stretch.stop == grid.tiles:
+                helping = replace(scheduler, dense=DenseParams(grid.order, 0, wave.pieces * wave.tiles), helps=True)
+                purpose = f"{wave} of the next launch, on the SMs that its last wave leaves idle"
+                yield Portion(wave.helpers, helping, False, purpose)
+        notes = ["the same product" if stretch.start else summary]
+        notes += [f"tiles {stretch.start + 1} to {stretch.stop} of {grid.tiles}"] * (len(grid.stretches) > 1)
+        notes += ["beside the launch before"] * overlaps
+        reason = "" if stretch.start else f"\n   why: {why}"
+        yield Portion(grid.clusters, scheduler, overlaps, ", ".join(notes) + reason)
