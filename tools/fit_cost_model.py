@@ -1,4 +1,4 @@
-"""Fits src/tilemm/plan/sm90/rates.json to the output of measure_schedules.py. Needs SciPy, but no GPU.
+"""Fits src/tilemm/plan/sm90/rates.json to the output of measure_schedules.py. Needs JAX, but no GPU.
 
 python tools/fit_cost_model.py tools/timings/h100.jsonl tools/timings/h200.jsonl
 python tools/fit_cost_model.py tools/timings/h100.jsonl --score-only --losers
@@ -11,9 +11,12 @@ import json
 import statistics
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from scipy.optimize import least_squares
+from scipy.optimize import minimize
 from timed_problems import HOPPER, Timings, name_of, problem_of, read
 
 from tilemm.plan.sm90 import cost, ranking
@@ -25,9 +28,11 @@ _NEAR_THE_BEST, _LEAST_WEIGHT = 0.1, 0.1  # only the order among a problem's goo
 _FORGIVEN = 0.85  # of the error that all of a problem's schedules share
 _SHARPNESSES = 3, 30  # a rounded maximum is more of a sum below these, and overflows above
 _SHORT_MICROSECONDS, _HIGHEST_STAKES = 25, 4
-_DOUBT, _REGRET_TERMS = 0.02, 16
-_INERTIA, _INERTIA_TERMS = 0.01, 25  # so that a rate which the timings say little about stays where it is
-_OUTLIER, _REACH = 0.015, 3.0  # in logarithms: of a time's error, and of a rate's change
+_DOUBT, _REGRET, _BLUNDER = 0.02, 16, 5  # one large loss is worse than many small ones
+_INERTIA = 1.0  # so that a rate which the timings say little about stays where it is
+_OUTLIER = 0.015  # a time's error, as a logarithm, from which it no longer counts as its square
+_ANY_RATE = 1e-9, 1e6
+_EFFORT = {"maxiter": 600, "maxcor": 60, "gtol": 0}
 
 
 class Table(NamedTuple):
@@ -57,17 +62,18 @@ class Table(NamedTuple):
         weight = _LEAST_WEIGHT + np.exp(-behind * stakes / _NEAR_THE_BEST)
         return Table(target, problems, problem, names, cost.as_arrays(counted), log_time, behind, stakes, weight)
 
-    def residuals(self, rates: cost.Rates) -> np.ndarray:
-        error = np.log(cost.formula(self.work, rates, self.target)) - self.log_time
-        total, weights = (np.bincount(self.problem, x)[self.problem] for x in (self.weight * error, self.weight))
+    def loss(self, rates: cost.Rates) -> jax.Array:
+        def totals(values: jax.Array) -> jax.Array:
+            return jax.ops.segment_sum(values, self.problem, len(self.problems))
+
+        error = jnp.log(cost.formula(self.work, rates, self.target)) - self.log_time
+        shared = (totals(self.weight * error) / totals(self.weight))[self.problem]
         # What a planner would lose that chose each schedule the more often, the faster it is predicted to be.
-        chances = np.exp((total / weights - error - self.behind) * self.stakes / _DOUBT)
-        regret = np.bincount(self.problem, chances * self.behind * self.stakes) / (
-            np.bincount(self.problem, chances) + 1e-300
-        )
-        return np.concatenate(
-            [self.weight * self.stakes * (error - _FORGIVEN * total / weights), np.tile(regret, _REGRET_TERMS)]
-        )
+        merit = (shared - error - self.behind) * self.stakes / _DOUBT
+        chances = jnp.exp(merit - jax.ops.segment_max(merit, self.problem, len(self.problems))[self.problem])
+        regret = totals(chances * self.behind * self.stakes) / totals(chances)
+        misfit = jnp.hypot(self.weight * self.stakes * (error - _FORGIVEN * shared), _OUTLIER)
+        return misfit.sum() + _REGRET * (regret + _BLUNDER * regret**2).sum()
 
     def choices(self, rates: cost.Rates) -> list[tuple[Timings, str]]:
         """The schedule that the model prefers, among those that were timed and whatever their kernel."""
@@ -77,18 +83,16 @@ class Table(NamedTuple):
 
 
 def fitted(tables: list[Table], start: cost.Rates) -> cost.Rates:
-    def residuals(logarithms: np.ndarray) -> np.ndarray:
-        errors = (table.residuals(cost.Rates(*np.exp(logarithms))) for table in tables)
-        return np.concatenate([*errors, np.tile(_INERTIA * (logarithms - first), _INERTIA_TERMS)])
+    def loss(logarithms: jax.Array) -> jax.Array:
+        rates = cost.Rates(*jnp.exp(logarithms))
+        total = sum(table.loss(rates) for table in tables) + _INERTIA * ((logarithms - first) ** 2).sum()
+        return total / sum(len(table.problem) for table in tables)  # so that the first step is small
 
     first = np.log(start)
-    is_sharpness = ["sharpness" in name for name in start._fields]
-    limits = zip(np.log(_SHARPNESSES), (first - _REACH, first + _REACH), strict=True)
-    bounds = [np.where(is_sharpness, of_a_sharpness, of_others) for of_a_sharpness, of_others in limits]
-    bounds[1][start._fields.index("idle_energy")] = 0  # it is a share
-    found = least_squares(
-        residuals, np.clip(first, *bounds), bounds=bounds, loss="soft_l1", f_scale=_OUTLIER, max_nfev=40
-    )
+    bounds = [np.log(_SHARPNESSES if "sharpness" in name else _ANY_RATE) for name in start._fields]
+    jax.config.update("jax_enable_x64", True)
+    with mock.patch.object(cost, "np", jnp):  # so that the planner's own formula gives the gradient
+        found = minimize(jax.jit(jax.value_and_grad(loss)), first, jac=True, bounds=bounds, options=_EFFORT)
     return cost.Rates(*(float(f"{rate:.4g}") for rate in np.exp(found.x)))
 
 

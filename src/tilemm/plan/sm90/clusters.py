@@ -15,6 +15,7 @@ from tilemm.plan.target import Target
 _LEAST_K_BLOCKS_IN_CLUSTER, _LEAST_K_BLOCKS_IN_WORKSPACE = 2, 4  # of one split, to pay for adding it
 _LARGE_MULTICASTS = tuple(multicast for multicast in Multicast if multicast.size > 2)
 _LEAST_FILLED = 0.5  # of the device. With fewer blocks L2 is no limit, and large clusters gain nothing.
+_MANY_WAVES = 0.5  # as the splits that there is room for
 _LEAST_BUSY = 0.75  # the share of a cluster's blocks, each way, that must have a tile
 
 
@@ -55,6 +56,8 @@ def clusters(
         }
         return [(one, SplitK(min(splits, most))) for one, splits in fitting.items() if min(splits, most) > 1]
     multicasts += [multicast for multicast in large if suits_multicast(multicast, problem, tile, target)]
+    if config.method.planes > 1 and room < _MANY_WAVES and {Multicast.A, Multicast.B} <= set(multicasts):
+        multicasts.append(Multicast.A_AND_B)  # their tiles are small, so sharing both is worth the unused SMs
     found = [(multicast, NO_SPLIT) for multicast in multicasts]
     for split_k in cluster_splits:
         splits = split_k.splits

@@ -17,8 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilemm.fusion.chain import Ragged
-from tilemm.kernels.common.methods import Summing
-from tilemm.kernels.sm90.tiling import LARGE_AREA
+from tilemm.kernels.common.methods import LINE_BYTES
 from tilemm.plan.sm90 import decoding_cost
 from tilemm.plan.sm90.candidates import Candidate
 from tilemm.plan.sm90.schedules import Multicast
@@ -27,13 +26,10 @@ from tilemm.plan.target import Target
 
 RATES_FILE = Path(__file__).with_name("rates.json")
 _SUMS_A_CLOCK = 32  # that an SM's tensor cores advance by a k-block
-_WORTH_COMPILING = 1.005  # a trimmed tile's kernel takes twice as long, so the other wins a tie
+_WORTH_COMPILING = 1.002  # a trimmed tile's kernel takes twice as long, so the other wins a tie
 # The timings are of short bursts, in which multicast often ties. Under a lasting load the card runs at its power limit,
 # so a long launch breaks the tie for the schedule that asks less of L2.
-_UNSHARED_LOADS, _LONG_MICROSECONDS, _DEEP_BLOCKS = 1.025, 50, 4
-# In a wave of a few k-blocks, multicast gains little at best, and at worst the cluster's late start costs a tenth.
-_BRIEF_MULTICAST, _BRIEF_BLOCKS = 1.03, 16
-_SMALL_BYTE_TILE = 1.06  # wide integers lose more on small tiles than their lines explain
+_UNSHARED_LOADS, _LONG_MICROSECONDS, _DEEP_BLOCKS = 1.01, 50, 4
 # For groups, so that the schedules win that were measured in suite `experts`.
 _RAGGED_MULTICAST = 1.06  # it saves less where tiles end unevenly, unless they share rows and power is the limit
 _EXPOSED_SEARCH = 1.04  # only ping-pong hides the search for the next group
@@ -43,12 +39,16 @@ _STARVED_GATHER = 1.25  # with the fewest registers, a loader waits for each cop
 class Rates(NamedTuple):
     # Clocks of a k-block, for the limits that compete in it
     tensor: float  # for each clock of the tensor cores at their peak
+    cooperative: float  # as a share more than with ping-pong
     promotion: float  # a sum
     shared_read: float  # a line
     shared_write: float
     l2: float  # a line, of all the SMs together
     neighbours_line: float  # here and in the next, as shares of that
     next_clusters_line: float
+    alike_line: float  # here and in the next, how readily a GPC merges such requests
+    clusters_alike_line: float
+    crossing_line: float  # from one half of L2 to the other, as a share of a request
     half_line: float  # here and in the next two, as shares more
     straddling_line: float
     straddling_sector: float
@@ -64,39 +64,38 @@ class Rates(NamedTuple):
     block_sharpness: float
     # Energy, as the clocks in which the card's power limit allows it, on all the SMs together
     tensor_energy: float
-    idle_energy: float  # the share of that which rows and columns outside the result draw
-    shared_energy: float
     l2_energy: float
+    arrival_energy: float
     memory_energy: float  # a byte
+    idle_sms: float  # the limit falls as this power of the share of the SMs that work
     power_sharpness: float
     # Clocks of the epilogue, for an element
-    element: float
     instruction: float
     stored_byte: float
     direct_store: float
     fetch_wait: float
     transposing: float
     lone_group: float  # as a share, where no second warpgroup hides the latencies
-    tile: float  # for a whole tile
+    tile_stored_directly: float  # for a whole tile
     overlap_sharpness: float
     # Memory, as times that of a byte at its peak bandwidth
     read: float
-    reread: float
-    merged_reread: float  # where neighbours ask together
+    reread: float  # unless neighbours ask together
     contention: float  # as a share more, if every SM asks for the same line
-    half_line_read: float
+    look_ahead: float  # the share of that reading which is hidden
+    workspace_read: float  # here and in the next, as shares more: memory is idle between the launches
+    shared_wave_read: float
     write: float
     straddling_result: float
     uneven_ports: float
     idle_ports: float
     memory_sharpness: float
-    drain: float  # the share of the last wave's writing that nothing hides
     # Clocks of a launch
     launch: float
     set_up: float  # unless that happens under the launch before
     first_line: float
     first_contended_line: float
-    cluster_start: float
+    first_alike_line: float
     cluster_sum: float
     cluster_sum_element: float
     cluster_sum_split: float
@@ -108,7 +107,7 @@ class Rates(NamedTuple):
 
 def _slowest(sharpness: float, *times: Any) -> Any:
     """A rounded maximum: things that overlap still hinder each other when their times are close."""
-    return sum(time**sharpness for time in times) ** (1 / sharpness)
+    return sum((time**sharpness for time in times), start=1) ** (1 / sharpness)  # from 0 it would have no gradient
 
 
 def _k_block(w: Work, r: Rates, blocks: Any) -> Any:
@@ -116,41 +115,47 @@ def _k_block(w: Work, r: Rates, blocks: Any) -> Any:
     straddling = 1 + r.straddling_line * w.straddling_lines + r.straddling_sector * w.straddling_sectors
     alone = w.lines_from_l2 - w.neighbours_lines - w.next_clusters_lines  # the others can be merged on the way
     requests = alone + r.neighbours_line * w.neighbours_lines + r.next_clusters_line * w.next_clusters_lines
-    requests = (requests + r.half_line * w.half_lines) * straddling
+    merging = np.where(w.sharers > 1, r.clusters_alike_line, r.alike_line) * w.alike_lines / w.lines_from_l2
+    requests = (requests * np.exp(-merging) + r.half_line * w.half_lines) * straddling
+    crossings = r.crossing_line * w.reread / LINE_BYTES / _all_k_blocks(w)
+    tensor = r.tensor * (1 + r.cooperative * (1 - w.ping_pong))
     crowding = r.crowding * np.maximum(w.cluster_splits - 2, 0)  # a cluster lies in one GPC, and shares its way to L2
     stalls = (r.stall + r.multicast_stall * (w.sharers > 1)) / (w.stages - 1) ** 2
     return (1 + stalls) * _slowest(
         r.block_sharpness,
-        r.tensor * w.steps * w.tile_m * w.tile_n / _SUMS_A_CLOCK + r.promotion * w.promoted / w.groups,
+        tensor * w.steps * w.tile_m * w.tile_n / _SUMS_A_CLOCK + r.promotion * w.promoted / w.groups,
         r.shared_read * w.steps * w.shared_lines + r.shared_write * w.lines_in,
-        r.l2 * requests * (blocks + crowding),
+        r.l2 * (requests * (blocks + crowding) + crossings * blocks),
         r.arrival * w.lines_in * straddling + r.line_outside * w.lines_outside + r.column_outside * w.columns_outside,
         r.turn + r.box * w.boxes + r.multicast_turn * (w.sharers > 1),
     )
 
 
 def _epilogue(w: Work, r: Rates) -> Any:
-    element = r.element + r.instruction * w.instructions + r.stored_byte * w.stored_bytes
+    element = r.instruction * w.instructions + r.stored_byte * w.stored_bytes
     element += r.direct_store * w.direct_stores + r.fetch_wait * w.fetch_waits + r.transposing * w.transposes
-    return r.tile + w.tile_m * w.tile_n * element * (1 + r.lone_group * (w.groups == 1))
+    tile = r.tile_stored_directly * (w.direct_stores >= 1)
+    return tile + w.tile_m * w.tile_n * element * (1 + r.lone_group * (w.groups == 1))
 
 
 def _all_k_blocks(w: Work) -> Any:
     return (w.waves - 1) * w.blocks * w.k_blocks + w.last_blocks * w.last_k_blocks
 
 
-def _power_limit(w: Work, r: Rates) -> Any:
+def _power_limit(w: Work, r: Rates, target: Target) -> Any:
     """The clocks that the launch's energy needs."""
-    tensor = r.tensor_energy * w.tile_m * w.tile_n / _SUMS_A_CLOCK * (w.filled + r.idle_energy * (1 - w.filled))
-    k_block = w.steps * (tensor + r.shared_energy * w.shared_lines) + r.l2_energy * w.lines_from_l2
-    return _all_k_blocks(w) * k_block + r.memory_energy * (w.operands + w.evicted + w.results)
+    tensor = r.tensor_energy * w.steps * w.tile_m * w.tile_n / _SUMS_A_CLOCK
+    k_block = tensor + r.l2_energy * w.lines_from_l2 + r.arrival_energy * w.lines_in
+    energy = _all_k_blocks(w) * k_block + r.memory_energy * (w.operands + w.evicted + w.results)
+    return energy * (w.blocks / target.sms) ** r.idle_sms
 
 
 def _ends(w: Work, r: Rates) -> Any:
     """The clocks before the first k-block, and those that add the parts of K."""
     area = w.tile_m * w.tile_n
-    start = r.launch + r.set_up * (1 - w.starts_early * (w.partial_bytes == 0)) + r.cluster_start * np.log2(w.sharers)
+    start = r.launch + r.set_up * (1 - w.starts_early * (w.partial_bytes == 0))
     start += r.first_line * w.lines_in + r.first_contended_line * w.next_clusters_lines
+    start += r.first_alike_line * w.alike_lines
     in_cluster = r.cluster_sum + r.cluster_sum_element * area + r.cluster_sum_split * w.cluster_splits
     second_launch = r.second_launch + r.partial_byte * w.partial_bytes
     pieces = r.shared_wave + r.piece_element * area * (1 + w.pieces)
@@ -160,9 +165,10 @@ def _ends(w: Work, r: Rates) -> Any:
 def _reading(w: Work, r: Rates, target: Target) -> Any:
     """As so many bytes at the peak bandwidth."""
     merged = w.neighbours_lines / w.lines_from_l2
-    moved = r.read * (w.operands + w.evicted) + (r.reread * (1 - merged) + r.merged_reread * merged) * w.reread
-    hindrance = r.half_line_read * w.half_lines / w.lines_in + r.contention * w.readers / target.sms
-    return moved * (1 + hindrance)
+    moved = r.read * (w.operands + w.evicted) + r.reread * (1 - merged) * w.reread
+    hindrance = r.contention * w.readers / target.sms
+    hindrance += r.workspace_read * (w.partial_bytes > 0) + r.shared_wave_read * (w.pieces > 0)
+    return moved * (1 + hindrance) * np.exp(-r.look_ahead * w.looked_ahead)
 
 
 def formula(w: Work, r: Rates, target: Target) -> Any:
@@ -182,8 +188,8 @@ def formula(w: Work, r: Rates, target: Target) -> Any:
 
     clocks = _slowest(r.memory_sharpness, (w.waves - 1) * a_tile, (1 - last) * (reading + writing))
     clocks += _slowest(r.memory_sharpness, w.last_k_blocks * _k_block(w, r, w.last_blocks), last_reading)
-    clocks += epilogue + r.drain * last * writing + _ends(w, r)
-    return _slowest(r.power_sharpness, clocks, _power_limit(w, r)) / target.megahertz
+    clocks += epilogue + _ends(w, r)
+    return _slowest(r.power_sharpness, clocks, _power_limit(w, r, target)) / target.megahertz
 
 
 @cache
@@ -200,25 +206,21 @@ def predict(candidates: Sequence[Candidate], target: Target) -> NDArray[Any]:
         return np.array([decoding_cost.microseconds(candidate, target) for candidate in candidates])
     work = as_arrays(count_work(candidates, target))
     times = formula(work, fitted_rates(), target)
-    is_hot = (work.waves > 1) & (work.k_blocks >= _DEEP_BLOCKS) & (times > _LONG_MICROSECONDS)
-    times *= np.where(is_hot & (work.sharers == 1), _UNSHARED_LOADS, 1)
-    is_brief = (work.waves == 1) & (work.k_blocks <= _BRIEF_BLOCKS) & (work.readers < target.sms // 4)
-    times *= np.where(is_brief & (work.sharers > 1), _BRIEF_MULTICAST, 1)
-    return np.asarray(times * list(map(_handicap, candidates)))
+    is_long = (work.waves > 1) & (work.k_blocks >= _DEEP_BLOCKS) & (times > _LONG_MICROSECONDS)
+    times *= np.where(is_long & (work.sharers == 1), _UNSHARED_LOADS, 1) * _WORTH_COMPILING**work.transposes
+    if candidates[0].config.ragged is not Ragged.NONE:
+        times *= list(map(_for_groups, candidates))
+    return np.asarray(times)
 
 
-def _handicap(candidate: Candidate) -> float:
-    """For what the rates do not know. They were fitted to dense products."""
+def _for_groups(candidate: Candidate) -> float:
+    """The rates were fitted to dense products."""
     config, multicast = candidate.config, candidate.schedule.multicast
-    if config.method.summing is Summing.BYTES and config.tiling.m * config.tiling.n <= LARGE_AREA:
-        return _SMALL_BYTE_TILE
-    if config.ragged is Ragged.NONE:
-        return _WORTH_COMPILING if candidate.schedule.width else 1.0
-    tiling, handicap = config.tiling, 1.0
+    tiling, factor = config.tiling, 1.0
     if multicast is not Multicast.NONE:
         has_same_rows = multicast is Multicast.A and config.ragged is Ragged.ROWS
-        is_hot = tiling.ping_pong and config.producers_have_the_least
-        handicap = 1 if has_same_rows and is_hot else _RAGGED_MULTICAST
+        meets_the_power_limit = tiling.ping_pong and config.producers_have_the_least
+        factor = 1 if has_same_rows and meets_the_power_limit else _RAGGED_MULTICAST
     if config.gathered_side is None:
-        return handicap if tiling.ping_pong else handicap * _EXPOSED_SEARCH
-    return handicap * _STARVED_GATHER if config.producers_have_the_least else handicap
+        return factor if tiling.ping_pong else factor * _EXPOSED_SEARCH
+    return factor * _STARVED_GATHER if config.producers_have_the_least else factor

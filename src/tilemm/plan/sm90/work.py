@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from tilemm.fusion.chain import Ragged
@@ -20,12 +20,13 @@ from tilemm.plan.sm90.last_wave import shared_wave
 from tilemm.plan.sm90.schedules import Traits
 from tilemm.plan.sm90.stages import stages_of
 from tilemm.plan.sm90.tensor_maps import b_array_rows, boxes
-from tilemm.plan.sm90.traffic import one_wave_runs_across, operand_bytes, tile_blocks
+from tilemm.plan.sm90.traffic import blocks_ahead, one_wave_runs_across, operand_bytes, tile_blocks
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 from tilemm.plan.tiles import tiles_each_way
 
 _SECTOR_BYTES = 32
+_GPCS, _NEGLIGIBLE = 8, 1e-6
 _STORE_INSTRUCTIONS = 3
 _STEPS_OF_HALVES = 6 / 4  # in a k-block, over those of other types
 
@@ -37,10 +38,10 @@ class Work(NamedTuple):
     waves: Any  # the tiles of the busiest block
     blocks: Any  # that work in the first wave
     last_blocks: Any  # and in the last
-    filled: Any  # the share of their tiles that lies inside the result
     sharers: Any  # the blocks of a cluster that multicasts
     starts_early: Any  # 1 if the device has room for two such launches
     readers: Any  # the most clusters that ask for the same line at once
+    looked_ahead: Any  # the share of its k-blocks that a single wave brings to L2 before it may start
     # A tile
     tile_m: Any
     tile_n: Any
@@ -58,6 +59,7 @@ class Work(NamedTuple):
     lines_from_l2: Any  # that one block asks for
     neighbours_lines: Any  # of those, that the next block asks for too
     next_clusters_lines: Any  # or the next cluster
+    alike_lines: Any  # or, by chance, another cluster of the same GPC
     half_lines: Any  # that come in two pieces, since the tile is not whole lines wide
     lines_outside: Any  # that TMA fills with zeros, in the worst tile
     columns_outside: Any  # the same, of an operand that is not contiguous along K
@@ -98,7 +100,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
     straddling_results = max((_straddling_share(result, _SECTOR_BYTES) for result in results), default=0)
     elements = batches * m * n / (2 if problem.mirrors else 1)
     result_bytes = sum(result.dtype.size for result in results)
-    runs_across = one_wave_runs_across(problem)
+    runs_across, ahead = one_wave_runs_across(problem), cache(partial(blocks_ahead, problem))
     beyond_l2 = max(0, 1 - target.l2_bytes / 2 / min(a_bytes, b_bytes))  # each half of L2 has its own copies
 
     for schedule, seen, _, config in candidates:
@@ -122,6 +124,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
         lines = a_from_l2 + b_from_l2
         is_across = down == 1 or (across > 1 and waves == 1 and runs_across)
         neighbours_lines = a_from_l2 * (across > 1) if is_across else b_from_l2
+        a_alike, b_alike = _alike_shares(min(units, resident), down, across)
         start = LINE_BYTES if config.b_k_major else schedule.width * method.size  # a trimmed tile's, along B's lines
         b_lines, b_sectors = (_straddling_share(problem.b, unit, start) for unit in (LINE_BYTES, _SECTOR_BYTES))
 
@@ -133,10 +136,10 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
             waves=waves,
             blocks=min(units, resident) * size,
             last_blocks=(units - (waves - 1) * resident + (wave.helpers if wave else 0)) * size,
-            filled=min(1, elements / (batches * down * rows * across * columns)),
             sharers=a_sharers * b_sharers,
-            starts_early=2 * units * size <= target.sms * (target.shared_bytes // stages.shared_bytes),
+            starts_early=2 * units <= resident * (target.shared_bytes // stages.shared_bytes),
             readers=min(resident, max(down, across)),
+            looked_ahead=min(1, ahead(k_blocks) / k_blocks) if waves == 1 else 0,
             tile_m=tiling.m,
             tile_n=loop_n,
             k_blocks=k_blocks,
@@ -152,6 +155,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
             lines_from_l2=lines,
             neighbours_lines=neighbours_lines * (size == 1),
             next_clusters_lines=neighbours_lines * (size > 1),
+            alike_lines=a_from_l2 * a_alike + b_from_l2 * b_alike,
             half_lines=0 if config.b_k_major or b_box * method.size == LINE_BYTES else b_in,
             lines_outside=a_outside * config.a_k_major + b_outside * config.b_k_major,
             columns_outside=a_outside * (not config.a_k_major) + b_outside * (not config.b_k_major),
@@ -178,6 +182,20 @@ def _loads(rows: int, tile_rows: int, box_rows: int, sharers: int) -> tuple[int,
     """One operand's part of a k-block: the lines that arrive, those that the block asks L2 for, and those outside."""
     arriving = ceil_div(min(rows, tile_rows), box_rows) * box_rows
     return arriving, rows / ceil_div(rows, tile_rows) / sharers, -(rows % tile_rows) % box_rows
+
+
+@lru_cache(maxsize=4096)
+def _alike_shares(clusters: float, down: float, across: int) -> tuple[float, float]:
+    """The shares of a wave's requests, for A and for B, that repeat another from the same GPC."""
+    in_a_matrix = min(clusters, down * across)
+    rows = min(down, max(math.sqrt(in_a_matrix), in_a_matrix / across))
+    in_a_gpc = max(1, clusters / _GPCS)
+
+    def share(readers: float) -> float:
+        chance = min(1, (readers - 1) / max(1, clusters - 1))  # that any other cluster asks for the same
+        return 1 - (1 - (1 - chance) ** in_a_gpc) / (chance * in_a_gpc) if chance > _NEGLIGIBLE else 0
+
+    return share(in_a_matrix / rows), share(rows)
 
 
 def _straddling_share(tensor: Tensor, unit: int, start: int = 0) -> float:
