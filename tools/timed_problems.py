@@ -70,6 +70,17 @@ def _small_and_large(seed: int, count: int, vary: Callable[[random.Random, Case]
     return [case for large in (False, True) for case in _random_cases(seed, count // 2, vary, large)]
 
 
+def _round_cases(seed: int, count: int) -> list[Case]:
+    """Sizes as people choose them. Their tiles fit exactly, and their rows meet in the same sets of L2."""
+    rng = random.Random(seed)
+
+    def size(least: int, most: int) -> int:
+        return 2 ** rng.randint(least, most) * rng.choice((2, 2, 3)) // 2
+
+    drawn = (Case(size(4, 13), size(8, 13), size(7, 14), layout=rng.choice(("NT", "NT", "NN"))) for _ in range(count))
+    return [case for case in drawn if case.flops < _LONGEST]
+
+
 def _swept(*seeds: int) -> list[Case]:
     return [case for seed in seeds for case in suites.sweep(seed) if case.flops < _LONGEST]
 
@@ -77,6 +88,7 @@ def _swept(*seeds: int) -> list[Case]:
 SETS: dict[str, Callable[[], list[Case]]] = {
     "sweeps": lambda: _swept(0, 2026),
     "middling": lambda: [case for case in _swept(1, 2, 3) if case.m > _SKINNY_UP_TO],
+    "round": lambda: _round_cases(5, 200),
     "layouts": lambda: _small_and_large(1, 130, _in_any_layout),
     "epilogues": lambda: _small_and_large(2, 110, _with_an_epilogue),
     "types": lambda: _small_and_large(3, 60, _in_another_type),
