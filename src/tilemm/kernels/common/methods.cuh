@@ -41,24 +41,33 @@ struct Types {
 
 template <class Cfg> using OwnTypes = Types<typename Cfg::A, typename Cfg::B>;
 
-// One product of two planes, over `count` k-blocks from the `first`.
-struct Term { u32 a_plane, b_plane, first, count; };
+// One product of two planes, over `count` k-blocks from the `first`. Those of equal weight make one partial sum, which
+// the first of them `opens` and the last `closes`.
+struct Term {
+  u32 a_plane, b_plane, first, count;
+  bool opens, closes;
+};
 
 // Pairs of planes whose weight is beyond the sum's width are left out. K goes in spans, for two reasons: a span's
-// sum of byte products cannot overflow 32 bits, and its planes stay in L2 from one pair to the next.
+// partial sums cannot overflow 32 bits, and its planes stay in L2 from one pair to the next.
 template <class Cfg, class Visit>
 TM_DEVICE void for_each_term(u32 k_blocks, Visit visit) {
   if constexpr (Cfg::summing != Summing::bytes) {
-    visit(Term{0, 0, 0, k_blocks});
+    visit(Term{0, 0, 0, k_blocks, true, true});
   } else {
-    constexpr u32 kSpan = 2048 / Cfg::block_k;
+    constexpr u32 kSpan = 8192 / larger(Cfg::planes, 4) / Cfg::block_k, kTop = Cfg::planes - 1;
+    constexpr u32 kWeights = smaller<u32>(2 * kTop + 1, sizeof(typename Cfg::Accumulator));
 #pragma unroll 1
     for (u32 first = 0; first < k_blocks; first += kSpan)
 #pragma unroll 1
-      for (u32 a = 0; a < Cfg::planes; ++a)
+      for (u32 weight = 0; weight < kWeights; ++weight) {
+        const u32 highest = smaller(weight, kTop), lowest = weight - highest;
 #pragma unroll 1
-        for (u32 b = 0; b < smaller<u32>(Cfg::planes, sizeof(typename Cfg::Accumulator) - a); ++b)
-          visit(Term{a, b, first, smaller(kSpan, k_blocks - first)});
+        for (u32 i = lowest; i <= highest; ++i) {
+          const u32 a = weight % 2 ? i : weight - i;  // to and fro, so that each weight starts on the newest planes
+          visit(Term{a, weight - a, first, smaller(kSpan, k_blocks - first), i == lowest, i == highest});
+        }
+      }
   }
 }
 
@@ -68,13 +77,14 @@ TM_DEVICE void clear_accumulators(Accumulator (&acc)[Strips][All]) {
   for (int i = 0; i < Strips * Count; ++i) acc[i / Count][First + i % Count] = 0;
 }
 
-// Sets acc[...][First, First + Count). `multiply(partial, term, types)` must set `partial` to the term's sum.
+// Sets acc[...][First, First + Count). `multiply(partial, term, types)` must add the term's sum to `partial`, or set
+// that where the term opens it.
 template <class Cfg, int First, int Count, class Accumulator, int Strips, int All, class Multiply>
 TM_DEVICE void sum_byte_products(Accumulator (&acc)[Strips][All], u32 k_blocks, Multiply multiply) {
   using A = typename Cfg::A;
   using B = typename Cfg::B;
   clear_accumulators<First, Count>(acc);
-  i32 partial[Strips][Count];
+  i32 partial[Strips][Count] = {};
   for_each_term<Cfg>(k_blocks, [&](Term term) {
     // Only the top plane has a sign.
     const bool a_top = is_same<A, u8> || term.a_plane == Cfg::planes - 1;
@@ -83,6 +93,7 @@ TM_DEVICE void sum_byte_products(Accumulator (&acc)[Strips][All], u32 k_blocks, 
     else if (a_top) multiply(partial, term, Types<A, u8>{});
     else if (b_top) multiply(partial, term, Types<u8, B>{});
     else multiply(partial, term, Types<u8, u8>{});
+    if (!term.closes) return;
     const Accumulator weight = Accumulator(1) << 8 * (term.a_plane + term.b_plane);
 #pragma unroll
     for (int i = 0; i < Strips * Count; ++i) {

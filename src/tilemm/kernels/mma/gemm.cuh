@@ -88,8 +88,10 @@ struct MmaGemm {
   }
 
   // Sets the accumulators from `First` on to the product of `depth` of each operand's k, from `a_k` and `b_k` on.
+  // With `adds` they keep what they hold.
   template <int First, class Pairing, class Held>
-  static TM_DEVICE void multiply(Held& acc, const OwnOperands& operands, u32 a_k, u32 b_k, u32 depth, const Place& at) {
+  static TM_DEVICE void multiply(Held& acc, const OwnOperands& operands, u32 a_k, u32 b_k, u32 depth, const Place& at,
+                                 bool adds = false) {
     const Tile tile = at.tile;
     const Window of_a{tile.batch, tile.row, at.sizes.m, a_k, depth, tile.batch.outer * operands.split_length};
     Pipeline pipeline{{operands.a, of_a},
@@ -99,7 +101,7 @@ struct MmaGemm {
     if (kMainLoops > 1 || (a_k | b_k)) ptx::sync_block();  // the loop before is done with the stages
 #pragma unroll 1
     for (int ahead = 0; ahead < Cfg::stages - 1; ++ahead) pipeline.template start_next_load<true>();
-    clear_accumulators<First, kLoopAccumulators>(acc);
+    if (!adds) clear_accumulators<First, kLoopAccumulators>(acc);
 
     Fragments fragments[2];
     const u8* stage = pipeline.await_next_stage();
@@ -123,7 +125,7 @@ struct MmaGemm {
       sum_byte_products<Cfg, First, kLoopAccumulators>(acc, k_blocks, [&](auto& partial, Term term, auto types) {
         const u32 first = term.first * Cfg::block_k, depth = smaller(term.count * Cfg::block_k, k - first);
         const u32 a_k = term.a_plane * plane + first, b_k = term.b_plane * plane + first;
-        multiply<0, decltype(types)>(partial, operands, a_k, b_k, depth, at);
+        multiply<0, decltype(types)>(partial, operands, a_k, b_k, depth, at, !term.opens);
       });
     } else {
       sum_in_spans<Cfg::span, First, kLoopAccumulators>(acc, k, [&](u32 first, u32 depth) {

@@ -13,7 +13,7 @@ struct BytePlaneLoop : PlainLoop {
                                  Callback) {
     constexpr int kCount = kLoopAccumulators<Cfg>;
     sum_byte_products<Cfg, First, kCount>(acc, work.k_blocks, [&](auto& partial, Term term, auto types) {
-      multiply_pipelined<0, decltype(types)>(partial, pipeline, term.count, first_row, [] {});
+      multiply_pipelined<0, decltype(types)>(partial, pipeline, term.count, first_row, [] {}, !term.opens);
     });
   }
 };

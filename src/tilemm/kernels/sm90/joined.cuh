@@ -46,7 +46,7 @@ struct ScalingLoop {
 #pragma unroll
       for (float& sum : strip) sum *= scale.value;
     pin_accumulators<0, kLoopAccumulators<Cfg>>(acc);
-    multiply_pipelined<0, OwnTypes<Cfg>, true>(acc, pipeline, work.k_blocks - scaled_blocks, first_row, all_issued);
+    multiply_pipelined<0, OwnTypes<Cfg>>(acc, pipeline, work.k_blocks - scaled_blocks, first_row, all_issued, true);
   }
 };
 

@@ -5,16 +5,16 @@
 namespace tilemm {
 
 // One k-block stays in flight while the next is issued, so each stage is released one turn late.
-template <int First, class Operands, bool Adds = false, class Cfg, class Held, class Callback>
+template <int First, class Operands, class Cfg, class Held, class Callback>
 TM_DEVICE void multiply_pipelined(Held& acc, Pipeline<Cfg>& pipeline, u32 k_blocks, u32 first_row,
-                                  Callback all_issued) {
+                                  Callback all_issued, bool adds = false) {
   const auto next_block = [&](bool accumulate) {
     const u32 stage = pipeline.index();
     KBlock<Cfg>(pipeline, first_row).template issue<Operands, First, Cfg::strips>(acc, 0, accumulate);
     pipeline.advance();
     return stage;
   };
-  u32 in_flight = next_block(Adds);
+  u32 in_flight = next_block(adds);
 #pragma unroll 1
   for (u32 block = 1; block < k_blocks; ++block) {
     const u32 issued = next_block(true);
