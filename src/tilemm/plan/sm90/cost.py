@@ -32,7 +32,7 @@ _WORTH_COMPILING = 1.002  # a trimmed tile's kernel takes twice as long, so the 
 _UNSHARED_LOADS, _LONG_MICROSECONDS, _DEEP_BLOCKS = 1.01, 50, 4
 # For groups, so that the schedules win that were measured in suite `experts`.
 _RAGGED_MULTICAST = 1.06  # it saves less where tiles end unevenly, unless they share rows and power is the limit
-_EXPOSED_SEARCH = 1.04  # only ping-pong hides the search for the next group
+_EXPOSED_SEARCH = 1.06  # only ping-pong hides the search for the next group
 _STARVED_GATHER = 1.25  # with the fewest registers, a loader waits for each copy's address in turn
 
 

@@ -11,7 +11,8 @@ from functools import lru_cache
 import numpy as np
 
 from tilemm.errors import OptionError
-from tilemm.kernels.kernel import VECTOR_BYTES
+from tilemm.kernels.kernel import VECTOR_BYTES, round_up
+from tilemm.kernels.sm90.tiling import N_STEP
 from tilemm.options import Config
 from tilemm.plan.problem import Operands, Problem
 from tilemm.plan.sm90 import cost
@@ -23,7 +24,8 @@ from tilemm.plan.triangles import mirrored
 
 _KERNELS = 13  # with the one that adds splits, and two at most for M = 1, that makes 16
 _MOST_ROWS = 4096
-_PROBED_ROWS = (8, 16, 32, 56, 88, 128, 184, 256, 344, 512, 600, 808, 1024, 1344, 1696, 2048, 2624, 3328, _MOST_ROWS)
+# From where the kernels differ the most, four for each doubling.
+_PROBED_ROWS = (8, 24, 48, 80, *(round_up(int(128 * 2 ** (step / 4)), N_STEP) for step in range(21)))
 _CANNOT_RUN = 100.0  # as a slowdown: worse than any real one
 _TIE_SHARPNESS = 8  # so that only the sizes at which a kernel is nearly the best count for it
 
