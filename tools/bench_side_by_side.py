@@ -40,6 +40,7 @@ QUEUED = "plain", "types", "float32", "ladder", "sweep"  # a few processes share
 # Where a row waits until the card is its own. An eager model can take half of the memory, so that is before its check.
 GATES = "on_gpu.race", "programs.race", "workloads.meters.race", "workloads.model_contest.checked"
 HUNGRY = "workloads.model_contest._step", "workloads.contest._second_call", "workloads.checks.compare"
+AUTOTUNER = "torch._inductor.runtime.benchmarking.benchmarker.benchmark_gpu"
 READY, TRIES = "ready", 20
 PROCESSES = multiprocessing.get_context("spawn")
 
@@ -105,6 +106,10 @@ def work(job: Job, parent: Connection, lock: Lock) -> None:
             is_alone = parent.recv()
         return call(*args, **options)
 
+    def locked(call: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        with lock:
+            return call(*args, **options)
+
     def in_turn(call: Callable[..., Any], *args: Any) -> Any:
         with lock:
             found = call(*args)
@@ -132,6 +137,8 @@ def work(job: Job, parent: Connection, lock: Lock) -> None:
         for name, wrapper in wrappers.items():
             place = f"tilemm.bench.{name}"
             patches.enter_context(patch(place, partial(wrapper, pkgutil.resolve_name(place))))
+        if not uses_torch:  # max-autotune would choose badly among kernels that it timed beside other rows'
+            patches.enter_context(patch(AUTOTUNER, partial(locked, pkgutil.resolve_name(AUTOTUNER))))
         parent.send(job.run())
 
 

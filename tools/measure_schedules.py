@@ -1,7 +1,7 @@
 """Times the Hopper schedules of many problems beside cuBLASLt, as data for fit_cost_model.py. Needs a Hopper card.
 
-python tools/measure_schedules.py tools/timings/h200.jsonl sweeps layouts epilogues types
-python tools/measure_schedules.py tools/timings/h200_held_out.jsonl held-out
+python tools/measure_schedules.py tools/timings/h100.jsonl middling sweeps round integers layouts epilogues types
+python tools/measure_schedules.py tools/timings/h100_held_out.jsonl held-out
 """
 
 from __future__ import annotations

@@ -12,7 +12,7 @@ from unittest import mock
 
 from tilemm.bench import cases, suites
 from tilemm.bench.cases import Case, Function
-from tilemm.ir.dtypes import ARRAY_TYPES, BFLOAT16, E4M3, FLOAT32, INT8, INT32
+from tilemm.ir.dtypes import ARRAY_TYPES, BFLOAT16, E4M3, FLOAT32, INT8, INT32, INT64
 from tilemm.options import Config, Options
 from tilemm.plan import planner
 from tilemm.plan.problem import Problem
@@ -66,6 +66,10 @@ def _in_another_type(rng: random.Random, case: Case) -> Case:
     return replace(case, dtype=dtype, precision=precision, k=min(case.k, 2048) if dtype is INT32 else case.k)
 
 
+def _in_wide_integers(rng: random.Random, case: Case) -> Case:
+    return replace(case, dtype=rng.choice((INT32, INT64)), k=min(case.k, 2048))
+
+
 def _small_and_large(seed: int, count: int, vary: Callable[[random.Random, Case], Case]) -> list[Case]:
     return [case for large in (False, True) for case in _random_cases(seed, count // 2, vary, large)]
 
@@ -92,6 +96,7 @@ SETS: dict[str, Callable[[], list[Case]]] = {
     "layouts": lambda: _small_and_large(1, 130, _in_any_layout),
     "epilogues": lambda: _small_and_large(2, 110, _with_an_epilogue),
     "types": lambda: _small_and_large(3, 60, _in_another_type),
+    "integers": lambda: _small_and_large(6, 24, _in_wide_integers),
     "suite": lambda: [case for case in suites.SUITES["sweep"] if case.flops < _LONGEST],  # never fitted to
     "held-out": lambda: _small_and_large(4, 60, _in_any_layout),
 }

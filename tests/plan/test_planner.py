@@ -6,6 +6,7 @@ from harness import blank, families, plan_of
 
 import tilemm as tm
 from tilemm.bench.suites import SUITES
+from tilemm.plan.target import TYPICAL
 
 X, W, V = blank(4096, 1024), blank(4096, 1024), blank(4096)
 
@@ -120,3 +121,24 @@ def test_explain_plans_for_a_typical_card_unless_the_function_takes_arch():
         product.explain(a, a, arch="sm_1")
     own = tm.fuse(lambda a, arch: a @ a if arch == "sm_80" else a + a, device="emulator")
     assert "wgmma" in own.explain(a, arch="sm_80")
+
+
+def splits_through_the_workspace(m, n, k, tile):
+    rankings = []
+    args = blank(m, k), blank(n, k)
+    plan_of(lambda a, b: a @ b.T, args, choose=lambda _, ranked: rankings.append(ranked) or (ranked[0], ""))
+    own = [one for one in rankings[0] if one.tiling[:2] == tile and one.split_k.through_workspace]
+    return {(one.multicast.value, one.split_k.splits) for one in own}
+
+
+def test_clusters_get_the_splits_that_fill_one_wave_and_those_that_a_stored_choice_can_name():
+    found = splits_through_the_workspace(384, 512, 65536, (128, 128))  # 3 x 4 tiles
+    assert {((1, 1), 11), ((1, 2), 8), ((1, 2), 11), ((4, 1), 10), ((2, 4), 7)} <= found
+
+
+def test_no_sm_has_room_for_more_than_its_share_of_a_float32_split():
+    target = TYPICAL[90]
+    for size in (256, 512, 1024):
+        x = blank(size, size, dtype=tm.float32)
+        main, _ = plan_of(lambda a, b: a @ b.T, (x, x.copy())).launches
+        assert (target.shared_bytes + 1024) // (main.shared_bytes + 1024) == -(-main.blocks // target.sms)

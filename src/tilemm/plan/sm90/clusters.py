@@ -50,11 +50,12 @@ def clusters(
     large = large_multicasts(config)
     if workspace_splits:
         most = 0 if tiling.ping_pong else min(k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
-        multicasts += [multicast for multicast in large if _keeps_busy(multicast, problem, tile)]
-        fitting = {
-            one: resident_clusters(one.size, target) // _clusters_needed(one, problem, tile) for one in multicasts
-        }
-        return [(one, SplitK(min(splits, most))) for one, splits in fitting.items() if min(splits, most) > 1]
+        ways = [(multicast, int(room)) for multicast in multicasts]  # a stored tuned choice can name these
+        for multicast in (*multicasts, *(one for one in large if _keeps_busy(one, problem, tile))):
+            needed = _clusters_needed(multicast, problem, tile)
+            ways.append((multicast, resident_clusters(multicast.size, target) // needed))
+        limited = dict.fromkeys((multicast, min(splits, most)) for multicast, splits in ways)
+        return [(multicast, SplitK(splits)) for multicast, splits in limited if splits > 1]
     multicasts += [multicast for multicast in large if suits_multicast(multicast, problem, tile, target)]
     if config.method.planes > 1 and room < _MANY_WAVES and {Multicast.A, Multicast.B} <= set(multicasts):
         multicasts.append(Multicast.A_AND_B)  # their tiles are small, so sharing both is worth the unused SMs

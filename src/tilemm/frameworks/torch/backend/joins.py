@@ -61,24 +61,26 @@ def _is_taken(join: Join, policy: Policy) -> bool:
 
 def _joins_in(graph: Graph) -> Iterator[Join]:
     """Of parts that are in memory anyway. Inductor's own kernels write theirs straight into place."""
-    concatenations = graph.find_nodes(op="call_function", target=aten.cat.default)
-    if not concatenations:
+    concatenations = filter(_has_plain_parts, graph.find_nodes(op="call_function", target=aten.cat.default))
+    joins = list(filter(None, map(_follow, concatenations)))
+    if not joins:  # an outline takes long to make
         return
     outline = Outline(graph)
-    for cat in concatenations:
-        nodes = cat.args[0]
-        if not (1 < len(nodes) <= MOST_PRODUCTS and all(_can_stay(node, cat, outline) for node in nodes)):
-            continue
-        join = _follow(cat)
-        if join and all(outline.latest_write[reader] is outline.latest_write[cat] for reader in join.readers):
+    for join in joins:
+        cat = join.steps[0]
+        sources = (outline.source(part.node) for part in join.parts)
+        are_stored = all(outline.role[x] is Role.OPAQUE and value_of(x).dtype is value_of(cat).dtype for x in sources)
+        if are_stored and all(outline.latest_write[reader] is outline.latest_write[cat] for reader in join.readers):
             yield join
 
 
-def _can_stay(part: Node, cat: Node, outline: Outline) -> bool:
-    tensor, source = value_of(part), outline.source(part)
-    has_fixed_sizes = all(isinstance(number, int) and number > 0 for number in (*tensor.shape, *tensor.stride()))
-    is_stored = outline.role[source] is Role.OPAQUE and value_of(source).dtype is value_of(cat).dtype
-    return has_fixed_sizes and is_stored and tensor.dtype is value_of(cat).dtype
+def _has_plain_parts(cat: Node) -> bool:
+    """A few, of its own type and of fixed sizes."""
+    tensors = list(map(value_of, cat.args[0]))
+    numbers = (number for tensor in tensors for number in (*tensor.shape, *tensor.stride()))
+    has_fixed_sizes = all(isinstance(number, int) and number > 0 for number in numbers)
+    has_one_type = all(tensor.dtype is value_of(cat).dtype for tensor in tensors)
+    return 1 < len(tensors) <= MOST_PRODUCTS and has_fixed_sizes and has_one_type
 
 
 def _follow(cat: Node) -> Join | None:
