@@ -125,11 +125,12 @@ def contenders(name: str) -> str:
 
 
 def planner() -> str:
-    losses = list(stored("planner").values())
-    return (
-        f"On {len(losses)} other random problems on the H200, in all layouts, its choice is "
-        f"**{statistics.mean(losses):.1%}** behind the best schedule\non average, and {max(losses):.0%} at worst."
-    )
+    def cells(card: str, name: str) -> list[str]:
+        losses = list(stored(name).values())
+        return [card, str(len(losses)), f"{statistics.mean(losses):.1%}", f"{max(losses):.0%}"]
+
+    titles = ["Card", "Other random problems", "Its choice is behind the best schedule by", "At worst"]
+    return table(titles, [cells("H100", "planner"), cells("H200", "planner_h200")])
 
 
 def errors() -> str:
