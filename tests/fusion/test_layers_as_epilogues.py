@@ -35,7 +35,7 @@ def test_a_sum_of_products_has_one_accumulator():
 
 
 def test_the_gradients_that_several_products_send_to_one_input_are_one_sum():
-    x, *weights = (torch.empty(2048, 2048, dtype=torch.bfloat16) for _ in range(4))
+    x, *weights = (torch.empty(1024, 1024, dtype=torch.bfloat16) for _ in range(4))
     fused = tm.fuse(lambda x, q, k, v: (x @ q.T, x @ k.T, x @ v.T), device="emulator")
     backward = fused.explain(x.requires_grad_(), *weights).split("Backward")[1]
     assert backward.startswith(": 1 launch ") and backward.count(" plus ") == 2

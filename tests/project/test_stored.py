@@ -45,7 +45,7 @@ def test_a_tuned_choice_of_version_1_is_used(recall):
 
 def test_a_size_that_its_buckets_choice_cannot_run_is_tuned_again(recall):
     ((key, schedules),) = recall()[1].items()
-    tuning._remember(key, schedules[0]._replace(swap=True))
+    tuning._remember(key, schedules[0]._replace(swap=True, width=0))  # only few rows are swapped whole
     assert recall()[1] == {key: schedules}
     tuning._remember(key, schedules[-1])
     assert (recall()[1], len(tuning._winners(key))) == ({}, 2)
