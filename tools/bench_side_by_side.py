@@ -93,6 +93,13 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def compiled_at_once(make_contender: Callable[..., Any], *args: Any) -> Any:
+    """Otherwise a peer would compile at its first call, when its row has the card."""
+    contender = make_contender(*args)
+    contender.call(0)
+    return contender
+
+
 def work(job: Job, parent: Connection, lock: Lock) -> None:
     """Stops at the first gate. Before it, the rows take turns at what needs much memory."""
     is_alone, uses_torch = False, job.suite in workloads.SUITES
@@ -133,6 +140,8 @@ def work(job: Job, parent: Connection, lock: Lock) -> None:
     if uses_torch:
         wrappers["workloads.checks.reference"] = lambda call, *args: in_turn(patient, call, *args)
         wrappers |= dict.fromkeys(HUNGRY, patient)
+    else:
+        wrappers["framework_peers.contender"] = compiled_at_once
     with ExitStack() as patches:
         for name, wrapper in wrappers.items():
             place = f"tilemm.bench.{name}"
