@@ -8,7 +8,6 @@ from tilemm.errors import counted
 from tilemm.kernels.common import params
 from tilemm.kernels.common.codings import BANKS_BYTES
 from tilemm.kernels.epilogue.description import Epilogue, Role
-from tilemm.kernels.kernel import ceil_div
 from tilemm.kernels.mma.config import MmaConfig, depths, largest_warp_tile
 from tilemm.kernels.mma.params import CodedSource
 from tilemm.kernels.simt.config import NaiveConfig, Operand, RegisterConfig, SharedConfig
@@ -23,7 +22,7 @@ from tilemm.plan.parameters import matrix
 from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.reductions import add_finishes, reserve_partials
 from tilemm.plan.register_tiles import SPLIT_UNIT, best_splits, best_tile, bytes_that_spread, is_light
-from tilemm.plan.split_k import most_splits
+from tilemm.plan.split_k import in_whole_units, most_splits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import RUN, Tensor
 from tilemm.plan.tiles import SMALL_TILE, order_of_tiles, tile_count
@@ -70,8 +69,7 @@ def split_k_for(problem: Problem, family: str, target: Target, options: Options)
         splits = min(idle, problem.k // unit, most_splits(problem))
     if splits < 2 or problem.k < _FEWEST_UNITS * unit:
         return NO_SPLIT
-    length = ceil_div(problem.k, splits * unit) * unit
-    return SplitK(ceil_div(problem.k, length), length=length)
+    return in_whole_units(problem.k, splits, unit)
 
 
 def with_half_the_tiles(problem: Problem, family: str, target: Target, options: Options) -> Problem:

@@ -9,7 +9,7 @@ from tilemm.kernels.kernel import WARP_SIZE, ceil_div, round_up
 from tilemm.plan.epilogues import epilogue_for
 from tilemm.plan.operands import pointer_operands
 from tilemm.plan.problem import Problem
-from tilemm.plan.split_k import most_splits
+from tilemm.plan.split_k import in_whole_units, most_splits
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import RUN
 from tilemm.plan.tiles import tile_count
@@ -101,7 +101,7 @@ def _multiplying_time(problem: Problem, target: Target, tile: RegisterTile, dept
 
 
 def _time(problem: Problem, target: Target, tile: RegisterTile, splits: int) -> float:
-    depth = round_up(ceil_div(problem.k, splits), SPLIT_UNIT)
-    splits = ceil_div(problem.k, depth)
+    split_k = in_whole_units(problem.k, splits, SPLIT_UNIT)
+    splits, depth = split_k.splits, split_k.length
     adding = _SECOND_LAUNCH + splits * (_A_SPLIT + _A_PARTIAL_SUM * problem.batches * problem.m * problem.n)
     return _multiplying_time(problem, target, tile, depth, splits) + (adding if splits > 1 else 0)

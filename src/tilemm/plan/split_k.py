@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilemm.fusion.formula import Formula
-from tilemm.kernels.kernel import round_up
+from tilemm.kernels.kernel import ceil_div, round_up
 from tilemm.plan.codings import code_bytes
 from tilemm.plan.launch import PlanBuilder
 from tilemm.plan.pointwise import add_pointwise
@@ -21,6 +21,12 @@ def most_splits(problem: Problem) -> int:
     if problem.batch[0] > 1 or problem.groups or len(problem.products) * problem.spread > 1:
         return 1
     return max(1, MAX_PARTIALS_BYTES // (_strides(problem)[0] * problem.formula.accumulator_types[0].size))
+
+
+def in_whole_units(k: int, splits: int, unit: int) -> SplitK:
+    """Splits whose length is a multiple of `unit`. There can be fewer than were asked for."""
+    length = ceil_div(k, splits * unit) * unit
+    return SplitK(ceil_div(k, length), length=length)
 
 
 def partials_problem(problem: Problem, split_k: SplitK, partials: Tensor | None = None) -> Problem:

@@ -11,6 +11,7 @@ from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.sm90.schedules import Multicast, resident_clusters
 from tilemm.plan.sm90.traffic import operand_bytes
 from tilemm.plan.target import Target
+from tilemm.plan.tiles import tiles_each_way
 
 _LEAST_K_BLOCKS_IN_CLUSTER, _LEAST_K_BLOCKS_IN_WORKSPACE = 2, 4  # of one split, to pay for adding it
 _LARGE_MULTICASTS = tuple(multicast for multicast in Multicast if multicast.size > 2)
@@ -80,10 +81,10 @@ def suits_multicast(multicast: Multicast, problem: Problem, tile: tuple[int, int
 
 
 def _keeps_busy(multicast: Multicast, problem: Problem, tile: tuple[int, int]) -> bool:
-    down, across = ceil_div(problem.m, tile[0]), ceil_div(problem.n, tile[1])
+    down, across = tiles_each_way(problem, tile)
     return down >= _LEAST_BUSY * multicast.b_sharers and across >= _LEAST_BUSY * multicast.a_sharers
 
 
 def _clusters_needed(multicast: Multicast, problem: Problem, tile: tuple[int, int]) -> int:
-    rows, columns = tile[0] * multicast.b_sharers, tile[1] * multicast.a_sharers
-    return problem.batches * ceil_div(problem.m, rows) * ceil_div(problem.n, columns)
+    down, across = tiles_each_way(problem, (tile[0] * multicast.b_sharers, tile[1] * multicast.a_sharers))
+    return problem.batches * down * across

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -48,33 +48,33 @@ class Grid(NamedTuple):
         return ceil_div(self.tiles, self.clusters)
 
 
-class Portion(NamedTuple):
-    """What differs between the launches of one schedule."""
-
-    clusters: int
-    scheduler: Struct
-    overlaps_previous: bool
-    description: str
+AddLaunch = Callable[[int, Struct, bool, str], None]  # its clusters, scheduler, whether it overlaps, and description
 
 
-def portions(builder: PlanBuilder, problem: Problem, grid: Grid, summary: str, why: str) -> Iterator[Portion]:
-    """Each must be added to the builder before the next is asked for."""
+def add_launches(builder: PlanBuilder, problem: Problem, grid: Grid, add: AddLaunch, summary: str, why: str) -> None:
+    """One for each stretch, and one more for the helpers of a shared last wave."""
     alternates = grid.waves > 1 and traffic.alternates(problem, builder.batch_invariant)
     if wave := grid.shared_wave:
         sums = address_of(builder.reserve(problem.method.accumulator_type, wave.partial_sums, (0, 0, 0, 1)))
     for stretch in grid.stretches:
         dense = DenseParams(grid.order, stretch.start, stretch.stop, alternates)
-        scheduler: Struct = grid.order if problem.groups else dense
-        overlaps = not wave and starts_beside_the_last(builder, problem)
         if wave:
             first_tile, tiles = grid.tiles - wave.tiles, Divisor.of(wave.tiles)
-            scheduler = LastWaveParams(dense, first_tile, tiles, wave.pieces, wave.piece_blocks, sums)
+            owners = LastWaveParams(dense, first_tile, tiles, wave.pieces, wave.piece_blocks, sums)
+            scheduler: Struct = owners
             if overlaps := stretch.stop == grid.tiles:
-                helping = replace(scheduler, dense=DenseParams(grid.order, 0, wave.pieces * wave.tiles), helps=True)
-                purpose = f"{wave} of the next launch, on the SMs that its last wave leaves idle"
-                yield Portion(wave.helpers, helping, False, purpose)
+                helping = replace(owners, dense=DenseParams(grid.order, 0, wave.pieces * wave.tiles), helps=True)
+                add(
+                    wave.helpers,
+                    helping,
+                    False,
+                    f"{wave} of the next launch, on the SMs that its last wave leaves idle",
+                )
+        else:
+            scheduler, overlaps = grid.order if problem.groups else dense, starts_beside_the_last(builder, problem)
         notes = ["the same product" if stretch.start else summary]
-        notes += [f"tiles {stretch.start + 1} to {stretch.stop} of {grid.tiles}"] * (len(grid.stretches) > 1)
-        notes += ["beside the launch before"] * overlaps
-        reason = "" if stretch.start else f"\n   why: {why}"
-        yield Portion(grid.clusters, scheduler, overlaps, ", ".join(notes) + reason)
+        if len(grid.stretches) > 1:
+            notes.append(f"tiles {stretch.start + 1} to {stretch.stop} of {grid.tiles}")
+        if overlaps:
+            notes.append("beside the launch before")
+        add(grid.clusters, scheduler, overlaps, ", ".join(notes) + ("" if stretch.start else f"\n   why: {why}"))

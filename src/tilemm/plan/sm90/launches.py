@@ -29,7 +29,7 @@ from tilemm.plan.parameters import address_of, pack
 from tilemm.plan.problem import Problem
 from tilemm.plan.reductions import add_finishes, reserve_partials
 from tilemm.plan.sm90 import traffic
-from tilemm.plan.sm90.grids import Grid, portions
+from tilemm.plan.sm90.grids import Grid, add_launches
 from tilemm.plan.sm90.heads import side_by_side, suits
 from tilemm.plan.sm90.loaders import codings_of, loader_params, multicast_params
 from tilemm.plan.sm90.schedules import Multicast, Schedule, Traits
@@ -88,13 +88,15 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
         scheduler=grid.order,
         epilogue=epilogue_params(traits.epilogue, problem, partials, square=max(schedule.cluster_tile(config))),
     )
-    summary, size = ", ".join(_notes(problem, schedule, config, stages.number)), schedule.cluster_size
-    for clusters, scheduler, overlaps, description in portions(builder, problem, grid, summary, why):
+
+    def add(clusters: int, scheduler: Struct, overlaps: bool, description: str) -> None:
         own = ConditionalParams(scheduler, address_of(condition)) if condition else scheduler
-        packed = pack(replace(params, scheduler=own, overlaps_previous=overlaps))
+        packed, size = pack(replace(params, scheduler=own, overlaps_previous=overlaps)), schedule.cluster_size
         builder.launches.append(
             Launch(kernel, clusters * size, packed, description, stages.shared_bytes, size, overlaps)
         )
+
+    add_launches(builder, problem, grid, add, ", ".join(_notes(problem, schedule, config, stages.number)), why)
     add_finishes(builder, problem, config.part, partials)
 
 
