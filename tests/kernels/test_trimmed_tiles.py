@@ -45,7 +45,9 @@ def test_every_cluster_and_layout(backend, orders):
 
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize(
-    "schedule", [Schedule(Tiling(192, 128, 3), True, width=80), Schedule(Tiling(128, 192, 2))], ids=["trimmed", "whole"]
+    "schedule",
+    [Schedule(Tiling(256, 192, 2), True, width=168), Schedule(Tiling(128, 192, 2))],
+    ids=["trimmed", "whole"],
 )
 def test_the_stages_of_a_single_wave_lie_over_the_panels(backend, schedule):
     backend.force(schedule)
@@ -54,6 +56,24 @@ def test_the_stages_of_a_single_wave_lie_over_the_panels(backend, schedule):
     stage_bytes = (schedule.tiling.m + (schedule.width or schedule.tiling.n)) * 128
     assert launch.shared_bytes % stage_bytes == 1024  # the barriers, and nothing for the panels
     assert_exact(backend.run(layer, *args), layer(*map(wide, args)))
+
+
+@pytest.mark.on("wgmma")
+@pytest.mark.parametrize(
+    ("tiling", "width"), [(Tiling(192, 128, 3), 104), (Tiling(128, 192, 2, ping_pong=True), 184)], ids=str
+)
+def test_a_tile_with_few_stages_gives_up_half_of_its_panels_for_another(backend, tiling, width):
+    schedule = Schedule(tiling, True, width=width)
+    down, across = (17, 19) if backend.place == "gpu" else (2, 3)
+    m, n = width * across - 5, tiling.m * down - 24
+    args = blank(17 * width, 400), blank(19 * tiling.m, 400).T
+    (launch,) = plan_of(tm.matmul, args, choose=lambda *_: (schedule, "")).launches
+    assert launch.shared_bytes == 1024 + tiling.warps * 2048 + 5 * (tiling.m + width) * 128
+    backend.force(schedule)
+    a, b = integers(m, 400), integers(400, n, order="F")
+    z, clipped = backend.run(lambda a, b: (z := a @ b, tm.relu(z).astype(tm.bfloat16)), a, b)
+    assert_exact(z, wide(a) @ wide(b))
+    assert_exact(clipped, np.maximum(wide(a) @ wide(b), 0))
 
 
 @pytest.mark.on("wgmma")

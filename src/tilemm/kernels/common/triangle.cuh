@@ -11,8 +11,6 @@ namespace tilemm {
 struct TriangularOrder {
   TM_FIELDS(TriangularOrder);
 
-  TM_DEVICE bool has(u32 index) const { return tiles.has(index); }
-
   TM_DEVICE Tile locate(u32 index) const {
     Tile tile = tiles.locate(index);
     tile.row += upper_rows;

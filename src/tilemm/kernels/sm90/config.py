@@ -181,7 +181,7 @@ class WgmmaConfig(KernelConfig):
         """Whether it has the code for large clusters, and for stages over the panels, which serve a single wave."""
         is_plain = self.ragged is Ragged.NONE and not (any(self.method.codings) or self.triangular)
         has_one_tile = not (self.tiling.ping_pong or self.shares_last_wave)
-        return is_plain and has_one_tile and self.loop_registers <= FITS_GROWN_SHARE
+        return is_plain and has_one_tile and (self.is_trimmed or self.loop_registers <= FITS_GROWN_SHARE)
 
     @cached_property
     def clears_edges(self) -> bool:

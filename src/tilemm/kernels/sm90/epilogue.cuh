@@ -24,9 +24,9 @@ class WarpEpilogue {
   static constexpr int shared_bytes = Writer::shared_bytes + Fetcher::shared_bytes;
 
   TM_DEVICE WarpEpilogue(const Epilogue& epilogue, const Sizes& sizes, const TensorMap* first_map, Barriers& barriers,
-                         u8* memory)
-      : epilogue_(epilogue), result_maps_(first_map), writer_(sizes, memory),
-        fetcher_(epilogue, sizes, first_map + Epilogue::results, barriers, memory + Writer::shared_bytes),
+                         PanelMemory panels)
+      : epilogue_(epilogue), result_maps_(first_map), writer_(sizes, panels.start),
+        fetcher_(epilogue, sizes, first_map + Epilogue::results, barriers, panels.start + Writer::shared_bytes),
         sizes_(sizes) {}
 
   // Starts the loads of a tile's inputs, which then arrive during its main loop.

@@ -29,21 +29,22 @@ struct WgmmaGemm {
   static constexpr int kConsumerWarps = Cfg::consumers * kGroupWarps;
 
   // Shared memory holds the barriers, each consumer warp's panels, any table of the main loop's, and then as many
-  // stages as were launched. Where a block has only one tile, the stages can begin over the panels.
+  // stages as were launched. Where a block has only one tile, the stages can begin over the panels. A trimmed
+  // tile's can take half of the panels for good.
   struct Barriers {
     PipelineBarriers<Cfg::max_stages> pipeline;
     Turns turns;
     typename TileEpilogue::Barriers epilogues[kConsumerWarps];
   };
   static constexpr int kPanelsAt = 1024, kTableAt = kPanelsAt + kConsumerWarps * TileEpilogue::shared_bytes;
-  static constexpr int kStagesAt = kTableAt + Cfg::table_bytes;
+  static constexpr int kStagesAt = kTableAt + Cfg::table_bytes, kHalfOfPanels = (kPanelsAt + kTableAt) / 2;
   static_assert(sizeof(Barriers) <= kPanelsAt && kStagesAt == Cfg::fixed_bytes &&
                 ceil_div(LoaderA::stage_bytes + LoaderB::stage_bytes, 1024) * 1024 == Cfg::stage_bytes);
 
   static TM_DEVICE void run(const Params& p) {
     u8* shared = ptx::shared_memory();
     Barriers& barriers = *reinterpret_cast<Barriers*>(shared);
-    const u32 stages_at = Cfg::suits_one_wave ? p.stages_at : kStagesAt;
+    const u32 stages_at = Cfg::suits_one_wave || Cfg::is_trimmed ? p.stages_at : kStagesAt;
     Pipeline<Cfg> pipeline(barriers.pipeline, shared + stages_at, p.stages, p.multicast.ranks,
                            Cfg::is_trimmed ? p.stage_bytes : Cfg::stage_bytes);
     const u32 warp = ptx::warp_index();
@@ -82,7 +83,9 @@ struct WgmmaGemm {
     } else {
       if constexpr (Cfg::consumer_registers) ptx::grow_registers<Cfg::consumer_registers>();
       if constexpr (Cfg::table_bytes > 0) MainLoop::prepare(shared + kTableAt);
-      consume(p, pipeline, barriers, shared + kPanelsAt + warp * TileEpilogue::shared_bytes, warp);
+      const bool has_half = Cfg::is_trimmed && stages_at == kHalfOfPanels;
+      const u32 panel_bytes = TileEpilogue::shared_bytes >> has_half;
+      consume(p, pipeline, barriers, {shared + kPanelsAt + warp * panel_bytes, panel_bytes}, warp);
     }
   }
 
@@ -107,7 +110,8 @@ struct WgmmaGemm {
 
   static TM_DEVICE bool is_empty(const Work& work) { return Scheduler::is_ragged && work.k_blocks == 0; }
 
-  static TM_DEVICE void consume(const Params& p, Pipeline<Cfg>& pipeline, Barriers& barriers, u8* panels, u32 warp) {
+  static TM_DEVICE void consume(const Params& p, Pipeline<Cfg>& pipeline, Barriers& barriers, PanelMemory panels,
+                                u32 warp) {
     Turns& turns = barriers.turns;
     const u32 group = warp / kGroupWarps;
     const u32 group_row = Cfg::ping_pong ? 0 : group * Cfg::strips * kGroupRows;
@@ -149,7 +153,7 @@ struct WgmmaGemm {
           continue;
         }
       if constexpr (Cfg::suits_one_wave)
-        if (p.stages_at < kStagesAt) ptx::sync_first_threads<kConsumerWarps * kWarpSize>();  // the panels are free
+        if (p.stages_at < kHalfOfPanels) ptx::sync_first_threads<kConsumerWarps * kWarpSize>();  // the panels are free
       epilogue.finish(inputs, acc);
     }
     epilogue.drain();

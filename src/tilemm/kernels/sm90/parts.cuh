@@ -13,7 +13,7 @@
 //     multiply<First>(acc, pipeline, work, first_row, all_issued) sets those from `First` on, and releases each stage.
 //     It calls `all_issued` when the tensor cores have their last work. One with a table fills it in prepare(table).
 //   TileEpilogue  what becomes of a warp's accumulators
-//     Function, TileEpilogue(function, sizes, maps, barriers, memory), prefetch(origin), finish(inputs, acc) or
+//     Function, TileEpilogue(function, sizes, maps, barriers, panels), prefetch(origin), finish(inputs, acc) or
 //     abandon(), drain(), Barriers, shared_bytes, uses_tma
 #pragma once
 #include "common/groups.cuh"
@@ -45,6 +45,12 @@ struct Multicast {
     const u32 rank = ptx::rank_in_cluster();
     return {tile.batch, tile.row + (rank & down) * Cfg::block_m, tile.column + (rank & across) * column_step};
   }
+};
+
+// A consumer warp's part of shared memory. A trimmed tile's launch may give it only half of the epilogue's shared_bytes.
+struct PanelMemory {
+  u8* start;
+  u32 bytes;
 };
 
 // A MainLoop that has no parameters.

@@ -13,6 +13,7 @@ from tilemm.plan.target import Target
 
 _ENOUGH_STAGES = 12  # to cover the latency of memory
 _ENOUGH_IN_LARGE_CLUSTERS = 16
+_FEW_BYTES = 160 << 10  # of stages. With more, another gains less than a second slot of panels does.
 _CODES_IN_FLIGHT = 48 << 10  # bytes. More only delay the first k-block, and keep the next launch off the SM.
 
 
@@ -31,8 +32,12 @@ def stages_of(schedule: Schedule, config: WgmmaConfig, target: Target, k_blocks:
     wanted = schedule.stages or min(_enough(schedule, config), max(2, k_blocks * waves))
     # The panels of a block's only tile are idle until its main loop ends, unless inputs are fetched into them.
     has_idle_panels = config.suits_one_wave and waves == 1 and not (config.fetch_slots or schedule.split_k.in_cluster)
-    if has_idle_panels and (target.shared_bytes - start) // size < wanted:
+    fitting, spare = divmod(target.shared_bytes - start, size)
+    half_of_panels = (start - BARRIER_BYTES) // 2
+    if has_idle_panels and fitting < wanted:
         start = BARRIER_BYTES
+    elif schedule.width and fitting < wanted and fitting * size <= _FEW_BYTES and spare + half_of_panels >= size:
+        start -= half_of_panels  # other kernels make this choice when they are compiled
     number = min(wanted, (target.shared_bytes - start) // size)
     return Stages(number, size, start, start + max(number * size, inbox_bytes(schedule.split_k, config)))
 
