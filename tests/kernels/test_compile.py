@@ -98,6 +98,12 @@ def test_the_loops_of_a_trimmed_tile_are_not_serialised(tiling):
     assert check_tiling(tiling, *CALLS["gelu"], lambda schedule: schedule.width)
 
 
+@pytest.mark.parametrize(("dtype", "precision"), [(tm.int8, "ieee"), (tm.float32, "tf32")], ids=["int8", "tf32"])
+def test_sums_that_are_stored_unchanged_fit_the_largest_tile(dtype, precision):
+    args = (blank(1024, 1024, dtype=dtype),) * 2
+    assert check_tiling(Tiling(128, 208, 2, True), CALLS["NT"][0], args, precision=precision)
+
+
 LARGE = blank(4096, 4096)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilemm.ir.dtypes import Kind
+from tilemm.ir.dtypes import DType, Kind
 from tilemm.kernels.epilogue.description import Role
 from tilemm.kernels.kernel import VECTOR_BYTES, ceil_div
 from tilemm.kernels.sm90.config import MAX_STAGES, WgmmaConfig
@@ -23,6 +23,7 @@ _ALWAYS_FITS = 32  # registers of accumulators
 _WORKING_REGISTERS = 12  # addresses and loop state
 _PANEL_REGISTERS = {1: 16, 2: 16, 4: 32, 8: 96}  # a panel of one result on its way out, by its element's bytes
 _WIDE_ACCUMULATOR_PANEL = 32  # the same for 8 bytes, where the accumulators have that width already
+_UNCHANGED_PANEL = 16  # and for 4, where the accumulators are the result
 _ELEMENT_INPUT, _FETCHED_INPUT = 24, 14  # for each register of an input's element: its loads are in flight together
 _ALL_FETCHED_INPUTS = 48  # shared memory is near, so the assembler does not start more loads than this
 _CALL_REGISTERS = 96  # that outlined maths may overwrite
@@ -61,9 +62,8 @@ def spare_registers(config: WgmmaConfig, traits: Traits) -> int:
     if config.accumulator_registers <= _ALWAYS_FITS:
         return 0
     registers = config.accumulator_registers + _WORKING_REGISTERS
-    for size in (output.dtype.size for output in set(epilogue.formula.outputs)):  # a mirror often has the same values
-        is_wide_already = size == config.method.accumulator_type.size == 8
-        registers += _WIDE_ACCUMULATOR_PANEL if is_wide_already else _PANEL_REGISTERS[size]
+    for output in set(epilogue.formula.outputs):  # a mirror often has the same values
+        registers += _panel_registers(output.dtype, config.method.accumulator_type, epilogue.cost)
     registers += _ELEMENT_INPUT * epilogue.registers(Role.ELEMENT)
     registers += min(_FETCHED_INPUT * epilogue.registers(Role.FETCHED), _ALL_FETCHED_INPUTS)
     registers += epilogue.cost // _INSTRUCTIONS_A_REGISTER
@@ -78,3 +78,9 @@ def spare_registers(config: WgmmaConfig, traits: Traits) -> int:
     if config.loop_registers > config.accumulator_registers:  # the main loop may then need more than the epilogue
         registers = max(registers, config.loop_registers + 2 * _WORKING_REGISTERS)
     return config.registers - registers - held
+
+
+def _panel_registers(result: DType, accumulator: DType, instructions: int) -> int:
+    if result.size == accumulator.size == 8:
+        return _WIDE_ACCUMULATOR_PANEL
+    return _UNCHANGED_PANEL if result is accumulator and not instructions else _PANEL_REGISTERS[result.size]
