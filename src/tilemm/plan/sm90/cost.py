@@ -18,9 +18,8 @@ from numpy.typing import NDArray
 
 from tilemm.fusion.chain import Ragged
 from tilemm.kernels.common.methods import LINE_BYTES
-from tilemm.plan.sm90 import decoding_cost
+from tilemm.plan.sm90 import decoding_cost, grouped_cost
 from tilemm.plan.sm90.candidates import Candidate
-from tilemm.plan.sm90.schedules import Multicast
 from tilemm.plan.sm90.work import Work, count_work
 from tilemm.plan.target import Target
 
@@ -30,10 +29,6 @@ _WORTH_COMPILING = 1.002  # a trimmed tile's kernel takes twice as long, so the 
 # The timings are of short bursts, in which multicast often ties. Under a lasting load the card runs at its power limit,
 # so a long launch breaks the tie for the schedule that asks less of L2.
 _UNSHARED_LOADS, _LONG_MICROSECONDS, _DEEP_BLOCKS = 1.01, 50, 4
-# For groups, so that the schedules win that were measured in suite `experts`.
-_RAGGED_MULTICAST = 1.06  # it saves less where tiles end unevenly, unless they share rows and power is the limit
-_EXPOSED_SEARCH = 1.06  # only ping-pong hides the search for the next group
-_STARVED_GATHER = 1.25  # with the fewest registers, a loader waits for each copy's address in turn
 
 
 class Rates(NamedTuple):
@@ -205,22 +200,10 @@ def predict(candidates: Sequence[Candidate], target: Target) -> NDArray[Any]:
     if candidates[0].config.decoded:
         return np.array([decoding_cost.microseconds(candidate, target) for candidate in candidates])
     work = as_arrays(count_work(candidates, target))
+    factors: Any = 1
+    if candidates[0].config.ragged is not Ragged.NONE:
+        work, factors = grouped_cost.adapted(work, candidates)
     times = formula(work, fitted_rates(), target)
     is_long = (work.waves > 1) & (work.k_blocks >= _DEEP_BLOCKS) & (times > _LONG_MICROSECONDS)
     times *= np.where(is_long & (work.sharers == 1), _UNSHARED_LOADS, 1) * _WORTH_COMPILING**work.transposes
-    if candidates[0].config.ragged is not Ragged.NONE:
-        times *= list(map(_for_groups, candidates))
-    return np.asarray(times)
-
-
-def _for_groups(candidate: Candidate) -> float:
-    """The rates were fitted to dense products."""
-    config, multicast = candidate.config, candidate.schedule.multicast
-    tiling, factor = config.tiling, 1.0
-    if multicast is not Multicast.NONE:
-        has_same_rows = multicast is Multicast.A and config.ragged is Ragged.ROWS
-        meets_the_power_limit = tiling.ping_pong and config.producers_have_the_least
-        factor = 1 if has_same_rows and meets_the_power_limit else _RAGGED_MULTICAST
-    if config.gathered_side is None:
-        return factor if tiling.ping_pong else factor * _EXPOSED_SEARCH
-    return factor * _STARVED_GATHER if config.producers_have_the_least else factor
+    return np.asarray(times * factors)

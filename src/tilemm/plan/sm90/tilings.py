@@ -95,7 +95,8 @@ def is_wasteful(config: WgmmaConfig, problem: Problem, swap: bool, fixed_n: bool
         return True
     if all(config.method.codings) and config.rows_sharing_scales % _SCALE_BLOCK == 0 and _SCALE_BLOCK % n:
         return True  # it would need a scale for each column
-    if config.ragged is not Ragged.NONE and config.tiling.consumers > 2:
+    could_be_wide = config.ragged is Ragged.ROWS and m > 2 * GROUP_ROWS and not config.method.promotes
+    if could_be_wide or (config.ragged is not Ragged.NONE and config.tiling.consumers > 2):
         return True  # more of a group's last tile is empty than with 128 rows
     if swap and not problem.n <= n <= SWAP_UP_TO:
         return True
