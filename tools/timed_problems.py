@@ -12,6 +12,7 @@ from unittest import mock
 
 from tilemm.bench import cases, suites
 from tilemm.bench.cases import Case, Function
+from tilemm.bench.results import Results
 from tilemm.ir.dtypes import ARRAY_TYPES, BFLOAT16, E4M3, FLOAT32, INT8, INT32, INT64
 from tilemm.options import Config, Options
 from tilemm.plan import planner
@@ -21,6 +22,7 @@ from tilemm.plan.sm90.schedules import Multicast, Schedule
 from tilemm.plan.target import Target
 
 VERSION, HOPPER = 1, Config("wgmma")
+_SWEEP = Path(__file__).parents[1] / "docs/results/sweep.json"
 _GATED = Function("(a @ b) * sigmoid(gate)", (("gate", "mn"),))
 EPILOGUES = (
     suites.TANH_GELU,
@@ -89,6 +91,12 @@ def _swept(*seeds: int) -> list[Case]:
     return [case for seed in seeds for case in suites.sweep(seed) if case.flops < _LONGEST]
 
 
+def _losers() -> list[Case]:
+    """The rows of the stored run of suite `sweep` on which cuBLASLt was faster."""
+    rows = zip(suites.SUITES["sweep"], Results.read(_SWEEP).rows, strict=True)
+    return [case for case, row in rows if row.ratio < 1]
+
+
 SETS: dict[str, Callable[[], list[Case]]] = {
     "sweeps": lambda: _swept(0, 2026),
     "middling": lambda: [case for case in _swept(1, 2, 3) if case.m > _SKINNY_UP_TO],
@@ -97,7 +105,7 @@ SETS: dict[str, Callable[[], list[Case]]] = {
     "epilogues": lambda: _small_and_large(2, 110, _with_an_epilogue),
     "types": lambda: _small_and_large(3, 60, _in_another_type),
     "integers": lambda: _small_and_large(6, 24, _in_wide_integers),
-    "suite": lambda: [case for case in suites.SUITES["sweep"] if case.flops < _LONGEST],  # never fitted to
+    "losers": _losers,  # never fitted to
     "held-out": lambda: _small_and_large(4, 60, _in_any_layout),
 }
 
