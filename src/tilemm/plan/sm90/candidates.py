@@ -165,7 +165,7 @@ def _trimmed(transposed: Problem, tilings: Tilings, target: Target, pinned: Conf
         is_too_large = tiling.widths[-1] >= transposed.n + N_STEP or tiling.m >= 2 * max(transposed.m, GROUP_ROWS)
         if fit.broken_limit or fit.missing_registers or is_too_large:
             continue
-        for multicast in (Multicast.NONE, Multicast.A, Multicast.B, *large_multicasts(fit.config)):
+        for multicast in (Multicast.NONE, Multicast.A, Multicast.B, *large_multicasts(transposed, fit.config, target)):
             width = best_width(transposed, tiling, multicast, target)
             if suits_multicast(multicast, transposed, (tiling.m, width), target):
                 schedule = Schedule(tiling, True, multicast, stages=pinned.stages, width=width)

@@ -48,7 +48,7 @@ def clusters(
         multicasts.remove(Multicast.NONE)  # L2 is the limit for these
 
     tile = tiling.m, config.tile_n
-    large = large_multicasts(config)
+    large = large_multicasts(problem, config, target)
     if workspace_splits:
         most = 0 if tiling.ping_pong else min(k_blocks // _LEAST_K_BLOCKS_IN_WORKSPACE, workspace_splits)
         ways = [(multicast, int(room)) for multicast in multicasts]  # a stored tuned choice can name these
@@ -68,8 +68,9 @@ def clusters(
     return found
 
 
-def large_multicasts(config: WgmmaConfig) -> tuple[Multicast, ...]:
-    return _LARGE_MULTICASTS if config.suits_one_wave else ()
+def large_multicasts(problem: Problem, config: WgmmaConfig, target: Target) -> tuple[Multicast, ...]:
+    could_be_one_wave = problem.batches * problem.m * problem.n <= target.sms * config.tiling.m * config.tile_n
+    return _LARGE_MULTICASTS if config.suits_one_wave and could_be_one_wave else ()
 
 
 def suits_multicast(multicast: Multicast, problem: Problem, tile: tuple[int, int], target: Target) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 from tilemm.kernels.common.methods import Form
@@ -57,6 +58,12 @@ def shared_wave(problem: Problem, schedule: Schedule, config: WgmmaConfig, targe
         return None
     resident, k_blocks = schedule.resident_clusters(target), ceil_div(problem.k, config.block_k)
     tiles = problem.batches * math.prod(tiles_each_way(problem, schedule.cluster_tile(config)))
+    area = schedule.cluster_size * schedule.tiling.m * schedule.tiling.n
+    return _best_sharing(tiles, resident, k_blocks, area, MAX_PARTIALS_BYTES // config.method.accumulator_type.size)
+
+
+@lru_cache(maxsize=4096)
+def _best_sharing(tiles: int, resident: int, k_blocks: int, area: int, most_sums: int) -> SharedWave | None:
     if not (last := tiles % resident):
         return None
 
@@ -65,11 +72,9 @@ def shared_wave(problem: Problem, schedule: Schedule, config: WgmmaConfig, targe
         blocks = k_blocks // (pieces + rounds)  # so the owners and the helpers end together
         taken = max(k_blocks - pieces * blocks, rounds * (blocks + _STORING_A_PIECE))
         saved = k_blocks - taken - pieces * _ADDING_A_PIECE - _SECOND_LAUNCH
-        sums = last * pieces * schedule.cluster_size * schedule.tiling.m * schedule.tiling.n
-        helpers = ceil_div(last * pieces, rounds)
+        sums, helpers = last * pieces * area, ceil_div(last * pieces, rounds)
         return SharedWave(last, pieces, blocks, helpers, sums, taken, saved / (k_blocks * ceil_div(tiles, resident)))
 
-    most_sums = MAX_PARTIALS_BYTES // config.method.accumulator_type.size
     ways = map(in_pieces, range(1, _MOST_PIECES + 1))
     gaining = [way for way in ways if way.saved_share > 0 and way.partial_sums <= most_sums]
     return max(gaining, key=lambda way: way.saved_share, default=None)

@@ -38,9 +38,9 @@ def can_trim(problem: Problem, traits: Traits) -> bool:
 def best_width(transposed: Problem, tiling: Tiling, multicast: Multicast, target: Target) -> int:
     """The one whose waves end soonest."""
     down = transposed.batches * ceil_div(transposed.m, tiling.m * multicast.b_sharers)
-    resident = resident_clusters(multicast.size, target)
+    columns, resident = ceil_div(transposed.n, multicast.a_sharers), resident_clusters(multicast.size, target)
 
     def columns_in_all_waves(width: int) -> int:
-        return ceil_div(down * ceil_div(transposed.n, width * multicast.a_sharers), resident) * (width + _A_TILE)
+        return ceil_div(down * ceil_div(columns, width), resident) * (width + _A_TILE)
 
     return min(tiling.widths, key=columns_in_all_waves)

@@ -96,10 +96,11 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
     m, n, batches, heads, method = problem.m, problem.n, problem.batches, problem.heads, problem.method
     results = () if problem.formula.sieves else problem.results  # few of those are stored
     a_bytes, b_bytes = operand_bytes(problem)
-    a_lines, a_sectors = (_straddling_share(problem.a, unit) for unit in (LINE_BYTES, _SECTOR_BYTES))
-    straddling_results = max((_straddling_share(result, _SECTOR_BYTES) for result in results), default=0)
+    a_lines, a_sectors = _straddling_shares(problem.a)
+    straddling_results = max((_straddling_shares(result)[1] for result in results), default=0)
     elements = batches * m * n / (2 if problem.mirrors else 1)
     result_bytes = sum(result.dtype.size for result in results)
+    b_shares = cache(partial(_straddling_shares, problem.b))
     runs_across, ahead = one_wave_runs_across(problem), cache(partial(blocks_ahead, problem))
     beyond_l2 = max(0, 1 - target.l2_bytes / 2 / min(a_bytes, b_bytes))  # each half of L2 has its own copies
 
@@ -126,7 +127,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
         neighbours_lines = a_from_l2 * (across > 1) if is_across else b_from_l2
         a_alike, b_alike = _alike_shares(min(units, resident), down, across)
         start = LINE_BYTES if config.b_k_major else schedule.width * method.size  # a trimmed tile's, along B's lines
-        b_lines, b_sectors = (_straddling_share(problem.b, unit, start) for unit in (LINE_BYTES, _SECTOR_BYTES))
+        b_lines, b_sectors = b_shares(start)
 
         by_tma = tile_n // PANEL_COLUMNS * PANEL_COLUMNS * config.stores.count(Store.TMA) / max(1, len(results))
         kept = tile_n / loop_n  # of the accumulators, where two products make one result
@@ -198,7 +199,8 @@ def _alike_shares(clusters: float, down: float, across: int) -> tuple[float, flo
     return share(in_a_matrix / rows), share(rows)
 
 
-def _straddling_share(tensor: Tensor, unit: int, start: int = 0) -> float:
-    """The share of its contiguous runs that do not start on a multiple of `unit` bytes."""
+def _straddling_shares(tensor: Tensor, start: int = 0) -> tuple[float, float]:
+    """The shares of its contiguous runs that do not start on a line, and on a sector."""
     pitch = max(tensor.strides[2:]) * tensor.dtype.size if min(tensor.strides[2:]) else 0
-    return 1 - math.gcd(pitch, start, unit) / unit
+    alignment = math.gcd(pitch, start, LINE_BYTES)
+    return 1 - alignment / LINE_BYTES, 1 - min(alignment / _SECTOR_BYTES, 1)
