@@ -14,7 +14,7 @@ from tilemm.plan.sm90.candidates import Candidate
 from tilemm.plan.sm90.schedules import Multicast
 from tilemm.plan.sm90.work import Work
 
-# For tall groups, from races of 30 products with the sizes of published mixtures.
+# For tall groups, from races of 30 products with sizes typical of mixtures.
 _DRIFTING, _DRIFTS_FROM = 1.02, 24  # ping-pong, with at least so many k-blocks
 _TWO_TILES_HIGH = 1.02  # a cluster that shares B wastes more at a group's end
 # For the others, so that the schedules win that were measured in suite `experts`.
