@@ -85,6 +85,7 @@ class GpuMeter(HostMeter):
 
     def with_peak_bytes(self, call: Callable[[], list[Tensor]]) -> tuple[list[Tensor], int | None]:
         """Above what was in use before, so the results count."""
+        gc.collect()  # garbage that is freed during the call would hide as much of its peak
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         return call(), torch.cuda.max_memory_allocated() - before
