@@ -100,7 +100,6 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
     straddling_results = max((_straddling_shares(result)[1] for result in results), default=0)
     elements = batches * m * n / (2 if problem.mirrors else 1)
     result_bytes = sum(result.dtype.size for result in results)
-    b_shares = cache(partial(_straddling_shares, problem.b))
     runs_across, ahead = one_wave_runs_across(problem), cache(partial(blocks_ahead, problem))
     beyond_l2 = max(0, 1 - target.l2_bytes / 2 / min(a_bytes, b_bytes))  # each half of L2 has its own copies
 
@@ -127,7 +126,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
         neighbours_lines = a_from_l2 * (across > 1) if is_across else b_from_l2
         a_alike, b_alike = _alike_shares(min(units, resident), down, across)
         start = LINE_BYTES if config.b_k_major else schedule.width * method.size  # a trimmed tile's, along B's lines
-        b_lines, b_sectors = b_shares(start)
+        b_lines, b_sectors = _straddling_shares(problem.b, start)
 
         by_tma = tile_n // PANEL_COLUMNS * PANEL_COLUMNS * config.stores.count(Store.TMA) / max(1, len(results))
         kept = tile_n / loop_n  # of the accumulators, where two products make one result
