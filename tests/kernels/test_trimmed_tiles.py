@@ -46,8 +46,12 @@ def test_every_cluster_and_layout(backend, orders):
 @pytest.mark.on("wgmma")
 @pytest.mark.parametrize(
     "schedule",
-    [Schedule(Tiling(256, 192, 2), True, width=168), Schedule(Tiling(128, 192, 2))],
-    ids=["trimmed", "whole"],
+    [
+        Schedule(Tiling(192, 128, 3), True, width=80),
+        Schedule(Tiling(256, 192, 2), True, width=168),
+        Schedule(Tiling(128, 192, 2)),
+    ],
+    ids=["trimmed", "largest trimmed", "whole"],
 )
 def test_the_stages_of_a_single_wave_lie_over_the_panels(backend, schedule):
     backend.force(schedule)
