@@ -1,6 +1,7 @@
 """Fits src/tilemm/plan/sm90/rates.json to the output of measure_schedules.py. Needs JAX, but no GPU.
 
 python tools/fit_cost_model.py tools/timings/h100.jsonl tools/timings/h200.jsonl
+python tools/fit_cost_model.py tools/timings/h100_one_wave.jsonl --only patch
 python tools/fit_cost_model.py tools/timings/h100.jsonl --score-only --losers
 """
 
@@ -82,7 +83,7 @@ class Table(NamedTuple):
         return [(self.problems[self.problem[row]], str(self.names[row])) for row in firsts]
 
 
-def fitted(tables: list[Table], start: cost.Rates) -> cost.Rates:
+def fitted(tables: list[Table], start: cost.Rates, only: str = "") -> cost.Rates:
     def loss(logarithms: jax.Array) -> jax.Array:
         rates = cost.Rates(*jnp.exp(logarithms))
         total = sum(table.loss(rates) for table in tables) + _INERTIA * ((logarithms - first) ** 2).sum()
@@ -90,6 +91,7 @@ def fitted(tables: list[Table], start: cost.Rates) -> cost.Rates:
 
     first = np.log(start)
     bounds = [np.log(_SHARPNESSES if "sharpness" in name else _ANY_RATE) for name in start._fields]
+    bounds = [free if only in name else (at, at) for name, free, at in zip(start._fields, bounds, first, strict=True)]
     jax.config.update("jax_enable_x64", True)
     with mock.patch.object(cost, "np", jnp):  # so that the planner's own formula gives the gradient
         found = minimize(jax.jit(jax.value_and_grad(loss)), first, jac=True, bounds=bounds, options=_EFFORT)
@@ -116,12 +118,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("timings", type=Path, nargs="+")
     parser.add_argument("--score-only", action="store_true")
+    parser.add_argument(
+        "--only", default="", metavar="WORD", help="fit the rates whose names hold it, and keep the rest"
+    )
     parser.add_argument("--losers", action="store_true", help="list the problems on which cuBLASLt was faster")
     parser.add_argument("--json", type=Path, help="write each problem's loss here")
     options = parser.parse_args()
     tables, rates = list(map(Table.of, options.timings)), cost.fitted_rates()
     if not options.score_only:
-        rates = fitted(tables, rates)
+        rates = fitted(tables, rates, options.only)
         cost.RATES_FILE.write_text(json.dumps(rates._asdict(), indent=2) + "\n")
         cost.fitted_rates.cache_clear()
     lost = {name: loss for table in tables for name, loss in report(table, rates, options.losers).items()}

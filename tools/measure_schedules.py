@@ -1,6 +1,7 @@
 """Times the Hopper schedules of many problems beside cuBLASLt, as data for fit_cost_model.py. Needs a Hopper card.
 
 python tools/measure_schedules.py tools/timings/h100.jsonl middling sweeps round integers layouts epilogues types
+python tools/measure_schedules.py tools/timings/h100_one_wave.jsonl one-wave --schedules 12
 python tools/measure_schedules.py tools/timings/h100_held_out.jsonl held-out
 """
 
@@ -38,7 +39,8 @@ from tilemm.plan.tensors import Layout
 _POOL_BYTES, _REPEATED_ELEMENTS, _ALIGNMENT = 1 << 30, 1 << 20, 512
 _REPLAY_MICROSECONDS, _ROUNDS = 300, 3
 _WITHIN = 1.4  # of the best predicted time
-_SCHEDULES, _MICROSECONDS = (12, 44), 5000  # of a problem: as many as run in that time, within those bounds
+_FEWEST, _MICROSECONDS = 12, 5000  # a problem has as many schedules as run in that time
+_IN_PATCHES = 5  # more, since few are
 _HOT = 3e8  # operations a microsecond, from which the card rests between replays
 
 
@@ -47,16 +49,16 @@ def cases_of(sets: tuple[str, ...]) -> list[Case]:
     return [case for name in sets for case in SETS[name]()]
 
 
-def plans_of(case: Case, target: Target) -> tuple[dict[str, Plan], float]:
+def plans_of(case: Case, target: Target, most: int) -> tuple[dict[str, Plan], float]:
     """The planner's choice, the most promising schedules, and a draw of others. It also gives the predicted time."""
     problem = problem_of(case, target)
     listed = candidates(problem, target, HOPPER, False)
     times = cost.predict(listed, target)
     near = [listed[number].schedule for number in np.argsort(times) if times[number] <= _WITHIN * times.min()]
-    half = int(np.clip(_MICROSECONDS / times.min(), *_SCHEDULES)) // 2
+    half = int(np.clip(_MICROSECONDS / times.min(), _FEWEST, most)) // 2
     drawn = random.Random(case.flops).sample(near[half:], min(half, len(near[half:])))
-    plans = {}
-    for schedule in (ranking.ranked(problem, target, HOPPER, False)[0], *near[:half], *drawn):
+    in_patches, plans = [schedule for schedule in near if schedule.in_patches][:_IN_PATCHES], {}
+    for schedule in (ranking.ranked(problem, target, HOPPER, False)[0], *near[:half], *drawn, *in_patches):
         builder = PlanBuilder(target, len(case.binding().layouts))
         add_wgmma(builder, problem, schedule, "")
         plans[name_of(schedule)] = builder.finish()
@@ -83,8 +85,8 @@ class Rig:
         self.device.synchronize(None)
         return pool
 
-    def time(self, case: Case) -> Timings:
-        plans, estimate = plans_of(case, self.device.target)
+    def time(self, case: Case, most: int) -> Timings:
+        plans, estimate = plans_of(case, self.device.target, most)
         *inputs, result = case.binding().layouts
         *starts, size = accumulate((-(-one.span[1] // _ALIGNMENT) * _ALIGNMENT for one in inputs), initial=0)
         with self.device.current():
@@ -139,12 +141,12 @@ def start_worker(card: Lock) -> None:
     _rigs.append(Rig(card))
 
 
-def timed_line(sets: tuple[str, ...], number: int) -> str:
-    return _rigs[0].time(cases_of(sets)[number]).to_json()
+def timed_line(sets: tuple[str, ...], most: int, number: int) -> str:
+    return _rigs[0].time(cases_of(sets)[number], most).to_json()
 
 
-def compile_kernels(sets: tuple[str, ...], number: int) -> None:
-    for plan in plans_of(cases_of(sets)[number], TYPICAL[90])[0].values():
+def compile_kernels(sets: tuple[str, ...], most: int, number: int) -> None:
+    for plan in plans_of(cases_of(sets)[number], TYPICAL[90], most)[0].values():
         for launch in plan.launches:
             nvrtc.cached_cubin(launch.kernel.source(), plan.target.arch)
 
@@ -153,6 +155,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("output", type=Path)
     parser.add_argument("sets", nargs="+", choices=SETS)
+    parser.add_argument("--schedules", type=int, default=44, help="of a problem, at most")
     parser.add_argument("--workers", type=int, default=6, help="that plan and compile, and take turns at the card")
     parser.add_argument("--compile-only", action="store_true", help="fill the disk cache, which needs no GPU")
     options, processes = parser.parse_args(), multiprocessing.get_context("spawn")
@@ -160,11 +163,11 @@ def main() -> None:
     numbers = range(len(cases_of(sets)))
     if options.compile_only:
         with processes.Pool() as pool:
-            pool.map(partial(compile_kernels, sets), numbers, chunksize=1)
+            pool.map(partial(compile_kernels, sets, options.schedules), numbers, chunksize=1)
         return
     with processes.Pool(options.workers, start_worker, [processes.Lock()]) as pool, options.output.open("w") as file:
         print(header(driver.device(0).target), file=file)
-        for line in pool.imap(partial(timed_line, sets), numbers):
+        for line in pool.imap(partial(timed_line, sets, options.schedules), numbers):
             print(line, file=file, flush=True)
 
 

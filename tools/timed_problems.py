@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import random
 from collections.abc import Callable
@@ -91,6 +92,15 @@ def _swept(*seeds: int) -> list[Case]:
     return [case for seed in seeds for case in suites.sweep(seed) if case.flops < _LONGEST]
 
 
+def _single_waves() -> list[Case]:
+    """Problems whose tiles can all run at once, and are many enough for L2 to be a limit."""
+    varied = (
+        _random_cases(7, 130, vary, large=False) for vary in (_in_any_layout, _with_an_epilogue, _in_another_type)
+    )
+    drawn = *itertools.chain(*varied), *_round_cases(8, 200), *_swept(*range(4, 12))
+    return [case for case in drawn if case.m > 64 and 2e5 < case.batch * case.m * case.n < 5e6 and case.flops < 1e11]
+
+
 def _losers() -> list[Case]:
     """The rows of the stored run of suite `sweep` on which cuBLASLt was faster."""
     rows = zip(suites.SUITES["sweep"], Results.read(_SWEEP).rows, strict=True)
@@ -105,6 +115,7 @@ SETS: dict[str, Callable[[], list[Case]]] = {
     "epilogues": lambda: _small_and_large(2, 110, _with_an_epilogue),
     "types": lambda: _small_and_large(3, 60, _in_another_type),
     "integers": lambda: _small_and_large(6, 24, _in_wide_integers),
+    "one-wave": _single_waves,
     "losers": _losers,  # never fitted to
     "held-out": lambda: _small_and_large(4, 60, _in_any_layout),
 }
@@ -126,6 +137,7 @@ def name_of(schedule: Schedule) -> str:
         "{}x{}".format(*schedule.multicast.value): schedule.multicast is not Multicast.NONE,
         f"{'cluster' if split_k.in_cluster else 'split'}{split_k.splits}": split_k.splits > 1,
         "shared": schedule.shares_last_wave,
+        "patches": schedule.in_patches,
     }
     return " ".join(word for word, applies in words.items() if applies)
 

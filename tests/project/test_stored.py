@@ -51,11 +51,18 @@ def test_a_size_that_its_buckets_choice_cannot_run_is_tuned_again(recall):
     assert (recall()[1], len(tuning._winners(key))) == ({}, 2)
 
 
-@pytest.mark.parametrize(("field", "words"), [("shares_last_wave", "last wave"), ("width", "trimmed to")])
-def test_a_later_kind_of_schedule_is_tuned_and_remembered(recall, field, words):
-    ((key, schedules),) = recall(1100, 32768)[1].items()
+@pytest.mark.parametrize(
+    ("field", "words", "sizes"),
+    [
+        ("shares_last_wave", "last wave", (1600, 32768)),
+        ("width", "trimmed to", (1100, 32768)),
+        ("in_patches", "in patches", (728, 4096)),
+    ],
+)
+def test_a_later_kind_of_schedule_is_tuned_and_remembered(recall, field, words, sizes):
+    ((key, schedules),) = recall(*sizes)[1].items()
     tuning._remember(key, next(schedule for schedule in schedules if getattr(schedule, field)))
-    text, untuned = recall(1100, 32768)
+    text, untuned = recall(*sizes)
     assert (words in text, "when it was tuned" in text, untuned) == (True, True, {})
 
 

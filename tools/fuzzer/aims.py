@@ -12,10 +12,10 @@ from unittest import mock
 import numpy as np
 
 import tilemm as tm
-from tilemm.options import Options
+from tilemm.options import Config, Options
 from tilemm.plan import ladder, planner
 from tilemm.plan.problem import Problem, SplitK
-from tilemm.plan.sm90 import clusters, last_wave, ranking, traffic
+from tilemm.plan.sm90 import clusters, last_wave, patches, ranking, traffic
 from tilemm.plan.sm90.candidates import Candidate, candidates
 from tilemm.plan.target import Target
 from tilemm.runtime.binding import Binder
@@ -120,13 +120,14 @@ class Steering:
             mock.patch.object(ladder, "add_tiled", add_lower_rung),
             mock.patch.multiple(last_wave, **thresholds),
             mock.patch.object(clusters, "_LEAST_FILLED", 0),
+            mock.patch.object(patches, "_LEAST_FILLED", 0),
             mock.patch.multiple(traffic, **_LONG_AT_ANY_SIZE) if self._rng.random() < 0.5 else nullcontext(),
         ):
             yield
 
-    def _ranked(self, *args: Any) -> list[Any]:
+    def _ranked(self, problem: Problem, target: Target, pinned: Config, batch_invariant: bool, _: bool) -> list[Any]:
         schedules: dict[Combination, list[Any]] = {}
-        for candidate in candidates(*args):
+        for candidate in candidates(problem, target, pinned, batch_invariant):
             schedules.setdefault(_of_candidate(candidate), []).append(candidate.schedule)
         chosen = self._wanted if self._wanted in schedules else self._rng.choice(list(schedules))
         self.offered.update(schedules)

@@ -11,7 +11,7 @@ from tilemm.options import Options
 from tilemm.plan.folding import fold
 from tilemm.plan.planner import fitted, plan
 from tilemm.plan.problem import Problem
-from tilemm.plan.sm90 import ranking
+from tilemm.plan.sm90.ranking import Ranking
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Layout
@@ -27,8 +27,8 @@ def microseconds(chain: Chain, layouts: Sequence[Layout], target: Target, option
     times = []
 
     def timing_the_choice(problem: Problem, ranked: Sequence[Schedule]) -> tuple[Schedule, str]:
-        predicted = ranking.ranked(problem, target, options.kernel, options.batch_invariant).microseconds
-        times.append(SHORTEST_KERNEL if problem.only_if else predicted)  # which is rarely needed
+        assert isinstance(ranked, Ranking)
+        times.append(SHORTEST_KERNEL if problem.only_if else ranked.microseconds)  # which is rarely needed
         return ranked[0], ""
 
     planned = plan(chain, layouts, target, options, timing_the_choice, every_window)

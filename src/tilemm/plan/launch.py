@@ -30,6 +30,7 @@ class Launch:
     shared_bytes: int = 0
     cluster: int = 1
     overlaps_previous: bool = False
+    starts_early: bool = True  # its blocks take their SMs, and set up, while the launch before still runs
 
     def __str__(self) -> str:
         grid = f"{self.blocks} blocks of {self.kernel.config.threads} threads"

@@ -14,7 +14,7 @@ from tilemm.plan.tensors import Tensor
 
 def starts_beside_the_last(builder: PlanBuilder, problem: Problem) -> bool:
     """For the launch that is added next. It notes the answer for the one after."""
-    running = builder.overlapping if builder.overlapping_end == len(builder.launches) else []
+    running = _running(builder)
     overlaps = _can_overlap(problem, running, builder.workspace_buffer)
     builder.overlapping = [*running, problem] if overlaps else [problem]
     builder.overlapping_end = len(builder.launches) + 1
@@ -24,6 +24,15 @@ def starts_beside_the_last(builder: PlanBuilder, problem: Problem) -> bool:
 def next_starts_beside(builder: PlanBuilder, problem: Problem) -> bool:
     """A forecast, on which only the timing depends."""
     return bool(builder.following and _can_overlap(builder.following, [problem], builder.workspace_buffer))
+
+
+def has_company(builder: PlanBuilder, problem: Problem) -> bool:
+    """Whether it could run beside the launch before, or the one after."""
+    return _can_overlap(problem, _running(builder), builder.workspace_buffer) or next_starts_beside(builder, problem)
+
+
+def _running(builder: PlanBuilder) -> Sequence[Problem]:
+    return builder.overlapping if builder.overlapping_end == len(builder.launches) else []
 
 
 def _can_overlap(problem: Problem, running: Sequence[Problem], workspace: int) -> bool:

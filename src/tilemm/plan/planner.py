@@ -24,6 +24,7 @@ from tilemm.plan.joined import stays_joined, taken_apart
 from tilemm.plan.launch import Plan, PlanBuilder
 from tilemm.plan.loops import with_all_iterations
 from tilemm.plan.operands import prepared, rounded_to_tf32
+from tilemm.plan.overlaps import has_company
 from tilemm.plan.pairs import with_paired_results
 from tilemm.plan.pairwise import add_pairwise
 from tilemm.plan.partials import in_pieces
@@ -148,7 +149,8 @@ def _add_product(builder: PlanBuilder, problem: Problem, options: Options, choos
     elif precision == "tf32":
         problem = rounded_to_tf32(builder, problem)
     if family == "wgmma":
-        schedule, reason = choose(problem, ranking.ranked(problem, target, options.kernel, options.batch_invariant))
+        ranked = ranking.ranked(problem, target, options.kernel, options.batch_invariant, has_company(builder, problem))
+        schedule, reason = choose(problem, ranked)
         add_wgmma(builder, problem, schedule, f"{why}; {reason}")
     elif not method and suits_vectors(problem, options):
         add_vectors(builder, problem)

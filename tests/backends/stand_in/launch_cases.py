@@ -56,6 +56,7 @@ PLANS = {
     "small": lambda: layer(64, 64, 64),
     "large": lambda: layer(8192, 8192, 4096),
     "skinny": lambda: layer(16, 4096, 4096),
+    "in patches": lambda: product(728, 4096, 3712, tm.bfloat16),
     "deep": lambda: layer(128, 128, 65536),
     "odd pitches": lambda: layer(1001, 1003, 1005),
     "tf32": lambda: layer(512, 512, 512, np.float32, precision="tf32"),
@@ -118,7 +119,7 @@ def expected(plan, addresses, scalars, stream, context=PRIMARY):
             block[place : place + dtype.size] = scalars[number].tobytes()
         for place, spec in parameters.maps:
             block[place : place + TENSOR_MAP.size] = expected_map(spec, addresses[spec.buffer] + spec.offset)
-        attributes = {"programmatic": 1} if launch.kernel.generation >= 90 else {}
+        attributes = {"programmatic": 1} if launch.kernel.generation >= 90 and launch.starts_early else {}
         if launch.cluster > 1:
             attributes["cluster"] = launch.cluster, 1, 1
         grid, threads = (launch.blocks, 1, 1), (launch.kernel.config.threads, 1, 1)
@@ -137,6 +138,7 @@ def test_the_plans_have_all_that_a_launch_can():
     launches = [launch for plan in plans for launch in plan.launches]
     maps = [spec for launch in launches for _, spec in launch.parameters.maps]
     assert {launch.cluster > 1 for launch in launches} == {spec.rounds_to_tf32 for spec in maps} == {False, True}
+    assert {launch.starts_early for launch in launches} == {False, True}
     assert {spec.element_bytes for spec in maps} >= {1, 2, 4}
     assert {dtype.size for launch in launches for _, _, dtype in launch.parameters.scalars} >= {4, 8}
     assert {len(plan.launches) for plan in plans} >= {0, 1, 2, 3}

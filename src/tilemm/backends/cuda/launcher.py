@@ -72,7 +72,7 @@ def _described(launch: Launch, function: int, cuda: tuple[int, int]) -> tuple[An
         launch.blocks,
         launch.kernel.config.threads,
         launch.shared_bytes,
-        _attributes(launch.kernel.generation, launch.cluster, cuda),
+        _attributes(launch.kernel.generation, launch.starts_early, launch.cluster, cuda),
         parameters.data,
         parameters.pointers,
         tuple((place, number, dtype.size) for place, number, dtype in parameters.scalars),
@@ -81,12 +81,14 @@ def _described(launch: Launch, function: int, cuda: tuple[int, int]) -> tuple[An
 
 
 @cache
-def _attributes(generation: int, cluster: int, cuda: tuple[int, int]) -> tuple[tuple[int, ...], ...]:
+def _attributes(
+    generation: int, starts_early: bool, cluster: int, cuda: tuple[int, int]
+) -> tuple[tuple[int, ...], ...]:
     """Each is its id, and then the numbers of its value."""
     ids = api().CUlaunchAttributeID
     attributes: list[tuple[int, ...]] = []
     # Only those kernels wait for their predecessor themselves.
-    if generation >= 90 and cuda >= _GRAPHS_HOLD_DEPENDENT_LAUNCHES:
+    if starts_early and generation >= 90 and cuda >= _GRAPHS_HOLD_DEPENDENT_LAUNCHES:
         attributes.append((int(ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), 1))
     if cluster > 1:
         attributes.append((int(ids.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), cluster, 1, 1))

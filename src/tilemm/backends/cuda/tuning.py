@@ -58,7 +58,12 @@ def stored_form(schedule: Schedule) -> dict[str, Any]:
     """In the words of version 1."""
     shared = "none" if schedule.multicast is Multicast.NONE else f"share {schedule.multicast}"
     cluster = "sum" if schedule.split_k.in_cluster else shared
-    flags = {"triangular": schedule.triangular, "shares last wave": schedule.shares_last_wave, "width": schedule.width}
+    flags = {
+        "triangular": schedule.triangular,
+        "shares last wave": schedule.shares_last_wave,
+        "width": schedule.width,
+        "in patches": schedule.in_patches,
+    }
     return {
         "tiling": list(schedule.tiling),
         "swap": schedule.swap,

@@ -17,6 +17,7 @@ from tilemm.plan.problem import NO_SPLIT, Problem
 from tilemm.plan.sm90.clusters import clusters, large_multicasts, suits_multicast
 from tilemm.plan.sm90.heads import side_by_side, suits
 from tilemm.plan.sm90.last_wave import sharing_pays
+from tilemm.plan.sm90.patches import suits_patches
 from tilemm.plan.sm90.schedules import Binary, Multicast, Schedule, Traits
 from tilemm.plan.sm90.tilings import SWAP_UP_TO, Tilings, fits_of, is_wasteful, tilings_for
 from tilemm.plan.sm90.trimming import TRIMMED_TILINGS, best_width, can_trim
@@ -39,6 +40,7 @@ class Shortlist(NamedTuple):
 
     menu: frozenset[Binary] | None = None  # None for every kernel
     skips_small_tiles: bool = False  # where the problem is large
+    starts_early: bool = False  # and so is not in patches
 
 
 EVERYTHING = Shortlist()
@@ -120,7 +122,8 @@ def _listed(
     if not found:
         raise refusal(pinned, "wgmma", target, limit or "no tile suits it")
     listed = found[min(found)]
-    return listed if batch_invariant else [*listed, *_sharing_the_last_wave(listed, target)]
+    sharing = () if batch_invariant else _sharing_the_last_wave(listed, target)
+    return [*listed, *sharing, *(() if shortlist.starts_early else _in_patches(listed, target))]
 
 
 def _variants(problem: Problem, tilings: Tilings, may_swap: bool, may_split: bool) -> Iterator[_Variant]:
@@ -156,6 +159,12 @@ def _sharing_the_last_wave(listed: list[Candidate], target: Target) -> Iterator[
     for candidate in listed:
         if sharing_pays(candidate.problem, candidate.schedule, candidate.config, target):
             yield candidate._replace(schedule=candidate.schedule._replace(shares_last_wave=True))
+
+
+def _in_patches(listed: list[Candidate], target: Target) -> Iterator[Candidate]:
+    for candidate in listed:
+        if suits_patches(candidate.problem, candidate.schedule, candidate.config, target):
+            yield candidate._replace(schedule=candidate.schedule._replace(in_patches=True))
 
 
 def _trimmed(transposed: Problem, tilings: Tilings, target: Target, pinned: Config) -> Iterator[Candidate]:

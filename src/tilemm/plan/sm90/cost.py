@@ -43,6 +43,9 @@ class Rates(NamedTuple):
     next_clusters_line: float
     alike_line: float  # here and in the next, how readily a GPC merges such requests
     clusters_alike_line: float
+    patch_line: float  # here and in the next, as shares of a request, for a launch in patches
+    patch_half_line: float
+    patch_merging: float  # its requests fall as this power of the share that is distinct
     crossing_line: float  # from one half of L2 to the other, as a share of a request
     half_line: float  # here and in the next two, as shares more
     straddling_line: float
@@ -88,6 +91,7 @@ class Rates(NamedTuple):
     # Clocks of a launch
     launch: float
     set_up: float  # unless that happens under the launch before
+    patch_start: float  # in place of that, once the device is idle
     first_line: float
     first_contended_line: float
     first_alike_line: float
@@ -105,13 +109,19 @@ def _slowest(sharpness: float, *times: Any) -> Any:
     return sum((time**sharpness for time in times), start=1) ** (1 / sharpness)  # from 0 it would have no gradient
 
 
+def _requests(w: Work, r: Rates) -> Any:
+    """A block's, in a k-block, that reach L2. Its GPC merges the others on the way."""
+    alone = w.lines_from_l2 - w.neighbours_lines - w.next_clusters_lines
+    asked = alone + r.neighbours_line * w.neighbours_lines + r.next_clusters_line * w.next_clusters_lines
+    merging = np.where(w.sharers > 1, r.clusters_alike_line, r.alike_line) * w.alike_lines / w.lines_from_l2
+    in_a_patch = r.patch_line * w.lines_from_l2 * w.distinct_lines**r.patch_merging + r.patch_half_line * w.half_lines
+    return np.where(w.in_patches, in_a_patch, asked * np.exp(-merging) + r.half_line * w.half_lines)
+
+
 def _k_block(w: Work, r: Rates, blocks: Any) -> Any:
     """Its clocks, while so many blocks work."""
     straddling = 1 + r.straddling_line * w.straddling_lines + r.straddling_sector * w.straddling_sectors
-    alone = w.lines_from_l2 - w.neighbours_lines - w.next_clusters_lines  # the others can be merged on the way
-    requests = alone + r.neighbours_line * w.neighbours_lines + r.next_clusters_line * w.next_clusters_lines
-    merging = np.where(w.sharers > 1, r.clusters_alike_line, r.alike_line) * w.alike_lines / w.lines_from_l2
-    requests = (requests * np.exp(-merging) + r.half_line * w.half_lines) * straddling
+    requests = _requests(w, r) * straddling
     crossings = r.crossing_line * w.reread / LINE_BYTES / _all_k_blocks(w)
     tensor = r.tensor * (1 + r.cooperative * (1 - w.ping_pong))
     crowding = r.crowding * np.maximum(w.cluster_splits - 2, 0)  # a cluster lies in one GPC, and shares its way to L2
@@ -148,7 +158,8 @@ def _power_limit(w: Work, r: Rates, target: Target) -> Any:
 def _ends(w: Work, r: Rates) -> Any:
     """The clocks before the first k-block, and those that add the parts of K."""
     area = w.tile_m * w.tile_n
-    start = r.launch + r.set_up * (1 - w.starts_early * (w.partial_bytes == 0))
+    set_up = r.set_up * (1 - w.starts_early * (w.partial_bytes == 0))
+    start = r.launch + np.where(w.in_patches, r.patch_start, set_up)
     start += r.first_line * w.lines_in + r.first_contended_line * w.next_clusters_lines
     start += r.first_alike_line * w.alike_lines
     in_cluster = r.cluster_sum + r.cluster_sum_element * area + r.cluster_sum_split * w.cluster_splits

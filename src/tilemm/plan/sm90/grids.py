@@ -18,6 +18,7 @@ from tilemm.plan.parameters import address_of
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90 import traffic
 from tilemm.plan.sm90.last_wave import SharedWave, shared_wave
+from tilemm.plan.sm90.patches import best_patch
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import Target
 from tilemm.plan.tiles import order_of_tiles
@@ -30,18 +31,22 @@ class Grid(NamedTuple):
     tile_blocks: int  # the k-blocks that one block loads for a tile
     stretches: list[range]
     shared_wave: SharedWave | None
+    starts_early: bool
 
     @staticmethod
     def of(problem: Problem, schedule: Schedule, config: WgmmaConfig, target: Target) -> Grid:
         resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
         order, tiles = order_of_tiles(problem, tile, traffic.band_height(evenly_grouped(problem), tile, resident))
-        if tiles <= resident and traffic.one_wave_runs_across(problem):
+        if schedule.in_patches:
+            order, _ = order_of_tiles(problem, tile, best_patch(problem, tile).band)
+        elif tiles <= resident and traffic.one_wave_runs_across(problem):
             order, _ = order_of_tiles(problem, tile, band=1)
         clusters = tiles if problem.split_k.in_cluster else min(tiles, resident)
         tile_blocks = traffic.tile_blocks(problem, schedule, config)
         tile_work = schedule.tiling.m * (schedule.width or config.loop_n) * tile_blocks
         wave = shared_wave(problem, schedule, config, target) if schedule.shares_last_wave else None
-        return Grid(order, tiles, clusters, tile_blocks, traffic.stretches(problem, tiles, clusters, tile_work), wave)
+        stretches = traffic.stretches(problem, tiles, clusters, tile_work)
+        return Grid(order, tiles, clusters, tile_blocks, stretches, wave, starts_early=not schedule.in_patches)
 
     @property
     def waves(self) -> int:
@@ -71,7 +76,8 @@ def add_launches(builder: PlanBuilder, problem: Problem, grid: Grid, add: AddLau
                     f"{wave} of the next launch, on the SMs that its last wave leaves idle",
                 )
         else:
-            scheduler, overlaps = grid.order if problem.groups else dense, starts_beside_the_last(builder, problem)
+            scheduler = grid.order if problem.groups else dense
+            overlaps = starts_beside_the_last(builder, problem) and grid.starts_early
         notes = ["the same product" if stretch.start else summary]
         if len(grid.stretches) > 1:
             notes.append(f"tiles {stretch.start + 1} to {stretch.stop} of {grid.tiles}")

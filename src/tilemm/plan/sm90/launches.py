@@ -93,7 +93,7 @@ def _add_main(builder: PlanBuilder, problem: Problem, schedule: Schedule, why: s
         own = ConditionalParams(scheduler, address_of(condition)) if condition else scheduler
         packed, size = pack(replace(params, scheduler=own, overlaps_previous=overlaps)), schedule.cluster_size
         builder.launches.append(
-            Launch(kernel, clusters * size, packed, description, stages.shared_bytes, size, overlaps)
+            Launch(kernel, clusters * size, packed, description, stages.shared_bytes, size, overlaps, grid.starts_early)
         )
 
     add_launches(builder, problem, grid, add, ", ".join(_notes(problem, schedule, config, stages.number)), why)
@@ -124,6 +124,8 @@ def _notes(problem: Problem, schedule: Schedule, config: WgmmaConfig, stages: in
         yield str(schedule.split_k)
     if schedule.multicast is not Multicast.NONE:
         yield f"multicast of {schedule.multicast}"
+    if schedule.in_patches:
+        yield "in patches, once the device is idle"
 
 
 def _main_loop(problem: Problem, config: WgmmaConfig) -> Struct:

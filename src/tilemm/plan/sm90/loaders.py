@@ -38,7 +38,7 @@ def loader_params(
 ) -> tuple[Struct, Struct]:
     sizes, ranks = traffic.operand_bytes(problem), multicast_params(schedule, config)
     one_wave = grid.waves == 1
-    blocks_ahead = traffic.blocks_ahead(problem, grid.tile_blocks) if one_wave else 0
+    blocks_ahead = traffic.blocks_ahead(problem, grid.tile_blocks) if one_wave and grid.starts_early else 0
     clears = config.clears_edges and not one_wave  # only a launch that lasts meets the power limit
 
     def loader(side: int, sharers: int, tile_rows: int) -> Struct:

@@ -28,10 +28,10 @@ class Ranking(Sequence[Schedule]):
     Only tuning looks beyond the first, so the schedules that are not on the menu are listed only then.
     """
 
-    def __init__(self, problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> None:
+    def __init__(self, problem: Problem, target: Target, pinned: Config, batch_invariant: bool, early: bool) -> None:
         self._target, self._listed = target, partial(candidates, problem, target, pinned, batch_invariant)
         menu = menu_of(problem, target, pinned, batch_invariant)
-        on_menu = self._listed(Shortlist(menu, skips_small_tiles=True))
+        on_menu = self._listed(Shortlist(menu, skips_small_tiles=True, starts_early=early))
         times = cost.predict(on_menu, target)
         self._first, self.microseconds = on_menu[times.argmin()].schedule, float(times.min())
 
@@ -51,8 +51,9 @@ class Ranking(Sequence[Schedule]):
 _ranking = lru_cache(maxsize=1024)(Ranking)
 
 
-def ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool) -> Ranking:
-    return _ranking(_with_rounded_m(_placeless(problem)), target, pinned, batch_invariant)
+def ranked(problem: Problem, target: Target, pinned: Config, batch_invariant: bool, early: bool = False) -> Ranking:
+    """With `early`, the first is one that starts early. The cost model cannot see what it gains beside another."""
+    return _ranking(_with_rounded_m(_placeless(problem)), target, pinned, batch_invariant, early)
 
 
 def _placeless(problem: Problem) -> Problem:
