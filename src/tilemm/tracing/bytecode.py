@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import dis
-from collections.abc import Iterator
+import itertools
 from functools import lru_cache
 from types import CodeType, FrameType
 
 
-def all_instructions(code: CodeType) -> Iterator[dis.Instruction]:
+@lru_cache(maxsize=256)
+def all_instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
     """With those of the functions and comprehensions inside it."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from all_instructions(constant)
+    inner = (all_instructions(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return tuple(itertools.chain(dis.get_instructions(code), *inner))
 
 
 def current_line(frame: FrameType) -> list[dis.Instruction]:

@@ -100,6 +100,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
     results = () if problem.formula.sieves else problem.results  # few of those are stored
     a_bytes, b_bytes = operand_bytes(problem)
     a_lines, a_sectors = _straddling_shares(problem.a)
+    b_straddling = cache(partial(_straddling_shares, problem.b))
     straddling_results = max((_straddling_shares(result)[1] for result in results), default=0)
     elements = batches * m * n / (2 if problem.mirrors else 1)
     result_bytes = sum(result.dtype.size for result in results)
@@ -107,7 +108,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
     beyond_l2 = max(0, 1 - target.l2_bytes / 2 / min(a_bytes, b_bytes))  # each half of L2 has its own copies
 
     for schedule, seen, _, config in candidates:
-        tiling, split_k, (a_sharers, b_sharers) = schedule.tiling, schedule.split_k, schedule.multicast.value
+        tiling, split_k, multicast = schedule.tiling, schedule.split_k, schedule.multicast
         tile_n, loop_n = schedule.width or config.tile_n, schedule.width or config.loop_n
         rows, columns = schedule.cluster_tile(config)
         down, across = tiles_each_way(problem, (rows, columns))
@@ -121,15 +122,15 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
         stages = stages_of(schedule, config, target, k_blocks, waves)
 
         a_box, b_box = boxes(problem, schedule, config)
-        a_in, a_from_l2, a_outside = _loads(m, tiling.m, a_box, a_sharers)
+        a_in, a_from_l2, a_outside = _loads(m, tiling.m, a_box, multicast.a_sharers)
         b_rows = config.loop_n // b_array_rows(config) * problem.b_rows
-        b_in, b_from_l2, b_outside = _loads(b_rows, loop_n, b_box, b_sharers)
+        b_in, b_from_l2, b_outside = _loads(b_rows, loop_n, b_box, multicast.b_sharers)
         lines = a_from_l2 + b_from_l2
         is_across = down == 1 or (across > 1 and waves == 1 and runs_across)
         neighbours_lines = a_from_l2 * (across > 1) if is_across else b_from_l2
         a_alike, b_alike = _alike_shares(min(units, resident), down, across)
         start = LINE_BYTES if config.b_k_major else schedule.width * method.size  # a trimmed tile's, along B's lines
-        b_lines, b_sectors = _straddling_shares(problem.b, start)
+        b_lines, b_sectors = b_straddling(start)
 
         by_tma = tile_n // PANEL_COLUMNS * PANEL_COLUMNS * config.stores.count(Store.TMA) / max(1, len(results))
         kept = tile_n / loop_n  # of the accumulators, where two products make one result
@@ -139,7 +140,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
             waves=waves,
             blocks=min(units, resident) * size,
             last_blocks=(units - (waves - 1) * resident + (wave.helpers if wave else 0)) * size,
-            sharers=a_sharers * b_sharers,
+            sharers=multicast.size,
             starts_early=2 * units <= resident * (target.shared_bytes // stages.shared_bytes),
             in_patches=schedule.in_patches,
             readers=min(resident, max(down, across)),

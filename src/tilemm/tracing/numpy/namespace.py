@@ -131,7 +131,7 @@ def _leads_to_a_maker(function: Any, seen: set[int]) -> bool:
     seen.add(id(plain))
     if is_library(plain.__globals__.get("__name__")):
         return False
-    instructions = list(all_instructions(plain.__code__))
+    instructions = all_instructions(plain.__code__)
     if any(test.opname == "IS_OP" and last.opname != "LOAD_CONST" for last, test in itertools.pairwise(instructions)):
         return False  # it could tell a substitute from the real thing, and take another branch
     values = [variable.read() for variable in outside.names_in(plain, assigned_too=False)]
