@@ -98,7 +98,7 @@ SUITES = {
         *(Case(size, size, size, FLOAT16, kernels=_RUNGS, peers=()) for size in _CUBES),
         Case(*_WIDE, FLOAT32, kernels=_RUNGS[:4], peers=()),
     ],
-    "sweep": sweep(2029),
+    "sweep": sweep(2030),
 }
 TYPES_ON_THE_CPU = [Case(1024, 1024, 1024, dtype, "NN") for dtype in (FLOAT16, INT32, FLOAT32)]
 
