@@ -6,6 +6,7 @@ from harness import assert_exact, blank, integers, normal, plan_of, wide
 
 from tilemm.kernels.sm90.tiling import Tiling
 from tilemm.plan.problem import SplitK
+from tilemm.plan.sm90 import candidates, menus, ranking
 from tilemm.plan.sm90.schedules import Schedule
 
 SMALL = Schedule(Tiling(64, 32, 1), in_patches=True)
@@ -70,3 +71,15 @@ def test_one_row_of_tiles_and_many_waves_start_early(rows):
 def test_products_that_can_run_together_are_not_kept_apart():
     launches = plan_of(lambda x, y, w: (x @ w.T, y[1:] @ w.T), (X, X.copy(), W)).launches
     assert [(launch.starts_early, launch.overlaps_previous) for launch in launches] == [(True, False), (True, True)]
+
+
+def test_it_takes_no_kernel_from_other_heights(monkeypatch):
+    def planned():
+        ranking._ranking.cache_clear()
+        menus._menu.cache_clear()
+        return str(plan_of(lambda x, w: x @ w.T, (blank(3975, 7040), blank(1344, 7040))))
+
+    with monkeypatch.context() as patched:
+        patched.setattr(candidates, "suits_patches", lambda *_: False)
+        without = planned()
+    assert planned() == without
