@@ -1,7 +1,7 @@
 """Fits src/tilemm/plan/sm90/rates.json to the output of measure_schedules.py. Needs JAX, but no GPU.
 
 python tools/fit_cost_model.py tools/timings/h100.jsonl tools/timings/h200.jsonl
-python tools/fit_cost_model.py tools/timings/h100_one_wave.jsonl --only patch
+python tools/fit_cost_model.py tools/timings/h100_one_wave.jsonl --only zone
 python tools/fit_cost_model.py tools/timings/h100.jsonl --score-only --losers
 """
 

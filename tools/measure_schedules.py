@@ -40,7 +40,7 @@ _POOL_BYTES, _REPEATED_ELEMENTS, _ALIGNMENT = 1 << 30, 1 << 20, 512
 _REPLAY_MICROSECONDS, _ROUNDS = 300, 3
 _WITHIN = 1.4  # of the best predicted time
 _FEWEST, _MICROSECONDS = 12, 5000  # a problem has as many schedules as run in that time
-_IN_PATCHES = 5  # more, since few are
+_IN_ZONES = 5  # more, since few are
 _HOT = 3e8  # operations a microsecond, from which the card rests between replays
 
 
@@ -57,8 +57,8 @@ def plans_of(case: Case, target: Target, most: int) -> tuple[dict[str, Plan], fl
     near = [listed[number].schedule for number in np.argsort(times) if times[number] <= _WITHIN * times.min()]
     half = int(np.clip(_MICROSECONDS / times.min(), _FEWEST, most)) // 2
     drawn = random.Random(case.flops).sample(near[half:], min(half, len(near[half:])))
-    in_patches, plans = [schedule for schedule in near if schedule.in_patches][:_IN_PATCHES], {}
-    for schedule in (ranking.ranked(problem, target, HOPPER, False)[0], *near[:half], *drawn, *in_patches):
+    in_zones, plans = [schedule for schedule in near if schedule.in_zones][:_IN_ZONES], {}
+    for schedule in (ranking.ranked(problem, target, HOPPER, False)[0], *near[:half], *drawn, *in_zones):
         builder = PlanBuilder(target, len(case.binding().layouts))
         add_wgmma(builder, problem, schedule, "")
         plans[name_of(schedule)] = builder.finish()

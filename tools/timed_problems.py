@@ -137,7 +137,7 @@ def name_of(schedule: Schedule) -> str:
         "{}x{}".format(*schedule.multicast.value): schedule.multicast is not Multicast.NONE,
         f"{'cluster' if split_k.in_cluster else 'split'}{split_k.splits}": split_k.splits > 1,
         "shared": schedule.shares_last_wave,
-        "patches": schedule.in_patches,
+        "zones": schedule.in_zones,
     }
     return " ".join(word for word, applies in words.items() if applies)
 

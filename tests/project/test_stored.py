@@ -56,7 +56,7 @@ def test_a_size_that_its_buckets_choice_cannot_run_is_tuned_again(recall):
     [
         ("shares_last_wave", "last wave", (1600, 32768)),
         ("width", "trimmed to", (1100, 32768)),
-        ("in_patches", "in patches", (728, 4096)),
+        ("in_zones", "in zones", (728, 4096)),
     ],
 )
 def test_a_later_kind_of_schedule_is_tuned_and_remembered(recall, field, words, sizes):

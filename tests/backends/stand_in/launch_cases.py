@@ -56,7 +56,7 @@ PLANS = {
     "small": lambda: layer(64, 64, 64),
     "large": lambda: layer(8192, 8192, 4096),
     "skinny": lambda: layer(16, 4096, 4096),
-    "in patches": lambda: product(728, 4096, 3712, tm.bfloat16),
+    "in zones": lambda: product(728, 4096, 3712, tm.bfloat16),
     "deep": lambda: layer(128, 128, 65536),
     "odd pitches": lambda: layer(1001, 1003, 1005),
     "tf32": lambda: layer(512, 512, 512, np.float32, precision="tf32"),

@@ -62,7 +62,7 @@ def stored_form(schedule: Schedule) -> dict[str, Any]:
         "triangular": schedule.triangular,
         "shares last wave": schedule.shares_last_wave,
         "width": schedule.width,
-        "in patches": schedule.in_patches,
+        "in zones": schedule.in_zones,
     }
     return {
         "tiling": list(schedule.tiling),

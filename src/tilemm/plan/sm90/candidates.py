@@ -17,10 +17,10 @@ from tilemm.plan.problem import NO_SPLIT, Problem
 from tilemm.plan.sm90.clusters import clusters, large_multicasts, suits_multicast
 from tilemm.plan.sm90.heads import side_by_side, suits
 from tilemm.plan.sm90.last_wave import sharing_pays
-from tilemm.plan.sm90.patches import suits_patches
 from tilemm.plan.sm90.schedules import Binary, Multicast, Schedule, Traits
 from tilemm.plan.sm90.tilings import SWAP_UP_TO, Tilings, fits_of, is_wasteful, tilings_for
 from tilemm.plan.sm90.trimming import TRIMMED_TILINGS, best_width, can_trim
+from tilemm.plan.sm90.zones import suits_zones
 from tilemm.plan.split_k import most_splits, partials_problem
 from tilemm.plan.target import Target
 from tilemm.plan.triangles import mirrored
@@ -40,7 +40,7 @@ class Shortlist(NamedTuple):
 
     menu: frozenset[Binary] | None = None  # None for every kernel
     skips_small_tiles: bool = False  # where the problem is large
-    starts_early: bool = False  # and so is not in patches
+    starts_early: bool = False  # and so is not in zones
 
 
 EVERYTHING = Shortlist()
@@ -123,7 +123,7 @@ def _listed(
         raise refusal(pinned, "wgmma", target, limit or "no tile suits it")
     listed = found[min(found)]
     sharing = () if batch_invariant else _sharing_the_last_wave(listed, target)
-    return [*listed, *sharing, *(() if shortlist.starts_early else _in_patches(listed, target))]
+    return [*listed, *sharing, *(() if shortlist.starts_early else _in_zones(listed, target))]
 
 
 def _variants(problem: Problem, tilings: Tilings, may_swap: bool, may_split: bool) -> Iterator[_Variant]:
@@ -161,10 +161,10 @@ def _sharing_the_last_wave(listed: list[Candidate], target: Target) -> Iterator[
             yield candidate._replace(schedule=candidate.schedule._replace(shares_last_wave=True))
 
 
-def _in_patches(listed: list[Candidate], target: Target) -> Iterator[Candidate]:
+def _in_zones(listed: list[Candidate], target: Target) -> Iterator[Candidate]:
     for candidate in listed:
-        if suits_patches(candidate.problem, candidate.schedule, candidate.config, target):
-            yield candidate._replace(schedule=candidate.schedule._replace(in_patches=True))
+        if suits_zones(candidate.problem, candidate.schedule, candidate.config, target):
+            yield candidate._replace(schedule=candidate.schedule._replace(in_zones=True))
 
 
 def _trimmed(transposed: Problem, tilings: Tilings, target: Target, pinned: Config) -> Iterator[Candidate]:

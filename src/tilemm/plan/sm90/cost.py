@@ -43,9 +43,9 @@ class Rates(NamedTuple):
     next_clusters_line: float
     alike_line: float  # here and in the next, how readily a GPC merges such requests
     clusters_alike_line: float
-    patch_line: float  # here and in the next, as shares of a request, for a launch in patches
-    patch_half_line: float
-    patch_merging: float  # its requests fall as this power of the share that is distinct
+    zone_line: float  # here and in the next, as shares of a request, for a launch in zones
+    zone_half_line: float
+    zone_merging: float  # its requests fall as this power of the share that is distinct
     crossing_line: float  # from one half of L2 to the other, as a share of a request
     half_line: float  # here and in the next two, as shares more
     straddling_line: float
@@ -91,7 +91,7 @@ class Rates(NamedTuple):
     # Clocks of a launch
     launch: float
     set_up: float  # unless that happens under the launch before
-    patch_start: float  # in place of that, once the device is idle
+    zone_start: float  # in place of that, once the device is idle
     first_line: float
     first_contended_line: float
     first_alike_line: float
@@ -114,8 +114,8 @@ def _requests(w: Work, r: Rates) -> Any:
     alone = w.lines_from_l2 - w.neighbours_lines - w.next_clusters_lines
     asked = alone + r.neighbours_line * w.neighbours_lines + r.next_clusters_line * w.next_clusters_lines
     merging = np.where(w.sharers > 1, r.clusters_alike_line, r.alike_line) * w.alike_lines / w.lines_from_l2
-    in_a_patch = r.patch_line * w.lines_from_l2 * w.distinct_lines**r.patch_merging + r.patch_half_line * w.half_lines
-    return np.where(w.in_patches, in_a_patch, asked * np.exp(-merging) + r.half_line * w.half_lines)
+    in_a_zone = r.zone_line * w.lines_from_l2 * w.distinct_lines**r.zone_merging + r.zone_half_line * w.half_lines
+    return np.where(w.in_zones, in_a_zone, asked * np.exp(-merging) + r.half_line * w.half_lines)
 
 
 def _k_block(w: Work, r: Rates, blocks: Any) -> Any:
@@ -159,7 +159,7 @@ def _ends(w: Work, r: Rates) -> Any:
     """The clocks before the first k-block, and those that add the parts of K."""
     area = w.tile_m * w.tile_n
     set_up = r.set_up * (1 - w.starts_early * (w.partial_bytes == 0))
-    start = r.launch + np.where(w.in_patches, r.patch_start, set_up)
+    start = r.launch + np.where(w.in_zones, r.zone_start, set_up)
     start += r.first_line * w.lines_in + r.first_contended_line * w.next_clusters_lines
     start += r.first_alike_line * w.alike_lines
     in_cluster = r.cluster_sum + r.cluster_sum_element * area + r.cluster_sum_split * w.cluster_splits

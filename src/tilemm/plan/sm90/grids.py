@@ -18,8 +18,8 @@ from tilemm.plan.parameters import address_of
 from tilemm.plan.problem import Problem
 from tilemm.plan.sm90 import traffic
 from tilemm.plan.sm90.last_wave import SharedWave, shared_wave
-from tilemm.plan.sm90.patches import best_patch
 from tilemm.plan.sm90.schedules import Schedule
+from tilemm.plan.sm90.zones import best_zone
 from tilemm.plan.target import Target
 from tilemm.plan.tiles import order_of_tiles
 
@@ -37,8 +37,8 @@ class Grid(NamedTuple):
     def of(problem: Problem, schedule: Schedule, config: WgmmaConfig, target: Target) -> Grid:
         resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
         order, tiles = order_of_tiles(problem, tile, traffic.band_height(evenly_grouped(problem), tile, resident))
-        if schedule.in_patches:
-            order, _ = order_of_tiles(problem, tile, best_patch(problem, tile).band)
+        if schedule.in_zones:
+            order, _ = order_of_tiles(problem, tile, best_zone(problem, tile).band)
         elif tiles <= resident and traffic.one_wave_runs_across(problem):
             order, _ = order_of_tiles(problem, tile, band=1)
         clusters = tiles if problem.split_k.in_cluster else min(tiles, resident)
@@ -46,7 +46,7 @@ class Grid(NamedTuple):
         tile_work = schedule.tiling.m * (schedule.width or config.loop_n) * tile_blocks
         wave = shared_wave(problem, schedule, config, target) if schedule.shares_last_wave else None
         stretches = traffic.stretches(problem, tiles, clusters, tile_work)
-        return Grid(order, tiles, clusters, tile_blocks, stretches, wave, starts_early=not schedule.in_patches)
+        return Grid(order, tiles, clusters, tile_blocks, stretches, wave, starts_early=not schedule.in_zones)
 
     @property
     def waves(self) -> int:

@@ -124,8 +124,8 @@ def _notes(problem: Problem, schedule: Schedule, config: WgmmaConfig, stages: in
         yield str(schedule.split_k)
     if schedule.multicast is not Multicast.NONE:
         yield f"multicast of {schedule.multicast}"
-    if schedule.in_patches:
-        yield "in patches, once the device is idle"
+    if schedule.in_zones:
+        yield "in zones, once the device is idle"
 
 
 def _main_loop(problem: Problem, config: WgmmaConfig) -> Struct:

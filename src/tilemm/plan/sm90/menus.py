@@ -26,7 +26,7 @@ _KERNELS = 13  # with the one that adds splits, and two at most for M = 1, that 
 _MOST_ROWS = 4096
 # From where the kernels differ the most, four for each doubling.
 _PROBED_ROWS = (8, 24, 48, 80, *(round_up(int(128 * 2 ** (step / 4)), N_STEP) for step in range(21)))
-# Patches gain only at the few heights that fill one wave, and would push out kernels that serve many.
+# Zones gain only at the few heights that fill one wave, and would push out kernels that serve many.
 _PROBED = Shortlist(skips_small_tiles=True, starts_early=True)
 _CANNOT_RUN = 100.0  # as a slowdown: worse than any real one
 _TIE_SHARPNESS = 8  # so that only the sizes at which a kernel is nearly the best count for it

@@ -72,7 +72,7 @@ class Schedule(NamedTuple):
     triangular: bool = False
     shares_last_wave: bool = False  # wherever that gains: see last_wave.py
     width: int = 0  # of a trimmed tile: see trimming.py
-    in_patches: bool = False  # see patches.py
+    in_zones: bool = False  # see zones.py
 
     @property
     def binary(self) -> Binary:

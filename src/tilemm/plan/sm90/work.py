@@ -17,11 +17,11 @@ from tilemm.plan.problem import Problem
 from tilemm.plan.reductions import partial_bytes
 from tilemm.plan.sm90.candidates import Candidate
 from tilemm.plan.sm90.last_wave import shared_wave
-from tilemm.plan.sm90.patches import best_patch
 from tilemm.plan.sm90.schedules import Traits
 from tilemm.plan.sm90.stages import stages_of
 from tilemm.plan.sm90.tensor_maps import b_array_rows, boxes
 from tilemm.plan.sm90.traffic import blocks_ahead, one_wave_runs_across, operand_bytes, tile_blocks
+from tilemm.plan.sm90.zones import best_zone
 from tilemm.plan.target import Target
 from tilemm.plan.tensors import Tensor
 from tilemm.plan.tiles import tiles_each_way
@@ -41,7 +41,7 @@ class Work(NamedTuple):
     last_blocks: Any  # and in the last
     sharers: Any  # the blocks of a cluster that multicasts
     starts_early: Any  # 1 if the device has room for two such launches
-    in_patches: Any
+    in_zones: Any
     readers: Any  # the most clusters that ask for the same line at once
     looked_ahead: Any  # the share of its k-blocks that a single wave brings to L2 before it may start
     # A tile
@@ -62,7 +62,7 @@ class Work(NamedTuple):
     neighbours_lines: Any  # of those, that the next block asks for too
     next_clusters_lines: Any  # or the next cluster
     alike_lines: Any  # or, by chance, another cluster of the same GPC
-    distinct_lines: Any  # the share that is left in a patch, were all those merged
+    distinct_lines: Any  # the share that is left in a zone, were all those merged
     half_lines: Any  # that come in two pieces, since the tile is not whole lines wide
     lines_outside: Any  # that TMA fills with zeros, in the worst tile
     columns_outside: Any  # the same, of an operand that is not contiguous along K
@@ -142,9 +142,9 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
             last_blocks=(units - (waves - 1) * resident + (wave.helpers if wave else 0)) * size,
             sharers=multicast.size,
             starts_early=2 * units <= resident * (target.shared_bytes // stages.shared_bytes),
-            in_patches=schedule.in_patches,
+            in_zones=schedule.in_zones,
             readers=min(resident, max(down, across)),
-            looked_ahead=min(1, ahead(k_blocks) / k_blocks) if waves == 1 and not schedule.in_patches else 0,
+            looked_ahead=min(1, ahead(k_blocks) / k_blocks) if waves == 1 and not schedule.in_zones else 0,
             tile_m=tiling.m,
             tile_n=loop_n,
             k_blocks=k_blocks,
@@ -161,7 +161,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
             neighbours_lines=neighbours_lines * (size == 1),
             next_clusters_lines=neighbours_lines * (size > 1),
             alike_lines=a_from_l2 * a_alike + b_from_l2 * b_alike,
-            distinct_lines=best_patch(problem, (rows, columns)).distinct if schedule.in_patches else 1,
+            distinct_lines=best_zone(problem, (rows, columns)).distinct if schedule.in_zones else 1,
             half_lines=0 if config.b_k_major or b_box * method.size == LINE_BYTES else b_in,
             lines_outside=a_outside * config.a_k_major + b_outside * config.b_k_major,
             columns_outside=a_outside * (not config.a_k_major) + b_outside * (not config.b_k_major),

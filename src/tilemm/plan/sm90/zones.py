@@ -1,7 +1,7 @@
-"""Gives each GPC a compact patch of a single wave's tiles, since it merges their requests on the way to L2.
+"""Gives each GPC a compact zone of a single wave's tiles, since it merges their requests on the way to L2.
 
 A launch that starts early gets its SMs as they come free, in any order. On an idle device each GPC gets a run of
-consecutive blocks, unless they are in clusters. So a launch in patches waits until the one before it has ended, and
+consecutive blocks, unless they are in clusters. So a launch in zones waits until the one before it has ended, and
 its band makes such runs as square as it can. Only the speed depends on where the blocks land.
 """
 
@@ -20,12 +20,12 @@ _RUN = 8  # blocks. A GPC has up to 18, but the bands that suit this many were m
 _LEAST_FILLED = 0.5  # of the device. With fewer blocks L2 is no limit.
 
 
-class Patch(NamedTuple):
+class Zone(NamedTuple):
     band: int  # rows of tiles
     distinct: float  # the share of a run's lines, in the worst band
 
 
-def suits_patches(problem: Problem, schedule: Schedule, config: WgmmaConfig, target: Target) -> bool:
+def suits_zones(problem: Problem, schedule: Schedule, config: WgmmaConfig, target: Target) -> bool:
     if schedule.cluster_size > 1 or schedule.shares_last_wave:
         return False
     down, across = tiles_each_way(problem, schedule.cluster_tile(config))
@@ -35,20 +35,20 @@ def suits_patches(problem: Problem, schedule: Schedule, config: WgmmaConfig, tar
     return not (problem.groups or problem.mirrors or problem.is_coded or problem.only_if or problem.heads > 1)
 
 
-def best_patch(problem: Problem, tile: tuple[int, int]) -> Patch:
-    return _best_patch(*tiles_each_way(problem, tile), *tile)
+def best_zone(problem: Problem, tile: tuple[int, int]) -> Zone:
+    return _best_zone(*tiles_each_way(problem, tile), *tile)
 
 
 @lru_cache(maxsize=4096)
-def _best_patch(down: int, across: int, tile_m: int, tile_n: int) -> Patch:
+def _best_zone(down: int, across: int, tile_m: int, tile_n: int) -> Zone:
     def lines(height: int) -> float:
         width = (_RUN - 1) / height + 1  # a run starts anywhere in a column
         if width <= across:
             return height * tile_m + width * tile_n
         return min(down, height * width / across) * tile_m + across * tile_n
 
-    def in_bands_of(height: int) -> Patch:
+    def in_bands_of(height: int) -> Zone:
         most = max(lines(height), lines(down % height or height))
-        return Patch(height, most / (_RUN * (tile_m + tile_n)))
+        return Zone(height, most / (_RUN * (tile_m + tile_n)))
 
-    return min(map(in_bands_of, range(min(down, _RUN), 0, -1)), key=lambda patch: patch.distinct)
+    return min(map(in_bands_of, range(min(down, _RUN), 0, -1)), key=lambda zone: zone.distinct)

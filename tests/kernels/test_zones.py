@@ -1,4 +1,4 @@
-"""A single wave that waits for an idle device, and gives each GPC a patch of its tiles."""
+"""A single wave that waits for an idle device, and gives each GPC a zone of its tiles."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from tilemm.plan.problem import SplitK
 from tilemm.plan.sm90 import candidates, menus, ranking
 from tilemm.plan.sm90.schedules import Schedule
 
-SMALL = Schedule(Tiling(64, 32, 1), in_patches=True)
+SMALL = Schedule(Tiling(64, 32, 1), in_zones=True)
 
 
 def layer(a, b, bias):
@@ -23,7 +23,7 @@ def layer(a, b, bias):
         (SMALL, (), 392, 152),
         (SMALL, (2,), 200, 72),
         (SMALL._replace(split_k=SplitK(3)), (), 328, 88),
-        (Schedule(Tiling(64, 128, 1), swap=True, width=88, in_patches=True), (), 200, 328),
+        (Schedule(Tiling(64, 128, 1), swap=True, width=88, in_zones=True), (), 200, 328),
     ],
     ids=["a short last band", "batches", "split", "trimmed"],
 )
@@ -37,7 +37,7 @@ def test_each_tile_is_computed(backend, schedule, batch, m, n):
 @pytest.mark.on("wgmma")
 def test_the_bits_are_those_of_an_early_start(backend):
     args, found = (normal(392, 200), normal(200, 152), normal(152)), []
-    for schedule in (SMALL, SMALL._replace(in_patches=False)):
+    for schedule in (SMALL, SMALL._replace(in_zones=False)):
         backend.force(schedule)
         found.append(backend.run(layer, *args))
     np.testing.assert_array_equal(*found)
@@ -60,7 +60,7 @@ X, W = blank(728, 3712), blank(4096, 3712)
 
 
 def test_the_planner_chooses_it_for_a_wave_that_l2_limits_and_says_so():
-    assert "in patches" in str(plan_of(lambda x, w: x @ w.T, (X, W)))
+    assert "in zones" in str(plan_of(lambda x, w: x @ w.T, (X, W)))
 
 
 @pytest.mark.parametrize("rows", [16, 16384])
@@ -80,6 +80,6 @@ def test_it_takes_no_kernel_from_other_heights(monkeypatch):
         return str(plan_of(lambda x, w: x @ w.T, (blank(3975, 7040), blank(1344, 7040))))
 
     with monkeypatch.context() as patched:
-        patched.setattr(candidates, "suits_patches", lambda *_: False)
+        patched.setattr(candidates, "suits_zones", lambda *_: False)
         without = planned()
     assert planned() == without
