@@ -53,6 +53,19 @@ def test_on_the_kernels(device, types):
     assert hardest[0] in reached
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("types", [TYPES[1], Types("int32", "int32")], ids=str)
+def test_in_zones(types):
+    """The emulator's few SMs seldom hold a wave with several tiles each way."""
+    aims = {one: found for one, found in census(TYPICAL[90], (types,)).items() if one.split == "in zones"}
+    reached = set()
+    for number, wanted in enumerate(random.Random(0).choices(list(aims), k=4)):
+        verdict = run_case(Case(str(number), "cuda", aims[wanted], wanted, ("torch", "numpy")))
+        assert not verdict.finding, verdict.finding
+        reached |= verdict.reached
+    assert reached & aims.keys()
+
+
 @pytest.mark.parametrize("fault", ["a value", "a derivative", "an alias"])
 def test_it_finds(fault, monkeypatch):
     if fault == "a value":

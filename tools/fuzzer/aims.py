@@ -91,6 +91,7 @@ def _of_candidate(candidate: Candidate) -> Combination:
     schedule, config = candidate.schedule, candidate.config
     products, store = config.products.name.lower().replace("_", " "), f"{config.store.name.lower()} stores"
     split = "last wave shared" if schedule.shares_last_wave else _split(schedule.split_k)
+    split = "in zones" if schedule.in_zones else split
     return Combination("wgmma", _method(candidate.problem), products, schedule.swap, split, store)
 
 
