@@ -103,8 +103,8 @@ def _single_waves() -> list[Case]:
 
 def _losers() -> list[Case]:
     """The rows of the stored run of suite `sweep` on which cuBLASLt was faster."""
-    rows = zip(suites.SUITES["sweep"], Results.read(_SWEEP).rows, strict=True)
-    return [case for case, row in rows if row.ratio < 1]
+    by_shape = {(case.shape, case.layout): case for case in suites.SUITES["sweep"]}
+    return [by_shape[row.shape, row.layout] for row in Results.read(_SWEEP).rows if row.ratio < 1]
 
 
 SETS: dict[str, Callable[[], list[Case]]] = {
