@@ -15,7 +15,7 @@ import tilemm as tm
 from tilemm.options import Config, Options
 from tilemm.plan import ladder, planner
 from tilemm.plan.problem import Problem, SplitK
-from tilemm.plan.sm90 import clusters, last_wave, ranking, traffic, zones
+from tilemm.plan.sm90 import clusters, last_wave, ranking, traffic
 from tilemm.plan.sm90.candidates import Candidate, candidates
 from tilemm.plan.target import Target
 from tilemm.runtime.binding import Binder
@@ -121,7 +121,6 @@ class Steering:
             mock.patch.object(ladder, "add_tiled", add_lower_rung),
             mock.patch.multiple(last_wave, **thresholds),
             mock.patch.object(clusters, "_LEAST_FILLED", 0),
-            mock.patch.object(zones, "_LEAST_FILLED", 0),
             mock.patch.multiple(traffic, **_LONG_AT_ANY_SIZE) if self._rng.random() < 0.5 else nullcontext(),
         ):
             yield

@@ -15,7 +15,7 @@ from tilemm.plan.tiles import tiles_each_way
 
 _LEAST_K_BLOCKS_IN_CLUSTER, _LEAST_K_BLOCKS_IN_WORKSPACE = 2, 4  # of one split, to pay for adding it
 _LARGE_MULTICASTS = tuple(multicast for multicast in Multicast if multicast.size > 2)
-_LEAST_FILLED = 0.5  # of the device. With fewer blocks L2 is no limit, and large clusters gain nothing.
+_LEAST_FILLED = 0.5  # of the device. With fewer blocks L2 is no limit, and large clusters and zones gain nothing.
 _MANY_WAVES = 0.5  # as the splits that there is room for
 _LEAST_BUSY = 0.75  # the share of a cluster's blocks, each way, that must have a tile
 
@@ -78,7 +78,12 @@ def suits_multicast(multicast: Multicast, problem: Problem, tile: tuple[int, int
     if not _keeps_busy(multicast, problem, tile):
         return False
     filled = _clusters_needed(multicast, problem, tile) / resident_clusters(multicast.size, target)
-    return multicast.size <= 2 or _LEAST_FILLED < filled <= 1
+    return multicast.size <= 2 or is_one_busy_wave(filled)
+
+
+def is_one_busy_wave(filled: float) -> bool:
+    """For a launch that needs this share of the device."""
+    return _LEAST_FILLED < filled <= 1
 
 
 def _keeps_busy(multicast: Multicast, problem: Problem, tile: tuple[int, int]) -> bool:

@@ -158,7 +158,7 @@ def _power_limit(w: Work, r: Rates, target: Target) -> Any:
 def _ends(w: Work, r: Rates) -> Any:
     """The clocks before the first k-block, and those that add the parts of K."""
     area = w.tile_m * w.tile_n
-    set_up = r.set_up * (1 - w.starts_early * (w.partial_bytes == 0))
+    set_up = r.set_up * (1 - w.fits_twice * (w.partial_bytes == 0))
     start = r.launch + np.where(w.in_zones, r.zone_start, set_up)
     start += r.first_line * w.lines_in + r.first_contended_line * w.next_clusters_lines
     start += r.first_alike_line * w.alike_lines

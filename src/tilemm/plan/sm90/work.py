@@ -40,7 +40,7 @@ class Work(NamedTuple):
     blocks: Any  # that work in the first wave
     last_blocks: Any  # and in the last
     sharers: Any  # the blocks of a cluster that multicasts
-    starts_early: Any  # 1 if the device has room for two such launches
+    fits_twice: Any  # 1 if the device has room for two such launches
     in_zones: Any
     readers: Any  # the most clusters that ask for the same line at once
     looked_ahead: Any  # the share of its k-blocks that a single wave brings to L2 before it may start
@@ -141,7 +141,7 @@ def _count(candidates: Iterable[Candidate], problem: Problem, traits: Traits, ta
             blocks=min(units, resident) * size,
             last_blocks=(units - (waves - 1) * resident + (wave.helpers if wave else 0)) * size,
             sharers=multicast.size,
-            starts_early=2 * units <= resident * (target.shared_bytes // stages.shared_bytes),
+            fits_twice=2 * units <= resident * (target.shared_bytes // stages.shared_bytes),
             in_zones=schedule.in_zones,
             readers=min(resident, max(down, across)),
             looked_ahead=min(1, ahead(k_blocks) / k_blocks) if waves == 1 and not schedule.in_zones else 0,

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from tilemm.kernels.sm90.config import WgmmaConfig
 from tilemm.plan.problem import Problem
+from tilemm.plan.sm90.clusters import is_one_busy_wave
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.target import Target
 from tilemm.plan.tiles import tiles_each_way
 
 _RUN = 8  # blocks. A GPC has up to 18, but the bands that suit this many were measured to be the fastest.
-_LEAST_FILLED = 0.5  # of the device. With fewer blocks L2 is no limit.
 
 
 class Zone(NamedTuple):
@@ -30,7 +30,7 @@ def suits_zones(problem: Problem, schedule: Schedule, config: WgmmaConfig, targe
         return False
     down, across = tiles_each_way(problem, schedule.cluster_tile(config))
     filled = problem.batches * down * across * schedule.split_k.splits / target.sms
-    if min(down, across) == 1 or not _LEAST_FILLED < filled <= 1:
+    if min(down, across) == 1 or not is_one_busy_wave(filled):
         return False
     return not (problem.groups or problem.mirrors or problem.is_coded or problem.only_if or problem.heads > 1)
 
