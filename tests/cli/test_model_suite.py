@@ -40,3 +40,14 @@ def test_a_model_is_raced_only_if_it_is_right(monkeypatch):
     monkeypatch.setattr(cpu, "multiply", lambda *args: multiply(*args) * 1.2)
     wrong = row()
     assert (wrong.microseconds, wrong.runs[OURS].failure[:5]) == (None, "wrong")
+
+
+@pytest.mark.parametrize(("scale", "is_right"), [(1, True), (0, False), (0.8, False), (1.2, False)])
+def test_gradients_of_a_wrong_size_do_not_hide_in_the_noise_of_dropout(scale, is_right):
+    torch.manual_seed(0)
+
+    def step(scale=1):
+        return [torch.ones(()), *(scale * torch.dropout(torch.ones(10_000), 0.4, train=True) for _ in range(3))]
+
+    runs = model_contest.checked({EAGER: step, OURS: lambda: step(scale)}, [OURS], HostMeter("cpu"))
+    assert (runs[OURS].failure is None) == is_right

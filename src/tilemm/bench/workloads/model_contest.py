@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from tempfile import TemporaryDirectory
@@ -121,13 +121,20 @@ def checked(steps: dict[str, Step], names: Sequence[str], meter: HostMeter) -> d
 
 
 def _errors(found: list[Tensor], expected: list[Tensor]) -> list[float]:
-    """Of the result, and of all the gradients as one vector. Some are only rounding noise, as that of a key's bias."""
+    """Of the result, and of all the gradients as one vector. Some are only rounding noise, as that of a key's bias.
 
-    def norm(tensors: Any) -> float:
-        return float(torch.stack([torch.linalg.vector_norm(one, dtype=torch.float32) for one in tensors]).norm())
+    Dropout turns that vector so far that zeros could pass for it. It hardly changes each gradient's norm.
+    """
 
-    parts = [slice(1), slice(1, None)] if len(expected) > 1 else [slice(1)]
-    return [norm(map(torch.sub, found[part], expected[part])) / norm(expected[part]) for part in parts]
+    def norms(tensors: Iterable[Tensor]) -> Tensor:
+        return torch.stack([torch.linalg.vector_norm(one, dtype=torch.float32) for one in tensors])
+
+    errors = []
+    for part in [slice(1), slice(1, None)] if len(expected) > 1 else [slice(1)]:
+        sizes = norms(expected[part])
+        differences = norms(map(torch.sub, found[part], expected[part])), norms(found[part]) - sizes
+        errors += [float(difference.norm() / sizes.norm()) for difference in differences]
+    return errors
 
 
 def race(steps: dict[str, Step], meter: HostMeter) -> dict[str, float]:
