@@ -42,6 +42,12 @@ def tile_count(problem: Problem, tile: tuple[int, ...]) -> int:
     return problem.batches * ceil_div(problem.m, tile[0]) * ceil_div(problem.b_rows, tile[1])
 
 
+def dense_tile_count(problem: Problem, tile: tuple[int, int]) -> int:
+    """Of all batches' results, where there are no groups."""
+    down, across = tiles_each_way(problem, tile)
+    return problem.batches * down * across
+
+
 def tiles_each_way(problem: Problem, tile: tuple[int, int]) -> tuple[int, int]:
     """Of one batch, where there are no groups."""
     m, n = folded_sizes(problem.m, tile) if problem.mirrors else (problem.m, problem.n)

@@ -11,7 +11,7 @@ from tilemm.plan.problem import NO_SPLIT, Problem, SplitK
 from tilemm.plan.sm90.schedules import Multicast, resident_clusters
 from tilemm.plan.sm90.traffic import operand_bytes
 from tilemm.plan.target import Target
-from tilemm.plan.tiles import tiles_each_way
+from tilemm.plan.tiles import dense_tile_count, tiles_each_way
 
 _LEAST_K_BLOCKS_IN_CLUSTER, _LEAST_K_BLOCKS_IN_WORKSPACE = 2, 4  # of one split, to pay for adding it
 _LARGE_MULTICASTS = tuple(multicast for multicast in Multicast if multicast.size > 2)
@@ -92,5 +92,4 @@ def _keeps_busy(multicast: Multicast, problem: Problem, tile: tuple[int, int]) -
 
 
 def _clusters_needed(multicast: Multicast, problem: Problem, tile: tuple[int, int]) -> int:
-    down, across = tiles_each_way(problem, (tile[0] * multicast.b_sharers, tile[1] * multicast.a_sharers))
-    return problem.batches * down * across
+    return dense_tile_count(problem, (tile[0] * multicast.b_sharers, tile[1] * multicast.a_sharers))

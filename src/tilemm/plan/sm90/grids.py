@@ -21,7 +21,7 @@ from tilemm.plan.sm90.last_wave import SharedWave, shared_wave
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.sm90.zones import best_zone
 from tilemm.plan.target import Target
-from tilemm.plan.tiles import order_of_tiles
+from tilemm.plan.tiles import dense_tile_count, order_of_tiles
 
 
 class Grid(NamedTuple):
@@ -36,11 +36,7 @@ class Grid(NamedTuple):
     @staticmethod
     def of(problem: Problem, schedule: Schedule, config: WgmmaConfig, target: Target) -> Grid:
         resident, tile = schedule.resident_clusters(target), schedule.cluster_tile(config)
-        order, tiles = order_of_tiles(problem, tile, traffic.band_height(evenly_grouped(problem), tile, resident))
-        if schedule.in_zones:
-            order, _ = order_of_tiles(problem, tile, best_zone(problem, tile).band)
-        elif tiles <= resident and traffic.one_wave_runs_across(problem):
-            order, _ = order_of_tiles(problem, tile, band=1)
+        order, tiles = order_of_tiles(problem, tile, _band(problem, schedule, tile, resident))
         clusters = tiles if problem.split_k.in_cluster else min(tiles, resident)
         tile_blocks = traffic.tile_blocks(problem, schedule, config)
         tile_work = schedule.tiling.m * (schedule.width or config.loop_n) * tile_blocks
@@ -51,6 +47,15 @@ class Grid(NamedTuple):
     @property
     def waves(self) -> int:
         return ceil_div(self.tiles, self.clusters)
+
+
+def _band(problem: Problem, schedule: Schedule, tile: tuple[int, int], resident: int) -> int:
+    """Its height, in tiles."""
+    if schedule.in_zones:
+        return best_zone(problem, tile).band
+    if traffic.one_wave_runs_across(problem) and dense_tile_count(problem, tile) <= resident:
+        return 1
+    return traffic.band_height(evenly_grouped(problem), tile, resident)
 
 
 AddLaunch = Callable[[int, Struct, bool, str], None]  # its clusters, scheduler, whether it overlaps, and description

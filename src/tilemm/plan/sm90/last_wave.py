@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from tilemm.plan.problem import NO_SPLIT, Problem
 from tilemm.plan.sm90.schedules import Schedule
 from tilemm.plan.split_k import MAX_PARTIALS_BYTES
 from tilemm.plan.target import Target
-from tilemm.plan.tiles import tiles_each_way
+from tilemm.plan.tiles import dense_tile_count
 
 _MOST_PIECES = 7
 _LEAST_SHARED_BLOCKS = 32  # of a tile, for sharing to pay
@@ -57,7 +56,7 @@ def shared_wave(problem: Problem, schedule: Schedule, config: WgmmaConfig, targe
     if not _can_share(problem, schedule, config):
         return None
     resident, k_blocks = schedule.resident_clusters(target), ceil_div(problem.k, config.block_k)
-    tiles = problem.batches * math.prod(tiles_each_way(problem, schedule.cluster_tile(config)))
+    tiles = dense_tile_count(problem, schedule.cluster_tile(config))
     area = schedule.cluster_size * schedule.tiling.m * schedule.tiling.n
     return _best_sharing(tiles, resident, k_blocks, area, MAX_PARTIALS_BYTES // config.method.accumulator_type.size)
 
